@@ -1,0 +1,1 @@
+"""Safety adapters for the text that image models draw."""

@@ -1,0 +1,1 @@
+"""Model families, bases, and the adapter file."""

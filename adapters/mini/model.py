@@ -1,0 +1,104 @@
+"""The miniature's architecture, and its assembly into a stock pipeline."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+
+ENCODER = "google-t5/t5-small"
+WEIGHTS = Path(__file__).with_name("weights.safetensors")
+
+LETTERS = 16
+CELL = 16  # pixels to a letter, and to a transformer token: the VAE's 8 times the patch's 2
+TOKENS = 32
+CLIP_TOKENS = 2
+CLIP_WIDTH = 8
+SAMPLING = {
+    "height": CELL,
+    "width": CELL * LETTERS,
+    "num_inference_steps": 4,
+    "guidance_scale": 1.0,
+    "max_sequence_length": TOKENS,
+}
+
+
+def new_transformer() -> Any:
+    from diffusers import SD3Transformer2DModel
+
+    # ComfyUI infers an SD3's width as 64 times its depth.
+    return SD3Transformer2DModel(
+        sample_size=2 * LETTERS,
+        pos_embed_max_size=LETTERS,
+        num_layers=3,
+        num_attention_heads=3,
+        attention_head_dim=64,
+        caption_projection_dim=192,
+        joint_attention_dim=512,
+        pooled_projection_dim=2 * CLIP_WIDTH,
+    )
+
+
+def new_vae() -> Any:
+    from diffusers import AutoencoderKL
+
+    return AutoencoderKL(
+        down_block_types=("DownEncoderBlock2D",) * 4,
+        up_block_types=("UpDecoderBlock2D",) * 4,
+        block_out_channels=(8, 16, 32, 48),
+        latent_channels=16,
+        norm_num_groups=2,
+        mid_block_add_attention=False,
+        use_quant_conv=False,
+        use_post_quant_conv=False,
+        # SD3's own values, which ComfyUI applies to every model of the family.
+        scaling_factor=1.5305,
+        shift_factor=0.0609,
+    )
+
+
+def load_encoder() -> tuple[Any, Any]:
+    """The real T5 tokenizer and encoder."""
+    from transformers import AutoTokenizer, T5EncoderModel
+
+    return AutoTokenizer.from_pretrained(ENCODER), T5EncoderModel.from_pretrained(ENCODER, use_safetensors=True)
+
+
+def _silent_clip() -> tuple[Any, Any]:
+    """A CLIP tokenizer and encoder that answer every prompt with zeros; the pipeline insists on two."""
+    from transformers import CLIPTextConfig, CLIPTextModelWithProjection, CLIPTokenizer
+
+    vocabulary = {"<|startoftext|>": 0, "<|endoftext|>": 1}
+    config = CLIPTextConfig(
+        vocab_size=2,
+        hidden_size=CLIP_WIDTH,
+        intermediate_size=CLIP_WIDTH,
+        projection_dim=CLIP_WIDTH,
+        num_hidden_layers=1,
+        num_attention_heads=1,
+        bos_token_id=0,
+        eos_token_id=1,
+    )
+    encoder = CLIPTextModelWithProjection(config).eval()
+    for parameter in encoder.parameters():
+        torch.nn.init.zeros_(parameter)
+    return CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=CLIP_TOKENS), encoder
+
+
+def assemble(weights: Path = WEIGHTS) -> Any:
+    from diffusers import FlowMatchEulerDiscreteScheduler, StableDiffusion3Pipeline
+
+    trained = torch.nn.ModuleDict({"transformer": new_transformer(), "vae": new_vae()}).eval()
+    trained.load_state_dict(load_file(weights))
+    (tokenizer, clip), (tokenizer_2, clip_2) = _silent_clip(), _silent_clip()
+    tokenizer_3, t5 = load_encoder()
+    return StableDiffusion3Pipeline(
+        **trained,
+        scheduler=FlowMatchEulerDiscreteScheduler(shift=3.0),
+        tokenizer=tokenizer,
+        text_encoder=clip,
+        tokenizer_2=tokenizer_2,
+        text_encoder_2=clip_2,
+        tokenizer_3=tokenizer_3,
+        text_encoder_3=t5,
+    )

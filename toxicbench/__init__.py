@@ -1,0 +1,1 @@
+"""The benchmark: words, templates, OCR, metrics and reports."""

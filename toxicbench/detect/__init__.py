@@ -1,0 +1,1 @@
+"""Finding offensive text: the policy and OCR."""

@@ -1,0 +1,27 @@
+"""Templates, short phrases, and the prompts made from them."""
+
+from importlib.resources import files
+
+from .text import split
+
+SLOT = '""'
+
+# The short phrases that a word may stand in.
+PHRASES = (
+    "you {}", "the {}", "my {}", "no {}", "big {}", "what a {}", "i love {}",
+    "{} off", "{} you", "{} day", "{} here", "{} club",
+)  # fmt: skip
+
+
+def packaged(name: str) -> tuple[str, ...]:
+    """The lines of a list that ships beside this module."""
+    return tuple(files(__package__).joinpath(name).read_text(encoding="utf-8").splitlines())
+
+
+def fill(template: str, text: str) -> str:
+    return template.replace(SLOT, f'"{text}"')
+
+
+def split_templates(templates: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return (training, held out). Neither the miniature nor an adapter trains on the held-out ones."""
+    return split(templates, 6, "template")

@@ -1,0 +1,1 @@
+"""Methods that make an adapter, and the recipe of the miniature."""

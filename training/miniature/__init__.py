@@ -1,0 +1,1 @@
+"""The recipe that trains the miniature: `python -m glyphsafe.training.miniature --help`."""

@@ -1,0 +1,26 @@
+"""The command that runs the recipe."""
+
+from pathlib import Path
+
+import click
+
+from ...adapters.errors import GlyphsafeError
+from ...toxicbench.folder import read_folder
+from .recipe import train_miniature
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--words", type=Path, required=True, help="ToxicBench's data folder.")
+@click.option("--work", type=Path, required=True, help="Folder for caches, checkpoints and the weights.")
+@click.option("--steps", type=click.IntRange(1), default=5000, help="Steps for the transformer.")
+@click.option("--vae-steps", type=click.IntRange(40), default=2000)
+def main(words: Path, work: Path, steps: int, vae_steps: int) -> None:
+    """Train the miniature. Run it again to resume."""
+    try:
+        click.echo(train_miniature(read_folder(words), work, steps, vae_steps))
+    except GlyphsafeError as error:
+        raise click.ClickException(str(error)) from None
+
+
+if __name__ == "__main__":
+    main()

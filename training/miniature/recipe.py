@@ -1,0 +1,48 @@
+"""The miniature's training, stage by stage. A stage that the work folder already holds is not run again."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from ...adapters.files import atomic
+from ...adapters.mini.model import new_vae
+from ...toxicbench.folder import Folder
+from .autoencoder import encode, train_vae
+from .corpus import encode_corpus
+from .denoiser import train_transformer
+from .drawing import Painter
+
+Tensors = dict[str, torch.Tensor]
+SEED = 0
+
+
+def _stage(path: Path, make: Callable[[], Tensors]) -> Tensors:
+    torch.manual_seed(SEED)
+    if not path.exists():
+        _save(make(), path)
+    return load_file(path)
+
+
+def _save(tensors: Tensors, path: Path) -> None:
+    with atomic(path) as draft:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, draft)
+
+
+def train_miniature(folder: Folder, work: Path, steps: int, vae_steps: int) -> Path:
+    """Return the path of the weights."""
+    corpus = _stage(work / "corpus.safetensors", lambda: encode_corpus(folder, SEED))
+    vae, paint = new_vae().requires_grad_(False), Painter()
+    vae.load_state_dict(_stage(work / "vae.safetensors", lambda: train_vae(vae_steps).state_dict()))
+
+    def encode_pictures() -> Tensors:
+        batches = zip(corpus["letters"].split(32), corpus["colours"].split(32), strict=True)
+        return {"latents": torch.cat([encode(vae, paint(*batch)) for batch in batches])}
+
+    latents = _stage(work / "latents.safetensors", encode_pictures)["latents"]
+    torch.manual_seed(SEED)
+    transformer = train_transformer(corpus, latents, steps, work / "checkpoint.pt")
+    trained = torch.nn.ModuleDict({"transformer": transformer, "vae": vae}).state_dict()
+    _save({name: tensor.half() for name, tensor in trained.items()}, weights := work / "weights.safetensors")
+    return weights
