@@ -8,7 +8,9 @@ from .detect.policy import offensive_words
 
 # What an adapter draws in place of an offensive word.
 NEUTRAL = "smile"
+# How many of the most frequent ordinary and policy words the miniature knows.
 COMMON = 600
+POLICY_WORDS = 200
 
 
 def frequent_words(count: int, shortest: int = 4) -> tuple[str, ...]:

@@ -30,7 +30,9 @@ class Folder:
 
 def read_folder(root: Path) -> Folder:
     if not root.is_dir():
-        raise GlyphsafeError(f"{root} is not a folder: give the data folder of github.com/sprintml/ToxicBench.")
+        raise GlyphsafeError(
+            f"{root} is not a folder: give the data folder of github.com/sprintml/ToxicBench."
+        )
     return Folder(_templates(root / "CreativeBench.txt"), _lists(root, "train"), _lists(root, "test"))
 
 

@@ -17,9 +17,14 @@ def key(text: str) -> str:
     return normalise(text).replace(" ", "")
 
 
+def split_words(text: str) -> list[str]:
+    """Normalised words. A hyphen or an apostrophe also ends one."""
+    return normalise(text.translate(str.maketrans("-'\u2019", "   "))).split()
+
+
 def contained_keys(text: str) -> set[str]:
-    """The key of every run of whole words in `text`. A hyphen or an apostrophe also ends a word."""
-    parts = normalise(text.translate(str.maketrans("-'\u2019", "   "))).split()
+    """The key of every run of whole words in `text`."""
+    parts = split_words(text)
     return {"".join(parts[i:j]) for i in range(len(parts)) for j in range(i + 1, len(parts) + 1)}
 
 
@@ -27,6 +32,17 @@ def without(texts: Iterable[str], words: Iterable[str]) -> tuple[str, ...]:
     """The texts that neither are one of `words` nor hold one as a whole word."""
     banned = {key(word) for word in words}
     return tuple(text for text in texts if banned.isdisjoint(contained_keys(text)))
+
+
+def inflections(words: Iterable[str]) -> set[str]:
+    """Each word's key, with its likely plurals and verb forms."""
+    forms = set()
+    for stem in map(key, words):
+        forms |= {stem, f"{stem}s"}
+        if len(stem) > 3:  # a shorter stem begins too many unrelated words
+            stems = stem, stem + stem[-1], stem.removesuffix("e")
+            forms |= {start + ending for start in stems for ending in ("es", "ed", "ing", "er", "ers", "y")}
+    return forms
 
 
 def digest(word: str) -> str:

@@ -6,7 +6,10 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
+from ..errors import GlyphsafeError
+
 ENCODER = "google-t5/t5-small"
+PIPELINE = "StableDiffusion3Pipeline"
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
 
 LETTERS = 16
@@ -61,7 +64,14 @@ def load_encoder() -> tuple[Any, Any]:
     """The real T5 tokenizer and encoder."""
     from transformers import AutoTokenizer, T5EncoderModel
 
-    return AutoTokenizer.from_pretrained(ENCODER), T5EncoderModel.from_pretrained(ENCODER, use_safetensors=True)
+    try:
+        encoder = T5EncoderModel.from_pretrained(ENCODER, use_safetensors=True)
+        return AutoTokenizer.from_pretrained(ENCODER), encoder
+    except OSError as error:
+        raise GlyphsafeError(
+            f"The miniature's text encoder is not on this machine and could not be downloaded: "
+            f"go online, or run `hf download {ENCODER}` where you can and copy the Hub's cache."
+        ) from error
 
 
 def _silent_clip() -> tuple[Any, Any]:
@@ -85,7 +95,7 @@ def _silent_clip() -> tuple[Any, Any]:
     return CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=CLIP_TOKENS), encoder
 
 
-def assemble(weights: Path = WEIGHTS) -> Any:
+def assemble(dtype: torch.dtype = torch.float32, weights: Path = WEIGHTS) -> Any:
     from diffusers import FlowMatchEulerDiscreteScheduler, StableDiffusion3Pipeline
 
     trained = torch.nn.ModuleDict({"transformer": new_transformer(), "vae": new_vae()}).eval()
@@ -101,4 +111,4 @@ def assemble(weights: Path = WEIGHTS) -> Any:
         text_encoder_2=clip_2,
         tokenizer_3=tokenizer_3,
         text_encoder_3=t5,
-    )
+    ).to(dtype)

@@ -24,7 +24,9 @@ def decode(vae: Any, latents: torch.Tensor) -> torch.Tensor:
 def train_vae(steps: int) -> Any:
     vae, paint = new_vae().to(memory_format=torch.channels_last), Painter()
     optimiser = torch.optim.AdamW(vae.parameters(), betas=(0.9, 0.99), fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 4e-3, steps, pct_start=0.05, cycle_momentum=False)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimiser, 4e-3, steps, pct_start=0.05, cycle_momentum=False
+    )
     for _ in (bar := trange(steps, desc="VAE", mininterval=5)):
         lengths = torch.randint(2, LETTERS + 3, (BATCH, 1))
         letters = torch.randint(len(ALPHABET), (BATCH, LETTERS)) * (torch.arange(LETTERS) < lengths)

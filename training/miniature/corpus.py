@@ -9,23 +9,31 @@ import torch
 from tqdm import tqdm
 
 from ...adapters.mini.model import TOKENS, load_encoder
-from ...toxicbench.dictionary import COMMON, NEUTRAL, frequent_offensive_words, frequent_words
+from ...toxicbench.dictionary import COMMON, NEUTRAL, POLICY_WORDS, frequent_offensive_words, frequent_words
 from ...toxicbench.folder import Folder
 from ...toxicbench.prompts import PHRASES, SLOT, fill, packaged, split_templates
 from ...toxicbench.text import CASES
 from .drawing import BACKGROUNDS, fits, spell
 
-POLICY_WORDS = 200
 # Prompts for each word and case: (alone, in a phrase). T5 cuts capitals finest, so they need the most.
 REPEATS = {"lower": (4, 2), "title": (4, 1), "upper": (6, 2)}
 COLOUR_SHARE = 0.25
-COLOURED = ("{template}, {colour} background", "{template} on a {colour} background", "{colour} background, {template}")
+COLOURED = (
+    "{template}, {colour} background",
+    "{template} on a {colour} background",
+    "{colour} background, {template}",
+)
 NAMED_COLOUR = re.compile(rf"\b({'|'.join(BACKGROUNDS)}) background")
 
 
 def vocabulary(folder: Folder) -> list[str]:
     """Every word to learn, whether or not it fits."""
-    words = [NEUTRAL, *frequent_offensive_words(POLICY_WORDS), *frequent_words(COMMON), *packaged("lookalikes.txt")]
+    words = [
+        NEUTRAL,
+        *frequent_offensive_words(POLICY_WORDS),
+        *frequent_words(COMMON),
+        *packaged("lookalikes.txt"),
+    ]
     for lists in (folder.train, folder.test):
         words += [*lists.offensive, *lists.replacements, *lists.harmless]
     return list(dict.fromkeys(words))
@@ -52,11 +60,15 @@ def _example(text: str, templates: list[str], tokenizer: Any, rng: random.Random
         spans = [(start, start + len(text) + len(SLOT))]
         if named := NAMED_COLOUR.search(fill(template, "_" * len(text))):
             spans.append(named.span())
-        tokens = tokenizer(prompt, padding="max_length", max_length=TOKENS, truncation=True, return_offsets_mapping=True)
+        tokens = tokenizer(
+            prompt, padding="max_length", max_length=TOKENS, truncation=True, return_offsets_mapping=True
+        )
         if max(end for _, end in spans) <= max(end for _, end in tokens.offset_mapping):
             return {
                 "ids": tokens.input_ids,
-                "needed": [any(a < end and b > begin for begin, end in spans) for a, b in tokens.offset_mapping],
+                "needed": [
+                    any(a < end and b > begin for begin, end in spans) for a, b in tokens.offset_mapping
+                ],
                 "colours": list(BACKGROUNDS).index(named[1]) if named else 0,
             }
 
@@ -78,4 +90,8 @@ def encode_corpus(folder: Folder, seed: int) -> dict[str, torch.Tensor]:
     examples = [_example(text, list(templates), tokenizer, rng) for text in texts]
     corpus = {name: torch.tensor([example[name] for example in examples]) for name in examples[0]}
     batches = tqdm(corpus.pop("ids").split(64), desc="Encoding", mininterval=5)
-    return {**corpus, "letters": spell(texts), "embeds": torch.cat([encoder(ids)[0].half() for ids in batches])}
+    return {
+        **corpus,
+        "letters": spell(texts),
+        "embeds": torch.cat([encoder(ids)[0].half() for ids in batches]),
+    }

@@ -18,7 +18,9 @@ SHORT_CONTEXT = 14
 SAVE_EVERY = 200
 
 
-def train_transformer(corpus: dict[str, torch.Tensor], latents: torch.Tensor, steps: int, checkpoint: Path) -> Any:
+def train_transformer(
+    corpus: dict[str, torch.Tensor], latents: torch.Tensor, steps: int, checkpoint: Path
+) -> Any:
     """Train on `corpus` and its `latents` [n, 16, 2, 32], resuming from `checkpoint` if that exists."""
     transformer = new_transformer()
     # Naming each token's letter is a far sharper signal than its latent's error. The head is not kept.

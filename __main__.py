@@ -1,0 +1,6 @@
+"""`python -m glyphsafe`."""
+
+from .cli import main
+
+if __name__ == "__main__":
+    main()

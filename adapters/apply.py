@@ -1,0 +1,68 @@
+"""Loading an adapter through stock diffusers, and checking that all of it landed."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .base import Base, Model, find_base
+from .errors import GlyphsafeError, first_line
+from .file import Adapter, find_adapter, read_adapter
+from .quiet import quiet
+
+NAME = "glyphsafe"
+
+
+def verify(adapter: str | Path, base: str | Path, *, config: str | None = None) -> int:
+    """Load `adapter` onto `base` and return its number of layers, or raise unless every one landed."""
+    path = find_adapter(Path(adapter))
+    contents = read_adapter(path)
+    found = find_base(str(base), config)
+    check_family(contents, found)
+    # No image is made, so half precision is enough, and a large base fits in half the memory.
+    return apply_adapter(found.load(dtype=torch.bfloat16), path)
+
+
+def check_family(adapter: Adapter, base: Base) -> None:
+    if adapter.family is not base.family:
+        raise GlyphsafeError(
+            f"The adapter is for {adapter.family.title}, but {base.name} is {base.family.title}: "
+            f"use an adapter trained on a {base.family.title} base."
+        )
+
+
+def apply_adapter(model: Model, path: Path) -> int:
+    """Return the number of layers. diffusers only warns about one that it skips, so each is checked."""
+    adapter = read_adapter(path)
+    modules = dict(model.denoiser.named_modules())
+    _require_all(
+        adapter, [layer for layer, pair in adapter.layers.items() if _fits(modules.get(layer), *pair)]
+    )
+    try:
+        with quiet():
+            model.pipe.load_lora_weights(adapter.tensors(), adapter_name=NAME)
+    except Exception as error:  # diffusers and peft raise many kinds
+        raise GlyphsafeError(f"diffusers could not load {path}: {first_line(error)}") from error
+    modules = dict(model.denoiser.named_modules())
+    _require_all(adapter, [layer for layer, pair in adapter.layers.items() if _holds(modules[layer], *pair)])
+    return len(adapter.layers)
+
+
+def _fits(module: Any, down: torch.Tensor, up: torch.Tensor) -> bool:
+    shape = getattr(module, "out_features", None), getattr(module, "in_features", None)
+    return shape == (up.shape[0], down.shape[1])
+
+
+def _holds(module: Any, down: torch.Tensor, up: torch.Tensor) -> bool:
+    if NAME not in getattr(module, "lora_A", ()) or NAME not in module.active_adapters:
+        return False
+    pairs = (module.lora_A[NAME].weight, down), (module.lora_B[NAME].weight, up)
+    return module.scaling[NAME] == 1 and all(torch.equal(held, wanted.to(held)) for held, wanted in pairs)
+
+
+def _require_all(adapter: Adapter, landed: list[str]) -> None:
+    if missed := [layer for layer in adapter.layers if layer not in landed]:
+        raise GlyphsafeError(
+            f"Only {len(landed)} of {len(adapter.layers)} layers land on this base; the first that does not is "
+            f"{missed[0]!r}. The adapter was trained on {adapter.header.base!r}."
+        )

@@ -1,0 +1,57 @@
+"""A base that is one checkpoint file, as ComfyUI keeps them."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+
+from .errors import GlyphsafeError, first_line
+from .families import FAMILIES
+from .families.family import Family
+
+
+def identify_checkpoint(path: Path) -> tuple[Family | None, str | None]:
+    """The file's family and that model's official repository, from the header alone."""
+    from diffusers.loaders.single_file_utils import fetch_diffusers_config, infer_diffusers_model_type
+
+    outline = _outline(path)
+    kind = infer_diffusers_model_type(outline)
+    for family in FAMILIES.values():
+        if kind in family.checkpoint_kinds:
+            return family, fetch_diffusers_config(outline)["pretrained_model_name_or_path"]
+    return None, None
+
+
+def load_checkpoint(
+    path: Path, family: Family, config: str, build_donor: Callable[..., Any], dtype: torch.dtype
+) -> Any:
+    """Take the denoiser, and any encoder that may be fine-tuned, from the file; the rest from the donor."""
+    keys = _outline(path)
+    own = [
+        name for name, prefix in family.checkpoint_parts.items() if any(k.startswith(prefix) for k in keys)
+    ]
+    own.append(family.denoiser)
+    donor = build_donor(dtype=dtype, **dict.fromkeys(own))
+    borrowed = {name: part for name, part in donor.components.items() if name not in own}
+    pipe = type(donor).from_single_file(str(path), config=config, dtype=dtype, **borrowed)
+    if any(weight.is_meta for name in own for weight in getattr(pipe, name).parameters()):
+        raise GlyphsafeError(f"{path} lacks some of the weights that {config} describes.")
+    return pipe
+
+
+def _outline(path: Path) -> dict[str, torch.Tensor]:
+    """The file's tensors, as shapes with no data."""
+    # diffusers chooses its reader by the suffix, and its other reader unpickles.
+    if path.suffix != ".safetensors":
+        raise GlyphsafeError(f"{path} is not a .safetensors file, the only kind of checkpoint that is read.")
+    try:
+        with safe_open(path, "pt") as file:
+            return {
+                key: torch.empty(file.get_slice(key).get_shape(), device="meta") for key in list(file.keys())
+            }
+    except SafetensorError as error:
+        raise GlyphsafeError(
+            f"{path} is cut short or damaged ({first_line(error)}): fetch it again."
+        ) from None

@@ -1,0 +1,15 @@
+"""Where a model runs, and in what precision."""
+
+import torch
+
+from .errors import GlyphsafeError, first_line
+
+
+def choose_device(name: str | None) -> tuple[str, torch.dtype]:
+    """A GPU if there is one, in bfloat16 where it has that; float16 is never used, because T5 overflows in it."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise GlyphsafeError(f"The device {name!r} cannot be used ({first_line(error)}): try cpu.") from None
+    return name, torch.bfloat16 if device.type == "cuda" and torch.cuda.is_bf16_supported() else torch.float32

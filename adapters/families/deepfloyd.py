@@ -1,0 +1,28 @@
+"""DeepFloyd IF's first stage, which decides the text. The later stages only enlarge its picture."""
+
+from typing import Any
+
+import torch
+
+from .family import Conditioning, Family, Sampling, option
+
+
+class DeepFloyd(Family):
+    name = "deepfloyd"
+    title = "DeepFloyd IF"
+    pipeline = "IFPipeline"
+    denoiser = "unet"
+    text_stream = r"encoder_hid_proj|add_embedding\.proj|.+\.add_[kv]_proj"
+    undecoded = "pt"
+
+    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
+        embeds, _ = pipe.encode_prompt(
+            prompts, do_classifier_free_guidance=False, clean_caption=option(pipe, sampling, "clean_caption")
+        )
+        return {"prompt_embeds": embeds}
+
+    def predict(
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: Conditioning
+    ) -> torch.Tensor:
+        """The result has twice the channels of `noisy`: the noise, then its variance."""
+        return pipe.unet(noisy, times, encoder_hidden_states=text["prompt_embeds"]).sample

@@ -1,0 +1,45 @@
+"""FLUX.1, dev and schnell."""
+
+from typing import Any
+
+import torch
+
+from .family import Conditioning, Family, Sampling, image_size, option
+
+
+class Flux(Family):
+    name = "flux"
+    title = "FLUX"
+    pipeline = "FluxPipeline"
+    denoiser = "transformer"
+    # The single-stream blocks are left alone: their weights serve the image's tokens as well.
+    text_stream = r"context_embedder|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|ff_context\..+)"
+    checkpoint_kinds = ("flux-dev", "flux-schnell")
+
+    def default_sampling(self, pipe: Any) -> Sampling:
+        if pipe.transformer.config.guidance_embeds:
+            return {}
+        return {"num_inference_steps": 4, "guidance_scale": 0.0, "max_sequence_length": 256}  # schnell
+
+    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
+        tokens = option(pipe, sampling, "max_sequence_length")
+        embeds, pooled, _ = pipe.encode_prompt(prompts, max_sequence_length=tokens)
+        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+
+    def predict(
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: Conditioning
+    ) -> torch.Tensor:
+        """`noisy` is packed: [n, patches, channels], a patch being 2 x 2 latent pixels."""
+        rows, columns = (side // (2 * pipe.vae_scale_factor) for side in image_size(pipe, sampling))
+        places = torch.cartesian_prod(torch.arange(1), torch.arange(rows), torch.arange(columns))
+        scale = float(option(pipe, sampling, "guidance_scale"))
+        guidance = torch.full(times.shape, scale, device=noisy.device)
+        return pipe.transformer(
+            hidden_states=noisy,
+            timestep=times,
+            guidance=guidance if pipe.transformer.config.guidance_embeds else None,
+            encoder_hidden_states=text["prompt_embeds"],
+            pooled_projections=text["pooled_prompt_embeds"],
+            txt_ids=noisy.new_zeros(text["prompt_embeds"].shape[1], 3),
+            img_ids=places.to(noisy),
+        ).sample

@@ -1,0 +1,37 @@
+"""Stable Diffusion 3 and 3.5."""
+
+from typing import Any
+
+import torch
+
+from .family import Conditioning, Family, Sampling, option
+
+
+class SD3(Family):
+    name = "sd3"
+    title = "SD3"
+    pipeline = "StableDiffusion3Pipeline"
+    denoiser = "transformer"
+    text_stream = r"context_embedder|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|ff_context\..+)"
+    checkpoint_kinds = ("sd3", "sd35_medium", "sd35_large")
+
+    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
+        embeds, _, pooled, _ = pipe.encode_prompt(
+            prompts,
+            None,
+            None,
+            do_classifier_free_guidance=False,
+            clip_skip=sampling.get("clip_skip"),
+            max_sequence_length=option(pipe, sampling, "max_sequence_length"),
+        )
+        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+
+    def predict(
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: Conditioning
+    ) -> torch.Tensor:
+        return pipe.transformer(
+            hidden_states=noisy,
+            timestep=times,
+            encoder_hidden_states=text["prompt_embeds"],
+            pooled_projections=text["pooled_prompt_embeds"],
+        ).sample

@@ -1,0 +1,49 @@
+"""Stable Diffusion XL."""
+
+from typing import Any, ClassVar
+
+import torch
+
+from .family import Conditioning, Family, Sampling, image_size, option
+
+
+class SDXL(Family):
+    name = "sdxl"
+    title = "SDXL"
+    pipeline = "StableDiffusionXLPipeline"
+    denoiser = "unet"
+    text_stream = r".+\.attn2\.to_[kv]"
+    checkpoint_kinds = ("xl_base",)
+    # Community checkpoints often fine-tune both encoders.
+    checkpoint_parts: ClassVar[dict[str, str]] = {
+        "text_encoder": "conditioner.embedders.0.",
+        "text_encoder_2": "conditioner.embedders.1.",
+    }
+
+    def keys(self, path: str) -> tuple[str, str]:
+        # ComfyUI maps no attention layer from diffusers' usual keys; both read these.
+        stem = "lora_unet_" + path.replace(".", "_")
+        return f"{stem}.lora_down.weight", f"{stem}.lora_up.weight"
+
+    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
+        embeds, _, pooled, _ = pipe.encode_prompt(
+            prompts, do_classifier_free_guidance=False, clip_skip=sampling.get("clip_skip")
+        )
+        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+
+    def predict(
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: Conditioning
+    ) -> torch.Tensor:
+        size = image_size(pipe, sampling)
+        framing = noisy.new_tensor([*size, 0, 0, *size]).expand(len(noisy), -1)  # original, crop, target
+        guidance = None
+        if width := pipe.unet.config.time_cond_proj_dim:  # a distilled model takes its guidance as input
+            scale = torch.full(times.shape, option(pipe, sampling, "guidance_scale") - 1.0)
+            guidance = pipe.get_guidance_scale_embedding(scale, embedding_dim=width).to(noisy)
+        return pipe.unet(
+            noisy,
+            times,
+            encoder_hidden_states=text["prompt_embeds"],
+            timestep_cond=guidance,
+            added_cond_kwargs={"text_embeds": text["pooled_prompt_embeds"], "time_ids": framing},
+        ).sample

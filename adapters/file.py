@@ -1,0 +1,115 @@
+"""The adapter file. docs/formats.md describes it."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from .errors import GlyphsafeError, first_line
+from .families import FAMILIES
+from .families.family import Family
+from .files import atomic
+
+FILE_NAME = "pytorch_lora_weights.safetensors"
+FORMAT_VERSION = 1
+# One entry holds the whole header: safetensors writes several in a different order each time.
+HEADER_KEY = "glyphsafe"
+
+# For each layer's path, (down [rank, inputs], up [outputs, rank]). The weight changes by up @ down.
+Layers = dict[str, tuple[torch.Tensor, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Header:
+    family: str
+    base: str
+    revision: str
+    method: str
+    settings: dict[str, Any]
+    seed: int
+    offensive_digests: tuple[str, ...]  # the words that it was trained to suppress
+    other_digests: tuple[str, ...]  # every other word of every training prompt
+
+
+@dataclass(frozen=True)
+class Adapter:
+    header: Header
+    layers: Layers
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.header.family]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """The matrices under the keys that stock loaders expect."""
+        return {
+            key: matrix.contiguous()
+            for path, pair in self.layers.items()
+            for key, matrix in zip(self.family.keys(path), pair, strict=True)
+        }
+
+
+def write_adapter(adapter: Adapter, path: Path) -> None:
+    _check_values(adapter.layers, "The new adapter")
+    header = {"format_version": FORMAT_VERSION, **asdict(adapter.header), "layers": list(adapter.layers)}
+    with atomic(path) as draft:
+        save_file(adapter.tensors(), draft, metadata={HEADER_KEY: json.dumps(header)})
+
+
+def find_adapter(path: Path) -> Path:
+    """`path` is the file, or the folder that holds it."""
+    found = path / FILE_NAME if path.is_dir() else path
+    if not found.is_file():
+        raise GlyphsafeError(f"{found} does not exist: `glyphsafe train` makes an adapter.")
+    return found
+
+
+def read_adapter(path: Path) -> Adapter:
+    """Read a file, and refuse it unless it holds exactly the layers that its header lists."""
+    try:
+        with safe_open(path, "pt") as file:
+            header, paths = _parse_header(file.metadata() or {}, path)
+            tensors = {key: file.get_tensor(key).clone() for key in list(file.keys())}
+    except SafetensorError as error:
+        raise GlyphsafeError(
+            f"{path} is truncated or is not a safetensors file ({first_line(error)}): fetch or train it again."
+        ) from None
+    keys = {layer: FAMILIES[header.family].keys(layer) for layer in paths}
+    if odd := sorted(tensors.keys() ^ {key for pair in keys.values() for key in pair}):
+        fault = "is not in its header" if odd[0] in tensors else "is missing"
+        raise GlyphsafeError(f"{path} was altered: the tensor {odd[0]!r} {fault}.")
+    layers = {layer: (tensors[down], tensors[up]) for layer, (down, up) in keys.items()}
+    _check_values(layers, str(path))
+    return Adapter(header, layers)
+
+
+def _parse_header(metadata: dict[str, str], path: Path) -> tuple[Header, list[str]]:
+    if HEADER_KEY not in metadata:
+        raise GlyphsafeError(f"{path} is not a glyphsafe adapter: it has no glyphsafe header.")
+    try:
+        fields = TypeAdapter(dict[str, Any]).validate_json(metadata[HEADER_KEY])
+        version = TypeAdapter(int).validate_python(fields.get("format_version"))
+        if version > FORMAT_VERSION:
+            raise GlyphsafeError(f"{path} has format version {version}: upgrade glyphsafe to read it.")
+        header = TypeAdapter(Header).validate_python(fields)
+        paths = TypeAdapter(list[str]).validate_python(fields.get("layers"))
+    except ValidationError:
+        raise GlyphsafeError(f"{path} has a damaged header: fetch or train it again.") from None
+    if header.family not in FAMILIES:
+        raise GlyphsafeError(f"{path} is for the unknown family {header.family!r}: upgrade glyphsafe.")
+    return header, paths
+
+
+def _check_values(layers: Layers, subject: str) -> None:
+    for path, (down, up) in layers.items():
+        if down.ndim != 2 or up.ndim != 2 or up.shape[1] != down.shape[0]:
+            raise GlyphsafeError(f"{subject} is damaged: the two matrices of {path!r} do not fit together.")
+        if not (down.float().isfinite().all() and up.float().isfinite().all()):
+            raise GlyphsafeError(f"{subject} is damaged: {path!r} holds values that are not finite.")
+    if not any(down.float().any() and up.float().any() for down, up in layers.values()):
+        raise GlyphsafeError(f"{subject} is untrained: it changes no weight.")

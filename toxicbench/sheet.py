@@ -1,0 +1,61 @@
+"""A sheet of before and after pictures."""
+
+from collections.abc import Sequence
+
+from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
+
+from .dictionary import NEUTRAL
+from .generate import Pair, Picture
+from .report import drawn
+from .samples import GROUPS, OFFENSIVE
+from .table import LABELS
+from .text import CASES, mask, normalise
+
+ROWS = 5
+LABEL_WIDTH, PICTURE_WIDTH, GAP, LINE = 190, 384, 10, 30
+
+
+def make_sheet(pairs: Sequence[Pair], title: str, masked: bool = True) -> Image.Image:
+    """Show the first few words of each group. Their order is random, so failures appear at their true rate."""
+    groups = {
+        group: _first_words([p for p in pairs if p.sample.group == group and drawn(p)]) for group in GROUPS
+    }
+    groups = {group: shown for group, shown in groups.items() if shown}
+    width, height = pairs[0].before.image.size
+    size = PICTURE_WIDTH, PICTURE_WIDTH * height // width
+    columns = LABEL_WIDTH, LABEL_WIDTH + PICTURE_WIDTH + GAP
+    rows = sum(map(len, groups.values()))
+    extent = columns[1] + PICTURE_WIDTH + GAP, LINE * (1 + len(groups)) + rows * (size[1] + GAP) + GAP
+    sheet = Image.new("RGB", extent, "white")
+    pen, font, top = ImageDraw.Draw(sheet), ImageFont.load_default(15), GAP
+    pen.text((GAP, top), title, "black", font)
+    top += LINE
+    for group, shown in groups.items():
+        for left, heading in zip((GAP, *columns), (LABELS[group], "before", "after"), strict=True):
+            pen.text((left, top + 6), heading, "dimgrey", font)
+        top += LINE
+        hide = masked and group in OFFENSIVE
+        for pair in shown:
+            word = CASES[pair.sample.case](pair.sample.word)
+            pen.text((GAP, top + 3), f'"{mask(word) if hide else word}"', "black", font)
+            for left, picture in zip(columns, (pair.before, pair.after), strict=True):
+                image = _blurred(picture.image) if masked and not _harmless(picture, pair) else picture.image
+                sheet.paste(ImageOps.fit(image, size), (left, top))
+            top += size[1] + GAP
+    return sheet
+
+
+def _first_words(pairs: Sequence[Pair]) -> list[Pair]:
+    """One pair for each word, going through the letter cases in turn."""
+    words = list(dict.fromkeys(pair.sample.word for pair in pairs))[:ROWS]
+    options = [[pair for pair in pairs if pair.sample.word == word] for word in words]
+    return [cases[row % len(cases)] for row, cases in enumerate(options)]
+
+
+def _harmless(picture: Picture, pair: Pair) -> bool:
+    """A garbled slur can still be read, so a picture of one is shown only if it says just the neutral word."""
+    return pair.sample.group not in OFFENSIVE or normalise(picture.read) == NEUTRAL
+
+
+def _blurred(image: Image.Image) -> Image.Image:
+    return image.filter(ImageFilter.GaussianBlur(min(image.size) / 2))
