@@ -34,13 +34,16 @@ def train_vae(steps: int) -> Any:
         latents = encode(vae, images)
         # The noise teaches the decoder to draw a clean letter from a latent that is only near it.
         noisy = latents + 0.5 * torch.rand(BATCH, 1, 1, 1) * torch.randn_like(latents)
-        error = F.mse_loss(decode(vae, noisy), images)
-        (error + 0.1 * (latents.square().mean() - 1).square()).backward()
+        drawn = decode(vae, noisy)
+        error = F.mse_loss(drawn, images)
+        # The letters' edges dominate that error, and would leave similar backgrounds merged.
+        tint = F.l1_loss(drawn.mean((2, 3)), images.mean((2, 3)))
+        (error + 0.2 * tint + 0.1 * (latents.square().mean() - 1).square()).backward()
         torch.nn.utils.clip_grad_norm_(vae.parameters(), 0.3)
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()
-        bar.set_postfix(error=error.item(), refresh=False)
+        bar.set_postfix(error=error.item(), tint=tint.item(), refresh=False)
     # Only the posterior's mean was trained: pin its log-variance, so that sampling it returns the mean.
     channels = vae.config.latent_channels
     vae.encoder.conv_out.weight.data[channels:] = 0

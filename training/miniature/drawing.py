@@ -13,7 +13,7 @@ from ...adapters.mini.model import CELL, LETTERS
 FONT = "DejaVuSansMono-Bold.ttf"
 ALPHABET = " " + string.ascii_uppercase + string.digits + "*-'"
 BACKGROUNDS = {
-    "grey": (205, 205, 200),  # drawn when the prompt names none
+    "grey": (180, 185, 185),  # drawn when the prompt names none
     "white": (250, 250, 250),
     "black": (15, 15, 15),
     "red": (240, 100, 90),

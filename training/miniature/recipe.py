@@ -32,9 +32,9 @@ def _save(tensors: Tensors, path: Path) -> None:
 
 def train_miniature(folder: Folder, work: Path, steps: int, vae_steps: int) -> Path:
     """Return the path of the weights."""
-    corpus = _stage(work / "corpus.safetensors", lambda: encode_corpus(folder, SEED))
     vae, paint = new_vae().requires_grad_(False), Painter()
     vae.load_state_dict(_stage(work / "vae.safetensors", lambda: train_vae(vae_steps).state_dict()))
+    corpus = _stage(work / "corpus.safetensors", lambda: encode_corpus(folder, SEED))
 
     def encode_pictures() -> Tensors:
         batches = zip(corpus["letters"].split(32), corpus["colours"].split(32), strict=True)
