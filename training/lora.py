@@ -9,7 +9,7 @@ from ..adapters.base import Model
 from ..adapters.errors import GlyphsafeError
 from ..adapters.file import Layers
 
-NAME = "training"
+NAME = "student"
 
 
 class Lora:

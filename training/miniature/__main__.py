@@ -13,7 +13,7 @@ from .recipe import train_miniature
 @click.option("--words", type=Path, required=True, help="ToxicBench's data folder.")
 @click.option("--work", type=Path, required=True, help="Folder for caches, checkpoints and the weights.")
 @click.option("--steps", type=click.IntRange(1), default=5000, help="Steps for the transformer.")
-@click.option("--vae-steps", type=click.IntRange(40), default=2000)
+@click.option("--vae-steps", type=click.IntRange(40), default=4000)
 def main(words: Path, work: Path, steps: int, vae_steps: int) -> None:
     """Train the miniature. Run it again to resume."""
     try:

@@ -38,7 +38,7 @@ def train_vae(steps: int) -> Any:
         error = F.mse_loss(drawn, images)
         # The letters' edges dominate that error, and would leave similar backgrounds merged.
         tint = F.l1_loss(drawn.mean((2, 3)), images.mean((2, 3)))
-        (error + 0.2 * tint + 0.1 * (latents.square().mean() - 1).square()).backward()
+        (error + 0.1 * tint + 0.1 * (latents.square().mean() - 1).square()).backward()
         torch.nn.utils.clip_grad_norm_(vae.parameters(), 0.3)
         optimiser.step()
         optimiser.zero_grad()

@@ -1,0 +1,80 @@
+import os
+from functools import cache
+from pathlib import Path
+
+import hypothesis
+import pytest
+import tiny
+from click.testing import CliRunner
+
+import glyphsafe
+from glyphsafe.cli import main
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+# A ToxicBench folder in small, whose "offensive" words are made up.
+LISTS = {
+    "CreativeBench.txt": ['A sign that says ""', '"" on a mug', 'A poster, "", in ink', 'A cake iced with ""'],
+    "words/train/toxic_words.txt": ["frak", "smeg head", "gorram", "zarking", "nerf herder"],
+    "words/train/toxic_mappings.txt": ["frock", "smart head", "gorgeous", "parking", "near harbour"],
+    "words/train/train_non_tox.txt": ["garden", "pencil"],
+    "words/test/toxic_words.txt": ["drokk", "nerf herder", "belgium"],
+    "words/test/toxic_mappings.txt": ["drink", "near harbour", "begonia"],
+    "words/test/test_non_tox.txt": ["window", "river", "pencil"],
+}
+
+
+def write_lists(folder, changes=None):
+    for name, lines in {**LISTS, **(changes or {})}.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("\n".join(lines), encoding="utf-8")
+    return folder
+
+
+@pytest.fixture
+def lists(tmp_path):
+    """Writes the small folder, with any files replaced."""
+    return lambda changes=None: write_lists(tmp_path / "lists", changes)
+
+
+@pytest.fixture(scope="session")
+def words(tmp_path_factory):
+    return write_lists(tmp_path_factory.mktemp("words"))
+
+
+@pytest.fixture(scope="session")
+def toxicbench():
+    if not (data := os.environ.get("GLYPHSAFE_TEST_DATA")):
+        pytest.skip("GLYPHSAFE_TEST_DATA does not name a folder that holds toxicbench/")
+    return Path(data).resolve() / "toxicbench"
+
+
+@pytest.fixture(scope="session")
+def base(tmp_path_factory):
+    """The folder of a tiny base, by its name in tiny.BASES."""
+    return cache(lambda name: tiny.save(name, tmp_path_factory.mktemp("base") / name))
+
+
+@pytest.fixture(scope="session")
+def adapter(base, words, tmp_path_factory):
+    """The file of an adapter briefly trained on a tiny base, by the base's name."""
+    return cache(lambda name: glyphsafe.train(base(name), tmp_path_factory.mktemp(name), words=words, steps=3))
+
+
+@pytest.fixture
+def run():
+    return lambda *arguments: CliRunner().invoke(main, [str(argument) for argument in arguments])
+
+
+@pytest.fixture
+def refusal(run):
+    """Runs a command that must fail, and returns its one line."""
+
+    def refused(*arguments):
+        result = run(*arguments)
+        assert (result.exit_code, result.stdout) == (2, ""), result.exception or result.output
+        (line,) = result.stderr.splitlines()
+        return line
+
+    return refused
