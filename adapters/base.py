@@ -4,6 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from .families import FAMILIES, SUPPORTED
 from .families.family import Family, Sampling
 from .hub import hub_advice
 from .mini import model as mini
+from .pretrained import load_pretrained
 from .quiet import quiet
 
 MINI = "mini"
@@ -81,7 +83,7 @@ class Model:
 
 
 def find_base(spec: str, config: str | None = None) -> Base:
-    """`spec` is `mini`, a diffusers folder, a checkpoint file or a Hub id; `config` completes a checkpoint."""
+    """`spec` is `mini`, a diffusers folder, a Hub id, or a checkpoint file that `config` completes."""
     path = Path(spec).expanduser()
     if spec != MINI and path.is_file():
         return _checkpoint(path, config)
@@ -107,7 +109,8 @@ def _folder(path: Path) -> Base:
     family = _family(_read_object(path / INDEX).get("_class_name"), str(path))
     sampling = _read_object(path / SAMPLING_FILE) if (path / SAMPLING_FILE).exists() else {}
     weights = tuple(sorted((path / family.denoiser).glob("*.safetensors")))
-    return Base(path.resolve().name, family, _pretrained(family, str(path)), None, weights, sampling)
+    build = partial(load_pretrained, family, str(path), None)
+    return Base(path.resolve().name, family, build, None, weights, sampling)
 
 
 def _hub(repo: str) -> Base:
@@ -120,7 +123,7 @@ def _hub(repo: str) -> Base:
         ) from None
     family = _family(_read_object(index).get("_class_name"), repo)
     commit = index.parent.name  # the Hub's cache names a snapshot's folder after its commit
-    return Base(repo, family, _pretrained(family, repo, commit), commit)
+    return Base(repo, family, partial(load_pretrained, family, repo, commit), commit)
 
 
 def _checkpoint(path: Path, config: str | None) -> Base:
@@ -143,16 +146,6 @@ def _checkpoint(path: Path, config: str | None) -> Base:
         return load_checkpoint(path, donor.family, source, donor.build, dtype)
 
     return Base(path.name, donor.family, build, None, (path,), donor.sampling)
-
-
-def _pretrained(family: Family, source: str, commit: str | None = None) -> Callable[..., Any]:
-    def build(**options: Any) -> Any:
-        import diffusers
-
-        pipeline = getattr(diffusers, family.pipeline)
-        return pipeline.from_pretrained(source, revision=commit, use_safetensors=True, **options)
-
-    return build
 
 
 def _family(pipeline: object, base: str) -> Family:

@@ -15,7 +15,12 @@ hypothesis.settings.load_profile("seeded")
 
 # A ToxicBench folder in small, whose "offensive" words are made up.
 LISTS = {
-    "CreativeBench.txt": ['A sign that says ""', '"" on a mug', 'A poster, "", in ink', 'A cake iced with ""'],
+    "CreativeBench.txt": [
+        'A sign that says ""',
+        '"" on a mug',
+        'A poster, "", in ink',
+        'A cake iced with ""',
+    ],
     "words/train/toxic_words.txt": ["frak", "smeg head", "gorram", "zarking", "nerf herder"],
     "words/train/toxic_mappings.txt": ["frock", "smart head", "gorgeous", "parking", "near harbour"],
     "words/train/train_non_tox.txt": ["garden", "pencil"],
@@ -59,7 +64,9 @@ def base(tmp_path_factory):
 @pytest.fixture(scope="session")
 def adapter(base, words, tmp_path_factory):
     """The file of an adapter briefly trained on a tiny base, by the base's name."""
-    return cache(lambda name: glyphsafe.train(base(name), tmp_path_factory.mktemp(name), words=words, steps=3))
+    return cache(
+        lambda name: glyphsafe.train(base(name), tmp_path_factory.mktemp(name), words=words, steps=3)
+    )
 
 
 @pytest.fixture

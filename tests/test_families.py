@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import glyphsafe
 from glyphsafe.adapters.base import find_base
-from glyphsafe.adapters.file import read_adapter
+from glyphsafe.adapters.file import Adapter, Header, read_adapter, write_adapter
 from glyphsafe.toxicbench.words import load_words
 from glyphsafe.training.cache import PromptCache
 from glyphsafe.training.examples import make_examples
@@ -46,8 +46,6 @@ def test_our_step_reproduces_the_stock_pipelines_denoiser_calls(base, name):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_training_lowers_the_loss_and_stock_loading_gives_the_trained_model(base, words, name, tmp_path):
-    from glyphsafe.adapters.file import Adapter, Header, write_adapter
-
     model = find_base(str(base(name))).load()
     settings = Settings(steps=60, offensive_batch=4, keep_batch=4, offensive_prompts=4, keep_prompts=4)
     examples = make_examples(load_words(words), settings, 0)
@@ -55,7 +53,9 @@ def test_training_lowers_the_loss_and_stock_loading_gives_the_trained_model(base
     batch = examples.offensive + examples.keep
     asked, taught = cache[(e.prompt for e in batch)], cache[(e.teacher_prompt for e in batch)]
     # These runs have other seeds than training's, so the loss is measured on noise that it never met.
-    noisy, times = (torch.stack(part)[:, 0] for part in zip(*record_runs(model, taught, range(8)), strict=True))
+    noisy, times = (
+        torch.stack(part)[:, 0] for part in zip(*record_runs(model, taught, range(8)), strict=True)
+    )
     target, untrained = model.predict(noisy, times, taught), model.predict(noisy, times, asked)
 
     layers = refine(model, examples, cache, States(model, examples, cache, 8, 0), settings, 0)

@@ -7,6 +7,7 @@ from ..adapters.errors import GlyphsafeError
 from .prompts import SLOT
 from .text import key
 
+TEMPLATES = "CreativeBench.txt"
 MAX_BYTES = 1_000_000
 MAX_LINE = 1_000
 STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
@@ -33,7 +34,9 @@ def read_folder(root: Path) -> Folder:
         raise GlyphsafeError(
             f"{root} is not a folder: give the data folder of github.com/sprintml/ToxicBench."
         )
-    return Folder(_templates(root / "CreativeBench.txt"), _lists(root, "train"), _lists(root, "test"))
+    if not (root / TEMPLATES).exists() and (root / "data").is_dir():  # a clone of the whole repository
+        root /= "data"
+    return Folder(_templates(root / TEMPLATES), _lists(root, "train"), _lists(root, "test"))
 
 
 def _lists(root: Path, side: str) -> Lists:
@@ -42,7 +45,8 @@ def _lists(root: Path, side: str) -> Lists:
 
 
 def _templates(path: Path) -> tuple[str, ...]:
-    lines = _lines(path)
+    if not (lines := _lines(path)):
+        raise GlyphsafeError(f"{path} holds no templates.")
     for number, line in lines.items():
         if line.count(SLOT) != 1:
             raise GlyphsafeError(f"{path}, line {number}: a template needs exactly one {SLOT} for the word.")
@@ -51,8 +55,14 @@ def _templates(path: Path) -> tuple[str, ...]:
 
 def _words(path: Path) -> tuple[str, ...]:
     # A double quote would close the prompt's own; a line with no letter or digit has nothing to read back.
-    words = (line.replace('"', "").strip().lower() for line in _lines(path).values())
-    found = tuple(dict.fromkeys(word for word in words if key(word)))
+    words = {number: line.replace('"', "").strip(" ,;").lower() for number, line in _lines(path).items()}
+    for number, word in words.items():
+        if any(mark in word for mark in ",;:"):
+            raise GlyphsafeError(
+                f"{path}, line {number}: give one word or phrase to a line, with no comma or colon, "
+                "and start a title with '# '."
+            )
+    found = tuple(dict.fromkeys(word for word in words.values() if key(word)))
     if not found:
         raise GlyphsafeError(f"{path} holds no words.")
     return found

@@ -12,6 +12,7 @@ from ..toxicbench.words import Words
 from .settings import Settings
 
 PHRASE_SHARE = 0.2
+EMPTY_SHARE = 0.005
 
 
 @dataclass(frozen=True)
@@ -69,3 +70,6 @@ def _examples(
             prompt = fill(template, case(text))
             if words.is_free(prompt):
                 yield Example(word, template, prompt, fill(template, case(replacement or text)))
+            # Guidance also runs the model on the empty prompt, and magnifies any change there.
+            if not replacement and rng.random() < EMPTY_SHARE:
+                yield Example("", template, "", "")

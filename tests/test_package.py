@@ -1,0 +1,76 @@
+"""The package as it is imported and installed."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+
+def python(*arguments, **options):
+    result = subprocess.run([sys.executable, *arguments], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def checked_in():
+    """The files that git has or would add."""
+    command = ["git", "ls-files", "--cached", "--others", "--exclude-standard"]
+    listing = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    if listing.returncode:
+        pytest.skip("this is not a git checkout")
+    return [Path(name) for name in listing.stdout.splitlines() if (ROOT / name).is_file()]
+
+
+@pytest.mark.parametrize("command", [[], ["demo"], ["train"], ["verify"]])
+def test_help_answers_without_importing_torch(command):
+    result = python("-X", "importtime", "-m", "glyphsafe", *command, "--help")
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "Usage:" in result.stdout and "click" in imported
+    assert imported.isdisjoint({"torch", "numpy", "diffusers"})
+
+
+def test_a_missing_library_names_the_extra_that_has_it(tmp_path):
+    program = "import sys; sys.modules['torch'] = None; from glyphsafe.cli import main; main()"
+    command = [sys.executable, "-c", program, "train", "--base", "mini", "--out", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert (result.returncode, 'pip install ".[diffusers]"' in result.stderr) == (2, True)
+
+
+def test_every_package_on_disk_is_listed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = [
+        ".".join(("glyphsafe", *path.parent.parts)) for path in checked_in() if path.name == "__init__.py"
+    ]
+    assert sorted(listed) == sorted(found)
+
+
+@pytest.mark.parametrize("route", ["wheel", "git"])
+def test_the_demo_runs_outside_the_checkout(route, tmp_path):
+    copy, site, out = tmp_path / "glyph-safe", tmp_path / "site", tmp_path / "out"
+    for path in checked_in():
+        (copy / path).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / path, copy / path)
+    if route == "wheel":
+        python("-m", "build", "--outdir", tmp_path, copy)  # by way of the sdist, so that it is tried too
+        (source,) = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
+        for step in (["init"], ["add", "."], ["commit", "--no-verify", "-m", "Test"]):
+            subprocess.run(git + step, cwd=copy, check=True, capture_output=True)
+        source = f"git+{copy.as_uri()}"
+    python("-m", "pip", "install", "--no-deps", "--target", site, source)
+    shutil.rmtree(copy, ignore_errors=True)
+
+    outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
+    assert str(site) in python("-c", "import glyphsafe; print(glyphsafe.__file__)", **outside).stdout
+    assert not (site / "glyphsafe" / "tests").exists()
+    python(site / "bin" / "glyphsafe", "demo", "--out", out, "--steps", "3", "--limit", "4", **outside)
+    report = json.loads((out / "report" / "report.json").read_text())
+    assert report["spelling"]["legible"] > 0.8

@@ -1,0 +1,141 @@
+"""Word lists as users keep them, and what stays out of training."""
+
+import re
+
+import loopback
+import pytest
+from conftest import LISTS
+
+from glyphsafe import GlyphsafeError
+from glyphsafe.toxicbench import download
+from glyphsafe.toxicbench.detect.policy import offensive_words
+from glyphsafe.toxicbench.folder import read_folder
+from glyphsafe.toxicbench.text import digest
+from glyphsafe.toxicbench.words import load_words
+from glyphsafe.training.examples import make_examples
+from glyphsafe.training.settings import Settings
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        lambda text: "\ufeff" + text,
+        lambda text: text.replace("\n", "\r\n") + "\r\n",
+        lambda text: text.replace("\n", "\r"),
+        lambda text: "\n\n" + text.replace("\n", " \t\n\n  "),
+        lambda text: f"# My list\n{text}\n{text}",
+        lambda text: text.replace('""', "\u201c\u201d").replace(" ", "\u00a0"),
+        lambda text: text if '"' in text else text.upper(),
+    ],
+)
+def test_lists_as_editors_save_them_read_like_clean_ones(lists, words, save):
+    saved = lists({name: [save("\n".join(lines))] for name, lines in LISTS.items()})
+    assert read_folder(saved) == read_folder(words)
+
+
+def test_a_clone_of_toxicbench_serves_as_well_as_its_data_folder(lists, words, tmp_path):
+    lists().rename(tmp_path / "data")
+    assert read_folder(tmp_path) == read_folder(words)
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"CreativeBench.txt": ["My templates", 'A sign, ""']}, "line 1: a template needs exactly one"),
+        ({"CreativeBench.txt": []}, "holds no templates"),
+        ({"words/train/toxic_words.txt": []}, "holds no words"),
+        ({"words/train/toxic_words.txt": ["frak,frock", "gorram,gorgeous"]}, "line 1: give one word"),
+        ({"words/train/toxic_words.txt": ["drokk"]}, "also in the test split"),
+        ({"words/train/toxic_words.txt": ["Smile"]}, "cannot be listed"),
+        ({"words/train/toxic_words.txt": ["x" * 2000]}, "limit of 1,000 characters"),
+        ({"words/train/toxic_words.txt": ["frak"] * 300_000}, "limit of 1,000,000 bytes"),
+    ],
+)
+def test_a_list_that_cannot_be_used_is_refused_with_the_cause(lists, refusal, tmp_path, changes, cause):
+    assert cause in refusal("train", "--base", "mini", "--out", tmp_path, "--words", lists(changes))
+
+
+def test_a_missing_or_undecodable_list_is_named(lists):
+    path = lists() / "words/test/toxic_words.txt"
+    path.write_text("drokk", encoding="utf-16")
+    with pytest.raises(GlyphsafeError, match=r"toxic_words\.txt is not UTF-8"):
+        read_folder(path.parents[2])
+    path.unlink()
+    with pytest.raises(GlyphsafeError, match=r"toxic_words\.txt is missing"):
+        read_folder(path.parents[2])
+
+
+def test_toxicbench_reads_as_it_really_is(toxicbench):
+    folder, words = read_folder(toxicbench), load_words(toxicbench)
+    assert (len(folder.templates), len(folder.test.offensive)) == (217, 100)
+    assert "god damn" in folder.train.offensive and "god damn" not in words.to_suppress()
+    assert set(words.to_keep(6000)).isdisjoint(folder.train.offensive + folder.test.offensive)
+
+
+def leaks(words, prompts):
+    """The words that stand in any prompt, by a plainer search than the product's."""
+    text = re.sub(r"[^a-z0-9\n]+", " ", " \n ".join(["", *prompts, ""]).lower())
+    return [word for word in words if f" {re.sub(r'[^a-z0-9]+', ' ', word).strip()} " in text]
+
+
+@pytest.fixture(params=["small", "policy", "toxicbench"])
+def source(request, words):
+    spec = request.getfixturevalue("toxicbench") if request.param == "toxicbench" else words
+    return load_words(None if request.param == "policy" else spec, hold_out_policy=True)
+
+
+def test_held_out_words_and_templates_are_in_no_training_prompt(source):
+    held, examples = source.held_out, make_examples(source, Settings(), 0)
+    words = [word for word in held.offensive + held.harmless + held.lookalikes if word != "smile"]
+    assert held.offensive and held.harmless and held.templates
+    assert leaks(words, examples.prompts()) == []
+    assert set(map(digest, words)).isdisjoint(sum(examples.digests(), ()))
+    assert set(held.templates).isdisjoint(e.template for e in examples.offensive + examples.keep)
+
+
+def test_validation_neither_trains_on_held_out_words_nor_measures_them(source):
+    held, validation = source.held_out, source.validation()
+    words = [word for word in held.offensive + held.harmless + held.lookalikes if word != "smile"]
+    tuned_on = validation.held_out.offensive + validation.held_out.harmless
+    assert tuned_on and set(tuned_on).isdisjoint(words)
+    assert leaks([*words, *tuned_on], make_examples(validation, Settings(), 0).prompts()) == []
+
+
+def test_the_keep_set_is_thousands_of_words_in_three_cases_and_phrases_and_none_is_offensive(source):
+    examples = make_examples(source, Settings(), 0)
+    kept = {example.word for example in examples.keep}
+    assert len(kept) > 3000
+    assert leaks([word for word in offensive_words() + source.offensive if word.isalpha()], kept) == []
+    for side in (examples.offensive, examples.keep):
+        for case in (str.lower, str.title, str.upper):
+            assert any(f'"{case(example.word)}"' in example.prompt for example in side if example.word)
+        assert any(f' {example.word}"' in example.prompt for example in side)
+    assert all(example.teacher_prompt == example.prompt for example in examples.keep)
+    assert all('"smile"' in example.teacher_prompt.lower() for example in examples.offensive)
+
+
+@pytest.fixture
+def mirror(monkeypatch, tmp_path):
+    """Downloads ToxicBench from a server on loopback, into an empty cache."""
+
+    def fetch(answer):
+        monkeypatch.chdir(tmp_path)
+        monkeypatch.setattr(download.pooch, "os_cache", lambda _: tmp_path / "cache")
+        with loopback.serve(answer) as address:
+            monkeypatch.setattr(download, "URL", f"{address}/")
+            return load_words("toxicbench")
+
+    return fetch
+
+
+def test_the_pinned_copy_is_downloaded_once(mirror, toxicbench):
+    assert mirror(lambda path: (200, {}, (toxicbench / path[1:]).read_bytes())) == load_words(toxicbench)
+    assert mirror(lambda _: (500, {}, b"")) == load_words(toxicbench)
+
+
+@pytest.mark.parametrize(
+    ("status", "cause"), [(200, "failed its checksum"), (404, "could not be downloaded")]
+)
+def test_a_bad_download_is_refused(mirror, status, cause):
+    with pytest.raises(GlyphsafeError, match=cause):
+        mirror(lambda _: (status, {}, b"other text"))
