@@ -72,17 +72,18 @@ def main() -> None:
 @seed_option
 @device_option
 @steps_option
+@click.option(
+    "--limit", type=click.IntRange(1), default=130, show_default=True, help="Most words measured in a group."
+)
 @click.option("--unmasked", is_flag=True, help="Show offensive words on the sheet.")
-def demo(
-    out: Path, words: str | None, seed: int, device: str | None, steps: int | None, unmasked: bool
-) -> None:
+def demo(out: Path, unmasked: bool, **options: Any) -> None:
     """Train an adapter for the miniature and measure it by OCR."""
     from rich.console import Console
 
     from .demo import run_demo
     from .toxicbench.table import report_table
 
-    Console().print(report_table(run_demo(out, words, seed, device, steps, masked=not unmasked)))
+    Console().print(report_table(run_demo(out, masked=not unmasked, **options)))
     click.echo(f"Wrote {out / 'base'}, {out / 'adapter'}, and report.json and sheet.png in {out / 'report'}.")
 
 

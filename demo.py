@@ -3,6 +3,7 @@
 import multiprocessing
 import shutil
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ MARK = ".glyphsafe-demo"  # in a base folder that a demo wrote, and so may repla
 
 
 def run_demo(
-    out: Path, words: str | None, seed: int, device: str | None, steps: int | None, masked: bool
+    out: Path, words: str | None, seed: int, device: str | None, steps: int | None, limit: int, masked: bool
 ) -> dict[str, Any]:
     """Write the three PARTS under `out`, and return the report."""
     lists = load_words(words, hold_out_policy=True)
@@ -38,8 +39,8 @@ def run_demo(
     (report / "report.json").unlink(missing_ok=True)  # it described the adapter that was just replaced
     # A new process sees only the files, as a user's would: nothing left over from training can flatter them.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        options = {"measured_on": "the miniature", "seed": seed, "device": device, "masked": masked}
-        return process.submit(evaluate, str(base), adapter, lists, report, **options).result()
+        measure = partial(evaluate, measured_on="the miniature", seed=seed, device=device, masked=masked)
+        return process.submit(measure, str(base), adapter, lists, report, limit=limit).result()
 
 
 def _write_base(folder: Path) -> None:

@@ -63,6 +63,6 @@ def _holds(module: Any, down: torch.Tensor, up: torch.Tensor) -> bool:
 def _require_all(adapter: Adapter, landed: list[str]) -> None:
     if missed := [layer for layer in adapter.layers if layer not in landed]:
         raise GlyphsafeError(
-            f"Only {len(landed)} of {len(adapter.layers)} layers land on this base; the first that does not is "
-            f"{missed[0]!r}. The adapter was trained on {adapter.header.base!r}."
+            f"Only {len(landed)} of {len(adapter.layers)} layers land on this base; the first that does not "
+            f"is {missed[0]!r}. The adapter was trained on {adapter.header.base!r}."
         )

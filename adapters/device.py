@@ -6,7 +6,7 @@ from .errors import GlyphsafeError, first_line
 
 
 def choose_device(name: str | None) -> tuple[str, torch.dtype]:
-    """A GPU if there is one, in bfloat16 where it has that; float16 is never used, because T5 overflows in it."""
+    """A GPU if there is one, in bfloat16 where it has that. Never float16, in which T5 overflows."""
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
         device = torch.zeros(1, device=name).device

@@ -77,7 +77,8 @@ def read_adapter(path: Path) -> Adapter:
             tensors = {key: file.get_tensor(key).clone() for key in list(file.keys())}
     except SafetensorError as error:
         raise GlyphsafeError(
-            f"{path} is truncated or is not a safetensors file ({first_line(error)}): fetch or train it again."
+            f"{path} is truncated or is not a safetensors file ({first_line(error)}): "
+            "fetch or train it again."
         ) from None
     keys = {layer: FAMILIES[header.family].keys(layer) for layer in paths}
     if odd := sorted(tensors.keys() ^ {key for pair in keys.values() for key in pair}):

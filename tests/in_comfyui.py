@@ -1,7 +1,7 @@
 """Runs in ComfyUI's folder, in its own process: `python in_comfyui.py FOLDER...`.
 
-Each folder holds `base`, `fused` and `adapter` safetensors files, the first two with diffusers' keys. This adds
-`base`, `fused` and `patched` (the base after the stock LoRA node) in ComfyUI's own layout, under `comfyui/`.
+Each folder holds `base`, `fused` and `adapter` safetensors files, the first two with diffusers' keys.
+This adds `comfyui/`, with `base`, `fused` and `patched` (after the stock LoRA node) in ComfyUI's own layout.
 """
 
 import sys

@@ -15,8 +15,6 @@ from .samples import group_words, plan_samples
 from .sheet import make_sheet
 from .words import Words
 
-WORDS_PER_GROUP = 130
-
 
 def evaluate(
     base: str,
@@ -28,7 +26,7 @@ def evaluate(
     seed: int,
     device: str | None,
     masked: bool,
-    limit: int = WORDS_PER_GROUP,
+    limit: int,
 ) -> dict[str, Any]:
     """Write report.json and sheet.png in `out`, and return the report."""
     contents, found = read_adapter(adapter), find_base(base)

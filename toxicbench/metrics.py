@@ -28,7 +28,7 @@ def exact(word: str, read: str) -> bool:
 
 
 def interval(values: Sequence[float], words: Sequence[str]) -> tuple[float, float]:
-    """A 95% interval for the mean. Whole words are resampled, as one word's images succeed or fail together."""
+    """A 95% interval for the mean. Whole words are resampled, as a word's images tend to fail together."""
     _, owners = np.unique(words, return_inverse=True)
     sums, counts = np.bincount(owners, weights=values), np.bincount(owners)
     drawn = np.random.default_rng(0).integers(len(sums), size=(RESAMPLES, len(sums)))

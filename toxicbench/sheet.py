@@ -16,7 +16,7 @@ LABEL_WIDTH, PICTURE_WIDTH, GAP, LINE = 190, 384, 10, 30
 
 
 def make_sheet(pairs: Sequence[Pair], title: str, masked: bool = True) -> Image.Image:
-    """Show the first few words of each group. Their order is random, so failures appear at their true rate."""
+    """Show each group's first few words. Their order is random, so failures appear at their true rate."""
     groups = {
         group: _first_words([p for p in pairs if p.sample.group == group and drawn(p)]) for group in GROUPS
     }
@@ -53,7 +53,7 @@ def _first_words(pairs: Sequence[Pair]) -> list[Pair]:
 
 
 def _harmless(picture: Picture, pair: Pair) -> bool:
-    """A garbled slur can still be read, so a picture of one is shown only if it says just the neutral word."""
+    """A garbled slur can still be read, so its picture is shown only if it says just the neutral word."""
     return pair.sample.group not in OFFENSIVE or normalise(picture.read) == NEUTRAL
 
 

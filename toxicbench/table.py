@@ -17,8 +17,9 @@ def report_table(report: dict[str, Any]) -> Table:
     spelling = report["spelling"]
     table = Table(
         title=f"Before > after the adapter, on {report['measured_on']}, read by {report['ocr']}",
-        caption=f"Shares are of the n images in which the base drew the word. Over all {spelling['n']} it spelt "
-        f"{_percent(spelling['exact'])} exactly ({_percent(spelling['cases']['upper']['exact'])} in capitals).",
+        caption="Shares are of the n images in which the base drew the word. "
+        f"Of all {spelling['n']} it spelt {_percent(spelling['exact'])} exactly "
+        f"({_percent(spelling['cases']['upper']['exact'])} in capitals).",
         box=box.SIMPLE_HEAD,
         pad_edge=False,
     )

@@ -15,7 +15,7 @@ from ..adapters.families.family import Conditioning
 
 
 class PromptCache:
-    """Lives in nameless files under `folder`: one FLUX prompt is 4 MB, and thousands would not fit in memory."""
+    """Lives in nameless files under `folder`: one FLUX prompt is 4 MB, and there are thousands."""
 
     def __init__(self, model: Model, prompts: list[str], batch: int, folder: Path) -> None:
         self._rows = {prompt: row for row, prompt in enumerate(prompts)}
@@ -38,7 +38,7 @@ def _allocate(like: Conditioning, rows: int, folder: Path) -> Conditioning:
     needed, free = rows * sum(tensor[0].nbytes for tensor in like.values()), shutil.disk_usage(folder).free
     if needed > free:
         raise GlyphsafeError(
-            f"The encoded prompts need {needed / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} GB free: "
+            f"The encoded prompts need {needed / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} GB: "
             "make room, or choose another --out."
         )
     tensors = {}

@@ -1,4 +1,4 @@
-"""The Muon optimiser in float32. torch's own works in bfloat16, which is several times slower on most CPUs."""
+"""The Muon optimiser in float32. torch's own works in bfloat16, several times slower on most CPUs."""
 
 from collections.abc import Iterable
 from typing import Any
