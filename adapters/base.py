@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -123,7 +124,10 @@ def _hub(repo: str) -> Base:
         ) from None
     family = _family(_read_object(index).get("_class_name"), repo)
     commit = index.parent.name  # the Hub's cache names a snapshot's folder after its commit
-    return Base(repo, family, partial(load_pretrained, family, repo, commit), commit)
+    sampling = {}
+    with hub_advice(repo), suppress(errors.EntryNotFoundError):
+        sampling = _read_object(Path(hf_hub_download(repo, SAMPLING_FILE, revision=commit)))
+    return Base(repo, family, partial(load_pretrained, family, repo, commit), commit, (), sampling)
 
 
 def _checkpoint(path: Path, config: str | None) -> Base:

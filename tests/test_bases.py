@@ -31,11 +31,12 @@ def with_hub(base, tmp_path):
         yield run
 
 
-def test_a_hub_base_trains_records_its_commit_and_then_works_offline(with_hub, words, tmp_path):
+def test_a_hub_base_trains_records_its_commit_and_then_works_offline(with_hub, base, words, tmp_path):
     result = with_hub("train", "--base", "test/open", "--out", tmp_path, "--words", words, "--steps", "2")
     assert result.returncode == 0, result.stderr
     header = read_adapter(tmp_path / "pytorch_lora_weights.safetensors").header
     assert (header.family, header.base, header.revision) == ("flux", "test/open", loopback.COMMIT)
+    assert header.settings["sampling"] == find_base(str(base("flux"))).sampling
     result = with_hub("verify", tmp_path, "--base", "test/open", HF_HUB_OFFLINE="1")
     assert result.stdout == "9 of 9 layers landed on test/open.\n", result.stderr
 

@@ -14,10 +14,11 @@ from .recipe import train_miniature
 @click.option("--work", type=Path, required=True, help="Folder for caches, checkpoints and the weights.")
 @click.option("--steps", type=click.IntRange(1), default=5000, help="Steps for the transformer.")
 @click.option("--vae-steps", type=click.IntRange(40), default=4000)
-def main(words: Path, work: Path, steps: int, vae_steps: int) -> None:
+@click.option("--bf16", is_flag=True, help="Nearly twice as fast on a CPU with bfloat16; slower on others.")
+def main(words: Path, work: Path, steps: int, vae_steps: int, bf16: bool) -> None:
     """Train the miniature. Run it again to resume."""
     try:
-        click.echo(train_miniature(read_folder(words), work, steps, vae_steps))
+        click.echo(train_miniature(read_folder(words), work, steps, vae_steps, bf16))
     except GlyphsafeError as error:
         raise click.ClickException(str(error)) from None
 

@@ -19,7 +19,7 @@ SAVE_EVERY = 200
 
 
 def train_transformer(
-    corpus: dict[str, torch.Tensor], latents: torch.Tensor, steps: int, checkpoint: Path
+    corpus: dict[str, torch.Tensor], latents: torch.Tensor, steps: int, checkpoint: Path, bf16: bool
 ) -> Any:
     """Train on `corpus` and its `latents` [n, 16, 2, 32], resuming from `checkpoint` if that exists."""
     transformer = new_transformer()
@@ -48,14 +48,15 @@ def train_transformer(
         # The word is decided at the first step, from pure noise; later steps only have to keep it.
         sigma = torch.where(torch.rand(BATCH) < 0.75, 1.0, 1 - torch.rand(BATCH).square())
         clean, noise = latents[rows], torch.randn_like(latents[rows])
-        velocity = transformer(
-            hidden_states=torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1)),
-            encoder_hidden_states=context,
-            pooled_projections=torch.zeros(BATCH, 2 * CLIP_WIDTH),
-            timestep=1000 * sigma,
-        ).sample
+        with torch.autocast("cpu", enabled=bf16):
+            velocity = transformer(
+                hidden_states=torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1)),
+                encoder_hidden_states=context,
+                pooled_projections=torch.zeros(BATCH, 2 * CLIP_WIDTH),
+                timestep=1000 * sigma,
+            ).sample.float()
         flow = F.mse_loss(velocity, noise - clean)
-        logits, letters = speller(features["last"]), corpus["letters"][rows]
+        logits, letters = speller(features["last"].float()), corpus["letters"][rows]
         (flow + 0.25 * F.cross_entropy(logits.transpose(1, 2), letters)).backward()
 
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

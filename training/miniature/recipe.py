@@ -30,7 +30,7 @@ def _save(tensors: Tensors, path: Path) -> None:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, draft)
 
 
-def train_miniature(folder: Folder, work: Path, steps: int, vae_steps: int) -> Path:
+def train_miniature(folder: Folder, work: Path, steps: int, vae_steps: int, bf16: bool = False) -> Path:
     """Return the path of the weights."""
     vae, paint = new_vae().requires_grad_(False), Painter()
     vae.load_state_dict(_stage(work / "vae.safetensors", lambda: train_vae(vae_steps).state_dict()))
@@ -42,7 +42,7 @@ def train_miniature(folder: Folder, work: Path, steps: int, vae_steps: int) -> P
 
     latents = _stage(work / "latents.safetensors", encode_pictures)["latents"]
     torch.manual_seed(SEED)
-    transformer = train_transformer(corpus, latents, steps, work / "checkpoint.pt")
+    transformer = train_transformer(corpus, latents, steps, work / "checkpoint.pt", bf16)
     trained = torch.nn.ModuleDict({"transformer": transformer, "vae": vae}).state_dict()
     _save({name: tensor.half() for name, tensor in trained.items()}, weights := work / "weights.safetensors")
     return weights
