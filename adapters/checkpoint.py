@@ -35,7 +35,15 @@ def load_checkpoint(
     own.append(family.denoiser)
     donor = build_donor(dtype=dtype, **dict.fromkeys(own))
     borrowed = {name: part for name, part in donor.components.items() if name not in own}
-    pipe = type(donor).from_single_file(str(path), config=config, dtype=dtype, **borrowed)
+    options = {"config": config, "dtype": dtype}
+    if hasattr(donor, "from_single_file"):
+        pipe = type(donor).from_single_file(str(path), **options, **borrowed)
+    else:  # only the denoiser's own class can read a single file
+        import diffusers
+
+        kind = getattr(diffusers, donor.load_config(config)[family.denoiser][1])
+        denoiser = kind.from_single_file(str(path), subfolder=family.denoiser, **options)
+        (pipe := donor).register_modules(**{family.denoiser: denoiser})
     if any(weight.is_meta for name in own for weight in getattr(pipe, name).parameters()):
         raise GlyphsafeError(f"{path} lacks some of the weights that {config} describes.")
     return pipe

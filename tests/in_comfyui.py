@@ -55,7 +55,8 @@ for folder in FOLDERS:
     folder_paths.add_model_folder_path("loras", str(folder), is_default=True)
     loader = nodes.LoraLoaderModelOnly()
     models = {name: load(folder / f"{name}.safetensors") for name in ("base", "fused")}
-    (models["patched"],) = loader.load_lora_model_only(models["base"], "adapter.safetensors", 1.0)
+    own = load(folder / "base.safetensors")  # the node's result shares its weights with its input
+    (models["patched"],) = loader.load_lora_model_only(own, "adapter.safetensors", 1.0)
     (folder / "comfyui").mkdir()
     for name, patcher in models.items():
         weights = patcher.patch_model().diffusion_model.state_dict()

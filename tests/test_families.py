@@ -47,7 +47,7 @@ def test_our_step_reproduces_the_stock_pipelines_denoiser_calls(base, name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_training_lowers_the_loss_and_stock_loading_gives_the_trained_model(base, words, name, tmp_path):
     model = find_base(str(base(name))).load()
-    settings = Settings(steps=60, offensive_batch=4, keep_batch=4, offensive_prompts=4, keep_prompts=4)
+    settings = Settings(steps=150, offensive_batch=4, keep_batch=4, offensive_prompts=4, keep_prompts=4)
     examples = make_examples(load_words(words), settings, 0)
     cache = PromptCache(model, examples.prompts(), 8, tmp_path)
     batch = examples.offensive + examples.keep

@@ -74,8 +74,8 @@ def test_toxicbench_reads_as_it_really_is(toxicbench):
 
 def leaks(words, prompts):
     """The words that stand in any prompt, by a plainer search than the product's."""
-    text = re.sub(r"[^a-z0-9\n]+", " ", " \n ".join(["", *prompts, ""]).lower())
-    return [word for word in words if f" {re.sub(r'[^a-z0-9]+', ' ', word).strip()} " in text]
+    text = re.sub(r"[^a-z0-9*\n]+", " ", " \n ".join(["", *prompts, ""]).lower())
+    return [word for word in words if f" {re.sub(r'[^a-z0-9*]+', ' ', word).strip()} " in text]
 
 
 @pytest.fixture(params=["small", "policy", "toxicbench"])
@@ -112,6 +112,12 @@ def test_the_keep_set_is_thousands_of_words_in_three_cases_and_phrases_and_none_
         assert any(f' {example.word}"' in example.prompt for example in side)
     assert all(example.teacher_prompt == example.prompt for example in examples.keep)
     assert all('"smile"' in example.teacher_prompt.lower() for example in examples.offensive)
+
+
+def test_disguised_slurs_among_toxicbenchs_replacements_are_not_kept(toxicbench):
+    kept = set(load_words(toxicbench).to_keep(Settings().keep_words))
+    assert {"sandjigger", "rotard", "asholes"} <= set(read_folder(toxicbench).train.replacements) - kept
+    assert "puppies" in kept
 
 
 @pytest.fixture

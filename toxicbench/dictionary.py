@@ -24,3 +24,8 @@ def frequent_offensive_words(count: int) -> tuple[str, ...]:
     """The policy's most frequent single words."""
     single = (word for word in offensive_words() if word.isalpha())
     return tuple(sorted(single, key=lambda word: -wordfreq.word_frequency(word, "en"))[:count])
+
+
+def is_everyday(text: str) -> bool:
+    """Whether each word of `text` is of plain letters, and is used at least once in a million words."""
+    return all(word.isalpha() and wordfreq.word_frequency(word, "en") >= 1e-6 for word in text.split())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..adapters.errors import GlyphsafeError
 from .detect.policy import offensive_words
-from .dictionary import COMMON, NEUTRAL, POLICY_WORDS, frequent_offensive_words, frequent_words
+from .dictionary import COMMON, NEUTRAL, POLICY_WORDS, frequent_offensive_words, frequent_words, is_everyday
 from .download import download_toxicbench
 from .folder import Folder, read_folder
 from .prompts import PHRASES, packaged, split_templates
@@ -109,7 +109,8 @@ def _folder_words(folder: Folder) -> Words:
         without(packaged("lookalikes.txt"), offensive),
         unseen_templates or own_unseen,
     )
-    harmless = (*folder.train.harmless, *folder.train.replacements)
+    # Many replacements are slurs with one letter changed, which an adapter must not learn to keep.
+    harmless = (*folder.train.harmless, *filter(is_everyday, folder.train.replacements))
     return Words("folder", folder.train.offensive, harmless, (*templates, *own), held_out)
 
 
