@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter, ValidationError
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import save
 
 from .errors import GlyphsafeError, first_line
 from .families import FAMILIES
@@ -58,7 +58,8 @@ def write_adapter(adapter: Adapter, path: Path) -> None:
     _check_values(adapter.layers, "The new adapter")
     header = {"format_version": FORMAT_VERSION, **asdict(adapter.header), "layers": list(adapter.layers)}
     with atomic(path) as draft:
-        save_file(adapter.tensors(), draft, metadata={HEADER_KEY: json.dumps(header)})
+        # save_file would make it readable by its owner alone, and so not by a server.
+        draft.write_bytes(save(adapter.tensors(), metadata={HEADER_KEY: json.dumps(header)}))
 
 
 def find_adapter(path: Path) -> Path:

@@ -133,3 +133,8 @@ def test_another_size_of_the_same_family_fails_verify(adapter, base, run):
 def test_verify_takes_the_folder_and_counts_the_layers(adapter, base, run):
     result = run("verify", adapter("sd3").parent, "--base", base("sd3"))
     assert (result.exit_code, result.stdout) == (0, f"7 of 7 layers landed on {base('sd3')}.\n")
+
+
+def test_the_file_is_as_readable_as_any_other(adapter, tmp_path):
+    (plain := tmp_path / "plain").touch()
+    assert adapter("sd3").stat().st_mode == plain.stat().st_mode
