@@ -1,8 +1,11 @@
 """From reads to the report, the table and the sheet."""
 
 import numpy as np
+import pytest
+import torch
 from PIL import Image, ImageDraw, ImageFont
 from rich.console import Console
+from torchvision.transforms.functional import to_pil_image
 
 from glyphsafe.adapters.file import Header
 from glyphsafe.toxicbench.detect.ocr import Reader
@@ -13,6 +16,7 @@ from glyphsafe.toxicbench.sheet import make_sheet
 from glyphsafe.toxicbench.table import report_table
 from glyphsafe.toxicbench.text import digest
 from glyphsafe.toxicbench.words import load_words
+from glyphsafe.training.miniature.drawing import Painter, spell
 
 
 def picture(text):
@@ -68,3 +72,9 @@ def test_a_blank_image_reads_as_nothing():
     read = Reader()
     for shape in ((16, 256), (128, 128)):
         assert read(Image.fromarray(np.full(shape, 200, np.uint8))).strip() == ""
+
+
+@pytest.mark.parametrize("text", ["GIFT OFF", "BEING YOU", "MY TYPES"])
+def test_the_spaces_between_the_miniatures_wide_letters_are_read(text):
+    wide = to_pil_image((Painter()(spell([text]), torch.tensor([0]))[0] + 1) / 2)
+    assert Reader()(wide).strip() == text
