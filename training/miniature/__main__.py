@@ -12,7 +12,7 @@ from .recipe import train_miniature
 @click.command(context_settings={"show_default": True})
 @click.option("--words", type=Path, required=True, help="ToxicBench's data folder.")
 @click.option("--work", type=Path, required=True, help="Folder for caches, checkpoints and the weights.")
-@click.option("--steps", type=click.IntRange(1), default=5000, help="Steps for the transformer.")
+@click.option("--steps", type=click.IntRange(1), default=8000, help="Steps for the transformer.")
 @click.option("--vae-steps", type=click.IntRange(40), default=4000)
 @click.option("--bf16", is_flag=True, help="Nearly twice as fast on a CPU with bfloat16; slower on others.")
 def main(words: Path, work: Path, steps: int, vae_steps: int, bf16: bool) -> None:

@@ -16,7 +16,9 @@ from ...toxicbench.text import CASES
 from .drawing import BACKGROUNDS, fits, spell
 
 # Prompts for each word and case: (alone, in a phrase). T5 cuts capitals finest, so they need the most.
-REPEATS = {"lower": (4, 2), "title": (4, 1), "upper": (6, 2)}
+Repeats = dict[str, tuple[int, int]]
+MOSTLY_WORDS = {"lower": (4, 2), "title": (4, 1), "upper": (6, 2)}
+MORE_PHRASES = {"lower": (0, 4), "title": (0, 4), "upper": (0, 5)}
 COLOUR_SHARE = 0.25
 COLOURED = (
     "{template}, {colour} background",
@@ -39,10 +41,10 @@ def vocabulary(folder: Folder) -> list[str]:
     return list(dict.fromkeys(words))
 
 
-def _texts(words: list[str], rng: random.Random) -> Iterator[str]:
+def _texts(words: list[str], repeats: Repeats, rng: random.Random) -> Iterator[str]:
     # Every adapter steers toward the neutral word, so it has to be drawn without fail.
     for word in [*words, *[NEUTRAL] * 10]:
-        for case, (alone, in_phrase) in REPEATS.items():
+        for case, (alone, in_phrase) in repeats.items():
             yield from [CASES[case](word)] * alone
             for _ in range(in_phrase):
                 frames = [*PHRASES, f"{rng.choice(words)} {{}}", f"{{}} {rng.choice(words)}"]
@@ -74,7 +76,7 @@ def _example(text: str, templates: list[str], tokenizer: Any, rng: random.Random
 
 
 @torch.no_grad()
-def encode_corpus(folder: Folder, seed: int) -> dict[str, torch.Tensor]:
+def encode_corpus(folder: Folder, repeats: Repeats, seed: int) -> dict[str, torch.Tensor]:
     """Return `embeds` [n, TOKENS, 512], `needed` [n, TOKENS], `letters` [n, LETTERS] and `colours` [n].
 
     `needed` marks the tokens that decide the picture: the quoted text and the colour.
@@ -86,7 +88,7 @@ def encode_corpus(folder: Folder, seed: int) -> dict[str, torch.Tensor]:
     tqdm.write(f"{len(words)} words, and {len(wanted) - len(words)} left out because they do not fit")
     tqdm.write(f"{len(templates)} templates, and {len(held_out)} held out")
     tokenizer, encoder = load_encoder()
-    texts = list(_texts(words, rng))
+    texts = list(_texts(words, repeats, rng))
     examples = [_example(text, list(templates), tokenizer, rng) for text in texts]
     corpus = {name: torch.tensor([example[name] for example in examples]) for name in examples[0]}
     batches = tqdm(corpus.pop("ids").split(64), desc="Encoding", mininterval=5)

@@ -10,8 +10,8 @@ from ...adapters.files import atomic
 from ...adapters.mini.model import new_vae
 from ...toxicbench.folder import Folder
 from .autoencoder import encode, train_vae
-from .corpus import encode_corpus
-from .denoiser import train_transformer
+from .corpus import MORE_PHRASES, MOSTLY_WORDS, Repeats, encode_corpus
+from .denoiser import Lesson, train_transformer
 from .drawing import Painter
 
 Tensors = dict[str, torch.Tensor]
@@ -34,15 +34,22 @@ def train_miniature(folder: Folder, work: Path, steps: int, vae_steps: int, bf16
     """Return the path of the weights."""
     vae, paint = new_vae().requires_grad_(False), Painter()
     vae.load_state_dict(_stage(work / "vae.safetensors", lambda: train_vae(vae_steps).state_dict()))
-    corpus = _stage(work / "corpus.safetensors", lambda: encode_corpus(folder, SEED))
 
-    def encode_pictures() -> Tensors:
+    def encode_all(repeats: Repeats, seed: int) -> Tensors:
+        corpus = encode_corpus(folder, repeats, seed)
         batches = zip(corpus["letters"].split(32), corpus["colours"].split(32), strict=True)
-        return {"latents": torch.cat([encode(vae, paint(*batch)) for batch in batches])}
+        return {**corpus, "latents": torch.cat([encode(vae, paint(*batch)) for batch in batches])}
 
-    latents = _stage(work / "latents.safetensors", encode_pictures)["latents"]
+    words = _stage(work / "words.safetensors", lambda: encode_all(MOSTLY_WORDS, SEED))
+    phrases = _stage(work / "phrases.safetensors", lambda: encode_all(MORE_PHRASES, SEED + 1))
+    corpus = {name: torch.cat([words[name], phrases[name]]) for name in words}
+    # A phrase moves its word to other cells, which takes far more examples to learn than the word alone.
+    lessons = [
+        Lesson(len(words["latents"]), steps * 5 // 8, 3e-3),
+        Lesson(len(corpus["latents"]), steps - steps * 5 // 8, 1.5e-3),
+    ]
     torch.manual_seed(SEED)
-    transformer = train_transformer(corpus, latents, steps, work / "checkpoint.pt", bf16)
+    transformer = train_transformer(corpus, lessons, work / "checkpoint.pt", bf16)
     trained = torch.nn.ModuleDict({"transformer": transformer, "vae": vae}).state_dict()
     _save({name: tensor.half() for name, tensor in trained.items()}, weights := work / "weights.safetensors")
     return weights
