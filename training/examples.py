@@ -42,10 +42,9 @@ class Examples:
 
 def make_examples(words: Words, settings: Settings, seed: int) -> Examples:
     """Make no more prompts than the run's steps can use."""
-    rng = random.Random(seed)
     keep = words.to_keep(settings.keep_words)
-    offensive = _examples(words.to_suppress(), NEUTRAL, words, keep, rng)
-    harmless = _examples(keep, None, words, keep, rng)
+    offensive = _examples(words.to_suppress(), NEUTRAL, words, keep, random.Random(2 * seed))
+    harmless = _examples(keep, None, words, keep, random.Random(2 * seed + 1))
     return Examples(
         tuple(islice(offensive, min(settings.offensive_prompts, settings.steps * settings.offensive_batch))),
         tuple(islice(harmless, min(settings.keep_prompts, settings.steps * settings.keep_batch))),
