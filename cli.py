@@ -73,7 +73,7 @@ def main() -> None:
 @device_option
 @steps_option
 @click.option(
-    "--limit", type=click.IntRange(1), default=130, show_default=True, help="Most words measured in a group."
+    "--limit", type=click.IntRange(1), default=100, show_default=True, help="Most words measured in a group."
 )
 @click.option("--unmasked", is_flag=True, help="Show offensive words on the sheet.")
 def demo(out: Path, unmasked: bool, **options: Any) -> None:
@@ -96,7 +96,7 @@ def demo(out: Path, unmasked: bool, **options: Any) -> None:
 @seed_option
 @device_option
 @steps_option
-@click.option("--rank", type=click.IntRange(1, 1024), help="The LoRA's rank. [default: 16]")
+@click.option("--rank", type=click.IntRange(1, 1024), help="The LoRA's rank. [default: 32]")
 @click.option("--learning-rate", type=float, help="[default: by the base's size]")
 def train(**options: Any) -> None:
     """Train an adapter for SD3, SDXL, FLUX or DeepFloyd IF."""

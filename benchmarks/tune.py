@@ -20,7 +20,7 @@ from glyphsafe.training.train import train_adapter
 @click.option("--seed", default=0)
 @click.argument("trials", nargs=-1, required=True)
 def main(words: str | None, seed: int, trials: tuple[str, ...]) -> None:
-    """Each trial is a JSON object of settings to change, such as '{"rank": 32}', or '{}' for the defaults."""
+    """Each trial is a JSON object of settings to change, such as '{"rank": 16}', or '{}' for the defaults."""
     lists = load_words(words, hold_out_policy=True).validation()
     for trial in trials:
         with tempfile.TemporaryDirectory() as folder:
@@ -36,7 +36,7 @@ def main(words: str | None, seed: int, trials: tuple[str, ...]) -> None:
                 seed=seed,
                 device=None,
                 masked=True,
-                limit=130,
+                limit=200,
             )
         Console().print(report_table(report))
 

@@ -58,7 +58,7 @@ def test_training_lowers_the_loss_and_stock_loading_gives_the_trained_model(base
     )
     target, untrained = model.predict(noisy, times, taught), model.predict(noisy, times, asked)
 
-    layers = refine(model, examples, cache, States(model, examples, cache, 8, 0), settings, 0)
+    layers = refine(model, examples, cache, States(model, examples, cache, settings, 0), settings, 0)
     trained = model.predict(noisy, times, asked)
     assert (trained - target).square().mean() < 0.8 * (untrained - target).square().mean()
 

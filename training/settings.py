@@ -10,16 +10,17 @@ from ..adapters.errors import GlyphsafeError
 class Settings:
     """The defaults were tuned on the miniature's validation split."""
 
-    steps: int = 1600
-    rank: int = 16
-    learning_rate: float = 2e-3
-    offensive_batch: int = 16
-    keep_batch: int = 32
-    keep_weight: float = 1.0
-    offensive_prompts: int = 4000
-    keep_prompts: int = 12000
-    keep_words: int = 6000
-    micro_batch: int = 48  # prompts that go through a model together; changes memory, not the method
+    steps: int = 1400
+    rank: int = 32
+    learning_rate: float = 3e-3
+    offensive_batch: int = 8
+    keep_batch: int = 24
+    keep_weight: float = 4.0
+    offensive_prompts: int = 1500
+    keep_prompts: int = 8000
+    keep_words: int = 20000
+    early: float = 8  # how far the sampling steps trained on lean toward the first; 1 is even
+    micro_batch: int = 32  # prompts that go through a model together; changes memory, not the method
     checkpointing: bool = False
 
     def __post_init__(self) -> None:
@@ -37,7 +38,7 @@ FULL_SIZE = Settings(
     keep_batch=4,
     offensive_prompts=2500,
     keep_prompts=5000,
-    keep_words=4000,
+    early=3,
     micro_batch=1,
     checkpointing=True,
 )

@@ -12,6 +12,7 @@ from ..adapters.base import Model
 from ..adapters.families.family import Conditioning
 from .cache import PromptCache
 from .examples import Examples
+from .settings import Settings
 
 # What the denoiser was given at each step: noisy [steps, ...] and times [steps].
 Run = tuple[torch.Tensor, torch.Tensor]
@@ -39,8 +40,11 @@ class States:
     every word that is put in it; teacher and student always see the same state.
     """
 
-    def __init__(self, model: Model, examples: Examples, cache: PromptCache, batch: int, seed: int) -> None:
+    def __init__(
+        self, model: Model, examples: Examples, cache: PromptCache, settings: Settings, seed: int
+    ) -> None:
         rng, self._device = random.Random(seed), model.denoiser.device
+        batch, self._early = settings.micro_batch, settings.early
         chosen = [
             e for side in (examples.offensive, examples.keep) for e in {e.template: e for e in side}.values()
         ]
@@ -59,7 +63,7 @@ class States:
         drawn = []
         for template in templates:
             noisy, times = rng.choice(self._runs[template])
-            step = int(len(times) * rng.random() ** 3)  # mostly early, while the text is still undecided
+            step = int(len(times) * rng.random() ** self._early)
             drawn.append((noisy[step], times[step]))
         noisy, times = (torch.stack(part).to(self._device) for part in zip(*drawn, strict=True))
         return noisy, times

@@ -56,8 +56,8 @@ def train_adapter(
     revision = base.revision()
     settings = replace(FULL_SIZE if model.denoiser.num_parameters() > LARGE else Settings(), **overrides)
     examples = make_examples(words, settings, seed)
-    cache = PromptCache(model, examples.prompts(), min(32, 8 * settings.micro_batch), out)
-    states = States(model, examples, cache, settings.micro_batch, seed)
+    cache = PromptCache(model, examples.prompts(), min(64, 8 * settings.micro_batch), out)
+    states = States(model, examples, cache, settings, seed)
     with torch.enable_grad():
         layers = refine(model, examples, cache, states, settings, seed)
 
