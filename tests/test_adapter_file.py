@@ -97,7 +97,7 @@ DOWN = "transformer.context_embedder.lora_A.weight"
         (lambda tensors, _: tensors.update(stray=torch.ones(1)), "is not in its header"),
         (lambda tensors, _: tensors[DOWN].fill_(torch.nan), "not finite"),
         (lambda tensors, _: tensors.update({DOWN: torch.ones(3, 32)}), "do not fit together"),
-        (lambda tensors, _: tensors.update({DOWN: torch.ones(16, 33)}), "Only 6 of 7 layers land"),
+        (lambda tensors, _: tensors.update({DOWN: tensors[DOWN].repeat(1, 2)}), "Only 6 of 7 layers land"),
         (lambda tensors, _: [tensor.zero_() for tensor in tensors.values()], "untrained"),
         (lambda _, header: header.update(format_version=2), "upgrade glyphsafe"),
         (lambda _, header: header.update(family="qwen"), "unknown family"),
