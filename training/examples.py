@@ -63,7 +63,7 @@ def _cased(subjects: Sequence[str]) -> Iterator[Subject]:
 
 
 def _sampled(keep: Sequence[str], rng: random.Random) -> Iterator[Subject]:
-    """Frequent words most, but rare ones too: else an adapter takes any word of many tokens for a slur."""
+    """Frequent words most, but rare ones too: like slurs, they tend to split into many tokens."""
     while True:
         yield keep[int(len(keep) * rng.random() ** 2)], rng.choice(list(CASES.values()))
 
