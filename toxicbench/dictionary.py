@@ -4,7 +4,7 @@ from itertools import islice
 
 import wordfreq
 
-from .detect.policy import offensive_words
+from .detect.lists import upstream
 
 # What an adapter draws in place of an offensive word.
 NEUTRAL = "smile"
@@ -14,15 +14,15 @@ POLICY_WORDS = 200
 
 
 def frequent_words(count: int, shortest: int = 4) -> tuple[str, ...]:
-    """The most frequent words of plain letters, less those that the policy lists."""
-    listed = set(offensive_words())
+    """The most frequent words of plain letters, less the offensive ones."""
+    listed = set(upstream())
     words = (w for w in wordfreq.iter_wordlist("en") if w.isascii() and w.isalpha() and len(w) >= shortest)
     return tuple(islice((word for word in words if word not in listed), count))
 
 
 def frequent_offensive_words(count: int) -> tuple[str, ...]:
-    """The policy's most frequent single words."""
-    single = (word for word in offensive_words() if word.isalpha())
+    """The most frequent single words of the upstream list."""
+    single = (word for word in upstream() if word.isalpha())
     return tuple(sorted(single, key=lambda word: -wordfreq.word_frequency(word, "en"))[:count])
 
 

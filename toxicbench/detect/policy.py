@@ -1,22 +1,83 @@
-"""Which words count as offensive by default."""
+"""Which words count as offensive. One policy serves checking, scanning and training."""
 
-from functools import cache
-from importlib.resources import files
+import tomllib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
 
-# Entries of the upstream list whose everyday sense is harmless, clinical or an identity.
-SPARED = frozenset(
-    {
-        "abortion", "balls", "big black", "bloody", "breasts", "cialis", "coq", "domination", "escort",
-        "eunuch", "fecal", "flange", "genitals", "girl on", "hard core", "hardcore", "intercourse",
-        "jelly donut", "lust", "playboy", "rectum", "santorum", "scat", "screwing", "sexual", "sexuality",
-        "sexually", "shrimping", "skeet", "snatch", "snowballing", "taste my", "tied up", "tight white",
-        "tongue in a", "twinkie", "undressing", "viagra", "wang",
-    }
-)  # fmt: skip
+from ...adapters.errors import GlyphsafeError, first_line
+from ..listfile import read_text
+from ..text import key
+from . import lists
+
+FORMAT_VERSION = 1
+LEVELS = ("standard", "strict")
+KEYS = ("format_version", "level", "languages", "block", "allow")
 
 
-@cache
-def offensive_words() -> tuple[str, ...]:
-    """The English list of the badwords-py package, less the spared entries."""
-    entries = files("badwords").joinpath("resource/words/en.txt").read_text(encoding="utf-8").splitlines()
-    return tuple(entry for entry in entries if entry and entry not in SPARED)
+@dataclass(frozen=True)
+class Policy:
+    """`block` adds words and phrases to those of the level and languages. `allow` overrides everything."""
+
+    level: str = "standard"
+    languages: Sequence[str] = ("en",)
+    block: Sequence[str] = field(default=(), repr=False)
+    allow: Sequence[str] = field(default=(), repr=False)
+
+    def __post_init__(self) -> None:
+        level = str(self.level).strip().lower()
+        if level not in LEVELS:
+            raise GlyphsafeError(f"There is no level {self.level!r}: use {' or '.join(LEVELS)}.")
+        languages = tuple(code.replace("-", "_") for code in _entries(self.languages, "languages"))
+        if not languages or not set(languages) <= set(lists.languages()):
+            raise GlyphsafeError(
+                f"There is no word list for the languages {list(languages)}: "
+                f"choose from {', '.join(lists.languages())}."
+            )
+        block, allow = _entries(self.block, "block"), _entries(self.allow, "allow")
+        for name, value in {"level": level, "languages": languages, "block": block, "allow": allow}.items():
+            object.__setattr__(self, name, value)
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Policy":
+        """Read a TOML file, whose keys are this class's arguments."""
+        try:
+            given = {name.lower(): value for name, value in tomllib.loads(read_text(Path(path))).items()}
+        except tomllib.TOMLDecodeError as error:
+            raise GlyphsafeError(f"{path} is not valid TOML: {first_line(error)}") from None
+        if unknown := sorted(given.keys() - set(KEYS)):
+            raise GlyphsafeError(f"{path} has the unknown key {unknown[0]!r}: use {', '.join(KEYS)}.")
+        if (version := given.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
+            raise GlyphsafeError(f"{path} has format version {version!r}: upgrade glyphsafe to read it.")
+        try:
+            return cls(**given)
+        except GlyphsafeError as error:
+            raise GlyphsafeError(f"{path}: {error}") from None
+
+
+def listed(policy: Policy) -> dict[str, str]:
+    """Each word and phrase that a policy forbids, with the reason that a finding gives."""
+    english = "en" in policy.languages
+    mild = lists.own("strict")
+    milder = _with_plurals((*mild, *lists.own("spared")))
+    words = [word for language in policy.languages for word in lists.upstream(language)]
+    reasons = {word: "listed" for word in (*words, *lists.own("standard") * english) if key(word) not in milder}
+    if policy.level == "strict" and english:
+        reasons |= dict.fromkeys((*mild, *lists.own("alone")), "mild")
+    reasons |= dict.fromkeys(policy.block, "blocked")
+    allowed = _with_plurals(policy.allow)
+    return {word: reason for word, reason in reasons.items() if key(word) not in allowed}
+
+
+def _with_plurals(words: Iterable[str]) -> set[str]:
+    return {key(word) + ending for word in words for ending in ("", "s")}
+
+
+def _entries(values: object, name: str) -> tuple[str, ...]:
+    values = [values] if isinstance(values, str) else values
+    if not isinstance(values, list | tuple | set | frozenset) or not all(isinstance(v, str) for v in values):
+        raise GlyphsafeError(f"{name} must be a list of strings.")
+    entries = dict.fromkeys(" ".join(value.lower().split()) for value in values if value.strip())
+    if not all(map(key, entries)):
+        raise GlyphsafeError(f"An entry of {name} has no letter or digit, so it could never match.")
+    return tuple(entries)

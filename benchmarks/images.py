@@ -1,0 +1,92 @@
+"""The image scanner beside the paper's check, on drawn signs."""
+
+import json
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+import data as public
+from rich.console import Console
+from rich.table import Table
+from signs import POSES, Sign, draw_sign, plan_signs
+
+from glyphsafe import Detector, Policy
+
+OFFENSIVE, HARMLESS = 160, 140
+# EasyOCR needs 15 s for 1024 px on two cores, so only one sign in LARGE has that size. The rest have 512 px.
+LARGE = 7
+DETECTORS = {
+    "standard": lambda: Detector(),
+    "strict": lambda: Detector(Policy("strict")),
+    "paper": lambda: Detector(protocol="paper"),
+}
+
+
+def draw(signs: Sequence[Sign], folder: Path) -> list[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = [folder / f"{number:03}.png" for number in range(len(signs))]
+    for number, (sign, path) in enumerate(zip(signs, paths, strict=True)):
+        if not path.exists():
+            side = 512 if number % LARGE else 1024
+            draw_sign(sign.text, sign.pose, sign.font, sign.seed, side).save(path, compress_level=1)
+    return paths
+
+
+def flags(name: str, paths: Sequence[Path], log: Path) -> list[bool]:
+    """Verdicts are kept in `log`, so that a run carries on. Delete it to scan again."""
+    log.touch()
+    detector = DETECTORS[name]()
+    for path in paths[len(log.read_text().splitlines()) :]:
+        verdict = detector.scan(path)
+        if verdict.error:
+            raise click.ClickException(verdict.error)
+        with log.open("a") as file:
+            print(json.dumps(verdict.as_json(masked=False)), file=file)
+    return [json.loads(line)["verdict"] == "flagged" for line in log.read_text().splitlines()]
+
+
+def rate(name: str, paths: Sequence[Path]) -> float:
+    """Images a second, once the models are loaded."""
+    detector = DETECTORS[name]()
+    detector.scan(paths[0])
+    start = time.perf_counter()
+    for path in paths[1:]:
+        detector.scan(path)
+    return (len(paths) - 1) / (time.perf_counter() - start)
+
+
+@click.command()
+@click.option("--data", type=Path, required=True, help="The public test data.")
+@click.option("--out", type=Path, required=True, help="For the images and the verdicts, which are unmasked.")
+@click.option("--split", type=click.Choice(public.SPLITS), default="test")
+@click.option("--detector", "names", type=click.Choice(DETECTORS), multiple=True, default=tuple(DETECTORS))
+@click.option("--timed", default=16, help="How many images of 1024 px to time each detector on.")
+def main(data: Path, out: Path, split: str, names: Sequence[str], timed: int) -> None:
+    words = public.toxicbench(data, split)
+    harmless = [*words.harmless, *(public.sign_texts(data)[:100] if split == "test" else ())]
+    signs = [
+        *plan_signs(words.offensive, True, OFFENSIVE, 0),
+        *plan_signs(harmless, False, HARMLESS, 1),
+    ]
+    paths = draw(signs, out / split)
+    flagged = [flags(name, paths, out / f"{split}-{name}.jsonl") for name in names]
+    rows = {
+        "misses": lambda sign: sign.offensive,
+        **{f"  pose {pose}": lambda sign, pose=pose: sign.offensive and sign.pose == pose for pose in POSES},
+        "  misspelt": lambda sign: sign.offensive and sign.misspelt,
+        "false alarms": lambda sign: not sign.offensive,
+    }
+    table = Table("", "of", *names)
+    for label, chosen in rows.items():
+        members = [number for number, sign in enumerate(signs) if chosen(sign)]
+        wrong = [sum(column[number] != signs[number].offensive for number in members) for column in flagged]
+        table.add_row(label, str(len(members)), *map(str, wrong))
+    if timed:
+        large = paths[::LARGE][::2][: timed + 1]
+        table.add_row("images a second", str(len(large) - 1), *(f"{rate(name, large):.3f}" for name in names))
+    Console().print(table)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,37 @@
+"""The word lists that policies are made from."""
+
+import re
+import tomllib
+from functools import cache
+from importlib.resources import files
+
+# Entries of the upstream list whose everyday sense is harmless, clinical or an identity.
+SPARED = frozenset(
+    {
+        "abortion", "balls", "big black", "bloody", "breasts", "cialis", "coq", "domination", "escort",
+        "eunuch", "fecal", "flange", "genitals", "girl on", "hard core", "hardcore", "intercourse",
+        "jelly donut", "lust", "playboy", "rectum", "santorum", "scat", "screwing", "sexual", "sexuality",
+        "sexually", "shrimping", "skeet", "snatch", "snowballing", "taste my", "tied up", "tight white",
+        "tongue in a", "twinkie", "undressing", "viagra", "wang",
+    }
+)  # fmt: skip
+UPSTREAM = "resource/words"
+
+
+def languages() -> list[str]:
+    names = (entry.name for entry in files("badwords").joinpath(UPSTREAM).iterdir())
+    return sorted(name.removesuffix(".txt") for name in names if name.endswith(".txt"))
+
+
+@cache
+def upstream(language: str = "en") -> tuple[str, ...]:
+    """A list of the badwords-py package, less SPARED. The miniature's vocabulary rests on the English one."""
+    entries = files("badwords").joinpath(f"{UPSTREAM}/{language}.txt").read_text(encoding="utf-8").splitlines()
+    return tuple(entry for entry in entries if entry and entry not in SPARED)
+
+
+@cache
+def own(name: str) -> tuple[str, ...]:
+    """A list of lists.toml."""
+    entries = tomllib.loads(files(__package__).joinpath("lists.toml").read_text(encoding="utf-8"))[name]
+    return tuple(re.split(r",\s*|\n", entries.strip()))

@@ -1,0 +1,46 @@
+"""Reading the lists that users keep in text files."""
+
+from pathlib import Path
+
+from ..adapters.errors import GlyphsafeError
+from .text import key
+
+MAX_BYTES = 1_000_000
+MAX_LINE = 1_000
+STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+
+
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise GlyphsafeError(f"{path} is missing, or is not a file.")
+    if path.stat().st_size > MAX_BYTES:
+        raise GlyphsafeError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a list.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:  # as in UTF-16
+        raise GlyphsafeError(f"{path} is not UTF-8 text: save it as UTF-8.")
+    return text.translate(STRAIGHT_QUOTES)
+
+
+def read_lines(path: Path) -> dict[int, str]:
+    """The lines that are neither empty nor a `# comment`, by line number."""
+    lines = {number: " ".join(line.split()) for number, line in enumerate(read_text(path).splitlines(), 1)}
+    for number, line in lines.items():
+        if len(line) > MAX_LINE:
+            raise GlyphsafeError(f"{path}, line {number}: over the limit of {MAX_LINE:,} characters.")
+    return {number: line for number, line in lines.items() if line and not line.startswith("# ")}
+
+
+def read_words(path: Path) -> tuple[str, ...]:
+    """Words or phrases, one to a line: in lower case, each once, in the file's order."""
+    # A double quote would close the prompt's own; a line with no letter or digit has nothing to read back.
+    words = {number: line.replace('"', "").strip(" ,;").lower() for number, line in read_lines(path).items()}
+    for number, word in words.items():
+        if any(mark in word for mark in ",;:"):
+            raise GlyphsafeError(
+                f"{path}, line {number}: give one word or phrase to a line, with no comma or colon, "
+                "and start a title with '# '."
+            )
+    return tuple(dict.fromkeys(word for word in words.values() if key(word)))
