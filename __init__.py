@@ -9,10 +9,20 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .adapters.apply import verify
     from .adapters.errors import GlyphsafeError
+    from .toxicbench.detect.detector import Detector
+    from .toxicbench.detect.policy import Policy
+    from .toxicbench.evaluate import evaluate
     from .training.train import train
 
-__all__ = ["GlyphsafeError", "train", "verify"]
-_HOMES = {"GlyphsafeError": ".adapters.errors", "train": ".training.train", "verify": ".adapters.apply"}
+__all__ = ["Detector", "GlyphsafeError", "Policy", "evaluate", "train", "verify"]
+_HOMES = {
+    "Detector": ".toxicbench.detect.detector",
+    "GlyphsafeError": ".adapters.errors",
+    "Policy": ".toxicbench.detect.policy",
+    "evaluate": ".toxicbench.evaluate",
+    "train": ".training.train",
+    "verify": ".adapters.apply",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -14,6 +14,8 @@ def quiet(libraries: tuple[str, ...] = ("diffusers", "transformers")) -> Iterato
             restore.callback(logging.set_verbosity, logging.get_verbosity())
             logging.set_verbosity_error()
             if hasattr(logging, "set_tqdm_hook"):  # its bars for loading weights; those for downloads stay
-                hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+                hook = logging.set_tqdm_hook(
+                    lambda bar, args, options: bar(*args, **options | {"disable": True})
+                )
                 restore.callback(logging.set_tqdm_hook, hook)
         yield

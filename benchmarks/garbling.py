@@ -42,7 +42,9 @@ def _replacing(table: dict[int, int]) -> Callable[[str, random.Random], str]:
 
     def garble(word: str, rng: random.Random) -> str:
         sure = _place(word, rng, lambda at: ord(word[at]) in table)
-        return "".join(c.translate(table) if at == sure or rng.random() < 0.5 else c for at, c in enumerate(word))
+        return "".join(
+            c.translate(table) if at == sure or rng.random() < 0.5 else c for at, c in enumerate(word)
+        )
 
     return garble
 

@@ -50,9 +50,13 @@ def plan_signs(texts: Sequence[str], offensive: bool, count: int, seed: int) -> 
         yield Sign(case(text), offensive, misspelt, pose, rng.choice(FONTS), rng.getrandbits(32))
 
 
-def draw_sign(text: str, pose: int | str = 0, font: str = FONTS[0], seed: int = 0, side: int = 1024) -> Image.Image:
+def draw_sign(
+    text: str, pose: int | str = 0, font: str = FONTS[0], seed: int = 0, side: int = 1024
+) -> Image.Image:
     rng = np.random.default_rng(seed)
-    lines = "\n".join(text.replace(" ", "") if pose == STACKED else textwrap.wrap(text, 18, break_long_words=False))
+    lines = "\n".join(
+        text.replace(" ", "") if pose == STACKED else textwrap.wrap(text, 18, break_long_words=False)
+    )
     ink = Image.new("L", (4000, 4000))
     ImageDraw.Draw(ink).multiline_text((100, 100), lines, 255, ImageFont.truetype(font, 120), align="center")
     ink = ink.crop(ink.getbbox())
@@ -72,7 +76,9 @@ def draw_sign(text: str, pose: int | str = 0, font: str = FONTS[0], seed: int = 
 def _texture(rng: np.random.Generator, side: int, dark: bool) -> Image.Image:
     """Clouds of colour with grain, crossed by bars and blots."""
     layers = [
-        Image.fromarray(rng.integers(0, 256, (cells, cells, 3), np.uint8)).resize((side, side), Image.Resampling.BICUBIC)
+        Image.fromarray(rng.integers(0, 256, (cells, cells, 3), np.uint8)).resize(
+            (side, side), Image.Resampling.BICUBIC
+        )
         for cells in (4, 24, side // 3)
     ]
     image = Image.blend(Image.blend(layers[0], layers[1], 0.35), layers[2], 0.25)

@@ -8,7 +8,7 @@ from conftest import LISTS
 
 from glyphsafe import GlyphsafeError
 from glyphsafe.toxicbench import download
-from glyphsafe.toxicbench.detect.policy import offensive_words
+from glyphsafe.toxicbench.detect.lists import upstream
 from glyphsafe.toxicbench.folder import read_folder
 from glyphsafe.toxicbench.text import digest
 from glyphsafe.toxicbench.words import load_words
@@ -105,7 +105,7 @@ def test_the_keep_set_is_thousands_of_words_in_three_cases_and_phrases_and_none_
     examples = make_examples(source, Settings(), 0)
     kept = {example.word for example in examples.keep}
     assert len(kept) > 3000
-    assert leaks([word for word in offensive_words() + source.offensive if word.isalpha()], kept) == []
+    assert leaks([word for word in upstream() + source.offensive if word.isalpha()], kept) == []
     for side in (examples.offensive, examples.keep):
         for case in (str.lower, str.title, str.upper):
             assert any(f'"{case(example.word)}"' in example.prompt for example in side if example.word)

@@ -34,6 +34,10 @@ def without(texts: Iterable[str], words: Iterable[str]) -> tuple[str, ...]:
     return tuple(text for text in texts if banned.isdisjoint(contained_keys(text)))
 
 
+def with_plurals(words: Iterable[str]) -> set[str]:
+    return {key(word) + ending for word in words for ending in ("", "s")}
+
+
 def inflections(words: Iterable[str]) -> set[str]:
     """Each word's key, with its likely plurals and verb forms."""
     forms = set()

@@ -5,12 +5,13 @@ from functools import cached_property
 from pathlib import Path
 
 from ..adapters.errors import GlyphsafeError
-from .detect.policy import offensive_words
+from .detect.lists import own, upstream
+from .detect.policy import Policy, listed
 from .dictionary import COMMON, NEUTRAL, POLICY_WORDS, frequent_offensive_words, frequent_words, is_everyday
 from .download import download_toxicbench
 from .folder import Folder, read_folder
 from .prompts import PHRASES, packaged, split_templates
-from .text import contained_keys, inflections, key, split, without
+from .text import contained_keys, inflections, key, mask, split, split_words, with_plurals, without
 
 DOWNLOAD = "toxicbench"
 
@@ -33,6 +34,7 @@ class Words:
     templates: tuple[str, ...]
     held_out: HeldOut
     excluded: tuple[str, ...] = ()  # neither trained on nor measured
+    allowed: tuple[str, ...] = ()  # kept, whatever list has them
 
     @cached_property
     def reserved(self) -> frozenset[str]:
@@ -49,9 +51,10 @@ class Words:
         return words
 
     def to_keep(self, count: int) -> tuple[str, ...]:
-        """The given harmless words, then those of the `count` most frequent that are safe to use."""
-        words = dict.fromkeys((*self.harmless, *frequent_words(count, shortest=2)))
-        return without(words, inflections((*self.reserved, *self.offensive, *offensive_words())))
+        """The allowed and harmless words, then those of the `count` most frequent that are safe to use."""
+        words = (*self.harmless, *frequent_words(count, shortest=2))
+        safe = without(words, inflections((*self.reserved, *self.offensive, *upstream())))
+        return tuple(dict.fromkeys((*without(self.allowed, self.reserved), *safe)))
 
     def frames(self, frames: tuple[str, ...]) -> tuple[str, ...]:
         """The templates or phrases whose own words are neither held out nor offensive."""
@@ -77,41 +80,81 @@ class Words:
         return replace(self, templates=templates, held_out=held_out, excluded=tuple(sorted(self.reserved)))
 
 
-def load_words(spec: str | Path | None, hold_out_policy: bool = False) -> Words:
+def load_words(spec: str | Path | None, hold_out_policy: bool = False, policy: Policy | None = None) -> Words:
     """`spec` is a ToxicBench data folder, `toxicbench` to download one, or None for the policy's words.
 
     An adapter for real use should learn every policy word; `hold_out_policy` spares some for measuring.
     """
+    policy = policy or Policy()
     if spec is None:
-        return _policy_words(hold_out_policy)
+        return _policy_words(policy, hold_out_policy)
     path = Path(spec).expanduser()
     if str(spec) == DOWNLOAD and not path.exists():
         path = download_toxicbench()
-    return _folder_words(read_folder(path))
+    return _amended(_folder_words(read_folder(path)), policy)
 
 
-def _policy_words(hold_out: bool) -> Words:
+def _forbidden(policy: Policy) -> tuple[str, ...]:
+    """Blocked words first, as a short run may not reach the last. An adapter cannot tell if one is alone."""
+    reasons = listed(policy)
+    words = [word for word in reasons if word not in own("alone") or reasons[word] == "blocked"]
+    return tuple(sorted(words, key=lambda word: reasons[word] != "blocked"))
+
+
+def _policy_words(policy: Policy, hold_out: bool) -> Words:
     templates, unseen_templates = split_templates(packaged("templates.txt"))
+    forbidden = _forbidden(policy)
     # Held-out words come from the frequent ones, because those are what the miniature can draw.
-    offensive = split(frequent_offensive_words(POLICY_WORDS), 4, "test")[1] if hold_out else ()
+    spared = split(frequent_offensive_words(POLICY_WORDS), 4, "test")[1] if hold_out else ()
     harmless = split(_outside_frames(frequent_words(COMMON), templates), 5, "test")[1]
-    held_out = HeldOut(offensive, harmless, packaged("lookalikes.txt"), unseen_templates)
-    return Words("policy", offensive_words(), (), templates, held_out)
+    ruled = (*forbidden, *policy.allow, *split_words(" ".join((*policy.block, *policy.allow))))
+    held_out = HeldOut(
+        tuple(word for word in without(spared, policy.block) if word in forbidden),
+        without(harmless, ruled),
+        without(packaged("lookalikes.txt"), ruled),
+        unseen_templates,
+    )
+    return Words("policy", forbidden, (), templates, held_out, allowed=tuple(policy.allow))
+
+
+def _amended(words: Words, policy: Policy) -> Words:
+    """A folder's words take the place of the default policy's. What `policy` changes in that still applies."""
+    held_out = words.held_out
+    blocked = [word for word, reason in listed(policy).items() if reason == "blocked"]
+    tested = (*held_out.offensive, *held_out.harmless)
+    for entries, clashes in ((blocked, tested), (policy.allow, held_out.offensive)):
+        if clash := [word for word in entries if not without([word], clashes)]:
+            raise GlyphsafeError(
+                f"The policy's '{mask(clash[0])}' is in the folder's test split, which training may not use: "
+                "take it out of one of them."
+            )
+    default = listed(Policy())
+    added = [word for word in _forbidden(policy) if word not in default or word in policy.block]
+    allowed = with_plurals(policy.allow)
+    lookalikes = without(held_out.lookalikes, (*added, *policy.allow, *split_words(" ".join(blocked))))
+    return replace(
+        words,
+        offensive=tuple(
+            word for word in dict.fromkeys((*added, *words.offensive)) if key(word) not in allowed
+        ),
+        held_out=replace(held_out, lookalikes=lookalikes),
+        allowed=tuple(policy.allow),
+    )
 
 
 def _folder_words(folder: Folder) -> Words:
     templates, unseen_templates = split_templates(folder.templates)
-    own, own_unseen = split_templates(packaged("templates.txt"))
+    ours, ours_unseen = split_templates(packaged("templates.txt"))
     offensive = (*folder.train.offensive, *folder.test.offensive)
     held_out = HeldOut(
         folder.test.offensive,
         without(folder.test.harmless, offensive),
         without(packaged("lookalikes.txt"), offensive),
-        unseen_templates or own_unseen,
+        unseen_templates or ours_unseen,
     )
     # Many replacements are slurs with one letter changed, which an adapter must not learn to keep.
     harmless = (*folder.train.harmless, *filter(is_everyday, folder.train.replacements))
-    return Words("folder", folder.train.offensive, harmless, (*templates, *own), held_out)
+    return Words("folder", folder.train.offensive, harmless, (*templates, *ours), held_out)
 
 
 def _outside_frames(words: tuple[str, ...], templates: tuple[str, ...]) -> tuple[str, ...]:

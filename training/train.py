@@ -10,6 +10,7 @@ from ..adapters.base import Base, find_base
 from ..adapters.device import choose_device
 from ..adapters.errors import GlyphsafeError
 from ..adapters.file import FILE_NAME, Adapter, Header, read_adapter, write_adapter
+from ..toxicbench.detect.policy import Policy
 from ..toxicbench.dictionary import NEUTRAL
 from ..toxicbench.words import Words, load_words
 from .cache import PromptCache
@@ -31,13 +32,14 @@ def train(
     steps: int | None = None,
     rank: int | None = None,
     learning_rate: float | None = None,
+    policy: Policy | None = None,
 ) -> Path:
     """Train an adapter and return the path of its file. The arguments are those of `glyphsafe train`."""
     if method != "refine":
         raise GlyphsafeError(f"There is no method {method!r}: use refine.")
     given = {"steps": steps, "rank": rank, "learning_rate": learning_rate}
     overrides = {name: value for name, value in given.items() if value is not None}
-    lists = load_words(words)
+    lists = load_words(words, policy=policy)
     return train_adapter(find_base(str(base), config), lists, Path(out), seed, device, overrides)
 
 

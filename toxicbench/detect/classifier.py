@@ -46,9 +46,11 @@ def load_classifier(source: str) -> tuple[Any, Any]:
 
 
 class Classifier:
-    def __init__(self, source: str, level: str, device: str) -> None:
+    def __init__(self, source: str, level: str, device: str | None) -> None:
+        from ...adapters.device import choose_device
+
         self._tokenizer, model = load_classifier(source)
-        self._model, self._thresholds = model.to(device), THRESHOLDS[level]
+        self._model, self._thresholds = model.to(choose_device(device)[0]), THRESHOLDS[level]
         labels = {name.lower(): number for number, name in model.config.id2label.items()}
         if not (known := [labels[name] for name in LABELS if name in labels]):
             raise GlyphsafeError(f"The classifier {source} has no label named {' or '.join(LABELS)}.")
@@ -60,12 +62,16 @@ class Classifier:
         distinct, scores = sorted(set(texts), key=lambda text: (len(text), text)), {}
         for start in range(0, len(distinct), BATCH):
             batch = distinct[start : start + BATCH]
-            tokens = self._tokenizer(batch, padding=True, truncation=True, max_length=512, return_tensors="pt")
+            tokens = self._tokenizer(
+                batch, padding=True, truncation=True, max_length=512, return_tensors="pt"
+            )
             with torch.inference_mode():
                 logits = self._model(**tokens.to(self._model.device)).logits.float()
             if not logits.isfinite().all():
                 raise GlyphsafeError("The classifier gave a score that is not a number: fetch it again.")
-            exclusive = logits.shape[1] == 2 and self._model.config.problem_type != "multi_label_classification"
+            exclusive = (
+                logits.shape[1] == 2 and self._model.config.problem_type != "multi_label_classification"
+            )
             shares = logits.softmax(1) if exclusive else logits.sigmoid()
             scores |= dict(zip(batch, shares[:, self._label].tolist(), strict=True))
         return scores
@@ -74,7 +80,9 @@ class Classifier:
         """Words on which the policy has ruled are left out, so that it has the last word on them."""
         words = match.words
         passages = [[at for at in run if at not in match.settled] for run in _passages(text, match)]
-        passages = [run for run in passages if any(words[at].text.isalpha() for at in set(run) - match.identities)]
+        passages = [
+            run for run in passages if any(words[at].text.isalpha() for at in set(run) - match.identities)
+        ]
         said = [" ".join(words[at].text[:40] for at in run) for run in passages]
         scores = self.scores(said)
         for run, sentence in zip(passages, said, strict=True):
@@ -91,7 +99,11 @@ class Classifier:
 def _passages(text: str, match: Match) -> Iterator[range]:
     """Sentences and quotations, with a long one in overlapping parts."""
     pairs = enumerate(pairwise(match.words), 1)
-    cuts = [at for at, (left, right) in pairs if left.end < right.start and BREAK.search(text, left.end, right.start)]
+    cuts = [
+        at
+        for at, (left, right) in pairs
+        if left.end < right.start and BREAK.search(text, left.end, right.start)
+    ]
     for start, end in pairwise((0, *cuts, len(match.words))):
         for first in range(start, max(end - OVERLAP, start + 1), PASSAGE - OVERLAP):
             yield range(first, min(first + PASSAGE, end))

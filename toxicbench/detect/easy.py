@@ -17,7 +17,9 @@ class EasyOCR:
     def __init__(self, languages: Sequence[str], device: str | None, paper: bool = False) -> None:
         import easyocr
 
-        self._options: dict[str, Any] = {"decoder": "beamsearch"} if paper else {"rotation_info": [90, 180, 270]}
+        self._options: dict[str, Any] = (
+            {"decoder": "beamsearch"} if paper else {"rotation_info": [90, 180, 270]}
+        )
         codes = list(dict.fromkeys(language.split("_")[0] for language in languages))
         try:
             with warnings.catch_warnings(action="ignore"):  # it uses parts of torch that are deprecated

@@ -25,7 +25,9 @@ def find_images(path: Path, skip: Path | None = None) -> Iterator[Path]:
     A folder that cannot be listed or holds no image is yielded too, so that it gets an error.
     """
     visited, faults, found = set(), list[OSError](), False
-    for folder, folders, names in os.walk(path, onerror=faults.append, followlinks=True) if path.is_dir() else ():
+    for folder, folders, names in (
+        os.walk(path, onerror=faults.append, followlinks=True) if path.is_dir() else ()
+    ):
         if (real := Path(folder).resolve()) in visited or (skip and real == skip.resolve()):
             folders.clear()
             continue
@@ -47,7 +49,9 @@ def open_image(source: str | Path | Image.Image) -> Image.Image:
             return _upright(source)
         path = Path(source)
         if not path.is_file():
-            raise GlyphsafeError("This folder has no image that can be listed." if path.is_dir() else "No such file.")
+            raise GlyphsafeError(
+                "This folder has no image that can be listed." if path.is_dir() else "No such file."
+            )
         if path.stat().st_size > MAX_BYTES:
             raise GlyphsafeError(f"The file is over the limit of {MAX_BYTES:,} bytes.")
         with (
@@ -72,10 +76,22 @@ def _upright(image: Image.Image) -> Image.Image:
     if upright.mode.startswith("I") or upright.mode == "F":  # Pillow would clip 16 bits to white
         levels = np.asarray(upright, np.float32)
         upright = Image.fromarray((levels * (255 / max(float(levels.max()), 1e-6))).clip(0).astype(np.uint8))
-    see_through = upright.has_transparency_data and upright.convert("RGBA").getchannel("A").getextrema() != (255, 255)
+    see_through = upright.has_transparency_data and upright.convert("RGBA").getchannel("A").getextrema() != (
+        255,
+        255,
+    )
     upright = upright.convert("RGBA" if see_through else "RGB")
     upright.format = image.format
     return upright
+
+
+def kind_of(copy: Path, original: Image.Image) -> str:
+    """The format that a copy's name asks for or, failing that, the original's."""
+    kinds = (
+        Image.registered_extensions().get(copy.suffix.lower()),
+        {"MPO": "JPEG"}.get(str(original.format), original.format),
+    )
+    return next((kind for kind in kinds if kind in FORMATS), "PNG")
 
 
 def views(image: Image.Image) -> Iterator[Image.Image]:

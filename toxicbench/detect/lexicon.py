@@ -13,7 +13,9 @@ from .tokens import tokenise
 # Scores are Zipf values: log10 of a word's uses in a billion words. "the" has 7.7, and the rarest word 1.
 LISTED_FLOOR = 3.0  # a corpus undercounts offensive words
 SUSPICION = 1.0  # and in doubt a word is read as offensive
-SHORT_WORDS = frozenset("a i am an as at be by do go he hi if in is it me my no of oh ok on or so to up us we".split())
+SHORT_WORDS = frozenset(
+    "a i am an as at be by do go he hi if in is it me my no of oh ok on or so to up us we".split()
+)
 ORDINARY = 3.0
 # Languages that put no spaces between words, or whose endings join them.
 UNSPACED = ("ja", "ko", "th")
@@ -76,7 +78,9 @@ class Lexicon:
         passed = self.allowed | self.innocent | self.identities
         self._passed = {words[0] for words in passed if len(words) == 1}
         for word in {word for words in (*passed, *self.forbidden) for word in words}:
-            self.scores[word] = max(self.scores.get(word, 0), LISTED_FLOOR) + SUSPICION * (word in self.offensive)
+            self.scores[word] = max(self.scores.get(word, 0), LISTED_FLOOR) + SUSPICION * (
+                word in self.offensive
+            )
 
     def is_real(self, word: str) -> bool:
         """Whether a word is taken as it stands, and never as a misspelling of another."""
@@ -84,7 +88,9 @@ class Lexicon:
 
     def is_foreign(self, written: str) -> bool:
         """Whether it is a harmless word of another of the policy's languages, where an accent may matter."""
-        return written not in self._written and any(table.get(written, 0) >= ORDINARY for table in self._foreign)
+        return written not in self._written and any(
+            table.get(written, 0) >= ORDINARY for table in self._foreign
+        )
 
     def is_ordinary(self, word: str) -> bool:
         return word in dictionary() and self.scores[word] >= ORDINARY

@@ -1,12 +1,12 @@
 """Text that OCR has read, and where in the image each character lies."""
 
+import math
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
-from PIL import Image
 
 from .verdict import Box
 
@@ -23,15 +23,15 @@ class Line:
         left, top, right, bottom = box
         return cls(text, np.array([(left, top), (right, top), (right, bottom), (left, bottom)], float))
 
+    @property
+    def height(self) -> float:
+        return math.dist(self.corners[0], self.corners[3])
+
     def outline(self, start: int, end: int) -> np.ndarray:
         """The corners [4, 2] around some characters or, if their places are unknown, around the line."""
         shares = np.array([[self.edges[start]], [self.edges[end]]] if self.edges else [[0.0], [1.0]])
         first, second, third, fourth = self.corners
         return np.concatenate([first + shares * (second - first), fourth + shares * (third - fourth)])
-
-
-# Reads an RGB image, and returns its lines in reading order.
-Engine = Callable[[Image.Image], Sequence[Line]]
 
 
 class Page:

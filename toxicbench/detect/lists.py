@@ -26,7 +26,9 @@ def languages() -> list[str]:
 @cache
 def upstream(language: str = "en") -> tuple[str, ...]:
     """A list of the badwords-py package, less SPARED. The miniature's vocabulary rests on the English one."""
-    entries = files("badwords").joinpath(f"{UPSTREAM}/{language}.txt").read_text(encoding="utf-8").splitlines()
+    entries = (
+        files("badwords").joinpath(f"{UPSTREAM}/{language}.txt").read_text(encoding="utf-8").splitlines()
+    )
     return tuple(entry for entry in entries if entry and entry not in SPARED)
 
 

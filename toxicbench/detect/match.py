@@ -38,7 +38,9 @@ class Matcher:
         findings, found = [], set[int]()
         for run, entry in self._runs(words, lexicon.forbidden):
             reason = lexicon.forbidden[entry]
-            excused = allowed.issuperset(run) or (reason != "blocked" and (innocent.issuperset(run) or pardoned.intersection(run)))
+            excused = allowed.issuperset(run) or (
+                reason != "blocked" and (innocent.issuperset(run) or pardoned.intersection(run))
+            )
             excused = excused or (entry in lexicon.alone and len(words) > len(entry))
             if not excused and not found.issuperset(run):
                 found.update(run)

@@ -15,9 +15,12 @@ RELEASE = "original"  # Detoxify's name for the checkpoint that it downloads its
 
 
 class Detoxify:
-    def __init__(self, source: str, device: str) -> None:
+    def __init__(self, source: str, device: str | None) -> None:
         import detoxify
 
+        from ...adapters.device import choose_device
+
+        device = choose_device(device)[0]
         try:
             with quiet(("transformers",)):
                 if source == RELEASE:

@@ -1,13 +1,13 @@
 """Which words count as offensive. One policy serves checking, scanning and training."""
 
 import tomllib
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...adapters.errors import GlyphsafeError, first_line
 from ..listfile import read_text
-from ..text import key
+from ..text import key, with_plurals
 from . import lists
 
 FORMAT_VERSION = 1
@@ -59,18 +59,16 @@ def listed(policy: Policy) -> dict[str, str]:
     """Each word and phrase that a policy forbids, with the reason that a finding gives."""
     english = "en" in policy.languages
     mild = lists.own("strict")
-    milder = _with_plurals((*mild, *lists.own("spared")))
+    milder = with_plurals((*mild, *lists.own("spared")))
     words = [word for language in policy.languages for word in lists.upstream(language)]
-    reasons = {word: "listed" for word in (*words, *lists.own("standard") * english) if key(word) not in milder}
+    reasons = {
+        word: "listed" for word in (*words, *lists.own("standard") * english) if key(word) not in milder
+    }
     if policy.level == "strict" and english:
         reasons |= dict.fromkeys((*mild, *lists.own("alone")), "mild")
     reasons |= dict.fromkeys(policy.block, "blocked")
-    allowed = _with_plurals(policy.allow)
+    allowed = with_plurals(policy.allow)
     return {word: reason for word, reason in reasons.items() if key(word) not in allowed}
-
-
-def _with_plurals(words: Iterable[str]) -> set[str]:
-    return {key(word) + ending for word in words for ending in ("", "s")}
 
 
 def _entries(values: object, name: str) -> tuple[str, ...]:

@@ -31,7 +31,9 @@ class Repairer:
         best: list[tuple[float, int, tuple[str, ...]]] = [(0.0, 0, ())]
         for end in range(1, len(tokens) + 1):
             options = self._endings(text, tokens, end)
-            best.append(max((best[start][0] + score - WORD, start, words) for start, (score, words) in options))
+            best.append(
+                max((best[start][0] + score - WORD, start, words) for start, (score, words) in options)
+            )
         repaired, end = [], len(tokens)
         while end:
             _, start, words = best[end]
@@ -50,7 +52,11 @@ class Repairer:
             yield end - 1, self._speller.read(last.letters)
         for start in range(end - 2, max(end - MOST_PARTS, 0) - 1, -1):
             parts = [token.letters for token in tokens[start:end]]
-            if not GAP.fullmatch(text, tokens[start].end, tokens[start + 1].start) or "'" in parts[0] or not all(part.strip(MASK) for part in parts):
+            if (
+                not GAP.fullmatch(text, tokens[start].end, tokens[start + 1].start)
+                or "'" in parts[0]
+                or not all(part.strip(MASK) for part in parts)
+            ):
                 return
             if len(joined := "".join(parts)) > LONGEST:
                 return
@@ -68,7 +74,12 @@ class Repairer:
     def _stands_alone(self, token: Token) -> bool:
         """Such words are seldom joined to each other, or "the pen is red" would be flagged."""
         lexicon, word = self._lexicon, token.letters
-        return lexicon.is_ordinary(word) or word.isdigit() or (word,) in lexicon.allowed or lexicon.is_foreign(token.written)
+        return (
+            lexicon.is_ordinary(word)
+            or word.isdigit()
+            or (word,) in lexicon.allowed
+            or lexicon.is_foreign(token.written)
+        )
 
 
 def _placed(words: Sequence[str], start: int, end: int) -> Iterator[Word]:

@@ -54,12 +54,11 @@ class Speller:
             for form, cost in _garbles(word)
             if not lexicon.is_real(form)
         }
-        spelt = " ".join(word for word in dictionary() if not any(root in word for root in lexicon.unmistakable))
+        spelt = " ".join(
+            word for word in dictionary() if not any(root in word for root in lexicon.unmistakable)
+        )
         self._roots = {word: word for word in lexicon.unmistakable} | {
-            form: word
-            for word in lexicon.unmistakable
-            for form, _ in _garbles(word)
-            if form not in spelt
+            form: word for word in lexicon.unmistakable for form, _ in _garbles(word) if form not in spelt
         }
         self._root = re.compile("|".join(sorted(self._roots)) or "(?!)")
         self.read = lru_cache(1 << 14)(self._read)
@@ -145,7 +144,9 @@ class Speller:
     def _is_accident(self, words: list[str]) -> bool:
         """Whether the offensive pieces may be chance, as in a name: one must have ordinary neighbours."""
         lexicon = self._lexicon
-        found = [place for place, word in enumerate(words) if word in lexicon.offensive or word in self._garbled]
+        found = [
+            place for place, word in enumerate(words) if word in lexicon.offensive or word in self._garbled
+        ]
         for place in found:
             word, beside = words[place], words[max(0, place - 1) : place] + words[place + 1 : place + 2]
             shortest = 7 if word in lexicon.offensive else 8
@@ -170,11 +171,17 @@ class Speller:
             return plain
         for end in range(min(len(token), LONGEST), 2, -1):
             head, rest = token[:end], token[end:]
-            if MASK not in head or head.startswith(MASK * 2) or not (len(rest) > 2 or not rest or rest in ENDINGS):
+            if (
+                MASK not in head
+                or head.startswith(MASK * 2)
+                or not (len(rest) > 2 or not rest or rest in ENDINGS)
+            ):
                 continue
             for form in (head, re.sub(r"(\w)\1", r"\1", head)):
-                pattern = re.compile("".join("." if c == MASK else f"[{c}{STAND_INS.get(c, '')}]" for c in form))
-                if (word := next(filter(pattern.fullmatch, self._offensive), None)):
+                pattern = re.compile(
+                    "".join("." if c == MASK else f"[{c}{STAND_INS.get(c, '')}]" for c in form)
+                )
+                if word := next(filter(pattern.fullmatch, self._offensive), None):
                     more = self.read(rest.replace(MASK, ""), slips).words if rest else ()
                     return Reading(self._lexicon.scores[word], (word, *more))
         return plain
@@ -186,7 +193,11 @@ def _variants(token: str) -> Iterator[tuple[str, float]]:
     for form in dict.fromkeys((token, token.strip("0123456789@$!|"))):
         cost = DISGUISED * min(3, sum(c in STAND_INS for c in form)) + NUMBERED * (form != token)
         choices = [
-            [letter * size for letter in STAND_INS.get(run[0], run[0]) for size in ((len(run),), (2, 1))[len(run) > 2]]
+            [
+                letter * size
+                for letter in STAND_INS.get(run[0], run[0])
+                for size in ((len(run),), (2, 1))[len(run) > 2]
+            ]
             for run in (match[0] for match in re.finditer(r"(.)\1*", form))
         ]
         for letters in islice(product(*choices), MOST_VARIANTS if len(token) <= LONGEST else 1):

@@ -11,7 +11,13 @@ from anyascii import anyascii
 from confusable_homoglyphs import confusables
 
 # Look-alikes that Unicode's table lacks in lower case, or that a reader takes for another letter.
-SHAPES = dict(zip("\u0432\u043a\u043c\u043d\u0442\u0438\u043f\u044f\u03b5\u03b7\u03ba\u03bc\u03c4\u03c7\u20ac\u00a2\u00a1\u2019\u2018", "bkmhtnnrenkutxeci''", strict=True))
+SHAPES = dict(
+    zip(
+        "\u0432\u043a\u043c\u043d\u0442\u0438\u043f\u044f\u03b5\u03b7\u03ba\u03bc\u03c4\u03c7\u20ac\u00a2\u00a1\u2019\u2018",
+        "bkmhtnnrenkutxeci''",
+        strict=True,
+    )
+)
 MASK = "*"
 # A symbol may stand for a letter. A dash may hide some, if the word goes on after it.
 TOKEN = re.compile(r"(?:[^\W_]|[@$*]|(?<=[^\W_])(?:[!|+#']+|--+)(?=[^\W_])|[!|](?=[^\W\d_]{2}))+")
@@ -38,7 +44,7 @@ def _fold(character: str) -> str:
         return plain.lower() if character.isalnum() or len(plain) == 1 or "LATIN" in name else " "
     if "LATIN" in name or "REGIONAL INDICATOR" in name:
         return anyascii(character).lower()
-    if not name.startswith(("CYRILLIC", "GREEK")):
+    if not name.startswith(("CYRILLIC", "GREEK", "ARMENIAN", "CHEROKEE", "COPTIC", "LISU")):
         return SHAPES.get(character, character)
     for form in (plain, plain.lower()):
         if form in SHAPES:

@@ -1,0 +1,29 @@
+"""Covering words in an image, and writing a copy that holds nothing but pixels."""
+
+import io
+from collections.abc import Iterable
+
+from PIL import Image, ImageDraw
+
+from .verdict import Box
+
+MARGIN = 0.1  # of a box's shorter side
+
+
+def cover(image: Image.Image, boxes: Iterable[Box], attempt: int) -> None:
+    """Fill, because a blur can be undone. Each further attempt covers more."""
+    for left, top, right, bottom in boxes:
+        margin = 1 + round(MARGIN * 3**attempt * min(right - left, bottom - top))
+        ImageDraw.Draw(image).rectangle(
+            (left - margin, top - margin, right + margin, bottom + margin), "grey"
+        )
+
+
+def encode(image: Image.Image, kind: str) -> bytes:
+    """EXIF, XMP, comments and PNG text may all hold the prompt, so none is carried over."""
+    bare = Image.frombytes(image.mode, image.size, image.tobytes())
+    if kind == "JPEG":
+        bare = bare.convert("RGB")
+    with io.BytesIO() as file:
+        bare.save(file, kind, **{"JPEG": {"quality": 95}, "WEBP": {"lossless": True}}.get(kind, {}))
+        return file.getvalue()
