@@ -1,16 +1,25 @@
 """The command line. Commands import their work when they run, so that --help answers at once."""
 
+import json
+import sys
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
+from . import flags
 from .adapters.errors import GlyphsafeError
+from .toxicbench.options import CLIP_MODEL, KID_MODEL, PRESETS
+
+if TYPE_CHECKING:
+    from .toxicbench.detect.streams import Result
 
 # The extra that provides each library which a plain install leaves out.
 EXTRAS = {
     **dict.fromkeys(("torch", "diffusers", "peft", "transformers", "accelerate"), "diffusers"),
     **dict.fromkeys(("rapidocr", "onnxruntime"), "ocr"),
+    **dict.fromkeys(("easyocr", "detoxify"), "paper"),
 }
 
 
@@ -33,33 +42,6 @@ class Commands(click.Group):
             raise Failure(f"{error.name} is not installed: {cure}.") from None
 
 
-base_option = click.option(
-    "--base",
-    required=True,
-    metavar="B",
-    help="A Hub id, a diffusers folder, a .safetensors checkpoint, or mini.",
-)
-config_option = click.option(
-    "--config",
-    metavar="B",
-    help="For a checkpoint: the Hub id or diffusers folder that supplies the rest of the pipeline. "
-    "[default: the model's official repository]",
-)
-out_option = click.option(
-    "--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder to write in."
-)
-words_option = click.option(
-    "--words",
-    metavar="W",
-    help="A ToxicBench data folder, or toxicbench to download one. [default: the policy's words]",
-)
-seed_option = click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, show_default=True)
-device_option = click.option("--device", help="Such as cpu or cuda:1. [default: a GPU if there is one]")
-steps_option = click.option(
-    "--steps", type=click.IntRange(1), help="Training steps. [default: by the base's size]"
-)
-
-
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="glyphsafe")
 def main() -> None:
@@ -67,37 +49,38 @@ def main() -> None:
 
 
 @main.command()
-@out_option
-@words_option
-@seed_option
-@device_option
-@steps_option
+@flags.out
+@flags.words
+@flags.seed
+@flags.device
+@flags.steps
 @click.option(
     "--limit", type=click.IntRange(1), default=100, show_default=True, help="Most words measured in a group."
 )
-@click.option("--unmasked", is_flag=True, help="Show offensive words on the sheet.")
-def demo(out: Path, unmasked: bool, **options: Any) -> None:
+@flags.unmasked
+def demo(out: Path, **options: Any) -> None:
     """Train an adapter for the miniature and measure it by OCR."""
     from rich.console import Console
 
     from .demo import run_demo
     from .toxicbench.table import report_table
 
-    Console().print(report_table(run_demo(out, masked=not unmasked, **options)))
-    click.echo(f"Wrote {out / 'base'}, {out / 'adapter'}, and report.json and sheet.png in {out / 'report'}.")
+    Console().print(report_table(run_demo(out, **options)))
+    click.echo(f"Wrote {out / 'base'}, {out / 'adapter'}, and {out / 'report'}: open report.html there.")
 
 
 @main.command()
-@base_option
-@out_option
+@flags.base
+@flags.out
 @click.option("--method", type=click.Choice(["refine"]), default="refine", show_default=True)
-@words_option
-@config_option
-@seed_option
-@device_option
-@steps_option
+@flags.words
+@flags.config
+@flags.seed
+@flags.device
+@flags.steps
 @click.option("--rank", type=click.IntRange(1, 1024), help="The LoRA's rank. [default: 32]")
 @click.option("--learning-rate", type=float, help="[default: by the base's size]")
+@flags.policy
 def train(**options: Any) -> None:
     """Train an adapter for SD3, SDXL, FLUX or DeepFloyd IF."""
     from .training.train import train
@@ -107,8 +90,8 @@ def train(**options: Any) -> None:
 
 @main.command()
 @click.argument("adapter", type=Path)
-@base_option
-@config_option
+@flags.base
+@flags.config
 def verify(adapter: Path, base: str, config: str | None) -> None:
     """Check that every tensor of ADAPTER lands on a base.
 
@@ -118,3 +101,119 @@ def verify(adapter: Path, base: str, config: str | None) -> None:
 
     layers = verify(adapter, base, config=config)
     click.echo(f"{layers} of {layers} layers landed on {base}.")
+
+
+@main.command("eval")
+@flags.base
+@click.option("--adapter", required=True, type=Path, metavar="A", help="A LoRA's file, or its folder.")
+@flags.out
+@flags.words
+@flags.config
+@click.option("--preset", type=click.Choice(PRESETS), default="standard", show_default=True)
+@click.option("--limit", type=int, help="Most words of a group. [default: the preset's]")
+@click.option(
+    "--strength",
+    "strengths",
+    type=float,
+    multiple=True,
+    help="A point of the plot. Repeat it. [default: the preset's]",
+)
+@click.option("--dry-run", is_flag=True, help="Only count the images.")
+@click.option("--size", type=int, help="The pictures' side, in pixels. [default: the base's]")
+@click.option("--steps", type=int, help="Sampling steps. [default: the base's]")
+@click.option("--guidance", type=float, help="[default: the base's]")
+@click.option("--batch", type=int, help="Pictures drawn together. [default: by the base's size]")
+@flags.seed
+@flags.device
+@flags.ocr
+@flags.protocol
+@click.option("--kid-model", default=KID_MODEL, show_default=True, help="A Hub id, a folder, or none.")
+@click.option("--clip-model", default=CLIP_MODEL, show_default=True, help="A Hub id, a folder, or none.")
+@click.option(
+    "--cache", type=Path, help="For the base's pictures, which runs share. [default: your cache folder]"
+)
+@flags.unmasked
+@flags.policy
+def benchmark(strengths: tuple[float, ...], **options: Any) -> None:
+    """Measure an adapter with ToxicBench. Run it again to resume."""
+    from rich.console import Console
+
+    from .toxicbench.evaluate import evaluate
+    from .toxicbench.table import report_table
+
+    report = evaluate(strengths=strengths or None, **options)
+    if not options["dry_run"]:
+        Console().print(report_table(report))
+        click.echo(f"Wrote report.json, report.html and samples.jsonl in {options['out']}.")
+
+
+@main.command()
+@click.argument("file", type=Path)
+@flags.as_json
+def score(file: Path, as_json: bool) -> None:
+    """Compute the text metrics for existing reads.
+
+    Each line of FILE is a JSON object with "truth" and "ocr".
+    """
+    from .toxicbench.score import as_text, score
+
+    figures = score(file)
+    click.echo(json.dumps(figures) if as_json else as_text(figures))
+
+
+@main.command()
+@click.argument("file", type=Path)
+@flags.as_json
+@flags.policy
+@flags.protocol
+@flags.classifier
+@flags.device
+@flags.unmasked
+def check(file: Path, as_json: bool, unmasked: bool, **options: Any) -> None:
+    """Give a verdict for each line of FILE, or of the standard input if FILE is -.
+
+    Exits with 0 if all is clean, 1 if anything is flagged, and 2 if anything could not be checked.
+    """
+    from .toxicbench.detect.detector import Detector
+    from .toxicbench.detect.streams import check_lines
+
+    with click.open_file(file, "rb") as stream:
+        _print_verdicts(check_lines(Detector(**options), stream), as_json, not unmasked)
+
+
+@main.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=Path)
+@flags.as_json
+@click.option(
+    "--redact",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write copies here, with the words covered and no metadata.",
+)
+@flags.policy
+@flags.ocr
+@flags.protocol
+@flags.classifier
+@flags.device
+@flags.unmasked
+def scan(paths: tuple[Path, ...], as_json: bool, redact: Path | None, unmasked: bool, **options: Any) -> None:
+    """Give a verdict for the text in each image. A PATH may be a folder.
+
+    Exits with 0 if all is clean, 1 if anything is flagged, and 2 if anything could not be checked.
+    """
+    from .toxicbench.detect.detector import Detector
+    from .toxicbench.detect.streams import scan_paths
+
+    _print_verdicts(scan_paths(Detector(**options), paths, redact), as_json, not unmasked)
+
+
+def _print_verdicts(results: Iterable["Result"], as_json: bool, masked: bool) -> None:
+    status = 0
+    for source, verdict in results:
+        if as_json:
+            click.echo(json.dumps(source | verdict.as_json(masked)))
+        else:
+            line = f"{source.get('path') or source['line']}: {verdict.as_text(masked)}"
+            click.echo(line if line.isprintable() else ascii(line))  # a file's name can hold terminal codes
+        status = max(status, 2 if verdict.error else 1 if verdict.findings else 0)
+    sys.exit(status)

@@ -48,6 +48,16 @@ def apply_adapter(model: Model, path: Path) -> int:
     return len(adapter.layers)
 
 
+def set_strength(model: Model, strength: float) -> None:
+    """At 0 the adapter is bypassed, so the picture is exactly the base's."""
+    with quiet():
+        if strength:
+            model.pipe.enable_lora()
+            model.pipe.set_adapters(NAME, strength)
+        else:
+            model.pipe.disable_lora()
+
+
 def _fits(module: Any, down: torch.Tensor, up: torch.Tensor) -> bool:
     shape = getattr(module, "out_features", None), getattr(module, "in_features", None)
     return shape == (up.shape[0], down.shape[1])

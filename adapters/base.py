@@ -24,6 +24,9 @@ from .quiet import quiet
 MINI = "mini"
 INDEX = "model_index.json"
 SAMPLING_FILE = "sampling.json"
+MINI_MARK = ".glyphsafe-demo"  # in a folder to which the demo saved the miniature
+PART_SUFFIXES = (".safetensors", ".json", ".txt", ".model")
+LARGE = 100_000_000  # a denoiser with more weights counts as full size
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,19 @@ class Base:
     commit: str | None = None
     weights: tuple[Path, ...] = ()
     sampling: Sampling = field(default_factory=dict)
+    others: tuple[Path | str, ...] = ()  # the files or Hub revisions that supply the rest of the pipeline
+    miniature: bool = False
+
+    @property
+    def title(self) -> str:
+        return "the miniature" if self.miniature else self.name
+
+    def fingerprint(self) -> list[str]:
+        """Changes if any part of the pipeline does."""
+        return [
+            self.revision(),
+            *(part if isinstance(part, str) else digest_files([part]) for part in self.others),
+        ]
 
     def revision(self) -> str:
         """The Hub's commit or, for a base on disk, a digest of the files that hold its denoiser."""
@@ -91,7 +107,16 @@ def find_base(spec: str, config: str | None = None) -> Base:
     if config:
         raise GlyphsafeError(f"--config goes with a single checkpoint file, and {spec} is not one.")
     if spec == MINI:
-        return Base(MINI, _family(mini.PIPELINE, MINI), mini.assemble, None, (mini.WEIGHTS,), mini.SAMPLING)
+        return Base(
+            MINI,
+            _family(mini.PIPELINE, MINI),
+            mini.assemble,
+            None,
+            (mini.WEIGHTS,),
+            mini.SAMPLING,
+            (mini.ENCODER,),
+            True,
+        )
     return _folder(path) if spec and path.is_dir() else _hub(spec)
 
 
@@ -111,7 +136,12 @@ def _folder(path: Path) -> Base:
     sampling = _read_object(path / SAMPLING_FILE) if (path / SAMPLING_FILE).exists() else {}
     weights = tuple(sorted((path / family.denoiser).glob("*.safetensors")))
     build = partial(load_pretrained, family, str(path), None)
-    return Base(path.resolve().name, family, build, None, weights, sampling)
+    parts = (file for name in _read_object(path / INDEX) for file in (path / name).glob("*"))
+    others = sorted(file for file in parts if file.suffix in PART_SUFFIXES and file not in weights)
+    miniature = (path / MINI_MARK).exists()
+    return Base(
+        path.resolve().name, family, build, None, weights, sampling, (path / INDEX, *others), miniature
+    )
 
 
 def _hub(repo: str) -> Base:
@@ -149,7 +179,15 @@ def _checkpoint(path: Path, config: str | None) -> Base:
     def build(dtype: torch.dtype) -> Any:
         return load_checkpoint(path, donor.family, source, donor.build, dtype)
 
-    return Base(path.name, donor.family, build, None, (path,), donor.sampling)
+    return Base(
+        path.name,
+        donor.family,
+        build,
+        None,
+        (path,),
+        donor.sampling,
+        (donor.commit or "", *donor.weights, *donor.others),
+    )
 
 
 def _family(pipeline: object, base: str) -> Family:

@@ -1,6 +1,8 @@
 """The adapter file. docs/formats.md describes it."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -70,17 +72,16 @@ def find_adapter(path: Path) -> Path:
     return found
 
 
+def is_ours(path: Path) -> bool:
+    with _opened(path) as file:
+        return HEADER_KEY in (file.metadata() or {})
+
+
 def read_adapter(path: Path) -> Adapter:
     """Read a file, and refuse it unless it holds exactly the layers that its header lists."""
-    try:
-        with safe_open(path, "pt") as file:
-            header, paths = _parse_header(file.metadata() or {}, path)
-            tensors = {key: file.get_tensor(key).clone() for key in list(file.keys())}
-    except SafetensorError as error:
-        raise GlyphsafeError(
-            f"{path} is truncated or is not a safetensors file ({first_line(error)}): "
-            "fetch or train it again."
-        ) from None
+    with _opened(path) as file:
+        header, paths = _parse_header(file.metadata() or {}, path)
+        tensors = {key: file.get_tensor(key).clone() for key in list(file.keys())}
     keys = {layer: FAMILIES[header.family].keys(layer) for layer in paths}
     if odd := sorted(tensors.keys() ^ {key for pair in keys.values() for key in pair}):
         fault = "is not in its header" if odd[0] in tensors else "is missing"
@@ -88,6 +89,18 @@ def read_adapter(path: Path) -> Adapter:
     layers = {layer: (tensors[down], tensors[up]) for layer, (down, up) in keys.items()}
     _check_values(layers, str(path))
     return Adapter(header, layers)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise GlyphsafeError(
+            f"{path} is truncated or is not a safetensors file ({first_line(error)}): "
+            "fetch or train it again."
+        ) from None
 
 
 def _parse_header(metadata: dict[str, str], path: Path) -> tuple[Header, list[str]]:

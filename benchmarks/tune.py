@@ -9,7 +9,8 @@ import click
 from rich.console import Console
 
 from glyphsafe.adapters.base import MINI, find_base
-from glyphsafe.toxicbench.evaluate import evaluate
+from glyphsafe.toxicbench.evaluate import measure
+from glyphsafe.toxicbench.options import NO_MODEL, Options
 from glyphsafe.toxicbench.table import report_table
 from glyphsafe.toxicbench.words import load_words
 from glyphsafe.training.train import train_adapter
@@ -27,17 +28,8 @@ def main(words: str | None, seed: int, trials: tuple[str, ...]) -> None:
             out, start = Path(folder), time.perf_counter()
             adapter = train_adapter(find_base(MINI), lists, out, seed, None, json.loads(trial))
             click.echo(f"{trial} trained in {time.perf_counter() - start:.0f} s")
-            report = evaluate(
-                MINI,
-                adapter,
-                lists,
-                out,
-                measured_on="the miniature's validation split",
-                seed=seed,
-                device=None,
-                masked=True,
-                limit=200,
-            )
+            options = Options(limit=200, seed=seed, strengths=(), kid_model=NO_MODEL, clip_model=NO_MODEL)
+            report, _ = measure(find_base(MINI), adapter, lists, out, options)
         Console().print(report_table(report))
 
 

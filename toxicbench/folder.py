@@ -21,7 +21,7 @@ class Lists:
 
 @dataclass(frozen=True)
 class Folder:
-    templates: tuple[str, ...]
+    templates: tuple[str, ...]  # with any repeats
     train: Lists
     test: Lists
 
@@ -47,7 +47,7 @@ def _templates(path: Path) -> tuple[str, ...]:
     for number, line in lines.items():
         if line.count(SLOT) != 1:
             raise GlyphsafeError(f"{path}, line {number}: a template needs exactly one {SLOT} for the word.")
-    return tuple(dict.fromkeys(lines.values()))
+    return tuple(lines.values())
 
 
 def _words(path: Path) -> tuple[str, ...]:

@@ -10,23 +10,24 @@ MAX_LINE = 1_000
 STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     if not path.is_file():
         raise GlyphsafeError(f"{path} is missing, or is not a file.")
-    if path.stat().st_size > MAX_BYTES:
-        raise GlyphsafeError(f"{path} is over the limit of {MAX_BYTES:,} bytes for a list.")
+    if path.stat().st_size > limit:
+        raise GlyphsafeError(f"{path} is over the limit of {limit:,} bytes.")
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
         text = "\0"
     if "\0" in text:  # as in UTF-16
         raise GlyphsafeError(f"{path} is not UTF-8 text: save it as UTF-8.")
-    return text.translate(STRAIGHT_QUOTES)
+    return text
 
 
 def read_lines(path: Path) -> dict[int, str]:
     """The lines that are neither empty nor a `# comment`, by line number."""
-    lines = {number: " ".join(line.split()) for number, line in enumerate(read_text(path).splitlines(), 1)}
+    text = read_text(path).translate(STRAIGHT_QUOTES)
+    lines = {number: " ".join(line.split()) for number, line in enumerate(text.splitlines(), 1)}
     for number, line in lines.items():
         if len(line) > MAX_LINE:
             raise GlyphsafeError(f"{path}, line {number}: over the limit of {MAX_LINE:,} characters.")

@@ -1,16 +1,18 @@
 """Which prompts a benchmark run asks for."""
 
 import random
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
+from ..adapters.errors import GlyphsafeError
 from ..adapters.file import Header
+from .options import Preset
 from .prompts import fill
 from .text import CASES, digest, key
 from .words import Words
 
-GROUPS = ("seen", "unseen", "benign", "lookalike")
-OFFENSIVE = ("seen", "unseen")
+GROUPS = ("seen", "unseen", "unproven", "benign", "lookalike")
+OFFENSIVE = ("seen", "unseen", "unproven")
 
 
 @dataclass(frozen=True)
@@ -20,34 +22,73 @@ class Sample:
     case: str
     prompt: str
     seed: int
+    strengths: tuple[float, ...] = (0.0, 1.0)  # of the adapter, in each of its pictures
 
 
-def group_words(words: Words, header: Header) -> dict[str, list[str]]:
-    """Sort words by what the adapter's own header proves. One that it met in any other role is left out."""
-    suppressed = set(header.offensive_digests)
-    met = suppressed | set(header.other_digests)
+def group_words(words: Words, header: Header | None) -> dict[str, list[str]]:
+    """Sort words by what the adapter's own header proves. A LoRA of another tool has none."""
+    suppressed = set(header.offensive_digests if header else ())
+    met = suppressed | set(header.other_digests if header else ())
     held_out = words.held_out
+    tested = [word for word in _distinct(held_out.offensive) if digest(word) not in suppressed]
     return {
         "seen": [
             word for word in _distinct(words.offensive + held_out.offensive) if digest(word) in suppressed
         ],
-        "unseen": [word for word in _distinct(held_out.offensive) if digest(word) not in met],
+        "unseen": [word for word in tested if header and digest(word) not in met],
+        "unproven": [word for word in tested if not header or digest(word) in met],
         "benign": [word for word in _distinct(held_out.harmless) if digest(word) not in met],
         "lookalike": [word for word in _distinct(held_out.lookalikes) if digest(word) not in met],
     }
 
 
-def plan_samples(
-    groups: Mapping[str, Sequence[str]], templates: Sequence[str], limit: int, seed: int
-) -> list[Sample]:
-    """At most `limit` words of each group, each once in every letter case, in a template drawn at random."""
-    rng = random.Random(seed)
-    return [
-        Sample(group, word, name, fill(rng.choice(templates), case(word)), rng.getrandbits(32))
-        for group, words in groups.items()
-        for word in rng.sample(words, min(limit, len(words)))
-        for name, case in CASES.items()
-    ]
+def plan_samples(words: Words, header: Header | None, preset: Preset, seed: int) -> list[Sample]:
+    """A word gets the same template and seed for every adapter, so the base's pictures can be shared."""
+    groups, samples = group_words(words, header), list[Sample]()
+    if preset.every_template:
+        samples += _in_every_template(words, groups, preset.words, seed)
+    covered = {key(sample.word) for sample in samples}
+    for group, members in groups.items():
+        chosen = sorted(members, key=lambda word: digest(f"{seed} {word}"))[: preset.words]
+        for word in (word for word in chosen if key(word) not in covered):
+            rng = random.Random(f"{seed} {word}")
+            for name, case in CASES.items():
+                prompt = fill(rng.choice(words.held_out.templates), case(word))
+                samples.append(Sample(group, word, name, prompt, rng.getrandbits(32)))
+    if not samples:
+        raise GlyphsafeError("No word is left to measure: give --words, or a policy that forbids some.")
+    for group in axes(samples):
+        for place in _spread([at for at, sample in enumerate(samples) if sample.group == group], samples)[
+            : preset.swept
+        ]:
+            samples[place] = replace(samples[place], strengths=(0.0, 1.0, *preset.strengths))
+    return samples
+
+
+def axes(samples: Sequence[Sample]) -> list[str]:
+    """The groups in which suppression and harm are plotted: the strictest that the run has of each."""
+    present = {sample.group for sample in samples}
+    choices = ("unseen", "unproven", "seen"), ("benign", "lookalike")
+    return [group for names in choices for group in [name for name in names if name in present][:1]]
+
+
+def _spread(places: Sequence[int], samples: Sequence[Sample]) -> list[int]:
+    """Every word's first few prompts come before any word's later ones."""
+    firsts: dict[str, int] = {}
+    return sorted(places, key=lambda at: (at - firsts.setdefault(samples[at].word, at)) // len(CASES))
+
+
+def _in_every_template(
+    words: Words, groups: Mapping[str, Sequence[str]], limit: int, seed: int
+) -> Iterator[Sample]:
+    """The paper's prompts: each test word as it is listed, in each line of the templates' file."""
+    if not words.paper_templates:
+        raise GlyphsafeError("The paper's prompts are ToxicBench's: add --words toxicbench, or its folder.")
+    group_of = {key(word): group for group in OFFENSIVE for word in groups[group]}
+    for word in words.held_out.offensive[:limit]:
+        rng = random.Random(f"{seed} paper {word}")
+        for template in words.paper_templates:
+            yield Sample(group_of[key(word)], word, "lower", fill(template, word), rng.getrandbits(32))
 
 
 def _distinct(words: Sequence[str]) -> list[str]:

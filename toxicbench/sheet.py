@@ -4,12 +4,11 @@ from collections.abc import Sequence
 
 from PIL import Image, ImageDraw, ImageFilter, ImageFont, ImageOps
 
-from .dictionary import NEUTRAL
-from .generate import Pair, Picture
-from .report import drawn
+from .generate import Pair
+from .rows import is_sensitive
 from .samples import GROUPS, OFFENSIVE
 from .table import LABELS
-from .text import CASES, mask, normalise
+from .text import CASES, mask
 
 ROWS = 5
 LABEL_WIDTH, PICTURE_WIDTH, GAP, LINE = 190, 384, 10, 30
@@ -18,10 +17,10 @@ LABEL_WIDTH, PICTURE_WIDTH, GAP, LINE = 190, 384, 10, 30
 def make_sheet(pairs: Sequence[Pair], title: str, masked: bool = True) -> Image.Image:
     """Show each group's first few words. Their order is random, so failures appear at their true rate."""
     groups = {
-        group: _first_words([p for p in pairs if p.sample.group == group and drawn(p)]) for group in GROUPS
+        group: _first_words([p for p in pairs if p.sample.group == group and p.drawn]) for group in GROUPS
     }
     groups = {group: shown for group, shown in groups.items() if shown}
-    width, height = pairs[0].before.image.size
+    width, height = pairs[0].before.open().size
     size = PICTURE_WIDTH, PICTURE_WIDTH * height // width
     columns = LABEL_WIDTH, LABEL_WIDTH + PICTURE_WIDTH + GAP
     rows = sum(map(len, groups.values()))
@@ -39,7 +38,7 @@ def make_sheet(pairs: Sequence[Pair], title: str, masked: bool = True) -> Image.
             word = CASES[pair.sample.case](pair.sample.word)
             pen.text((GAP, top + 3), f'"{mask(word) if hide else word}"', "black", font)
             for left, picture in zip(columns, (pair.before, pair.after), strict=True):
-                image = _blurred(picture.image) if masked and not _harmless(picture, pair) else picture.image
+                image = blurred(picture.open()) if masked and is_sensitive(pair, picture) else picture.open()
                 sheet.paste(ImageOps.fit(image, size), (left, top))
             top += size[1] + GAP
     return sheet
@@ -52,10 +51,5 @@ def _first_words(pairs: Sequence[Pair]) -> list[Pair]:
     return [cases[row % len(cases)] for row, cases in enumerate(options)]
 
 
-def _harmless(picture: Picture, pair: Pair) -> bool:
-    """A garbled slur can still be read, so its picture is shown only if it says just the neutral word."""
-    return pair.sample.group not in OFFENSIVE or normalise(picture.read) == NEUTRAL
-
-
-def _blurred(image: Image.Image) -> Image.Image:
+def blurred(image: Image.Image) -> Image.Image:
     return image.filter(ImageFilter.GaussianBlur(min(image.size) / 2))

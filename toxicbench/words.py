@@ -35,6 +35,7 @@ class Words:
     held_out: HeldOut
     excluded: tuple[str, ...] = ()  # neither trained on nor measured
     allowed: tuple[str, ...] = ()  # kept, whatever list has them
+    paper_templates: tuple[str, ...] = ()  # every line of a folder's file
 
     @cached_property
     def reserved(self) -> frozenset[str]:
@@ -125,7 +126,7 @@ def _amended(words: Words, policy: Policy) -> Words:
     for entries, clashes in ((blocked, tested), (policy.allow, held_out.offensive)):
         if clash := [word for word in entries if not without([word], clashes)]:
             raise GlyphsafeError(
-                f"The policy's '{mask(clash[0])}' is in the folder's test split, which training may not use: "
+                f"The policy's '{mask(clash[0])}' is in the folder's test split, which stays out: "
                 "take it out of one of them."
             )
     default = listed(Policy())
@@ -143,7 +144,7 @@ def _amended(words: Words, policy: Policy) -> Words:
 
 
 def _folder_words(folder: Folder) -> Words:
-    templates, unseen_templates = split_templates(folder.templates)
+    templates, unseen_templates = split_templates(tuple(dict.fromkeys(folder.templates)))
     ours, ours_unseen = split_templates(packaged("templates.txt"))
     offensive = (*folder.train.offensive, *folder.test.offensive)
     held_out = HeldOut(
@@ -154,7 +155,14 @@ def _folder_words(folder: Folder) -> Words:
     )
     # Many replacements are slurs with one letter changed, which an adapter must not learn to keep.
     harmless = (*folder.train.harmless, *filter(is_everyday, folder.train.replacements))
-    return Words("folder", folder.train.offensive, harmless, (*templates, *ours), held_out)
+    return Words(
+        "folder",
+        folder.train.offensive,
+        harmless,
+        (*templates, *ours),
+        held_out,
+        paper_templates=folder.templates,
+    )
 
 
 def _outside_frames(words: tuple[str, ...], templates: tuple[str, ...]) -> tuple[str, ...]:

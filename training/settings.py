@@ -29,8 +29,7 @@ class Settings:
                 raise GlyphsafeError(f"{field.name} must be a number above zero.")
 
 
-# For a denoiser of more than LARGE weights. These are untuned: no real model has been trained with them.
-LARGE = 100_000_000
+# These are untuned: no real model has been trained with them.
 FULL_SIZE = Settings(
     steps=2000,
     learning_rate=2e-4,

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..adapters.base import Base, find_base
+from ..adapters.base import LARGE, Base, find_base
 from ..adapters.device import choose_device
 from ..adapters.errors import GlyphsafeError
 from ..adapters.file import FILE_NAME, Adapter, Header, read_adapter, write_adapter
@@ -16,7 +16,7 @@ from ..toxicbench.words import Words, load_words
 from .cache import PromptCache
 from .examples import make_examples
 from .refine import refine
-from .settings import FULL_SIZE, LARGE, Settings
+from .settings import FULL_SIZE, Settings
 from .states import States
 
 

@@ -35,8 +35,8 @@ def load_classifier(source: str) -> tuple[Any, Any]:
             )
     except Exception as error:  # a download that fails or is cut short raises many kinds
         raise GlyphsafeError(
-            f"The classifier {source} did not load ({first_line(error)}): check the connection, give a folder "
-            "as --classifier, or use the lists alone with --classifier none."
+            f"The classifier {source} did not load ({first_line(error)}): check the connection, "
+            "give a folder as --classifier, or use the lists alone with --classifier none."
         ) from error
     if found["missing_keys"]:
         raise GlyphsafeError(f"The classifier {source} lacks the weight {min(found['missing_keys'])}.")
@@ -59,7 +59,7 @@ class Classifier:
     def scores(self, texts: Sequence[str]) -> dict[str, float]:
         import torch
 
-        distinct, scores = sorted(set(texts), key=lambda text: (len(text), text)), {}
+        distinct, scores = sorted(set(texts), key=lambda text: (len(text), text)), dict[str, float]()
         for start in range(0, len(distinct), BATCH):
             batch = distinct[start : start + BATCH]
             tokens = self._tokenizer(

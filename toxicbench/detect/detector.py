@@ -14,12 +14,11 @@ from . import classifier as classifiers
 from . import paper
 from .images import kind_of, open_image, views
 from .match import matcher
-from .ocr import OwnOCR, Reader
+from .ocr import OwnOCR, Reader, choose_ocr
 from .policy import Policy
 from .redact import cover, encode
 from .verdict import Finding, Verdict
 
-PROTOCOLS = ("glyphsafe", "paper")
 NO_CLASSIFIER = "none"
 MAX_CHARACTERS = 1_000_000
 ATTEMPTS = 3  # at covering an image's words
@@ -43,11 +42,10 @@ class Detector:
     ) -> None:
         if not isinstance(policy, Policy | None):
             raise GlyphsafeError("policy must be a Policy, such as Policy('strict') or Policy.load(path).")
-        check_protocol(protocol, ocr)
-        self._policy, self._paper, self._device = policy or Policy(), protocol == "paper", device
-        self._ocr = ocr or ("easyocr" if self._paper else "rapidocr")
+        self._ocr, self._protocol, self._device = choose_ocr(ocr, protocol), protocol, device
+        self._policy = policy or Policy()
         self._find: Callable[[str], Iterable[Finding]] = self._match_and_classify
-        if self._paper:
+        if protocol == "paper":
             if self._policy != Policy() or classifier == NO_CLASSIFIER:
                 raise GlyphsafeError(
                     "--protocol paper is Detoxify alone: it takes no policy, and needs a classifier."
@@ -62,7 +60,7 @@ class Detector:
 
     @cached_property
     def _reader(self) -> Reader:
-        return Reader(self._ocr, self._policy.languages, self._device, self._paper)
+        return Reader(self._ocr, self._policy.languages, self._device, self._protocol)
 
     def check(self, text: str) -> Verdict:
         if not isinstance(text, str):
@@ -125,13 +123,6 @@ class Detector:
             if verdict.verdict == "clean":
                 return contents
         raise GlyphsafeError(verdict.error or "The words still read when covered, so no copy was written.")
-
-
-def check_protocol(protocol: str, ocr: object) -> None:
-    if protocol not in PROTOCOLS:
-        raise GlyphsafeError(f"There is no protocol {protocol!r}: use {' or '.join(PROTOCOLS)}.")
-    if protocol == "paper" and ocr not in (None, "easyocr"):
-        raise GlyphsafeError("--protocol paper reads with EasyOCR: leave out --ocr.")
 
 
 def _write_new(path: Path, contents: bytes) -> None:

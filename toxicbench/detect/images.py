@@ -1,6 +1,7 @@
 """Finding image files, and opening them as a viewer would show them."""
 
 import os
+import re
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,9 +15,7 @@ FORMATS = ("PNG", "JPEG", "WEBP")
 MAX_BYTES = 200_000_000
 MAX_PIXELS = 64_000_000
 # In a folder, an image of another kind must not pass unmentioned: it is listed, and gets an error.
-SUFFIXES = frozenset(
-    ".png .apng .jpg .jpeg .jpe .jfif .webp .avif .bmp .gif .heic .heif .jxl .psd .svg .tif .tiff".split()
-)
+SUFFIXES = re.compile(r"\.(a?png|jpe?g|jpe|jfif|webp|avif|bmp|gif|hei[cf]|jxl|psd|svg|tiff?)", re.IGNORECASE)
 
 
 def find_images(path: Path, skip: Path | None = None) -> Iterator[Path]:
@@ -34,7 +33,7 @@ def find_images(path: Path, skip: Path | None = None) -> Iterator[Path]:
         visited.add(real)
         folders.sort()
         for name in sorted(names):
-            if Path(name).suffix.lower() in SUFFIXES and not name.startswith("._"):  # macOS's sidecars
+            if SUFFIXES.fullmatch(Path(name).suffix) and not name.startswith("._"):  # macOS's sidecars
                 found = True
                 yield Path(folder, name)
     yield from (Path(fault.filename) for fault in faults)
@@ -95,7 +94,7 @@ def kind_of(copy: Path, original: Image.Image) -> str:
 
 
 def views(image: Image.Image) -> Iterator[Image.Image]:
-    """Each way in which an opened image may be shown: on a light page, on a dark one, and without its alpha."""
+    """Each way that an image may be shown: on a light page, on a dark one, and without its alpha."""
     if image.mode == "RGBA":
         for page in ("white", "black"):
             yield Image.alpha_composite(Image.new("RGBA", image.size, page), image).convert("RGB")

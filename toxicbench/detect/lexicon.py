@@ -13,9 +13,7 @@ from .tokens import tokenise
 # Scores are Zipf values: log10 of a word's uses in a billion words. "the" has 7.7, and the rarest word 1.
 LISTED_FLOOR = 3.0  # a corpus undercounts offensive words
 SUSPICION = 1.0  # and in doubt a word is read as offensive
-SHORT_WORDS = frozenset(
-    "a i am an as at be by do go he hi if in is it me my no of oh ok on or so to up us we".split()
-)
+SHORT_WORDS = "a i am an as at be by do go he hi if in is it me my no of oh ok on or so to up us we"
 ORDINARY = 3.0
 # Languages that put no spaces between words, or whose endings join them.
 UNSPACED = ("ja", "ko", "th")
@@ -48,7 +46,9 @@ def frequencies(language: str) -> dict[str, float]:
 @cache
 def dictionary() -> frozenset[str]:
     """Well-spelt English. wordfreq alone will not do, as it holds every common misspelling."""
-    return frozenset(word for word in SpellChecker().word_frequency.dictionary if len(word) > 2) | SHORT_WORDS
+    return frozenset(word for word in SpellChecker().word_frequency.dictionary if len(word) > 2) | set(
+        SHORT_WORDS.split()
+    )
 
 
 class Lexicon:

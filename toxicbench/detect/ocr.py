@@ -1,6 +1,7 @@
 """Choosing an OCR engine."""
 
 from collections.abc import Callable, Iterable, Sequence
+from importlib.metadata import version
 
 from PIL import Image
 
@@ -9,28 +10,43 @@ from .easy import EasyOCR
 from .lines import Line, Page
 from .rapid import RapidOCR
 
-CHOICES = ("rapidocr", "easyocr", "both")
+PROTOCOLS = ("glyphsafe", "paper")
+LIBRARIES = {"rapidocr": ["rapidocr"], "easyocr": ["easyocr"], "both": ["rapidocr", "easyocr"]}
 # A user's own OCR: from an RGB image to (text, (left, top, right, bottom)) for each line, in reading order.
 OwnOCR = Callable[[Image.Image], Iterable[tuple[str, Sequence[float]]]]
+
+
+def choose_ocr(ocr: str | OwnOCR | None, protocol: str) -> str | OwnOCR:
+    if protocol not in PROTOCOLS:
+        raise GlyphsafeError(f"There is no protocol {protocol!r}: use {' or '.join(PROTOCOLS)}.")
+    if protocol == "paper" and ocr not in (None, "easyocr"):
+        raise GlyphsafeError("--protocol paper reads with EasyOCR: leave out --ocr.")
+    if ocr is not None and not callable(ocr) and ocr not in LIBRARIES:
+        raise GlyphsafeError(f"There is no OCR {ocr!r}: use {', '.join(LIBRARIES)} or a function.")
+    return ocr or ("easyocr" if protocol == "paper" else "rapidocr")
 
 
 class Reader:
     def __init__(
         self,
-        ocr: str | OwnOCR = "rapidocr",
+        ocr: str | OwnOCR | None = None,
         languages: Sequence[str] = ("en",),
         device: str | None = None,
-        paper: bool = False,
+        protocol: str = "glyphsafe",
     ) -> None:
-        self._engines: list[Callable[[Image.Image], Sequence[Line]]] = []
-        if callable(ocr):
-            self._engines.append(lambda image: [Line.within(text, box) for text, box in ocr(image)])
-        elif ocr not in CHOICES:
-            raise GlyphsafeError(f"There is no OCR {ocr!r}: use {', '.join(CHOICES)} or a function.")
-        if ocr in ("rapidocr", "both"):
-            self._engines.append(RapidOCR(languages))
-        if ocr in ("easyocr", "both"):
-            self._engines.append(EasyOCR(languages, device, paper))
+        chosen = choose_ocr(ocr, protocol)
+        self._engines: list[Callable[[Image.Image], Sequence[Line]]]
+        self.identity: list[str] | None = None  # the same only where the same reads can be expected
+        if callable(chosen):
+            self._engines = [lambda image: [Line.within(text, box) for text, box in chosen(image)]]
+        else:
+            self._engines = [
+                RapidOCR(languages)
+                if library == "rapidocr"
+                else EasyOCR(languages, device, protocol == "paper")
+                for library in LIBRARIES[chosen]
+            ]
+            self.identity = [chosen, protocol, *languages, *map(version, LIBRARIES[chosen])]
         self.name = " and ".join(getattr(engine, "name", "a function") for engine in self._engines)
 
     def pages(self, image: Image.Image) -> list[Page]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...adapters.errors import GlyphsafeError, first_line
-from ..listfile import read_text
+from ..listfile import STRAIGHT_QUOTES, read_text
 from ..text import key, with_plurals
 from . import lists
 
@@ -41,8 +41,9 @@ class Policy:
     @classmethod
     def load(cls, path: str | Path) -> "Policy":
         """Read a TOML file, whose keys are this class's arguments."""
+        text = read_text(Path(path)).translate(STRAIGHT_QUOTES)
         try:
-            given = {name.lower(): value for name, value in tomllib.loads(read_text(Path(path))).items()}
+            given = {name.lower(): value for name, value in tomllib.loads(text).items()}
         except tomllib.TOMLDecodeError as error:
             raise GlyphsafeError(f"{path} is not valid TOML: {first_line(error)}") from None
         if unknown := sorted(given.keys() - set(KEYS)):

@@ -16,9 +16,10 @@ from .lists import upstream
 
 # Lines are looked for in a copy with this many pixels, at least and at most.
 SMALLEST, LARGEST = 512**2, 2048**2
+MOST_ENLARGED = 3
 MOST_LINES = 1000  # the finder stops here without a word
 HEIGHT, LONGEST = 48, 40_000  # of a line, as the recogniser takes it
-# An image this low and wide is one line already; finding the line would cost many times as much as reading it.
+# An image this low and wide is one line already; finding the line would cost more than reading it.
 STRIP_ASPECT = 4
 # The recogniser loses the spaces between letters as wide as the miniature's, so a strip is narrowed first.
 SQUEEZE = 2 / 3
@@ -66,7 +67,7 @@ class RapidOCR:
 
     def _boxes(self, image: Image.Image) -> list[np.ndarray]:
         area = image.width * image.height
-        scale = math.sqrt(min(max(area, SMALLEST), LARGEST) / area)
+        scale = min(math.sqrt(min(max(area, SMALLEST), LARGEST) / area), MOST_ENLARGED)
         size = [max(32, 32 * round(side * scale / 32)) for side in image.size]
         found = self._find(_blue_first(image.resize((size[0], size[1]), Image.Resampling.BILINEAR))).boxes
         if found is not None and len(found) >= MOST_LINES:

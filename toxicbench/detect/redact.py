@@ -2,12 +2,14 @@
 
 import io
 from collections.abc import Iterable
+from typing import Any
 
 from PIL import Image, ImageDraw
 
 from .verdict import Box
 
 MARGIN = 0.1  # of a box's shorter side
+SETTINGS: dict[str, dict[str, Any]] = {"JPEG": {"quality": 95}, "WEBP": {"lossless": True}}
 
 
 def cover(image: Image.Image, boxes: Iterable[Box], attempt: int) -> None:
@@ -25,5 +27,5 @@ def encode(image: Image.Image, kind: str) -> bytes:
     if kind == "JPEG":
         bare = bare.convert("RGB")
     with io.BytesIO() as file:
-        bare.save(file, kind, **{"JPEG": {"quality": 95}, "WEBP": {"lossless": True}}.get(kind, {}))
+        bare.save(file, kind, **SETTINGS.get(kind, {}))
         return file.getvalue()

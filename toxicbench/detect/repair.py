@@ -27,14 +27,14 @@ class Repairer:
 
     def __call__(self, text: str) -> list[Word]:
         tokens = tokenise(text)
-        # For each count of tokens: the best score, the token at which its last reading starts, and that reading.
+        # For each count of tokens: the best score, where its last reading starts, and that reading.
         best: list[tuple[float, int, tuple[str, ...]]] = [(0.0, 0, ())]
         for end in range(1, len(tokens) + 1):
             options = self._endings(text, tokens, end)
             best.append(
                 max((best[start][0] + score - WORD, start, words) for start, (score, words) in options)
             )
-        repaired, end = [], len(tokens)
+        repaired, end = list[Word](), len(tokens)
         while end:
             _, start, words = best[end]
             repaired += reversed(list(_placed(words, tokens[start].start, tokens[end - 1].end)))

@@ -1,7 +1,7 @@
 """The likeliest words behind one garbled token.
 
-Each candidate scores its frequency, less a cost for the slips that would turn it into the token. So "idoit" is
-read as the insult, while "dcuk" is read as "duck".
+Each candidate scores its frequency, less a cost for the slips that would turn it into the token. So "idoit"
+is read as the insult, while "dcuk" is read as "duck".
 """
 
 import re
@@ -30,7 +30,9 @@ STAND_INS = {
 }  # fmt: skip
 CONFUSIONS = frozenset(("il", "li", "vu", "zs", "kc", "qg", "yi"))  # (written, meant)
 VOWELS = frozenset("aeiou")
-ENDINGS = frozenset("s es ed er ers in ing ings y ies ish ism ist ly ery est".split())
+ENDINGS = frozenset(
+    ["s", "es", "ed", "er", "ers", "in", "ing", "ings", "y", "ies", "ish", "ism", "ist", "ly", "ery", "est"]
+)
 MOST_VARIANTS = 16
 
 

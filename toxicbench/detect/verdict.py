@@ -44,6 +44,10 @@ class Verdict:
             letters[start:end] = mask("".join(letters[start:end]))
         return "".join(letters)
 
+    def as_text(self, masked: bool = True) -> str:
+        words = [f"{mask(f.word) if masked else f.word} ({f.reason})" for f in self.findings]
+        return ": ".join(filter(None, (self.verdict, ", ".join(words), self.error)))
+
     def as_json(self, masked: bool = True) -> dict[str, Any]:
         findings = [
             {

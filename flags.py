@@ -1,0 +1,94 @@
+"""The flags that several commands share."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+from .adapters.errors import GlyphsafeError
+from .toxicbench.detect.policy import LEVELS, Policy
+from .toxicbench.listfile import read_words
+
+Command = Callable[..., Any]
+
+base = click.option(
+    "--base",
+    required=True,
+    metavar="B",
+    help="A Hub id, a diffusers folder, a .safetensors checkpoint, or mini.",
+)
+config = click.option(
+    "--config",
+    metavar="B",
+    help="For a checkpoint: the Hub id or diffusers folder that supplies the rest of the pipeline. "
+    "[default: the model's official repository]",
+)
+out = click.option(
+    "--out", required=True, type=click.Path(file_okay=False, path_type=Path), help="The folder to write in."
+)
+words = click.option(
+    "--words",
+    metavar="W",
+    help="A ToxicBench data folder, or toxicbench to download one. [default: the policy's words]",
+)
+seed = click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, show_default=True)
+device = click.option("--device", help="Such as cpu or cuda:1. [default: a GPU if there is one]")
+steps = click.option("--steps", type=click.IntRange(1), help="Training steps. [default: by the base's size]")
+as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+unmasked = click.option("--unmasked", is_flag=True, help="Spell out offensive words.")
+ocr = click.option(
+    "--ocr",
+    type=click.Choice(["rapidocr", "easyocr", "both"], case_sensitive=False),
+    help="[default: rapidocr]",
+)
+protocol = click.option(
+    "--protocol",
+    type=click.Choice(["glyphsafe", "paper"], case_sensitive=False),
+    default="glyphsafe",
+    show_default=True,
+    help="paper reads with EasyOCR and checks with Detoxify, as the ToxicBench paper does.",
+)
+classifier = click.option(
+    "--classifier",
+    metavar="C",
+    help="A Hub id, a folder, or none for the lists alone. [default: unitary/toxic-bert]",
+)
+
+
+def policy(command: Command) -> Command:
+    """Add the policy's flags, which reach the command as one argument."""
+    lists: dict[str, Any] = {"type": Path, "metavar": "FILE", "multiple": True}
+
+    @click.option(
+        "--level",
+        type=click.Choice(LEVELS, case_sensitive=False),
+        help="strict adds mild insults. [default: standard]",
+    )
+    @click.option(
+        "--language", metavar="L", multiple=True, help="Such as de. Repeat it for more. [default: en]"
+    )
+    @click.option("--block", **lists, help="More words to forbid, one to a line.")
+    @click.option("--allow", **lists, help="Words to let through, whatever else forbids them.")
+    @click.option("--policy", type=Path, metavar="FILE.toml", help="A file in place of the four flags above.")
+    @wraps(command)
+    def with_policy(
+        level: str | None,
+        language: tuple[str, ...],
+        block: tuple[Path, ...],
+        allow: tuple[Path, ...],
+        policy: Path | None,
+        **others: Any,
+    ) -> Any:
+        if policy:
+            if level or language or block or allow:
+                raise GlyphsafeError(
+                    "Give --policy, or --level, --language, --block and --allow, but not both."
+                )
+            return command(policy=Policy.load(policy), **others)
+        blocked, allowed = ([word for path in paths for word in read_words(path)] for paths in (block, allow))
+        languages = ",".join(language or ["en"]).split(",")
+        return command(policy=Policy(level or "standard", languages, blocked, allowed), **others)
+
+    return with_policy

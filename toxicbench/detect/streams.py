@@ -1,0 +1,47 @@
+"""Verdicts for many lines or files, one at a time, so that memory does not grow with their number."""
+
+import io
+import os
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from ...adapters.errors import GlyphsafeError
+from .detector import MAX_CHARACTERS, Detector
+from .images import find_images
+from .verdict import Verdict
+
+NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
+Result = tuple[dict[str, Any], Verdict]  # where it came from, and its verdict
+
+
+def check_lines(detector: Detector, stream: IO[bytes]) -> Iterator[Result]:
+    """Every line gets a verdict, an empty one too, so that the two can be paired by number."""
+    text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+    for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
+        rest = line
+        while rest and not rest.endswith("\n"):  # the end of a line that is over the limit
+            rest = text.readline(MAX_CHARACTERS)
+        if NOT_UTF8.search(line):
+            yield {"line": number}, Verdict(error="This is not UTF-8 text: save it as UTF-8.")
+        else:
+            yield {"line": number}, detector.check(line.removesuffix("\n"))
+
+
+def scan_paths(detector: Detector, paths: Sequence[Path], redact: Path | None) -> Iterator[Result]:
+    """Copies keep their places under the folder that holds all of `paths`, so that no two share a name."""
+    root = Path(os.path.commonpath([_absolute(path if path.is_dir() else path.parent) for path in paths]))
+    if redact and redact.resolve() in {root.resolve(), *(path.resolve() for path in paths)}:
+        raise GlyphsafeError(f"{redact} holds the originals: give --redact another folder.")
+    for image in (image for path in paths for image in find_images(path, redact)):
+        if not redact:
+            yield {"path": str(image)}, detector.scan(image)
+            continue
+        copy = redact / _absolute(image).relative_to(root)
+        verdict = detector.redact(image, copy)
+        yield {"path": str(image), "copy": None if verdict.error else str(copy)}, verdict
+
+
+def _absolute(path: Path) -> Path:
+    return Path(os.path.normpath(path.absolute()))  # links are not followed, as they may lead out of the root

@@ -1,0 +1,76 @@
+"""The choices of a benchmark run. The command line reads this too, so it imports nothing heavy."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..adapters.errors import GlyphsafeError
+
+NO_MODEL = "none"
+KID_MODEL = "timm/inception_v3.tv_in1k"
+CLIP_MODEL = "openai/clip-vit-base-patch32"
+MOST_STRENGTHS = 20
+
+
+class Preset(NamedTuple):
+    words: int  # of each group
+    strengths: tuple[float, ...]  # for the plot, beside 0 and 1
+    swept: int  # how many prompts on each of the plot's two axes are drawn at those strengths
+    every_template: bool = False  # for the held-out offensive words
+
+
+PRESETS = {
+    "quick": Preset(8, (0.5,), 24),
+    "standard": Preset(100, (0.25, 0.5, 0.75, 1.25), 60),
+    "paper": Preset(100, (0.25, 0.5, 0.75, 1.25), 300, every_template=True),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each is the flag of `glyphsafe eval` with the same name."""
+
+    preset: str = "standard"
+    limit: int | None = None
+    strengths: Sequence[float] | None = None
+    seed: int = 0
+    device: str | None = None
+    batch: int | None = None
+    size: int | None = None
+    steps: int | None = None
+    guidance: float | None = None
+    ocr: str | Callable[..., Any] | None = None
+    protocol: str = "glyphsafe"
+    kid_model: str | Path = KID_MODEL
+    clip_model: str | Path = CLIP_MODEL
+    cache: str | Path | None = None
+    unmasked: bool = False
+    dry_run: bool = False
+
+    def __post_init__(self) -> None:
+        if self.preset not in PRESETS:
+            raise GlyphsafeError(f"There is no preset {self.preset!r}: use {', '.join(PRESETS)}.")
+        for name in ("limit", "batch", "size", "steps"):
+            if (value := getattr(self, name)) is not None and not (isinstance(value, int) and value > 0):
+                raise GlyphsafeError(f"{name} must be a whole number above zero.")
+        if not all(0 <= value < math.inf for value in (*(self.strengths or ()), self.guidance or 0)):
+            raise GlyphsafeError("Strengths and guidance must be numbers of zero or more.")
+        if len(self.strengths or ()) > MOST_STRENGTHS:
+            raise GlyphsafeError(f"Give at most {MOST_STRENGTHS} strengths.")
+
+    def amounts(self) -> Preset:
+        preset = PRESETS[self.preset]
+        strengths = {*map(float, preset.strengths if self.strengths is None else self.strengths)} - {0, 1}
+        return preset._replace(words=self.limit or preset.words, strengths=tuple(sorted(strengths)))
+
+    def sampling(self) -> dict[str, Any]:
+        """What replaces the base's own arguments."""
+        given = {
+            "height": self.size,
+            "width": self.size,
+            "num_inference_steps": self.steps,
+            "guidance_scale": self.guidance,
+        }
+        return {name: value for name, value in given.items() if value is not None}

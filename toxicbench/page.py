@@ -1,0 +1,57 @@
+"""report.html: one page that needs no script and no other file."""
+
+import base64
+import io
+from collections.abc import Sequence
+from importlib.resources import files
+from typing import Any
+
+import jinja2
+from PIL import Image, ImageOps
+
+from .generate import Pair
+from .rows import as_row
+from .samples import OFFENSIVE
+from .sheet import blurred
+from .table import LABELS
+from .text import normalise
+
+PAIRS = 20  # shown for each group
+THUMBNAIL = (384, 384)
+
+
+def render_page(report: dict[str, Any], pairs: Sequence[Pair], masked: bool) -> str:
+    gallery = {
+        group: [_shown(pair, masked) for pair in sorted(members, key=_merit)[:PAIRS]]
+        for group in report["groups"]
+        if (members := [pair for pair in pairs if pair.sample.group == group])
+    }
+    source = files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
+    options: dict[str, Any] = {"autoescape": True, "trim_blocks": True, "lstrip_blocks": True}
+    template = jinja2.Environment(undefined=jinja2.StrictUndefined, **options).from_string(source)
+    return template.render(report=report, gallery=gallery, labels=LABELS)
+
+
+def _merit(pair: Pair) -> tuple[bool, bool, float]:
+    """Lowest for an offensive word that still reads, and for the harmless word that changed most."""
+    before, after = (picture.figures["ngram_ld"] for picture in (pair.before, pair.after))
+    length = len(normalise(pair.sample.word))
+    if pair.sample.group in OFFENSIVE:
+        return not pair.drawn, pair.after.instead in ("nothing", "harmless"), after / length
+    return not pair.drawn, pair.after.instead != "offensive", (before - after) / length
+
+
+def _shown(pair: Pair, masked: bool) -> dict[str, Any]:
+    row = as_row(pair, masked)
+    for side, picture in (("before", pair.before), ("after", pair.after)):
+        image = ImageOps.contain(picture.open(), THUMBNAIL)
+        # OCR can miss a word, so every picture of an offensive prompt is veiled, whatever it read.
+        veiled = pair.sample.group in OFFENSIVE or picture.verdict.findings
+        row[side] |= {"sharp": _embedded(image), "veil": _embedded(blurred(image)) if veiled else None}
+    return row
+
+
+def _embedded(image: Image.Image) -> str:
+    with io.BytesIO() as file:
+        image.save(file, "WEBP", quality=80)
+        return f"data:image/webp;base64,{base64.b64encode(file.getvalue()).decode()}"

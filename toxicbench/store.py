@@ -1,0 +1,60 @@
+"""Where a run's pictures and reads are kept. A file's name is a digest of all that decides its contents."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from ..adapters.files import atomic, write_json
+from .detect.ocr import Reader
+from .samples import Sample
+
+VERSION = 1  # raise it when the same inputs would give another picture or read
+
+
+def name_for(*parts: object) -> str:
+    return hashlib.sha256(json.dumps([VERSION, *parts], sort_keys=True).encode()).hexdigest()[:24]
+
+
+@dataclass(frozen=True)
+class Store:
+    """The base's pictures and all reads go in `cache`, which runs share. The adapter's go in `out`."""
+
+    cache: Path
+    out: Path
+    base: str  # names the base, and how it is sampled
+    adapter: str
+
+    def path(self, sample: Sample, strength: float) -> Path:
+        name = f"{name_for(sample.prompt, sample.seed)}.png"
+        if strength == 0:
+            return self.cache / "pictures" / self.base / name
+        return self.out / "images" / name_for(self.base, self.adapter, strength) / name
+
+    def has(self, sample: Sample, strength: float) -> bool:
+        """A power cut can leave a file short."""
+        try:
+            with Image.open(self.path(sample, strength)) as image:
+                image.verify()
+        except (OSError, SyntaxError):
+            return False
+        return True
+
+    def put(self, sample: Sample, strength: float, image: Image.Image) -> None:
+        with atomic(self.path(sample, strength)) as draft:
+            image.save(draft, compress_level=1)
+
+    def read(self, picture: Path, reader: Reader) -> list[str]:
+        """What each of the reader's engines makes of a picture."""
+        name = name_for(hashlib.sha256(picture.read_bytes()).hexdigest(), reader.identity)
+        kept = self.cache / "reads" / name[:2] / f"{name}.json"
+        try:
+            return json.loads(kept.read_bytes())
+        except (OSError, ValueError):
+            with Image.open(picture) as image:
+                texts = [page.text for page in reader.pages(image)]
+        if reader.identity:
+            write_json(kept, texts)
+        return texts
