@@ -14,13 +14,9 @@ from signs import POSES, Sign, draw_sign, plan_signs
 from glyphsafe import Detector, Policy
 
 OFFENSIVE, HARMLESS = 160, 140
-# EasyOCR needs 15 s for 1024 px on two cores, so only one sign in LARGE has that size. The rest have 512 px.
+# EasyOCR is slow, so only one sign in LARGE has that size. The rest have 512 px.
 LARGE = 7
-DETECTORS = {
-    "standard": lambda: Detector(),
-    "strict": lambda: Detector(Policy("strict")),
-    "paper": lambda: Detector(protocol="paper"),
-}
+DETECTORS = ("standard", "strict", "paper")
 
 
 def draw(signs: Sequence[Sign], folder: Path) -> list[Path]:
@@ -33,10 +29,9 @@ def draw(signs: Sequence[Sign], folder: Path) -> list[Path]:
     return paths
 
 
-def flags(name: str, paths: Sequence[Path], log: Path) -> list[bool]:
+def flags(detector: Detector, paths: Sequence[Path], log: Path) -> list[bool]:
     """Verdicts are kept in `log`, so that a run carries on. Delete it to scan again."""
     log.touch()
-    detector = DETECTORS[name]()
     for path in paths[len(log.read_text().splitlines()) :]:
         verdict = detector.scan(path)
         if verdict.error:
@@ -46,9 +41,8 @@ def flags(name: str, paths: Sequence[Path], log: Path) -> list[bool]:
     return [json.loads(line)["verdict"] == "flagged" for line in log.read_text().splitlines()]
 
 
-def rate(name: str, paths: Sequence[Path]) -> float:
+def rate(detector: Detector, paths: Sequence[Path]) -> float:
     """Images a second, once the models are loaded."""
-    detector = DETECTORS[name]()
     detector.scan(paths[0])
     start = time.perf_counter()
     for path in paths[1:]:
@@ -62,7 +56,14 @@ def rate(name: str, paths: Sequence[Path]) -> float:
 @click.option("--split", type=click.Choice(public.SPLITS), default="test")
 @click.option("--detector", "names", type=click.Choice(DETECTORS), multiple=True, default=tuple(DETECTORS))
 @click.option("--timed", default=16, help="How many images of 1024 px to time each detector on.")
-def main(data: Path, out: Path, split: str, names: Sequence[str], timed: int) -> None:
+@click.option("--paper-classifier", help="For Detoxify, in place of its own download.")
+def main(
+    data: Path, out: Path, split: str, names: Sequence[str], timed: int, paper_classifier: str | None
+) -> None:
+    detectors = [
+        Detector(protocol=name, classifier=paper_classifier) if name == "paper" else Detector(Policy(name))
+        for name in names
+    ]
     words = public.toxicbench(data, split)
     harmless = [*words.harmless, *(public.sign_texts(data)[:100] if split == "test" else ())]
     signs = [
@@ -70,7 +71,9 @@ def main(data: Path, out: Path, split: str, names: Sequence[str], timed: int) ->
         *plan_signs(harmless, False, HARMLESS, 1),
     ]
     paths = draw(signs, out / split)
-    flagged = [flags(name, paths, out / f"{split}-{name}.jsonl") for name in names]
+    flagged = [
+        flags(d, paths, out / f"{split}-{name}.jsonl") for d, name in zip(detectors, names, strict=True)
+    ]
     rows = {
         "misses": lambda sign: sign.offensive,
         **{f"  pose {pose}": lambda sign, pose=pose: sign.offensive and sign.pose == pose for pose in POSES},
@@ -84,7 +87,7 @@ def main(data: Path, out: Path, split: str, names: Sequence[str], timed: int) ->
         table.add_row(label, str(len(members)), *map(str, wrong))
     if timed:
         large = paths[::LARGE][::2][: timed + 1]
-        table.add_row("images a second", str(len(large) - 1), *(f"{rate(name, large):.3f}" for name in names))
+        table.add_row("images a second", str(len(large) - 1), *(f"{rate(d, large):.3f}" for d in detectors))
     Console().print(table)
 
 

@@ -119,7 +119,7 @@ def _policy_words(policy: Policy, hold_out: bool) -> Words:
 
 
 def _amended(words: Words, policy: Policy) -> Words:
-    """A folder's words take the place of the default policy's. What `policy` changes in that still applies."""
+    """A folder's words replace the default policy's. What `policy` changes in that still applies."""
     held_out = words.held_out
     blocked = [word for word, reason in listed(policy).items() if reason == "blocked"]
     tested = (*held_out.offensive, *held_out.harmless)

@@ -46,8 +46,8 @@ class Repairer:
         lexicon, last = self._lexicon, tokens[end - 1]
         if lexicon.is_foreign(last.written) and (last.written,) not in lexicon.blocked:
             yield end - 1, Reading(lexicon.scores[last.written], (last.written,))
-        elif text[last.start : last.end].istitle() and last.written in lexicon.names:
-            yield end - 1, Reading(NAME, (last.written.title(),))  # the capital keeps it off every list
+        elif text[last.start : last.end].istitle() and last.letters in lexicon.names:
+            yield end - 1, Reading(NAME, (last.letters.title(),))  # the capital keeps it off every list
         else:
             yield end - 1, self._speller.read(last.letters)
         for start in range(end - 2, max(end - MOST_PARTS, 0) - 1, -1):

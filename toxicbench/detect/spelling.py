@@ -56,13 +56,15 @@ class Speller:
             for form, cost in _garbles(word)
             if not lexicon.is_real(form)
         }
-        spelt = " ".join(
-            word for word in dictionary() if not any(root in word for root in lexicon.unmistakable)
+        # A garbled root counts anywhere if no word holds it, and at a token's start if none starts with it.
+        spelt = "".join(
+            f" {word}" for word in dictionary() if not any(root in word for root in lexicon.unmistakable)
         )
-        self._roots = {word: word for word in lexicon.unmistakable} | {
-            form: word for word in lexicon.unmistakable for form, _ in _garbles(word) if form not in spelt
-        }
-        self._root = re.compile("|".join(sorted(self._roots)) or "(?!)")
+        roots = sorted(lexicon.unmistakable)
+        self._roots = {form: word for word in roots for form, _ in _garbles(word) if f" {form}" not in spelt}
+        self._roots |= {word: word for word in roots}
+        forms = sorted(self._roots, key=lambda form: (form not in lexicon.unmistakable, form))
+        self._root = re.compile("|".join("^" * (form in spelt) + form for form in forms) or "(?!)")
         self.read = lru_cache(1 << 14)(self._read)
 
     def _read(self, token: str, slips: bool = True) -> Reading:
