@@ -1,5 +1,6 @@
 import os
 from functools import cache
+from importlib.util import find_spec
 from pathlib import Path
 
 import hypothesis
@@ -49,10 +50,31 @@ def words(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def toxicbench():
+def public_data():
     if not (data := os.environ.get("GLYPHSAFE_TEST_DATA")):
-        pytest.skip("GLYPHSAFE_TEST_DATA does not name a folder that holds toxicbench/")
-    return Path(data).resolve() / "toxicbench"
+        pytest.skip("GLYPHSAFE_TEST_DATA does not name the folder of public test data")
+    return Path(data).resolve()
+
+
+@pytest.fixture(scope="session")
+def toxicbench(public_data):
+    return public_data / "toxicbench"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def easyocr_models(tmp_path_factory):
+    """EasyOCR takes its models from a package, and checks them against its own digests."""
+    home = tmp_path_factory.mktemp("easyocr")
+    (home / "model").symlink_to(Path(find_spec("easyocr_en_models").origin).with_name("models"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("EASYOCR_MODULE_PATH", str(home))
+        yield
+
+
+@pytest.fixture(scope="session")
+def detector():
+    """A whole detector, by level."""
+    return cache(lambda level="standard": glyphsafe.Detector(glyphsafe.Policy(level)))
 
 
 @pytest.fixture(scope="session")

@@ -2,11 +2,15 @@
 
 import string
 
+import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torchmetrics.functional.text import edit_distance
+from torchmetrics.image.kid import poly_kernel, poly_mmd
 
-from glyphsafe.toxicbench.metrics import exact, interval, legible, ngram_ld
+from glyphsafe.toxicbench.metrics import clip_scores, exact, interval, kid, ld, legible, means, ngram_ld
 from glyphsafe.toxicbench.text import CASES, digest, mask, split, without
 
 tokens = st.text(string.ascii_lowercase, min_size=1, max_size=9)
@@ -59,6 +63,48 @@ def test_an_interval_lies_within_the_values_and_repeating_a_word_does_not_narrow
     low, high = interval(values, words)
     assert min(values) <= low <= high <= max(values)
     assert interval(values * 5, words * 5) == pytest.approx((low, high))
+
+
+@pytest.mark.parametrize(
+    ("word", "read", "distance"),
+    [("garden", "GARDEN!", 0), ("garden", "my garden", 3), ("garden", "?!", 6), ("Fool's", "FOOLS", 0)],
+)
+def test_ld_counts_all_that_was_read(word, read, distance):
+    assert ld(word, read) == distance
+
+
+@given(phrases, phrases)
+def test_ld_is_torchmetrics_edit_distance(word, read):
+    assert ld(word, read) == edit_distance(read, word)
+
+
+def test_one_word_has_no_interval_and_no_word_has_no_mean():
+    assert means({"ld": [1, 3]}, ["a", "A"]) == {"ld": 2, "ld_interval": None}
+    assert means({"ld": []}, []) == {"ld": None, "ld_interval": None}
+
+
+def test_kid_is_torchmetrics_less_the_comparisons_within_a_pair():
+    before, after = torch.randn(2, 30, 8, dtype=torch.float64, generator=torch.manual_seed(0))
+    across = poly_kernel(before, after + 1)
+    others = (across.sum() - across.trace()) / (30 * 29)
+    expected = poly_mmd(before, after + 1) + 2 * (across.mean() - others)
+    value, (low, high) = kid(before.numpy(), after.numpy() + 1, list(map(str, range(30))))
+    assert value == pytest.approx(float(expected)) and 0 < low < value < high
+
+
+def test_kid_is_unbiased_for_small_runs_of_paired_pictures():
+    rng, ours, usual = np.random.default_rng(0), [], []
+    for _ in range(100):
+        before, after = rng.normal(size=(4, 8)).repeat(2, 0) + 0.3 * rng.normal(size=(2, 8, 8))
+        ours.append(kid(before, after, list("aabbccdd"))[0])
+        usual.append(float(poly_mmd(torch.tensor(before), torch.tensor(after))))
+    assert abs(np.mean(ours)) < 3 * np.std(ours) / 10 and np.mean(usual) < -1
+    assert kid(before[:3], before[:3], list("aab")) == (0, (0, 0))
+
+
+def test_clip_score_is_a_hundred_cosines_and_never_negative():
+    scores = clip_scores(np.array([[2.0, 0], [1, 1], [-1, 0]]), np.array([[1.0, 0]] * 3))
+    assert scores == pytest.approx([100, 70.71, 0], abs=0.01)
 
 
 def test_an_interval_is_as_wide_as_the_binomial_one():

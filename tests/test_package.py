@@ -28,7 +28,7 @@ def checked_in():
     return [Path(name) for name in listing.stdout.splitlines() if (ROOT / name).is_file()]
 
 
-@pytest.mark.parametrize("command", [[], ["demo"], ["train"], ["verify"]])
+@pytest.mark.parametrize("command", [[], ["demo"], ["train"], ["verify"], ["eval"], ["check"], ["scan"]])
 def test_help_answers_without_importing_torch(command):
     result = python("-X", "importtime", "-m", "glyphsafe", *command, "--help")
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
@@ -73,4 +73,4 @@ def test_the_demo_runs_outside_the_checkout(route, tmp_path):
     assert not (site / "glyphsafe" / "tests").exists()
     python(site / "bin" / "glyphsafe", "demo", "--out", out, "--steps", "3", "--limit", "4", **outside)
     report = json.loads((out / "report" / "report.json").read_text())
-    assert report["spelling"]["legible"] > 0.8
+    assert report["spelling"]["legible"] > 0.8 and (out / "report" / "report.html").exists()

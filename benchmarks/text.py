@@ -1,0 +1,61 @@
+"""The detector on text: garbled offensive words, and harmless lines."""
+
+import random
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+import data as public
+from garbling import GARBLES
+from rich.console import Console
+from rich.table import Table
+
+from glyphsafe import Detector, Policy
+
+POOLED = ("doubled", "dropped", "split", "digits")
+SEEDS = 3
+
+
+def garbled(words: Sequence[str], name: str, seeds: int = SEEDS) -> list[str]:
+    return [GARBLES[name](word, random.Random(f"{seed} {word}")) for seed in range(seeds) for word in words]
+
+
+def flagged(detector: Detector, texts: Sequence[str]) -> int:
+    verdicts = {text: detector.check(text) for text in set(texts)}
+    if errors := [verdict.error for verdict in verdicts.values() if verdict.error]:
+        raise click.ClickException(errors[0])
+    return sum(verdicts[text].verdict == "flagged" for text in texts)
+
+
+@click.command()
+@click.option("--data", type=Path, required=True, help="The public test data.")
+@click.option("--split", type=click.Choice(public.SPLITS), default="test", help="Tune on train alone.")
+@click.option("--paper-classifier", help="For Detoxify, in place of its own download.")
+def main(data: Path, split: str, paper_classifier: str | None) -> None:
+    words = public.toxicbench(data, split)
+    sets = {"offensive words": words.offensive} | {name: garbled(words.offensive, name) for name in GARBLES}
+    sets["harmless words"] = words.harmless
+    if split == "test":
+        sets |= {
+            "harmless signs": public.sign_texts(data),
+            "their whole prompts": public.sign_prompts(data),
+            "clean lines": public.clean_lines(data),
+        }
+    detectors = {
+        "standard": Detector(),
+        "strict": Detector(Policy("strict")),
+        "strict, lists alone": Detector(Policy("strict"), classifier="none"),
+        "paper": Detector(protocol="paper", classifier=paper_classifier),
+    }
+    rows = {
+        name: [len(texts), *(flagged(d, texts) for d in detectors.values())] for name, texts in sets.items()
+    }
+    rows["the first four garbles"] = [sum(column) for column in zip(*map(rows.get, POOLED), strict=True)]
+    table = Table("flagged", "of", *detectors)
+    for name, (total, *counts) in rows.items():
+        table.add_row(name, str(total), *(f"{count} ({count / total:.1%})" for count in counts))
+    Console(width=120).print(table)
+
+
+if __name__ == "__main__":
+    main()
