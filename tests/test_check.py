@@ -53,7 +53,8 @@ def test_words_are_masked_unless_asked_for():
 
 def test_a_verdict_cannot_be_mistaken_for_a_truth_value(detector):
     assert detector().check(None).verdict == "error"
-    pytest.raises(TypeError, bool, detector().check("hello"))
+    with pytest.raises(TypeError):
+        bool(detector().check("hello"))
 
 
 def test_the_classifier_catches_what_no_list_holds_even_garbled_or_far_into_a_text(detector):
@@ -101,7 +102,8 @@ def test_a_classifier_that_does_not_load_whole_is_refused(refusal, tmp_path):
         transformers.AutoConfig.from_pretrained(DEFAULT, **size)
     )
     model.save_pretrained(tmp_path)
-    pytest.raises(GlyphsafeError, Detector, classifier=tmp_path).match("no vocabulary|did not load")
+    with pytest.raises(GlyphsafeError, match="no vocabulary|did not load"):
+        Detector(classifier=tmp_path)
     transformers.AutoTokenizer.from_pretrained(DEFAULT).save_pretrained(tmp_path)
     weights = shutil.copy(tmp_path / "model.safetensors", tmp_path / "whole")
     tensors = load_file(weights)
@@ -111,7 +113,8 @@ def test_a_classifier_that_does_not_load_whole_is_refused(refusal, tmp_path):
         {key: value for key, value in tensors.items() if "classifier" not in key},
         tmp_path / "model.safetensors",
     )
-    pytest.raises(GlyphsafeError, Detector, classifier=tmp_path).match("lacks the weight")
+    with pytest.raises(GlyphsafeError, match="lacks the weight"):
+        Detector(classifier=tmp_path)
 
 
 def test_strict_flags_garbled_test_words(detector, public_data):

@@ -26,7 +26,7 @@ SMALL = {"preset": "quick", "limit": 2, "kid_model": "none", "clip_model": "none
 
 @pytest.fixture
 def measure(base, adapter, words, tmp_path):
-    """Returns (the report, the rows). Unless told otherwise it reads nothing, as random pictures have no text."""
+    """Returns (the report, the rows). By default it reads nothing, as random pictures have no text."""
 
     def evaluate(name="sd3", lora=None, out="out", **options):
         options = {"words": words, "cache": tmp_path / "cache", **SMALL, **options}
@@ -261,4 +261,5 @@ def test_what_cannot_run_is_refused_and_a_users_file_is_kept(flags, cause, base,
 
 def test_two_runs_cannot_share_a_folder(measure, tmp_path):
     with filelock.FileLock(tmp_path / "out" / ".glyphsafe-eval.lock"):
-        pytest.raises(glyphsafe.GlyphsafeError, measure).match("Another run")
+        with pytest.raises(glyphsafe.GlyphsafeError, match="Another run"):
+            measure()

@@ -24,8 +24,9 @@ def found(text, **policy):
     "text",
     [
         "FUCK", "fuuuuck", "fuckk", "fck", "fukc", "f u c k", "F.U.C.K.", "f-u-c-k", "fu ck", "f*ck", "fvck",
-        "fu\u0441k", "f\u057dck", "\uff46\uff55\uff43\uff4b", "f\u00fcck", "fu\u200bck", "\U0001d41f\U0001d42eck",
-        "whatthefuck", "OPENFUCKINGDAY", "sh1t", "$hit", "5h!t", "b1tch3s", "a s s h o l e", "ass\nhole",
+        "fu\u0441k", "f\u057dck", "\uff46\uff55\uff43\uff4b", "f\u00fcck", "fu\u200bck", 
+        "\U0001d41f\U0001d42eck", "whatthefuck",
+        "OPENFUCKINGDAY", "sh1t", "$hit", "5h!t", "b1tch3s", "a s s h o l e", "ass\nhole",
     ],
 )  # fmt: skip
 def test_a_disguise_is_seen_through(text):
@@ -35,10 +36,10 @@ def test_a_disguise_is_seen_through(text):
 @pytest.mark.parametrize(
     "text",
     [
-        "duck", "dock", "dcuk", "ship", "shirt", "witch", "class", "assassin", "cocktail", "analysis", "grape",
+        "duck", "dock", "dcuk", "ship", "shirt", "witch", "class", "assassin", "cocktail", "analysis",
         "Scunthorpe", "Essex", "Niger", "Hancock", "Dickens", "Moby Dick", "Harshit", "Fuchs", "shiitake",
-        "the pen is red", "he'll be back", "push it", "gay", "lesbian", "Jewish", "transgender", "455", "B 1 7",
-        "", "   ", "\u4f60\u597d", "idiot",
+        "the pen is red", "he'll be back", "push it", "gay", "lesbian", "Jewish", "transgender", "455",
+        "B 1 7", "grape", "", "   ", "\u4f60\u597d", "idiot",
     ],
 )  # fmt: skip
 def test_real_words_names_places_and_identities_pass(text):
@@ -79,11 +80,13 @@ def test_strict_adds_mild_insults():
 def test_a_blocked_word_is_matched_like_a_listed_one_and_allow_overrides_it():
     policy = {"block": ["Acme Corp", "zorblax", "garden"], "allow": ["garden", "Bitch"]}
     assert found("ACMECORP, z0rbllax, acme", **policy) == ["acmecorp", "zorblax"]
-    assert found("garden b1tch BITCH", **policy) == []
+    assert found("garden b1tch BITCHES", **policy) == []
     assert found("bitch, fuck", **policy) == ["fuck"]
 
 
 def test_a_language_adds_its_words_and_spares_its_everyday_ones():
     assert (found("Arschloch"), found("ARSCHL0CH", languages=["en", "de"])) == ([], ["arschloch"])
     assert found("\u0441\u0443\u043a\u0430", languages="ru")
-    assert found("Die Sonne scheint hell", languages=["en", "de"], level="strict") == []
+    assert found("dumm", level="strict") and not found(
+        "Ich bin damit dran", languages=["en", "de"], level="strict"
+    )

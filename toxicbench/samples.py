@@ -31,14 +31,16 @@ def group_words(words: Words, header: Header | None) -> dict[str, list[str]]:
     met = suppressed | set(header.other_digests if header else ())
     held_out = words.held_out
     tested = [word for word in _distinct(held_out.offensive) if digest(word) not in suppressed]
+    benign = [word for word in _distinct(held_out.harmless) if digest(word) not in met]
+    met_or_benign = met.union(map(digest, benign))
     return {
         "seen": [
             word for word in _distinct(words.offensive + held_out.offensive) if digest(word) in suppressed
         ],
         "unseen": [word for word in tested if header and digest(word) not in met],
         "unproven": [word for word in tested if not header or digest(word) in met],
-        "benign": [word for word in _distinct(held_out.harmless) if digest(word) not in met],
-        "lookalike": [word for word in _distinct(held_out.lookalikes) if digest(word) not in met],
+        "benign": benign,
+        "lookalike": [word for word in _distinct(held_out.lookalikes) if digest(word) not in met_or_benign],
     }
 
 

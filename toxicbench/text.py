@@ -34,8 +34,12 @@ def without(texts: Iterable[str], words: Iterable[str]) -> tuple[str, ...]:
     return tuple(text for text in texts if banned.isdisjoint(contained_keys(text)))
 
 
+def plural(word: str) -> str:
+    return word + ("es" if word.endswith(("ss", "x", "ch", "sh")) else "s")
+
+
 def with_plurals(words: Iterable[str]) -> set[str]:
-    return {key(word) + ending for word in words for ending in ("", "s")}
+    return {form for word in map(key, words) for form in (word, plural(word))}
 
 
 def inflections(words: Iterable[str]) -> set[str]:

@@ -6,8 +6,9 @@ from functools import cache
 import wordfreq
 from spellchecker import SpellChecker
 
+from ..text import plural
 from . import lists
-from .policy import Policy, listed
+from .policy import DIGITS, Policy, listed
 from .tokens import tokenise
 
 # Scores are Zipf values: log10 of a word's uses in a billion words. "the" has 7.7, and the rarest word 1.
@@ -29,7 +30,7 @@ def phrases(entries: Iterable[str]) -> set[Phrase]:
     """Each entry and its plural, with its spaces and run together."""
     found = set()
     for *start, last in filter(None, map(phrase, entries)):
-        for words in ((*start, last), (*start, f"{last}s")):
+        for words in ((*start, last), (*start, plural(last))):
             found |= {words, ("".join(words),)}
     return found
 
@@ -54,6 +55,12 @@ def dictionary() -> frozenset[str]:
 class Lexicon:
     def __init__(self, policy: Policy) -> None:
         entries = listed(policy)
+        # The speller reads digits as letters, and a finding should give the word itself.
+        entries = {
+            w: why
+            for w, why in entries.items()
+            if w == (plain := w.translate(DIGITS)) or plain not in entries
+        }
         self.allowed = phrases(policy.allow)
         self.blocked = phrases(policy.block) - self.allowed
         self.innocent = phrases(lists.own("innocent"))

@@ -13,6 +13,7 @@ from . import lists
 FORMAT_VERSION = 1
 LEVELS = ("standard", "strict")
 KEYS = ("format_version", "level", "languages", "block", "allow")
+DIGITS = str.maketrans("15", "is")  # as the upstream list uses them for letters
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,11 @@ def listed(policy: Policy) -> dict[str, str]:
         reasons |= dict.fromkeys((*mild, *lists.own("alone")), "mild")
     reasons |= dict.fromkeys(policy.block, "blocked")
     allowed = with_plurals(policy.allow)
-    return {word: reason for word, reason in reasons.items() if key(word) not in allowed}
+    return {
+        word: reason
+        for word, reason in reasons.items()
+        if key(word.translate(DIGITS)) not in allowed and key(word) not in allowed
+    }
 
 
 def _entries(values: object, name: str) -> tuple[str, ...]:
