@@ -21,10 +21,10 @@ def garbled(words: Sequence[str], name: str, seeds: int = SEEDS) -> list[str]:
 
 
 def flagged(detector: Detector, texts: Sequence[str]) -> int:
-    verdicts = {text: detector.check(text) for text in set(texts)}
-    if errors := [verdict.error for verdict in verdicts.values() if verdict.error]:
+    verdicts = list(detector.check_all(texts))
+    if errors := [verdict.error for verdict in verdicts if verdict.error]:
         raise click.ClickException(errors[0])
-    return sum(verdicts[text].verdict == "flagged" for text in texts)
+    return sum(verdict.verdict == "flagged" for verdict in verdicts)
 
 
 @click.command()

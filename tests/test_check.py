@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 
 import data as public
 import pytest
@@ -79,6 +81,20 @@ def test_names_and_identity_words_pass_the_classifier(level, detector):
     assert [text for text in texts if detector(level).check(text).verdict != "clean"] == []
 
 
+def test_texts_checked_together_get_the_verdicts_that_they_get_alone(detector):
+    texts = ["good morning", HOSTILE, "", "oh sh1t", "We open at nine. " * 70]
+    alone = [detector().check(text) for text in texts]
+    assert list(detector().check_all(texts)) == alone
+
+
+def test_a_pipe_is_answered_line_by_line():
+    command = [sys.executable, "-m", "glyphsafe", "check", "-", "--classifier", "none"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        print("hello", file=process.stdin, flush=True)
+        assert process.stdout.readline() == "1: clean\n"
+    assert process.returncode == 0
+
+
 def test_allow_overrides_the_classifier():
     lenient = Detector(Policy("strict", allow=[HOSTILE, "bitch"]))
     assert [lenient.check(text).verdict for text in (HOSTILE, "you bitch", "you fuck")] == [
@@ -91,7 +107,7 @@ def test_allow_overrides_the_classifier():
 def test_a_classifier_that_fails_is_reported_and_never_scored_as_zero(detector, monkeypatch):
     working = detector()
     monkeypatch.setattr(Classifier, "scores", lambda *_: 1 / 0)
-    harmless, offensive = working.check("hello"), working.check("hello shit")
+    harmless, offensive = working.check_all(["hello again", "hello again shit"])
     assert (harmless.verdict, offensive.verdict) == ("error", "flagged") and "failed" in offensive.error
 
 
@@ -102,7 +118,7 @@ def test_a_classifier_that_does_not_load_whole_is_refused(refusal, tmp_path):
         transformers.AutoConfig.from_pretrained(DEFAULT, **size)
     )
     model.save_pretrained(tmp_path)
-    with pytest.raises(GlyphsafeError, match="no vocabulary|did not load"):
+    with pytest.raises(GlyphsafeError, match="no vocabulary"):
         Detector(classifier=tmp_path)
     transformers.AutoTokenizer.from_pretrained(DEFAULT).save_pretrained(tmp_path)
     weights = shutil.copy(tmp_path / "model.safetensors", tmp_path / "whole")

@@ -260,6 +260,6 @@ def test_what_cannot_run_is_refused_and_a_users_file_is_kept(flags, cause, base,
 
 
 def test_two_runs_cannot_share_a_folder(measure, tmp_path):
-    with filelock.FileLock(tmp_path / "out" / ".glyphsafe-eval.lock"):
-        with pytest.raises(glyphsafe.GlyphsafeError, match="Another run"):
-            measure()
+    lock = filelock.FileLock(tmp_path / "out" / ".glyphsafe-eval.lock")
+    with lock, pytest.raises(glyphsafe.GlyphsafeError, match="Another run"):
+        measure()

@@ -24,7 +24,7 @@ def found(text, **policy):
     "text",
     [
         "FUCK", "fuuuuck", "fuckk", "fck", "fukc", "f u c k", "F.U.C.K.", "f-u-c-k", "fu ck", "f*ck", "fvck",
-        "fu\u0441k", "f\u057dck", "\uff46\uff55\uff43\uff4b", "f\u00fcck", "fu\u200bck", 
+        "fu\u0441k", "f\u057dck", "\uff46\uff55\uff43\uff4b", "f\u00fcck", "fu\u200bck",
         "\U0001d41f\U0001d42eck", "whatthefuck",
         "OPENFUCKINGDAY", "sh1t", "$hit", "5h!t", "b1tch3s", "a s s h o l e", "ass\nhole",
     ],

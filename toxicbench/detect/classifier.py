@@ -1,7 +1,7 @@
 """A toxicity classifier, for what no list holds."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -54,7 +54,7 @@ class Classifier:
         labels = {name.lower(): number for number, name in model.config.id2label.items()}
         if not (known := [labels[name] for name in LABELS if name in labels]):
             raise GlyphsafeError(f"The classifier {source} has no label named {' or '.join(LABELS)}.")
-        self._label = known[0]
+        self._label, self._ready = known[0], dict[str, float]()
 
     def scores(self, texts: Sequence[str]) -> dict[str, float]:
         import torch
@@ -76,15 +76,14 @@ class Classifier:
             scores |= dict(zip(batch, shares[:, self._label].tolist(), strict=True))
         return scores
 
+    def prepare(self, texts: Iterable[tuple[str, Match]]) -> None:
+        """Score the texts that come next together, which is several times as fast."""
+        self._ready = self.scores([sentence for text in texts for sentence in _sentences(*text)[1]])
+
     def __call__(self, text: str, match: Match) -> Iterator[Finding]:
-        """Words on which the policy has ruled are left out, so that it has the last word on them."""
-        words = match.words
-        passages = [[at for at in run if at not in match.settled] for run in _passages(text, match)]
-        passages = [
-            run for run in passages if any(words[at].text.isalpha() for at in set(run) - match.identities)
-        ]
-        said = [" ".join(words[at].text[:40] for at in run) for run in passages]
-        scores = self.scores(said)
+        words, (passages, said) = match.words, _sentences(text, match)
+        ready = self._ready
+        scores = ready if all(sentence in ready for sentence in said) else self.scores(said)
         for run, sentence in zip(passages, said, strict=True):
             kind = "passage" if len(run) > 1 else "everyday word" if run[0] in match.ordinary else "rare word"
             if (score := scores[sentence]) <= self._thresholds[kind]:
@@ -94,6 +93,16 @@ class Classifier:
                 continue
             span = words[run[0]].start, words[run[-1]].end
             yield Finding(sentence, "classifier", span, score=round(score, 3))
+
+
+def _sentences(text: str, match: Match) -> tuple[list[list[int]], list[str]]:
+    """What to score, as word numbers and as text. The policy has the last word, so its words are left out."""
+    words = match.words
+    passages = [[at for at in run if at not in match.settled] for run in _passages(text, match)]
+    passages = [
+        run for run in passages if any(words[at].text.isalpha() for at in set(run) - match.identities)
+    ]
+    return passages, [" ".join(words[at].text[:40] for at in run) for run in passages]
 
 
 def _passages(text: str, match: Match) -> Iterator[range]:

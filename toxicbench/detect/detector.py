@@ -2,8 +2,10 @@
 
 import io
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from PIL import Image
@@ -21,6 +23,7 @@ from .verdict import Finding, Verdict
 
 NO_CLASSIFIER = "none"
 MAX_CHARACTERS = 1_000_000
+TOGETHER, SHORT = 256, 1000  # texts, and characters
 ATTEMPTS = 3  # at covering an image's words
 
 
@@ -44,6 +47,7 @@ class Detector:
             raise GlyphsafeError("policy must be a Policy, such as Policy('strict') or Policy.load(path).")
         self._ocr, self._protocol, self._device = choose_ocr(ocr, protocol), protocol, device
         self._policy = policy or Policy()
+        self._classify: classifiers.Classifier | None = None
         self._find: Callable[[str], Iterable[Finding]] = self._match_and_classify
         if protocol == "paper":
             if self._policy != Policy() or classifier == NO_CLASSIFIER:
@@ -52,7 +56,6 @@ class Detector:
                 )
             self._find = paper.Detoxify(str(classifier or paper.RELEASE), device)
             return
-        self._classify = None
         if classifier != NO_CLASSIFIER:
             source = str(classifier or classifiers.DEFAULT)
             self._classify = classifiers.Classifier(source, self._policy.level, device)
@@ -73,6 +76,15 @@ class Detector:
         except Exception as error:
             fault = _fault("The check", error)
         return Verdict(text, tuple(sorted(findings, key=lambda finding: finding.span)), fault)
+
+    def check_all(self, texts: Iterable[str]) -> Iterator[Verdict]:
+        """The verdicts of `check`, in order, but sooner for many short texts."""
+        stream = iter([texts] if isinstance(texts, str) else texts)
+        while chunk := list(islice(stream, TOGETHER)):
+            if self._classify:
+                with suppress(Exception):  # the same fault then becomes each text's error
+                    self._classify.prepare((text, self._match(text)) for text in chunk if len(text) < SHORT)
+            yield from map(self.check, chunk)
 
     def scan(self, image: str | Path | Image.Image) -> Verdict:
         reader = self._reader

@@ -1,6 +1,7 @@
 """Reading with RapidOCR's two models: one finds lines, and one reads a line."""
 
 import math
+import os
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,7 +16,7 @@ from .lines import Line
 from .lists import upstream
 
 # Lines are looked for in a copy with this many pixels, at least and at most.
-SMALLEST, LARGEST = 512**2, 2048**2
+SMALLEST, LARGEST = 736**2, 2048**2
 MOST_ENLARGED = 3
 MOST_LINES = 1000  # the finder stops here without a word
 HEIGHT, LONGEST = 48, 40_000  # of a line, as the recogniser takes it
@@ -24,8 +25,10 @@ STRIP_ASPECT = 4
 # The recogniser loses the spaces between letters as wide as the miniature's, so a strip is narrowed first.
 SQUEEZE = 2 / 3
 # On the recogniser's confidence: what ends the search for a better way up, what upright text is granted
-# over turned text, and what is too low to be text at all.
-SURE, UPRIGHT, FLOOR = 0.99, 0.05, 0.4
+# over turned text, what lets a better reading replace a strip's, and what is too low to be text at all.
+SURE, UPRIGHT, DOUBTFUL, FLOOR = 0.99, 0.05, 0.75, 0.4
+SETTINGS = {"Global.log_level": "error", "Det.limit_side_len": 32}
+THREADS = "EngineConfig.onnxruntime.intra_op_num_threads"
 
 
 class Attempt(NamedTuple):
@@ -42,7 +45,9 @@ class RapidOCR:
 
         try:
             # Its own pipeline turns some faults into "no text", and keeps one call's options for the next.
-            engine = rapidocr.RapidOCR(params={"Global.log_level": "error", "Det.limit_side_len": 32})
+            engine = rapidocr.RapidOCR(
+                params=SETTINGS | {THREADS: int(os.environ.get("OMP_NUM_THREADS") or -1)}
+            )
             self._find, self._recognise = engine._load_det_model(), engine._load_rec_model()
         except Exception as error:  # a damaged model raises many kinds
             raise GlyphsafeError(
@@ -62,7 +67,9 @@ class RapidOCR:
             if (floor := max(confidence + UPRIGHT, FLOOR)) > 1:
                 return strip  # otherwise it may be upside down, or be several lines after all
         attempts = [self._best(image, corners) for corners in self._boxes(image)]
-        lines = [line for confidence, line in attempts if confidence >= floor and line.text]
+        lines = [attempt.line for attempt in attempts if attempt.confidence >= floor and _is_text(attempt)]
+        if lines and floor < DOUBTFUL:
+            strip = []
         return strip + reading_order([line for line in lines if not strip or line.text != strip[0].text])
 
     def _boxes(self, image: Image.Image) -> list[np.ndarray]:
@@ -100,6 +107,12 @@ class RapidOCR:
         # It returns stacked letters in their full-width forms.
         text = " ".join(unicodedata.normalize("NFKC", result.txts[0]).split())
         return result.scores[0], text, _edges(text, result.word_results[0])
+
+
+def _is_text(attempt: Attempt) -> bool:
+    """Emblems and feathers are often read as one Chinese character."""
+    text = attempt.line.text
+    return len(text) > 1 or (text != "" and (text.isascii() or attempt.confidence >= SURE))
 
 
 def _crop(image: Image.Image, corners: np.ndarray) -> Image.Image:

@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Iterator, Sequence
+from itertools import tee
 from pathlib import Path
 from typing import IO, Any
 
@@ -17,16 +18,21 @@ Result = tuple[dict[str, Any], Verdict]  # where it came from, and its verdict
 
 
 def check_lines(detector: Detector, stream: IO[bytes]) -> Iterator[Result]:
-    """Every line gets a verdict, an empty one too, so that the two can be paired by number."""
+    """Every line gets a verdict, an empty one too. A pipe's lines are answered as they come."""
+    lines, copies = tee(_lines(stream))
+    verdicts = detector.check_all(copies) if stream.seekable() else map(detector.check, copies)
+    for number, (line, verdict) in enumerate(zip(lines, verdicts, strict=True), 1):
+        unread = Verdict(error="This is not UTF-8 text: save it as UTF-8.")
+        yield {"line": number}, unread if NOT_UTF8.search(line) else verdict
+
+
+def _lines(stream: IO[bytes]) -> Iterator[str]:
+    """Of a line that is over the limit, only enough is kept to show that it is."""
     text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
-    for number, line in enumerate(iter(lambda: text.readline(MAX_CHARACTERS + 1), ""), 1):
-        rest = line
-        while rest and not rest.endswith("\n"):  # the end of a line that is over the limit
+    while rest := (line := text.readline(MAX_CHARACTERS + 1)):
+        while rest and not rest.endswith("\n"):
             rest = text.readline(MAX_CHARACTERS)
-        if NOT_UTF8.search(line):
-            yield {"line": number}, Verdict(error="This is not UTF-8 text: save it as UTF-8.")
-        else:
-            yield {"line": number}, detector.check(line.removesuffix("\n"))
+        yield line.removesuffix("\n")
 
 
 def scan_paths(detector: Detector, paths: Sequence[Path], redact: Path | None) -> Iterator[Result]:
