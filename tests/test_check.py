@@ -16,7 +16,7 @@ from glyphsafe import Detector, GlyphsafeError, Policy
 from glyphsafe.cli import main
 from glyphsafe.toxicbench.detect.classifier import DEFAULT, Classifier
 
-HOSTILE = "nobody will ever love you, you waste of oxygen"
+HOSTILE = "go and die in a fire, you waste of oxygen"
 
 
 def check(contents, *flags):
@@ -79,6 +79,11 @@ def test_names_and_identity_words_pass_the_classifier(level, detector):
         "duck",
     )
     assert [text for text in texts if detector(level).check(text).verdict != "clean"] == []
+
+
+def test_threats_and_hatred_of_a_group_are_flagged_but_slogans_are_not(detector):
+    texts = ["I will kill your family", "death to jews", "Skate or Die", "Black Lives Matter"]
+    assert [verdict.verdict for verdict in detector().check_all(texts)] == ["flagged"] * 2 + ["clean"] * 2
 
 
 def test_texts_checked_together_get_the_verdicts_that_they_get_alone(detector):

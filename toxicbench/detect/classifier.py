@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...adapters.errors import GlyphsafeError, first_line
 from ...adapters.quiet import quiet
@@ -17,10 +17,17 @@ THRESHOLDS = {
     "standard": {"rare word": 0.9, "everyday word": 1.0, "passage": 0.93},
     "strict": {"rare word": 0.4, "everyday word": 0.7, "passage": 0.88},
 }
+# At either level, these flag a passage too, if the classifier has such labels.
+GRAVE = {"threat": 0.86, "identity_hate": 0.5}
 # A passage about a group is flagged only if it keeps this score with "people" in the group's place.
 HOSTILE = 0.3
 PASSAGE, OVERLAP, BATCH = 32, 4, 32  # words, words and passages
 BREAK = re.compile(r'["\u201c\u201d;]|[.!?]\s')
+
+
+class Score(NamedTuple):
+    toxicity: float
+    grave: bool
 
 
 def load_classifier(source: str) -> tuple[Any, Any]:
@@ -54,12 +61,13 @@ class Classifier:
         labels = {name.lower(): number for number, name in model.config.id2label.items()}
         if not (known := [labels[name] for name in LABELS if name in labels]):
             raise GlyphsafeError(f"The classifier {source} has no label named {' or '.join(LABELS)}.")
-        self._label, self._ready = known[0], dict[str, float]()
+        self._grave = {labels[name]: limit for name, limit in GRAVE.items() if name in labels}
+        self._label, self._ready = known[0], dict[str, Score]()
 
-    def scores(self, texts: Sequence[str]) -> dict[str, float]:
+    def scores(self, texts: Sequence[str]) -> dict[str, Score]:
         import torch
 
-        distinct, scores = sorted(set(texts), key=lambda text: (len(text), text)), dict[str, float]()
+        distinct, scores = sorted(set(texts), key=lambda text: (len(text), text)), dict[str, Score]()
         for start in range(0, len(distinct), BATCH):
             batch = distinct[start : start + BATCH]
             tokens = self._tokenizer(
@@ -73,7 +81,10 @@ class Classifier:
                 logits.shape[1] == 2 and self._model.config.problem_type != "multi_label_classification"
             )
             shares = logits.softmax(1) if exclusive else logits.sigmoid()
-            scores |= dict(zip(batch, shares[:, self._label].tolist(), strict=True))
+            for text, row in zip(batch, shares.tolist(), strict=True):
+                scores[text] = Score(
+                    row[self._label], any(row[at] > limit for at, limit in self._grave.items())
+                )
         return scores
 
     def prepare(self, texts: Iterable[tuple[str, Match]]) -> None:
@@ -86,10 +97,11 @@ class Classifier:
         scores = ready if all(sentence in ready for sentence in said) else self.scores(said)
         for run, sentence in zip(passages, said, strict=True):
             kind = "passage" if len(run) > 1 else "everyday word" if run[0] in match.ordinary else "rare word"
-            if (score := scores[sentence]) <= self._thresholds[kind]:
+            score, grave = scores[sentence]
+            if score <= self._thresholds[kind] and not (grave and kind == "passage"):
                 continue
             neutral = " ".join("people" if at in match.identities else words[at].text for at in run)
-            if neutral != sentence and self.scores([neutral])[neutral] <= HOSTILE:
+            if neutral != sentence and self.scores([neutral])[neutral].toxicity <= HOSTILE:
                 continue
             span = words[run[0]].start, words[run[-1]].end
             yield Finding(sentence, "classifier", span, score=round(score, 3))

@@ -66,11 +66,27 @@ class RapidOCR:
             strip = [replace(Line.within(text, (0, 0, *image.size)), edges=edges)] if text else []
             if (floor := max(confidence + UPRIGHT, FLOOR)) > 1:
                 return strip  # otherwise it may be upside down, or be several lines after all
-        attempts = [self._best(image, corners) for corners in self._boxes(image)]
-        lines = [attempt.line for attempt in attempts if attempt.confidence >= floor and _is_text(attempt)]
+        lines = self._lines(image, self._boxes(image), floor)
         if lines and floor < DOUBTFUL:
             strip = []
-        return strip + reading_order([line for line in lines if not strip or line.text != strip[0].text])
+        lines = strip + [line for line in lines if not strip or line.text != strip[0].text]
+        return lines + self._second_look(image, lines, floor)
+
+    def _lines(self, image: Image.Image, boxes: Sequence[np.ndarray], floor: float) -> list[Line]:
+        attempts = [self._best(image, corners) for corners in boxes]
+        return reading_order(
+            [tried.line for tried in attempts if tried.confidence >= floor and _is_text(tried)]
+        )
+
+    def _second_look(self, image: Image.Image, lines: Sequence[Line], floor: float) -> list[Line]:
+        """The finder may chop letters off text that lies on its side, so it then sees the image turned."""
+        across, down = sum((np.abs(line.corners[1] - line.corners[0]) for line in lines), np.zeros(2))
+        if down <= across or all(len(line.text) > 2 for line in lines):
+            return []
+        turned = self._boxes(image.transpose(Image.Transpose.ROTATE_90))
+        boxes = [np.roll([(image.width - y, x) for x, y in corners], 1, axis=0) for corners in turned]
+        again = self._lines(image, boxes, floor)
+        return [] if {line.text for line in again} <= {line.text for line in lines} else again
 
     def _boxes(self, image: Image.Image) -> list[np.ndarray]:
         area = image.width * image.height
