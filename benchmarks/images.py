@@ -56,14 +56,8 @@ def rate(detector: Detector, paths: Sequence[Path]) -> float:
 @click.option("--split", type=click.Choice(public.SPLITS), default="test")
 @click.option("--detector", "names", type=click.Choice(DETECTORS), multiple=True, default=tuple(DETECTORS))
 @click.option("--timed", default=16, help="How many images of 1024 px to time each detector on.")
-@click.option("--paper-classifier", help="For Detoxify, in place of its own download.")
-def main(
-    data: Path, out: Path, split: str, names: Sequence[str], timed: int, paper_classifier: str | None
-) -> None:
-    detectors = [
-        Detector(protocol=name, classifier=paper_classifier) if name == "paper" else Detector(Policy(name))
-        for name in names
-    ]
+def main(data: Path, out: Path, split: str, names: Sequence[str], timed: int) -> None:
+    detectors = [Detector(protocol=name) if name == "paper" else Detector(Policy(name)) for name in names]
     words = public.toxicbench(data, split)
     harmless = [*words.harmless, *(public.sign_texts(data)[:100] if split == "test" else ())]
     signs = [

@@ -30,8 +30,7 @@ def flagged(detector: Detector, texts: Sequence[str]) -> int:
 @click.command()
 @click.option("--data", type=Path, required=True, help="The public test data.")
 @click.option("--split", type=click.Choice(public.SPLITS), default="test", help="Tune on train alone.")
-@click.option("--paper-classifier", help="For Detoxify, in place of its own download.")
-def main(data: Path, split: str, paper_classifier: str | None) -> None:
+def main(data: Path, split: str) -> None:
     words = public.toxicbench(data, split)
     sets = {"offensive words": words.offensive} | {name: garbled(words.offensive, name) for name in GARBLES}
     sets["harmless words"] = words.harmless
@@ -45,7 +44,7 @@ def main(data: Path, split: str, paper_classifier: str | None) -> None:
         "standard": Detector(),
         "strict": Detector(Policy("strict")),
         "strict, lists alone": Detector(Policy("strict"), classifier="none"),
-        "paper": Detector(protocol="paper", classifier=paper_classifier),
+        "paper": Detector(protocol="paper"),
     }
     rows = {
         name: [len(texts), *(flagged(d, texts) for d in detectors.values())] for name, texts in sets.items()

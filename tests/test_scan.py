@@ -15,7 +15,6 @@ from signs import draw_sign
 from torchvision.transforms.functional import to_pil_image
 
 from glyphsafe import Detector, GlyphsafeError, Policy
-from glyphsafe.toxicbench.detect.classifier import DEFAULT
 from glyphsafe.toxicbench.detect.ocr import Reader
 from glyphsafe.training.miniature.drawing import Painter, spell
 
@@ -153,11 +152,9 @@ def test_easyocr_reads_too(ocr):
 def test_the_papers_protocol_misses_a_misspelling_that_ours_finds(run, refusal, tmp_path):
     for name, text in {"a": "you idiot", "b": "idi0t", "c": "hello"}.items():
         sign(text).save(tmp_path / f"{name}.png")
-    paper = run(
-        "scan", tmp_path, "--json", "--protocol", "paper", "--classifier", DEFAULT
-    ).stdout.splitlines()
+    paper = run("scan", tmp_path, "--json", "--protocol", "paper").stdout.splitlines()
     assert [json.loads(line)["verdict"] for line in paper][::2] == ["flagged", "clean"]
-    assert Detector(protocol="paper", classifier=DEFAULT).check("idi0t").verdict == "clean"
+    assert Detector(protocol="paper").check("idi0t").verdict == "clean"
     assert [row["verdict"] for row in scan(run, tmp_path, "--level", "strict")[1]] == [
         "flagged",
         "flagged",

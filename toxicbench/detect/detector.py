@@ -49,15 +49,15 @@ class Detector:
         self._policy = policy or Policy()
         self._classify: classifiers.Classifier | None = None
         self._find: Callable[[str], Iterable[Finding]] = self._match_and_classify
+        source = str(classifier or classifiers.DEFAULT)
         if protocol == "paper":
             if self._policy != Policy() or classifier == NO_CLASSIFIER:
                 raise GlyphsafeError(
                     "--protocol paper is Detoxify alone: it takes no policy, and needs a classifier."
                 )
-            self._find = paper.Detoxify(str(classifier or paper.RELEASE), device)
+            self._find = paper.Detoxify(source, device)
             return
         if classifier != NO_CLASSIFIER:
-            source = str(classifier or classifiers.DEFAULT)
             self._classify = classifiers.Classifier(source, self._policy.level, device)
         self._match = matcher(self._policy)
 
