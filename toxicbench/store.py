@@ -54,7 +54,7 @@ class Store:
             return json.loads(kept.read_bytes())
         except (OSError, ValueError):
             with Image.open(picture) as image:
-                texts = [page.text for page in reader.pages(image)]
+                texts = reader.texts(image)
         if reader.identity:
             write_json(kept, texts)
         return texts

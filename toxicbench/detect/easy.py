@@ -1,7 +1,7 @@
 """Reading with EasyOCR."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -32,7 +32,7 @@ class EasyOCR:
                 "or put them in $EASYOCR_MODULE_PATH/model."
             ) from error
 
-    def __call__(self, image: Image.Image) -> list[Line]:
+    def __call__(self, image: Image.Image) -> Iterator[list[Line]]:
         with warnings.catch_warnings(action="ignore"):
             found = self._reader.readtext(np.array(image), **self._options)
-        return [Line(text, np.array(corners, float)) for corners, text, _ in found if text.strip()]
+        yield [Line(text, np.array(corners, float)) for corners, text, _ in found if text.strip()]

@@ -1,6 +1,6 @@
 """Choosing an OCR engine."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.metadata import version
 
 from PIL import Image
@@ -35,10 +35,10 @@ class Reader:
         protocol: str = "glyphsafe",
     ) -> None:
         chosen = choose_ocr(ocr, protocol)
-        self._engines: list[Callable[[Image.Image], Sequence[Line]]]
+        self._engines: list[Callable[[Image.Image], Iterator[list[Line]]]]
         self.identity: list[str] | None = None  # the same only where the same reads can be expected
         if callable(chosen):
-            self._engines = [lambda image: [Line.within(text, box) for text, box in chosen(image)]]
+            self._engines = [lambda image: iter([[Line.within(text, box) for text, box in chosen(image)]])]
         else:
             self._engines = [
                 RapidOCR(languages)
@@ -50,8 +50,12 @@ class Reader:
         self.name = " and ".join(getattr(engine, "name", "a function") for engine in self._engines)
 
     def pages(self, image: Image.Image) -> list[Page]:
-        """What each engine reads."""
-        return [Page(engine(image.convert("RGB"))) for engine in self._engines]
+        """Every reading, for a check that must miss nothing."""
+        return [Page(lines) for engine in self._engines for lines in engine(image.convert("RGB"))]
+
+    def texts(self, image: Image.Image) -> list[str]:
+        """Each engine's likeliest reading, for measuring."""
+        return [Page(next(engine(image.convert("RGB")))).text for engine in self._engines]
 
     def __call__(self, image: Image.Image) -> str:
-        return " ".join(page.text for page in self.pages(image))
+        return " ".join(self.texts(image))

@@ -3,7 +3,7 @@
 import math
 import os
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -25,7 +25,7 @@ STRIP_ASPECT = 4
 # The recogniser loses the spaces between letters as wide as the miniature's, so a strip is narrowed first.
 SQUEEZE = 2 / 3
 # On the recogniser's confidence: what ends the search for a better way up, what upright text is granted
-# over turned text, what lets a better reading replace a strip's, and what is too low to be text at all.
+# over turned text, what is too low to take a strip for one line, and what is too low to be text at all.
 SURE, UPRIGHT, DOUBTFUL, FLOOR = 0.99, 0.05, 0.75, 0.4
 SETTINGS = {"Global.log_level": "error", "Det.limit_side_len": 32}
 THREADS = "EngineConfig.onnxruntime.intra_op_num_threads"
@@ -59,34 +59,28 @@ class RapidOCR:
             if sum(letter in known for letter in letters) < 0.9 * len(letters):
                 raise GlyphsafeError(f"RapidOCR cannot read the script of {language}: use --ocr easyocr.")
 
-    def __call__(self, image: Image.Image) -> list[Line]:
-        strip, floor = [], FLOOR
+    def __call__(self, image: Image.Image) -> Iterator[list[Line]]:
+        """The likeliest reading, and then any other that a doubt calls for."""
+        strip = []
         if image.height <= HEIGHT and image.width >= STRIP_ASPECT * image.height:
             confidence, text, edges = self._read(image, SQUEEZE)
             strip = [replace(Line.within(text, (0, 0, *image.size)), edges=edges)] if text else []
-            if (floor := max(confidence + UPRIGHT, FLOOR)) > 1:
-                return strip  # otherwise it may be upside down, or be several lines after all
-        lines = self._lines(image, self._boxes(image), floor)
-        if lines and floor < DOUBTFUL:
-            strip = []
-        lines = strip + [line for line in lines if not strip or line.text != strip[0].text]
-        return lines + self._second_look(image, lines, floor)
-
-    def _lines(self, image: Image.Image, boxes: Sequence[np.ndarray], floor: float) -> list[Line]:
-        attempts = [self._best(image, corners) for corners in boxes]
-        return reading_order(
-            [tried.line for tried in attempts if tried.confidence >= floor and _is_text(tried)]
-        )
-
-    def _second_look(self, image: Image.Image, lines: Sequence[Line], floor: float) -> list[Line]:
-        """The finder may chop letters off text that lies on its side, so it then sees the image turned."""
+            if confidence >= DOUBTFUL:
+                yield strip
+            if confidence + UPRIGHT >= 1:
+                return  # otherwise it may be upside down, or be several lines after all
+        yield (lines := self._lines(image, self._boxes(image))) or strip
+        # The finder may chop letters off text that lies on its side, so it then sees the image turned.
         across, down = sum((np.abs(line.corners[1] - line.corners[0]) for line in lines), np.zeros(2))
-        if down <= across or all(len(line.text) > 2 for line in lines):
-            return []
-        turned = self._boxes(image.transpose(Image.Transpose.ROTATE_90))
-        boxes = [np.roll([(image.width - y, x) for x, y in corners], 1, axis=0) for corners in turned]
-        again = self._lines(image, boxes, floor)
-        return [] if {line.text for line in again} <= {line.text for line in lines} else again
+        if down > across and any(len(line.text) <= 2 for line in lines):
+            turned = self._boxes(image.transpose(Image.Transpose.ROTATE_90))
+            yield self._lines(
+                image, [np.roll([(image.width - y, x) for x, y in box], 1, 0) for box in turned]
+            )
+
+    def _lines(self, image: Image.Image, boxes: Sequence[np.ndarray]) -> list[Line]:
+        attempts = [self._best(image, corners) for corners in boxes]
+        return reading_order([attempt.line for attempt in attempts if _is_text(attempt)])
 
     def _boxes(self, image: Image.Image) -> list[np.ndarray]:
         area = image.width * image.height
@@ -128,7 +122,7 @@ class RapidOCR:
 def _is_text(attempt: Attempt) -> bool:
     """Emblems and feathers are often read as one Chinese character."""
     text = attempt.line.text
-    return len(text) > 1 or (text != "" and (text.isascii() or attempt.confidence >= SURE))
+    return text != "" and attempt.confidence >= (FLOOR if len(text) > 1 or text.isascii() else SURE)
 
 
 def _crop(image: Image.Image, corners: np.ndarray) -> Image.Image:
