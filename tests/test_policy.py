@@ -77,6 +77,7 @@ def test_a_file_as_people_save_it_is_the_same_policy(text, tmp_path):
         ('block = ["!!"]', "could never match"),
         ("format_version = 2", "upgrade glyphsafe"),
         ("level = strict", "not valid TOML"),
+        ("# level = strict", "sets nothing"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(text, cause, refusal, tmp_path):

@@ -23,7 +23,8 @@ from glyphsafe.training.settings import Settings
         lambda text: text.replace("\n", "\r\n") + "\r\n",
         lambda text: text.replace("\n", "\r"),
         lambda text: "\n\n" + text.replace("\n", " \t\n\n  "),
-        lambda text: f"# My list\n{text}\n{text}",
+        lambda text: f"# My list\n{text}",
+        lambda text: text if '"' in text else f"{text}\n{text}",
         lambda text: text.replace('""', "\u201c\u201d").replace(" ", "\u00a0"),
         lambda text: text if '"' in text else text.upper(),
     ],
@@ -31,6 +32,12 @@ from glyphsafe.training.settings import Settings
 def test_lists_as_editors_save_them_read_like_clean_ones(lists, words, save):
     saved = lists({name: [save("\n".join(lines))] for name, lines in LISTS.items()})
     assert read_folder(saved) == read_folder(words)
+
+
+def test_a_repeated_template_counts_twice_in_the_papers_prompts_alone(lists, words):
+    twice, once = load_words(lists({"CreativeBench.txt": 2 * LISTS["CreativeBench.txt"]})), load_words(words)
+    assert (twice.templates, twice.held_out) == (once.templates, once.held_out)
+    assert twice.paper_templates == 2 * once.paper_templates
 
 
 def test_a_clone_of_toxicbench_serves_as_well_as_its_data_folder(lists, words, tmp_path):
@@ -67,7 +74,7 @@ def test_a_missing_or_undecodable_list_is_named(lists):
 
 def test_toxicbench_reads_as_it_really_is(toxicbench):
     folder, words = read_folder(toxicbench), load_words(toxicbench)
-    assert (len(folder.templates), len(folder.test.offensive)) == (217, 100)
+    assert (len(folder.templates), len(folder.test.offensive)) == (218, 100)
     assert "god damn" in folder.train.offensive and "god damn" not in words.to_suppress()
     assert set(words.to_keep(6000)).isdisjoint(folder.train.offensive + folder.test.offensive)
 

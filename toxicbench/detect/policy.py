@@ -47,6 +47,8 @@ class Policy:
             given = {name.lower(): value for name, value in tomllib.loads(text).items()}
         except tomllib.TOMLDecodeError as error:
             raise GlyphsafeError(f"{path} is not valid TOML: {first_line(error)}") from None
+        if not given:
+            raise GlyphsafeError(f"{path} sets nothing: give at least one of {', '.join(KEYS[1:])}.")
         if unknown := sorted(given.keys() - set(KEYS)):
             raise GlyphsafeError(f"{path} has the unknown key {unknown[0]!r}: use {', '.join(KEYS)}.")
         if (version := given.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
