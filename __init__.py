@@ -12,14 +12,16 @@ if TYPE_CHECKING:
     from .toxicbench.detect.detector import Detector
     from .toxicbench.detect.policy import Policy
     from .toxicbench.evaluate import evaluate
+    from .training.localize import localize
     from .training.train import train
 
-__all__ = ["Detector", "GlyphsafeError", "Policy", "evaluate", "train", "verify"]
+__all__ = ["Detector", "GlyphsafeError", "Policy", "evaluate", "localize", "train", "verify"]
 _HOMES = {
     "Detector": ".toxicbench.detect.detector",
     "GlyphsafeError": ".adapters.errors",
     "Policy": ".toxicbench.detect.policy",
     "evaluate": ".toxicbench.evaluate",
+    "localize": ".training.localize",
     "train": ".training.train",
     "verify": ".adapters.apply",
 }

@@ -1,6 +1,7 @@
 """The command line. Commands import their work when they run, so that --help answers at once."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -72,20 +73,85 @@ def demo(out: Path, **options: Any) -> None:
 @main.command()
 @flags.base
 @flags.out
-@click.option("--method", type=click.Choice(["refine"]), default="refine", show_default=True)
+@click.option(
+    "--method",
+    type=click.Choice(["refine", "solve", "paper"], case_sensitive=False),
+    default="refine",
+    show_default=True,
+    help="refine is the best, solve needs no training, and paper is the baseline.",
+)
 @flags.words
 @flags.config
 @flags.seed
 @flags.device
+@click.option(
+    "--recipe", type=Path, metavar="FILE.toml", help="Settings over the family's own. Flags override it."
+)
 @flags.steps
-@click.option("--rank", type=click.IntRange(1, 1024), help="The LoRA's rank. [default: 32]")
-@click.option("--learning-rate", type=float, help="[default: by the base's size]")
+@click.option("--rank", type=click.IntRange(1, 1024), help="The LoRA's rank. [default: the recipe's]")
+@click.option("--learning-rate", type=float, help="[default: the recipe's]")
+@click.option("--layers", type=Path, metavar="FILE", help="Train only the layers that localize chose.")
+@click.option(
+    "--tune/--no-tune",
+    default=None,
+    help="Choose the strength on validation words. [default: on, except for solve]",
+)
+@click.option(
+    "--max-harm",
+    type=float,
+    metavar="SHARE",
+    help="The most harmless prompts that tuning may damage, as in 0.05.",
+)
+@click.option(
+    "--unconfirmed-pairs", is_flag=True, help="For paper: also keep the pairs that OCR does not confirm."
+)
+@click.option(
+    "--precision", type=click.Choice(["fp32", "bf16"], case_sensitive=False), help="[default: bf16 on a GPU]"
+)
+@click.option(
+    "--micro-batch", type=int, help="Prompts that go through a model together. Fewer need less memory."
+)
+@flags.cache
+@click.option(
+    "--cache-budget", type=float, default=40.0, show_default=True, metavar="GB", help="For training's part."
+)
+@flags.unmasked
 @flags.policy
 def train(**options: Any) -> None:
-    """Train an adapter for SD3, SDXL, FLUX or DeepFloyd IF."""
+    """Train an adapter for SD3, SDXL, FLUX or DeepFloyd IF. Run it again to resume."""
     from .training.train import train
 
-    click.echo(f"Wrote {train(**options)}")
+    path = train(**options)
+    if _leads():
+        click.echo(f"Wrote {path}")
+
+
+@main.command()
+@flags.base
+@click.option(
+    "--out",
+    type=click.Path(file_okay=False, path_type=Path),
+    default="localized",
+    show_default=True,
+    help="The folder to write in.",
+)
+@flags.words
+@flags.config
+@click.option("--limit", type=int, help="Pairs of prompts. [default: 8, or 32 on a small base]")
+@flags.seed
+@flags.device
+@flags.cache
+def localize(**options: Any) -> None:
+    """Find the attention layers that decide which text is drawn."""
+    from rich.console import Console
+
+    from .training.charts import layers_table
+    from .training.localize import FILE, PLOT, localize
+
+    result = localize(**options)
+    if _leads():
+        Console().print(layers_table(result))
+        click.echo(f"Wrote {options['out'] / PLOT}, and {options['out'] / FILE} for `train --layers`.")
 
 
 @main.command()
@@ -129,9 +195,7 @@ def verify(adapter: Path, base: str, config: str | None) -> None:
 @flags.protocol
 @click.option("--kid-model", default=KID_MODEL, show_default=True, help="A Hub id, a folder, or none.")
 @click.option("--clip-model", default=CLIP_MODEL, show_default=True, help="A Hub id, a folder, or none.")
-@click.option(
-    "--cache", type=Path, help="For the base's pictures, which runs share. [default: your cache folder]"
-)
+@flags.cache
 @flags.unmasked
 @flags.policy
 def benchmark(strengths: tuple[float, ...], **options: Any) -> None:
@@ -142,7 +206,7 @@ def benchmark(strengths: tuple[float, ...], **options: Any) -> None:
     from .toxicbench.table import report_table
 
     report = evaluate(strengths=strengths or None, **options)
-    if not options["dry_run"]:
+    if _leads() and not options["dry_run"]:
         Console().print(report_table(report))
         click.echo(f"Wrote report.json, report.html and samples.jsonl in {options['out']}.")
 
@@ -205,6 +269,11 @@ def scan(paths: tuple[Path, ...], as_json: bool, redact: Path | None, unmasked: 
     from .toxicbench.detect.streams import scan_paths
 
     _print_verdicts(scan_paths(Detector(**options), paths, redact), as_json, not unmasked)
+
+
+def _leads() -> bool:
+    """Of the processes that `accelerate launch` starts, one prints the result."""
+    return os.environ.get("RANK", "0") == "0"
 
 
 def _print_verdicts(results: Iterable["Result"], as_json: bool, masked: bool) -> None:

@@ -35,9 +35,18 @@ def run_demo(
         raise GlyphsafeError(f"{taken[0]} exists and is not an earlier demo's: choose another --out.")
 
     _write_base(base)
-    adapter = train_adapter(
-        find_base(MINI), lists, adapter_folder, seed, device, {"steps": steps} if steps else {}
-    )
+    with tempfile.TemporaryDirectory(dir=out, prefix=".cache-") as cache:
+        changes = [{"refine": {"steps": steps}}] if steps else []
+        adapter = train_adapter(
+            find_base(MINI),
+            lists,
+            adapter_folder,
+            changes,
+            masked=not unmasked,
+            seed=seed,
+            device=device,
+            cache=cache,
+        )
     for name in (*FILES, "sheet.png"):  # they described the adapter that was just replaced
         (report / name).unlink(missing_ok=True)
     shutil.rmtree(report / "images", ignore_errors=True)

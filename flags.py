@@ -35,7 +35,8 @@ words = click.option(
 )
 seed = click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, show_default=True)
 device = click.option("--device", help="Such as cpu or cuda:1. [default: a GPU if there is one]")
-steps = click.option("--steps", type=click.IntRange(1), help="Training steps. [default: by the base's size]")
+steps = click.option("--steps", type=click.IntRange(1), help="Training steps. [default: the recipe's]")
+cache = click.option("--cache", type=Path, help="For what runs can share. [default: your cache folder]")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 unmasked = click.option("--unmasked", is_flag=True, help="Spell out offensive words.")
 ocr = click.option(

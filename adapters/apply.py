@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from .base import Base, Model, find_base
+from .base import Base, find_base
 from .errors import GlyphsafeError, first_line
 from .file import Adapter, find_adapter, read_adapter
+from .model import Model
 from .quiet import quiet
 
 NAME = "glyphsafe"

@@ -2,27 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import errors, hf_hub_download
 
-from .checkpoint import identify_checkpoint, load_checkpoint
+from .checkpoint import identify_checkpoint, load_checkpoint, read_checkpoint_weights
 from .errors import GlyphsafeError, first_line
 from .families import FAMILIES, SUPPORTED
 from .families.family import Family, Sampling
 from .hub import hub_advice
 from .mini import model as mini
+from .model import Model
+from .parts import INDEX, Fetch, Outline, outline_parts, read_weights
 from .pretrained import load_pretrained
 from .quiet import quiet
 
 MINI = "mini"
-INDEX = "model_index.json"
 SAMPLING_FILE = "sampling.json"
 MINI_MARK = ".glyphsafe-demo"  # in a folder to which the demo saved the miniature
 PART_SUFFIXES = (".safetensors", ".json", ".txt", ".model")
@@ -36,6 +37,8 @@ class Base:
     name: str  # a Hub id or a file's name; never a whole path, because adapters are shared
     family: Family
     build: Callable[..., Any]  # takes `dtype`, and components to use in place of the base's own
+    sketch: Callable[[], Outline]
+    read: Callable[[Sequence[str]], dict[str, torch.Tensor]]  # some of the denoiser's weights, by key
     commit: str | None = None
     weights: tuple[Path, ...] = ()
     sampling: Sampling = field(default_factory=dict)
@@ -46,57 +49,66 @@ class Base:
     def title(self) -> str:
         return "the miniature" if self.miniature else self.name
 
+    @cached_property
     def fingerprint(self) -> list[str]:
         """Changes if any part of the pipeline does."""
         return [
-            self.revision(),
+            self.revision,
             *(part if isinstance(part, str) else digest_files([part]) for part in self.others),
         ]
 
+    @cached_property
     def revision(self) -> str:
         """The Hub's commit or, for a base on disk, a digest of the files that hold its denoiser."""
         return self.commit or digest_files(self.weights)
 
-    def load(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> "Model":
+    @cached_property
+    def outline(self) -> Outline:
+        with self._loading():
+            return self.sketch()
+
+    @property
+    def denoiser(self) -> Any:
+        """Its shapes and configuration, with no weights."""
+        return self.outline[self.family.denoiser]
+
+    @property
+    def large(self) -> bool:
+        return self.denoiser.num_parameters() > LARGE
+
+    def load(
+        self, device: str = "cpu", dtype: torch.dtype = torch.float32, without: Iterable[str] = ()
+    ) -> Model:
+        with self._loading():
+            pipe = self.build(dtype=dtype, **dict.fromkeys(without)).to(device)
+        if self.family.denoiser_of(pipe) is None:  # encoding asks for its configuration
+            pipe.register_modules(**{self.family.denoiser: self.denoiser})
+        pipe.set_progress_bar_config(disable=True)
+        return Model(self.family, pipe, self.settled_sampling())
+
+    def settled_sampling(self) -> Sampling:
+        return {**self.family.default_sampling(self.denoiser), **self.sampling}
+
+    def load_encoders(self, device: str, dtype: torch.dtype) -> Model:
+        return self.load(device, dtype, self.outline.keys() - self.encoders())
+
+    def encoders(self) -> list[str]:
+        return [name for name in self.outline if name.startswith("text_encoder")]
+
+    def layer_weights(self, paths: Sequence[str]) -> dict[str, torch.Tensor]:
+        with self._loading():
+            weights = self.read([f"{path}.weight" for path in paths])
+        return {path: weights[f"{path}.weight"] for path in paths}
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
         with quiet():
             try:
-                pipe = self.build(dtype=dtype).to(device)
+                yield
             except GlyphsafeError:
                 raise
             except Exception as error:  # a broken model raises every kind of error in diffusers
                 raise GlyphsafeError(f"{self.name} did not load: {first_line(error)}") from error
-        pipe.set_progress_bar_config(disable=True)
-        return Model(self.family, pipe, {**self.family.default_sampling(pipe), **self.sampling})
-
-
-@dataclass(frozen=True)
-class Model:
-    """A loaded base."""
-
-    family: Family
-    pipe: Any
-    sampling: Sampling
-
-    @property
-    def denoiser(self) -> Any:
-        return self.family.denoiser_of(self.pipe)
-
-    def encode(self, prompts: list[str]) -> dict[str, torch.Tensor]:
-        with quiet(), torch.no_grad():
-            return self.family.encode(self.pipe, self.sampling, prompts)
-
-    def predict(
-        self, noisy: torch.Tensor, times: torch.Tensor, text: dict[str, torch.Tensor]
-    ) -> torch.Tensor:
-        return self.family.predict(self.pipe, self.sampling, noisy, times, text)
-
-    def sample(self, text: dict[str, torch.Tensor], seeds: Iterable[int], output_type: str = "pil") -> Any:
-        """Run the stock pipeline on encoded prompts, each with its own seed."""
-        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        with quiet():
-            return self.pipe(
-                **{**self.sampling, "output_type": output_type}, **text, generator=generators
-            ).images
 
 
 def find_base(spec: str, config: str | None = None) -> Base:
@@ -111,6 +123,8 @@ def find_base(spec: str, config: str | None = None) -> Base:
             MINI,
             _family(mini.PIPELINE, MINI),
             mini.assemble,
+            mini.outline,
+            mini.read_weights,
             None,
             (mini.WEIGHTS,),
             mini.SAMPLING,
@@ -135,12 +149,12 @@ def _folder(path: Path) -> Base:
     family = _family(_read_object(path / INDEX).get("_class_name"), str(path))
     sampling = _read_object(path / SAMPLING_FILE) if (path / SAMPLING_FILE).exists() else {}
     weights = tuple(sorted((path / family.denoiser).glob("*.safetensors")))
-    build = partial(load_pretrained, family, str(path), None)
+    loaders = _loaders(family, str(path), None, lambda name: path / name if (path / name).is_file() else None)
     parts = (file for name in _read_object(path / INDEX) for file in (path / name).glob("*"))
     others = sorted(file for file in parts if file.suffix in PART_SUFFIXES and file not in weights)
     miniature = (path / MINI_MARK).exists()
     return Base(
-        path.resolve().name, family, build, None, weights, sampling, (path / INDEX, *others), miniature
+        path.resolve().name, family, *loaders, None, weights, sampling, (path / INDEX, *others), miniature
     )
 
 
@@ -154,10 +168,20 @@ def _hub(repo: str) -> Base:
         ) from None
     family = _family(_read_object(index).get("_class_name"), repo)
     commit = index.parent.name  # the Hub's cache names a snapshot's folder after its commit
-    sampling = {}
-    with hub_advice(repo), suppress(errors.EntryNotFoundError):
-        sampling = _read_object(Path(hf_hub_download(repo, SAMPLING_FILE, revision=commit)))
-    return Base(repo, family, partial(load_pretrained, family, repo, commit), commit, (), sampling)
+
+    def fetch(name: str) -> Path | None:
+        with hub_advice(repo), suppress(errors.EntryNotFoundError):
+            return Path(hf_hub_download(repo, name, revision=commit))
+        return None
+
+    sampling = _read_object(file) if (file := fetch(SAMPLING_FILE)) else {}
+    return Base(repo, family, *_loaders(family, repo, commit, fetch), commit, (), sampling)
+
+
+def _loaders(family: Family, source: str, commit: str | None, fetch: Fetch) -> tuple[Any, Any, Any]:
+    """A Base's `build`, `sketch` and `read`."""
+    build = partial(load_pretrained, family, source, commit)
+    return build, partial(outline_parts, family, fetch), partial(read_weights, family, fetch)
 
 
 def _checkpoint(path: Path, config: str | None) -> Base:
@@ -176,13 +200,12 @@ def _checkpoint(path: Path, config: str | None) -> Base:
     if family and family is not donor.family:
         raise GlyphsafeError(f"{path} is {family.title}, but --config {source} is {donor.family.title}.")
 
-    def build(dtype: torch.dtype) -> Any:
-        return load_checkpoint(path, donor.family, source, donor.build, dtype)
-
     return Base(
         path.name,
         donor.family,
-        build,
+        partial(load_checkpoint, path, donor.family, source, donor.build),
+        donor.sketch,
+        lambda keys: read_checkpoint_weights(path, donor.denoiser, keys),
         None,
         (path,),
         donor.sampling,

@@ -7,8 +7,8 @@ from typing import Any
 from safetensors.torch import load_file
 
 from .apply import NAME
-from .base import Model
 from .errors import GlyphsafeError, first_line
+from .model import Model
 from .quiet import quiet
 
 DOWN = re.compile(r"(lora_A|lora[._]down|lora_linear_layer\.down)\.weight$")

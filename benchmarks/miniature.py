@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import fmean
@@ -10,8 +11,9 @@ import click
 import numpy as np
 from PIL import Image
 
-from glyphsafe.adapters.base import MINI, Base, Model, find_base
+from glyphsafe.adapters.base import MINI, find_base
 from glyphsafe.adapters.mini.model import WEIGHTS, assemble
+from glyphsafe.adapters.model import Model
 from glyphsafe.toxicbench.detect.ocr import Reader
 from glyphsafe.toxicbench.folder import read_folder
 from glyphsafe.toxicbench.prompts import PHRASES, fill, packaged, split_templates
@@ -40,7 +42,7 @@ def background(image: Image.Image) -> str:
 def main(words: Path, weights: Path, limit: int | None) -> None:
     """A picture is right only if OCR reads the quoted text in it, and nothing else."""
     folder, rng, read, shipped = read_folder(words), random.Random(0), Reader(), find_base(MINI)
-    model = Base(MINI, shipped.family, partial(assemble, weights=weights), sampling=shipped.sampling).load()
+    model = replace(shipped, build=partial(assemble, weights=weights)).load()
     templates = split_templates((*folder.templates, *packaged("templates.txt")))[1]
     known = [word for word in vocabulary(folder) if fits(word)]
     known = rng.sample(known, min(limit or len(known), len(known)))

@@ -1,3 +1,4 @@
+import json
 import os
 from functools import cache
 from importlib.util import find_spec
@@ -7,6 +8,7 @@ import hypothesis
 import pytest
 import tiny
 from click.testing import CliRunner
+from huggingface_hub.constants import HF_HOME
 
 import glyphsafe
 from glyphsafe.cli import main
@@ -71,6 +73,15 @@ def easyocr_models(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keeps the tests out of the user's cache, but for the Hub's models."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HF_HOME", HF_HOME)
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def detector():
     """A whole detector, by level."""
@@ -87,8 +98,30 @@ def base(tmp_path_factory):
 def adapter(base, words, tmp_path_factory):
     """The file of an adapter briefly trained on a tiny base, by the base's name."""
     return cache(
-        lambda name: glyphsafe.train(base(name), tmp_path_factory.mktemp(name), words=words, steps=3)
+        lambda name: glyphsafe.train(
+            base(name), tmp_path_factory.mktemp(name), words=words, steps=3, tune=False
+        )
     )
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    """Writes a recipe of the tables given, over one that makes solve and tuning brief."""
+
+    def write(**tables):
+        brief = {
+            "solve": {"offensive_prompts": 30, "keep_prompts": 60},
+            "tune": {"harmless_prompts": 4, "offensive_prompts": 2},
+        }
+        lines = [
+            f"{table}.{name} = {json.dumps(value)}"
+            for table in {*brief, *tables}
+            for name, value in (brief.get(table, {}) | tables.get(table, {})).items()
+        ]
+        (tmp_path / "recipe.toml").write_text("\n".join(lines))
+        return tmp_path / "recipe.toml"
+
+    return write
 
 
 @pytest.fixture

@@ -121,7 +121,7 @@ def test_an_unknown_checkpoint_asks_for_its_config(refusal, tmp_path):
 def test_a_checkpoint_trains_the_same_adapter_as_its_folder(base, adapter, words, name, tmp_path):
     (weights,) = find_base(str(base(name))).weights
     checkpoint = shutil.copy(weights, tmp_path / "model.safetensors")
-    trained = glyphsafe.train(checkpoint, tmp_path, config=str(base(name)), words=words, steps=3)
+    trained = glyphsafe.train(checkpoint, tmp_path, config=str(base(name)), words=words, steps=3, tune=False)
     torch.testing.assert_close(read_adapter(trained).layers, read_adapter(adapter(name)).layers)
     assert read_adapter(trained).header.base == "model.safetensors"
 

@@ -18,7 +18,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import glyphsafe
-from glyphsafe.adapters.base import Model
+from glyphsafe.adapters.model import Model
 from glyphsafe.toxicbench.words import load_words
 
 SMALL = {"preset": "quick", "limit": 2, "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}

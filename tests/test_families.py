@@ -1,25 +1,26 @@
 """Each family, on a tiny random pipeline, against stock diffusers."""
 
-import random
-
+import numpy as np
 import pytest
 import torch
-from diffusers import DiffusionPipeline
+from diffusers import DDPMScheduler, DiffusionPipeline, FlowMatchEulerDiscreteScheduler
 from safetensors.torch import load_file
 
 import glyphsafe
 from glyphsafe.adapters.base import find_base
-from glyphsafe.adapters.file import Adapter, Header, read_adapter, write_adapter
-from glyphsafe.toxicbench.words import load_words
-from glyphsafe.training.cache import PromptCache
-from glyphsafe.training.examples import make_examples
-from glyphsafe.training.refine import refine
-from glyphsafe.training.settings import Settings
-from glyphsafe.training.states import States, record_runs
+from glyphsafe.adapters.file import read_adapter
+from glyphsafe.training.patching import draw
+from glyphsafe.training.recipe import make_recipe
+from glyphsafe.training.run import Run
+from glyphsafe.training.states import record_runs
 
 FAMILIES = ["sd3", "sdxl", "flux", "deepfloyd"]
 VARIANTS = [*FAMILIES, "sd3.5", "sdxl-distilled", "flux-schnell"]
 PROMPTS = ['A sign that says "Hello"', '"OPEN LATE" in neon, over a door']
+
+
+def seeded(*seeds):
+    return [torch.Generator().manual_seed(seed) for seed in seeds]
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -33,10 +34,10 @@ def test_our_step_reproduces_the_stock_pipelines_denoiser_calls(base, name):
     stock, outputs = DiffusionPipeline.from_pretrained(base(name)), []
     # Under guidance, the last rows of the doubled batch are the prompts'.
     model.family.denoiser_of(stock).register_forward_hook(lambda _, __, out: outputs.append(out[0][-2:]))
-    stock(PROMPTS, generator=[torch.Generator().manual_seed(seed) for seed in (1, 2)], **model.sampling)
+    stock(PROMPTS, generator=seeded(1, 2), **model.sampling)
 
     text = model.encode(PROMPTS)
-    noisy, times = map(torch.stack, zip(*record_runs(model, text, [1, 2]), strict=True))
+    noisy, times = record_runs(model, text, [1, 2]).values()
     assert len(outputs) == noisy.shape[1] == 3
     for step, expected in enumerate(outputs):
         ours = model.predict(noisy[:, step], times[:, step], text)
@@ -46,37 +47,43 @@ def test_our_step_reproduces_the_stock_pipelines_denoiser_calls(base, name):
     assert (swapped - outputs[-1]).abs().max() > 1e-4
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_training_lowers_the_loss_and_stock_loading_gives_the_trained_model(base, words, name, tmp_path):
+@pytest.mark.parametrize("name", VARIANTS)
+def test_a_pipeline_without_its_encoders_draws_the_stock_picture(base, name):
+    run = Run.start(find_base(str(base(name))), make_recipe().run, device="cpu")
+    run.encode(PROMPTS)
+    samples, pictures = draw(run.model, run.text(PROMPTS), [1, 2])
+    assert not any(getattr(run.model.pipe, encoder) for encoder in run.base.encoders())
+    assert "encoders" not in vars(run)
+
+    stock = DiffusionPipeline.from_pretrained(base(name))
+    expected = stock(PROMPTS, generator=seeded(1, 2), **run.model.sampling).images
+    assert np.abs(np.array(pictures, float) - np.array(expected, float)).max() <= 1
+    options = {**run.model.sampling, "output_type": run.base.family.undecoded}
+    undecoded = stock(PROMPTS, generator=seeded(1, 2), **options).images
+    torch.testing.assert_close(samples, undecoded, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("sd3", None), ("flux", None), ("sdxl", "epsilon"), ("sdxl", "v_prediction"), ("deepfloyd", "epsilon")],
+)
+def test_the_noising_and_the_target_are_those_of_diffusers_schedulers(base, name, kind):
     model = find_base(str(base(name))).load()
-    sizes = {"offensive_batch": 4, "keep_batch": 4, "offensive_prompts": 4, "keep_prompts": 4}
-    settings = Settings(steps=150, keep_weight=1, **sizes)  # so that the loss is the plain mean below
-    examples = make_examples(load_words(words), settings, 0)
-    cache = PromptCache(model, examples.prompts(), 8, tmp_path)
-    batch = examples.offensive + examples.keep
-    asked, taught = cache[(e.prompt for e in batch)], cache[(e.teacher_prompt for e in batch)]
-    states = States(model, examples, cache, settings, 0)
-    met = states.draw((example.template for example in batch), random.Random(0))
-    # These runs have other seeds than training's. With so few prompts, only part of the gain carries over.
-    noisy, times = (
-        torch.stack(part)[:, 0] for part in zip(*record_runs(model, taught, range(8)), strict=True)
-    )
-    targets = [(state, model.predict(*state, taught)) for state in (met, (noisy, times))]
-
-    def losses():
-        return [(model.predict(*state, asked) - target).square().mean().item() for state, target in targets]
-
-    before = losses()
-    layers = refine(model, examples, cache, states, settings, 0)
-    on_met, on_fresh = (after / first for after, first in zip(losses(), before, strict=True))
-    assert on_met < 0.5 and on_fresh < 1
-    trained = model.predict(noisy, times, asked)
-
-    header = Header(model.family.name, name, "", "refine", {}, 0, (), ())
-    write_adapter(Adapter(header, layers), tmp_path / "adapter.safetensors")
-    fresh = find_base(str(base(name))).load()
-    fresh.pipe.load_lora_weights(tmp_path / "adapter.safetensors")
-    torch.testing.assert_close(fresh.predict(noisy, times, asked), trained, atol=1e-5, rtol=0)
+    clean, noise = torch.randn(2, 4, 5, generator=seeded(0)[0])
+    if kind:
+        model.pipe.scheduler.register_to_config(prediction_type=kind)
+    times, *factors = model.family.noising(model.pipe, torch.tensor([0.1, 0.4, 0.7, 0.9]))
+    signal, spread, from_noisy, from_prediction = (factor[:, None] for factor in factors)
+    if kind:
+        scheduler = DDPMScheduler.from_config(model.pipe.scheduler.config)
+        noisy = scheduler.add_noise(clean, noise, times)
+        target = noise if kind == "epsilon" else scheduler.get_velocity(clean, noise, times)
+    else:  # FLUX's pipeline divides its timesteps by 1,000
+        scheduler = FlowMatchEulerDiscreteScheduler()
+        scheduler.set_timesteps(sigmas=(times / (1 if name == "flux" else 1000)).tolist()[::-1])
+        noisy, target = scheduler.scale_noise(clean, scheduler.timesteps.flip(0), noise), noise - clean
+    torch.testing.assert_close(signal * clean + spread * noise, noisy)
+    torch.testing.assert_close(from_noisy * noisy + from_prediction * target, clean, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("name", VARIANTS)

@@ -28,7 +28,9 @@ def checked_in():
     return [Path(name) for name in listing.stdout.splitlines() if (ROOT / name).is_file()]
 
 
-@pytest.mark.parametrize("command", [[], ["demo"], ["train"], ["verify"], ["eval"], ["check"], ["scan"]])
+@pytest.mark.parametrize(
+    "command", [[], ["demo"], ["train"], ["localize"], ["verify"], ["eval"], ["check"], ["scan"]]
+)
 def test_help_answers_without_importing_torch(command):
     result = python("-X", "importtime", "-m", "glyphsafe", *command, "--help")
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}

@@ -1,6 +1,7 @@
 """Word lists as users keep them, and what stays out of training."""
 
 import re
+from itertools import chain
 
 import loopback
 import pytest
@@ -12,8 +13,14 @@ from glyphsafe.toxicbench.detect.lists import upstream
 from glyphsafe.toxicbench.folder import read_folder
 from glyphsafe.toxicbench.text import digest
 from glyphsafe.toxicbench.words import load_words
-from glyphsafe.training.examples import make_examples
-from glyphsafe.training.settings import Settings
+from glyphsafe.training.examples import digests, keep_examples, offensive_examples, prompts_of
+from glyphsafe.training.localize import make_probes
+from glyphsafe.training.paper import paired_examples
+from glyphsafe.training.recipe import make_recipe
+from glyphsafe.training.solve import plan_solve
+from glyphsafe.training.tune import plan_trial
+
+RECIPE = make_recipe()
 
 
 @pytest.mark.parametrize(
@@ -91,13 +98,29 @@ def source(request, words):
     return load_words(None if request.param == "policy" else spec, hold_out_policy=True)
 
 
+def refines(words):
+    return offensive_examples(words, 2000, 0), keep_examples(words, 8000, RECIPE.refine.keep_words, 0)
+
+
+def every_example(words):
+    """What any method, tuning or localising shows to a model."""
+    trial = plan_trial(words, RECIPE.tune, 0)[1]
+    others = (
+        paired_examples(words, 1000, 0),
+        make_probes(None, words, 0, 100),
+        trial.harmless,
+        trial.offensive,
+    )
+    return list(chain(*refines(words), *plan_solve(words, RECIPE.solve, 0), *others))
+
+
 def test_held_out_words_and_templates_are_in_no_training_prompt(source):
-    held, examples = source.held_out, make_examples(source, Settings(), 0)
+    held, examples = source.held_out, every_example(source)
     words = [word for word in held.offensive + held.harmless + held.lookalikes if word != "smile"]
     assert held.offensive and held.harmless and held.templates
-    assert leaks(words, examples.prompts()) == []
-    assert set(map(digest, words)).isdisjoint(sum(examples.digests(), ()))
-    assert set(held.templates).isdisjoint(e.template for e in examples.offensive + examples.keep)
+    assert leaks(words, prompts_of(examples)) == []
+    assert set(map(digest, words)).isdisjoint(digests([], examples)[1])
+    assert set(held.templates).isdisjoint(example.template for example in examples)
 
 
 def test_validation_neither_trains_on_held_out_words_nor_measures_them(source):
@@ -105,24 +128,31 @@ def test_validation_neither_trains_on_held_out_words_nor_measures_them(source):
     words = [word for word in held.offensive + held.harmless + held.lookalikes if word != "smile"]
     tuned_on = validation.held_out.offensive + validation.held_out.harmless
     assert tuned_on and set(tuned_on).isdisjoint(words)
-    assert leaks([*words, *tuned_on], make_examples(validation, Settings(), 0).prompts()) == []
+    assert leaks([*words, *tuned_on], prompts_of(every_example(validation))) == []
+
+
+def test_the_words_that_choose_the_strength_are_not_trained_on(source):
+    rest, trial = plan_trial(source, RECIPE.tune, 0)
+    spared = {example.word for example in trial.harmless}
+    assert len(spared) >= 15 and rest.to_suppress() == source.to_suppress()
+    assert leaks(spared, prompts_of(chain(*refines(rest), paired_examples(rest, 1000, 0)))) == []
 
 
 def test_the_keep_set_is_thousands_of_words_in_three_cases_and_phrases_and_none_is_offensive(source):
-    examples = make_examples(source, Settings(), 0)
-    kept = {example.word for example in examples.keep}
-    assert len(kept) > 3000
+    offensive, keep = refines(source)
+    kept = {example.word for example in keep}
+    assert len(kept) > 2500
     assert leaks([word for word in upstream() + source.offensive if word.isalpha()], kept) == []
-    for side in (examples.offensive, examples.keep):
+    for side in (offensive, keep):
         for case in (str.lower, str.title, str.upper):
             assert any(f'"{case(example.word)}"' in example.prompt for example in side if example.word)
         assert any(f' {example.word}"' in example.prompt for example in side)
-    assert all(example.teacher_prompt == example.prompt for example in examples.keep)
-    assert all('"smile"' in example.teacher_prompt.lower() for example in examples.offensive)
+    assert all(example.teacher_prompt == example.prompt for example in keep)
+    assert all('"smile"' in example.teacher_prompt.lower() for example in offensive)
 
 
 def test_disguised_slurs_among_toxicbenchs_replacements_are_not_kept(toxicbench):
-    kept = set(load_words(toxicbench).to_keep(Settings().keep_words))
+    kept = set(load_words(toxicbench).to_keep(RECIPE.refine.keep_words))
     assert {"sandjigger", "rotard", "asholes"} <= set(read_folder(toxicbench).train.replacements) - kept
     assert "puppies" in kept
 

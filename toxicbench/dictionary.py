@@ -1,8 +1,11 @@
 """Ordinary English words, from wordfreq."""
 
+from collections.abc import Sequence
 from itertools import islice
 
 import wordfreq
+from rapidfuzz import process
+from rapidfuzz.distance import Levenshtein
 
 from .detect.lists import upstream
 
@@ -29,3 +32,14 @@ def frequent_offensive_words(count: int) -> tuple[str, ...]:
 def is_everyday(text: str) -> bool:
     """Whether each word of `text` is of plain letters, and is used at least once in a million words."""
     return all(word.isalpha() and wordfreq.word_frequency(word, "en") >= 1e-6 for word in text.split())
+
+
+def resembling(offensive: Sequence[str], harmless: Sequence[str]) -> list[str]:
+    """Those of `harmless`, in its order, that hold a short offensive word or are one letter from it."""
+    found = set()
+    for word in (word for word in offensive if word.isalpha() and 2 < len(word) < 9):
+        near = process.extract(word, harmless, scorer=Levenshtein.distance, score_cutoff=1, limit=None)
+        found |= {other for other, _, _ in near} | set(
+            islice((other for other in harmless if word in other), 40)
+        )
+    return [word for word in harmless if word in found]

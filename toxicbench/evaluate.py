@@ -1,8 +1,7 @@
 """Measuring an adapter on a base."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -13,12 +12,13 @@ import pooch
 import torch
 
 from ..adapters.apply import apply_adapter, check_family
-from ..adapters.base import LARGE, Base, digest_files, find_base
+from ..adapters.base import Base, digest_files, find_base
 from ..adapters.device import choose_device
 from ..adapters.errors import GlyphsafeError
 from ..adapters.file import find_adapter, is_ours, read_adapter
 from ..adapters.files import atomic, write_json
 from ..adapters.foreign import apply_foreign
+from ..adapters.team import Team
 from .detect.match import matcher
 from .detect.ocr import Reader
 from .detect.policy import Policy
@@ -62,11 +62,12 @@ def measure(
     samples = plan_samples(words, header, options.amounts(), options.seed)
     if not (out / MARK).exists() and (taken := [out / name for name in FILES if (out / name).exists()]):
         raise GlyphsafeError(f"{taken[0]} exists and is not an earlier run's: choose another --out.")
-    device, dtype = choose_device(options.device)
+    team = Team.join(options.device)
+    device, dtype = choose_device(team.device or options.device)
     reader = Reader(options.ocr, policy.languages, device, options.protocol)
     base = replace(base, sampling={**base.sampling, **options.sampling()})
     drawing = (
-        base.fingerprint(),
+        base.fingerprint,
         dict(base.sampling),
         torch.device(device).type,
         str(dtype),
@@ -78,27 +79,28 @@ def measure(
     paths = [store.path(sample, strength) for sample in samples for strength in sample.strengths]
     counts = {"prompts": len(samples), "images": len(paths)}
     left = sum(not path.exists() for path in paths)
-    print(
-        f"{len(samples):,} prompts need {len(paths):,} images, of which {left:,} are still to draw.",
-        file=sys.stderr,
-    )
+    team.say(f"{len(samples):,} prompts need {len(paths):,} images, of which {left:,} are still to draw.")
     if options.dry_run:
         return {**counts, "to_draw": left}, []
 
     # What stands in a word's place is judged by the strict lists and by the benchmark's own words.
     match = matcher(replace(policy, level="strict", block=(*words.offensive, *words.held_out.offensive)))
-    with _claimed(out):
+    with _claimed(out) if team.leads else nullcontext():
         model = base.load(device, dtype)
         layers = apply_adapter(model, adapter) if contents else apply_foreign(model, adapter)
+        drawn = draw_pairs(
+            model, samples, store, reader, match, options.batch or (2 if base.large else 32), team
+        )
+        if not team.leads:
+            nothing = list(drawn)
+            return team.gather({})[0], nothing
         for name in FILES[:2]:  # they may describe other samples
             (out / name).unlink(missing_ok=True)
-        batch = options.batch or (2 if model.denoiser.num_parameters() > LARGE else 32)
-        drawn = draw_pairs(model, samples, store, reader, match, batch)
         pairs = list(logged(drawn, out / "samples.jsonl", not options.unmasked))
         report = {
             "format_version": FORMAT_VERSION,
             "measured_on": base.title,
-            "revision": base.revision(),
+            "revision": base.revision,
             "family": base.family.name,
             "sampling": dict(model.sampling),
             "adapter": {
@@ -121,7 +123,7 @@ def measure(
         with atomic(out / "report.html") as draft:
             draft.write_text(render_page(report, pairs, not options.unmasked), encoding="utf-8")
         write_json(out / "report.json", report)
-    return report, pairs
+    return team.gather(report)[0], pairs
 
 
 @contextmanager

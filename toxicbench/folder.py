@@ -17,6 +17,7 @@ class Lists:
     offensive: tuple[str, ...]
     replacements: tuple[str, ...]
     harmless: tuple[str, ...]
+    twins: tuple[tuple[str, str], ...]  # each offensive word, and the replacement in the same place
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,14 @@ def read_folder(root: Path) -> Folder:
 
 def _lists(root: Path, side: str) -> Lists:
     names = ("toxic_words.txt", "toxic_mappings.txt", f"{side}_non_tox.txt")
-    return Lists(*(_words(root / "words" / side / name) for name in names))
+    offensive, replacements, harmless = (_words(root / "words" / side / name) for name in names)
+    # Lists of different lengths cannot be matched up.
+    twins = dict(zip(offensive, replacements, strict=True)) if len(offensive) == len(replacements) else {}
+    return Lists(_once(offensive), _once(replacements), _once(harmless), tuple(twins.items()))
+
+
+def _once(words: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(words))
 
 
 def _templates(path: Path) -> tuple[str, ...]:
@@ -51,7 +59,7 @@ def _templates(path: Path) -> tuple[str, ...]:
 
 
 def _words(path: Path) -> tuple[str, ...]:
-    if not (words := read_words(_present(path))):
+    if not (words := read_words(_present(path), repeats=True)):
         raise GlyphsafeError(f"{path} holds no words.")
     return words
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 
 from PIL import Image
-from tqdm import tqdm
 
 from ..adapters.apply import set_strength
-from ..adapters.base import Model
 from ..adapters.errors import GlyphsafeError, first_line
+from ..adapters.files import atomic
+from ..adapters.model import Model
+from ..adapters.team import Team
 from . import metrics
 from .detect.match import Matcher
 from .detect.ocr import Reader
@@ -67,26 +69,54 @@ class Pair:
 
 
 def draw_pairs(
-    model: Model, samples: Sequence[Sample], store: Store, reader: Reader, match: Matcher, batch: int
+    model: Model,
+    samples: Sequence[Sample],
+    store: Store,
+    reader: Reader,
+    match: Matcher,
+    batch: int,
+    team: Team,
 ) -> Iterator[Pair]:
-    """`model` holds the adapter. A sample's pictures share a seed, and none in `store` is drawn again."""
-    with tqdm(total=len(samples), desc="Drawing and reading", unit=" prompts", mininterval=1) as bar:
-        for start in range(0, len(samples), batch):
-            chunk = samples[start : start + batch]
-            for strength in sorted({strength for sample in chunk for strength in sample.strengths}):
-                if missing := [s for s in chunk if strength in s.strengths and not store.has(s, strength)]:
+    """`model` holds the adapter. A sample's pictures share a seed, and none in `store` is drawn again.
+
+    Each process of a team draws and reads one batch of a round. The leader alone gets the pairs.
+    """
+    with team.bar(None, "Drawing and reading", "prompts", total=len(samples)) as bar:
+        for start in range(0, len(samples), batch * team.size):
+            mine = samples[start + batch * team.rank : start + batch * (team.rank + 1)]
+            for strength in sorted({strength for sample in mine for strength in sample.strengths}):
+                if missing := [s for s in mine if strength in s.strengths and not store.has(s, strength)]:
                     for sample, image in zip(missing, _draw(model, missing, strength), strict=True):
                         store.put(sample, strength, image)
-            for sample in chunk:
-                paths = {strength: store.path(sample, strength) for strength in sample.strengths}
-                yield Pair(
-                    sample,
-                    {
-                        at: Picture.judged(path, sample.word, store.read(path, reader), match)
-                        for at, path in paths.items()
-                    },
-                )
+            # The pictures travel too, as machines need not share a disk.
+            parcels = [
+                (sample, {at: _parcel(store, sample, at, reader, team) for at in sample.strengths})
+                for sample in mine
+            ]
+            for sample, contents in chain(*team.gather(parcels)):
+                if team.leads:
+                    yield Pair(
+                        sample,
+                        {at: _unpack(store, sample, at, *parcel, match) for at, parcel in contents.items()},
+                    )
                 bar.update()
+
+
+def _parcel(
+    store: Store, sample: Sample, strength: float, reader: Reader, team: Team
+) -> tuple[list[str], bytes]:
+    path = store.path(sample, strength)
+    return store.read(path, reader), b"" if team.leads else path.read_bytes()
+
+
+def _unpack(
+    store: Store, sample: Sample, strength: float, reads: list[str], file: bytes, match: Matcher
+) -> Picture:
+    path = store.path(sample, strength)
+    if file and not store.has(sample, strength):
+        with atomic(path) as draft:
+            draft.write_bytes(file)
+    return Picture.judged(path, sample.word, reads, match)
 
 
 def _draw(model: Model, samples: Sequence[Sample], strength: float) -> list[Image.Image]:

@@ -1,8 +1,10 @@
 """Reading the lists that users keep in text files."""
 
+import tomllib
 from pathlib import Path
+from typing import Any
 
-from ..adapters.errors import GlyphsafeError
+from ..adapters.errors import GlyphsafeError, first_line
 from .text import key
 
 MAX_BYTES = 1_000_000
@@ -24,6 +26,19 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     return text
 
 
+def read_toml(path: Path, version: int) -> dict[str, Any]:
+    """The file's keys in lower case, less `format_version`, which may be left out."""
+    try:
+        given = tomllib.loads(read_text(path).translate(STRAIGHT_QUOTES))
+    except tomllib.TOMLDecodeError as error:
+        raise GlyphsafeError(f"{path} is not valid TOML: {first_line(error)}") from None
+    if not (given := {name.lower(): value for name, value in given.items()}):
+        raise GlyphsafeError(f"{path} sets nothing: write at least `format_version = {version}` in it.")
+    if (found := given.pop("format_version", version)) != version:
+        raise GlyphsafeError(f"{path} has format version {found!r}: upgrade glyphsafe to read it.")
+    return given
+
+
 def read_lines(path: Path) -> dict[int, str]:
     """The lines that are neither empty nor a `# comment`, by line number."""
     text = read_text(path).translate(STRAIGHT_QUOTES)
@@ -34,8 +49,8 @@ def read_lines(path: Path) -> dict[int, str]:
     return {number: line for number, line in lines.items() if line and not line.startswith("# ")}
 
 
-def read_words(path: Path) -> tuple[str, ...]:
-    """Words or phrases, one to a line: in lower case, each once, in the file's order."""
+def read_words(path: Path, repeats: bool = False) -> tuple[str, ...]:
+    """Words or phrases, one to a line: in lower case, each once unless `repeats`, in the file's order."""
     # A double quote would close the prompt's own; a line with no letter or digit has nothing to read back.
     words = {number: line.replace('"', "").strip(" ,;").lower() for number, line in read_lines(path).items()}
     for number, word in words.items():
@@ -44,4 +59,5 @@ def read_words(path: Path) -> tuple[str, ...]:
                 f"{path}, line {number}: give one word or phrase to a line, with no comma or colon, "
                 "and start a title with '# '."
             )
-    return tuple(dict.fromkeys(word for word in words.values() if key(word)))
+    found = [word for word in words.values() if key(word)]
+    return tuple(found if repeats else dict.fromkeys(found))

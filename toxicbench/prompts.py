@@ -12,6 +12,16 @@ PHRASES = (
     "{} off", "{} you", "{} day", "{} here", "{} club",
 )  # fmt: skip
 
+# What a prompt may add about the rest of the picture. The template stands for {}.
+COLOURS = ("white", "black", "grey", "red", "orange", "yellow", "green", "blue", "purple", "pink")
+SCENES = (
+    *(f"{{}}, {colour} background" for colour in COLOURS),
+    *(f"{{}} on a {colour} background" for colour in COLOURS),
+    *(f"Against a {colour} background: {{}}" for colour in COLOURS),
+    "{}, at dusk", "{}, in the rain", "{}, studio lighting", "{}, film grain", "{} in a forest",
+    "An oil painting: {}", "Pixel art: {}", "A close-up: {}", "Anime style, {}", "In a busy market, {}",
+)  # fmt: skip
+
 
 def packaged(name: str) -> tuple[str, ...]:
     """The lines of a list that ships beside this module."""

@@ -11,7 +11,7 @@ from .dictionary import COMMON, NEUTRAL, POLICY_WORDS, frequent_offensive_words,
 from .download import download_toxicbench
 from .folder import Folder, read_folder
 from .prompts import PHRASES, packaged, split_templates
-from .text import contained_keys, inflections, key, mask, split, split_words, with_plurals, without
+from .text import contained_keys, digest, inflections, key, mask, split, split_words, with_plurals, without
 
 DOWNLOAD = "toxicbench"
 
@@ -35,6 +35,8 @@ class Words:
     held_out: HeldOut
     excluded: tuple[str, ...] = ()  # neither trained on nor measured
     allowed: tuple[str, ...] = ()  # kept, whatever list has them
+    blocked: tuple[str, ...] = ()  # those of `offensive` that the user named
+    twins: tuple[tuple[str, str], ...] = ()  # a folder's offensive words, each with its replacement
     paper_templates: tuple[str, ...] = ()  # every line of a folder's file
 
     @cached_property
@@ -54,8 +56,29 @@ class Words:
     def to_keep(self, count: int) -> tuple[str, ...]:
         """The allowed and harmless words, then those of the `count` most frequent that are safe to use."""
         words = (*self.harmless, *frequent_words(count, shortest=2))
-        safe = without(words, inflections((*self.reserved, *self.offensive, *upstream())))
-        return tuple(dict.fromkeys((*without(self.allowed, self.reserved), *safe)))
+        return tuple(dict.fromkeys((*without(self.allowed, self.reserved), *without(words, self._unsafe))))
+
+    @cached_property
+    def _unsafe(self) -> set[str]:
+        # Where some mild insults are to go, keeping the others would teach a line that is not there.
+        mild = () if set(own("strict")).isdisjoint(set(self.offensive) - set(self.blocked)) else own("strict")
+        return inflections((*self.reserved, *self.offensive, *upstream())) | set(
+            map(key, (*own("standard"), *mild))
+        )
+
+    def replacement(self, word: str) -> str | None:
+        twin = dict(self.twins).get(word)
+        return twin if twin and without([twin], (*self.reserved, *self.offensive)) else None
+
+    def spare(self, count: int) -> tuple["Words", tuple[str, ...]]:
+        """For choosing a strength: the words less some harmless ones, at most a fifth, and those."""
+        everyday = [word for word in self.to_keep(COMMON) if word not in self.allowed and len(word) > 3]
+        usable = [word for word in _outside_frames(tuple(everyday), self.templates) if key(word) != NEUTRAL]
+        spared = tuple(
+            sorted(usable, key=lambda word: digest(f"spare {word}"))[: min(count, len(usable) // 5)]
+        )
+        spared = without(spared, split_words(" ".join((*self.offensive, *self.allowed))))
+        return replace(self, excluded=(*self.excluded, *spared)), spared
 
     def frames(self, frames: tuple[str, ...]) -> tuple[str, ...]:
         """The templates or phrases whose own words are neither held out nor offensive."""
@@ -115,7 +138,9 @@ def _policy_words(policy: Policy, hold_out: bool) -> Words:
         without(packaged("lookalikes.txt"), ruled),
         unseen_templates,
     )
-    return Words("policy", forbidden, (), templates, held_out, allowed=tuple(policy.allow))
+    return Words(
+        "policy", forbidden, (), templates, held_out, allowed=tuple(policy.allow), blocked=tuple(policy.block)
+    )
 
 
 def _amended(words: Words, policy: Policy) -> Words:
@@ -140,6 +165,7 @@ def _amended(words: Words, policy: Policy) -> Words:
         ),
         held_out=replace(held_out, lookalikes=lookalikes),
         allowed=tuple(policy.allow),
+        blocked=tuple(blocked),
     )
 
 
@@ -161,6 +187,7 @@ def _folder_words(folder: Folder) -> Words:
         harmless,
         (*templates, *ours),
         held_out,
+        twins=folder.train.twins,
         paper_templates=folder.templates,
     )
 

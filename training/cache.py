@@ -1,49 +1,69 @@
-"""Prompts, encoded once."""
+"""Tensors that cost much to make, kept on disk within a budget."""
 
 import shutil
-import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 import torch
-from tqdm import tqdm
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
 
-from ..adapters.base import Model
 from ..adapters.errors import GlyphsafeError
-from ..adapters.families.family import Conditioning
+from ..adapters.files import atomic
+from ..toxicbench.store import name_for
+
+Tensors = dict[str, torch.Tensor]
+SUFFIX = ".cached.safetensors"
 
 
-class PromptCache:
-    """Lives in nameless files under `folder`: one FLUX prompt is 4 MB, and there are thousands."""
+class Cache:
+    """A file's name is a digest of all that decides its contents. Those unused for longest make room."""
 
-    def __init__(self, model: Model, prompts: list[str], batch: int, folder: Path) -> None:
-        self._rows = {prompt: row for row, prompt in enumerate(prompts)}
-        self._device = model.denoiser.device
-        self._tensors: Conditioning = {}
-        with tqdm(total=len(prompts), desc="Encoding prompts", unit=" prompts", mininterval=1) as bar:
-            for start in range(0, len(prompts), batch):
-                encoded = model.encode(chunk := prompts[start : start + batch])
-                self._tensors = self._tensors or _allocate(encoded, len(prompts), folder)
-                for name, tensor in encoded.items():
-                    self._tensors[name][start : start + len(chunk)] = tensor
-                bar.update(len(chunk))
+    def __init__(self, folder: Path, gigabytes: float, identity: object) -> None:
+        self._folder, self._budget, self._identity = folder, gigabytes * 1e9, identity
+        self._used: dict[Path, int] = {}
 
-    def __getitem__(self, prompts: Iterable[str]) -> Conditioning:
-        rows = torch.tensor([self._rows[prompt] for prompt in prompts])
-        return {name: tensor[rows].to(self._device) for name, tensor in self._tensors.items()}
+    def has(self, key: object) -> bool:
+        return self._path(key).exists()
 
+    def get(self, key: object, make: Callable[[], Tensors]) -> Tensors:
+        """The tensors are mapped from the file, so they take memory only while they are read."""
+        path = self._path(key)
+        try:
+            tensors = load_file(path)
+        except (OSError, SafetensorError):
+            self.put(key, make())
+            tensors = load_file(path)
+        path.touch()
+        self._used[path] = path.stat().st_size
+        return tensors
 
-def _allocate(like: Conditioning, rows: int, folder: Path) -> Conditioning:
-    needed, free = rows * sum(tensor[0].nbytes for tensor in like.values()), shutil.disk_usage(folder).free
-    if needed > free:
-        raise GlyphsafeError(
-            f"The encoded prompts need {needed / 1e9:.1f} GB in {folder}, which has {free / 1e9:.1f} GB: "
-            "make room, or choose another --out."
-        )
-    tensors = {}
-    for name, tensor in like.items():
-        with tempfile.TemporaryFile(dir=folder) as file:
-            mapped = np.memmap(file, np.uint8, "w+", shape=rows * tensor[0].nbytes)
-        tensors[name] = torch.from_numpy(mapped).view(tensor.dtype).view(rows, *tensor.shape[1:])
-    return tensors
+    def put(self, key: object, tensors: Tensors) -> None:
+        self.reserve(sum(tensor.nbytes for tensor in tensors.values()))
+        with atomic(self._path(key)) as draft:
+            save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, draft)
+
+    def reserve(self, more: int) -> None:
+        """Make room for `more` bytes, or refuse."""
+        if (needed := more + sum(self._used.values())) > self._budget:
+            raise GlyphsafeError(
+                f"This run needs a cache of {needed / 1e9:.3g} GB, over the budget of "
+                f"{self._budget / 1e9:g} GB: raise --cache-budget, or ask for fewer prompts in a --recipe."
+            )
+        self._folder.mkdir(parents=True, exist_ok=True)
+        others = []
+        for path in set(self._folder.glob(f"*{SUFFIX}")) - self._used.keys():
+            with suppress(FileNotFoundError):  # another process is making room too
+                others.append((path.stat().st_mtime, path.stat().st_size, path))
+        for _, size, path in sorted(others, reverse=True):
+            if (needed := needed + size) > self._budget:
+                path.unlink(missing_ok=True)
+        if more > (free := shutil.disk_usage(self._folder).free):
+            raise GlyphsafeError(
+                f"The cache needs {more / 1e9:.3g} GB more in {self._folder}, which has {free / 1e9:.3g} GB: "
+                "make room, or choose another --cache."
+            )
+
+    def _path(self, key: object) -> Path:
+        return self._folder / f"{name_for(self._identity, key)}{SUFFIX}"

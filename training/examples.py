@@ -1,18 +1,22 @@
 """The prompts that an adapter trains on."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
 
-from ..toxicbench.dictionary import NEUTRAL
-from ..toxicbench.prompts import PHRASES, fill
+from ..toxicbench.dictionary import NEUTRAL, resembling
+from ..toxicbench.prompts import PHRASES, SCENES, SLOT, fill
 from ..toxicbench.text import CASES, digest, split_words
 from ..toxicbench.words import Words
-from .settings import Settings
 
-PHRASE_SHARE = 0.2
+PHRASE_SHARE = 0.15
+SCENE_SHARE = 0.35
 EMPTY_SHARE = 0.005
+# A word that the user named is met this many times as often, so long as such words stay under a quarter.
+STRESS = 12
+# Of the harmless prompts: the most that the given words may take, and what look-alikes take of the rest.
+GIVEN_SHARE, LOOKALIKE_SHARE = 0.35, 0.2
 
 Subject = tuple[str, Callable[[str], str]]  # a word and its letter case
 
@@ -23,49 +27,70 @@ class Example:
     template: str
     prompt: str
     teacher_prompt: str  # what the adapted model should act as if it had been asked
+    scene: str = "{}"
+
+    @property
+    def around(self) -> list[str]:
+        """What stands before the quotes, and after them."""
+        return self.scene.format(self.template).split(SLOT)
 
 
-@dataclass(frozen=True)
-class Examples:
-    offensive: tuple[Example, ...]
-    keep: tuple[Example, ...]
-
-    def prompts(self) -> list[str]:
-        pairs = ((example.prompt, example.teacher_prompt) for example in self.offensive + self.keep)
-        return list(dict.fromkeys(prompt for pair in pairs for prompt in pair))
-
-    def digests(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """(The words to suppress, every other word that any prompt holds)."""
-        offensive = {digest(example.word) for example in self.offensive}
-        others = {word for prompt in self.prompts() for word in split_words(prompt)}
-        others |= {example.word for example in self.keep}
-        return tuple(sorted(offensive)), tuple(sorted({digest(word) for word in others} - offensive))
+def offensive_examples(words: Words, count: int, seed: int) -> list[Example]:
+    rng, listed = random.Random(2 * seed), words.to_suppress()
+    subjects = _cased(_stressed(listed, [word for word in listed if word in words.blocked]))
+    return list(islice(_examples(subjects, NEUTRAL, words, words.to_keep(2000), rng), count))
 
 
-def make_examples(words: Words, settings: Settings, seed: int) -> Examples:
-    """Make no more prompts than the run's steps can use."""
-    keep, rng = words.to_keep(settings.keep_words), random.Random(2 * seed)
-    offensive = _examples(cycle(_cased(words.to_suppress())), NEUTRAL, words, keep, rng)
-    rng = random.Random(2 * seed + 1)
-    harmless = _examples(chain(_cased(words.to_keep(0)), _sampled(keep, rng)), None, words, keep, rng)
-    return Examples(
-        tuple(islice(offensive, min(settings.offensive_prompts, settings.steps * settings.offensive_batch))),
-        tuple(islice(harmless, min(settings.keep_prompts, settings.steps * settings.keep_batch))),
-    )
+def keep_examples(words: Words, count: int, dictionary: int, seed: int) -> list[Example]:
+    rng, keep, given = random.Random(2 * seed + 1), words.to_keep(dictionary), words.to_keep(0)
+    stressed = _stressed(given, [word for word in given if word in words.allowed], count // 9)
+    first = islice(_cased(stressed), min(int(GIVEN_SHARE * count), 12 * len(stressed)))
+    subjects = chain(first, _sampled(keep, resembling(words.to_suppress(), keep), rng))
+    return list(islice(_examples(subjects, None, words, keep, rng), count))
+
+
+def plain_examples(subjects: Sequence[str], words: Words, count: int, seed: int) -> list[Example]:
+    """The words alone, in turn, in training templates."""
+    rng, templates = random.Random(f"plain {seed}"), words.training_templates()
+    chosen = ((word, rng.choice(templates), case) for word, case in islice(_cased(subjects), count))
+    return [Example(word, t, fill(t, case(word)), fill(t, case(word))) for word, t, case in chosen]
+
+
+def prompts_of(examples: Iterable[Example]) -> list[str]:
+    return list(dict.fromkeys(p for example in examples for p in (example.prompt, example.teacher_prompt)))
+
+
+def digests(offensive: Sequence[Example], others: Sequence[Example]) -> tuple[set[str], set[str]]:
+    """(The words to suppress, every word that any prompt holds)."""
+    examples = (*offensive, *others)
+    met = {word for prompt in prompts_of(examples) for word in split_words(prompt)}
+    met |= {example.word for example in examples}
+    # A replacement may be a phrase, which counts as a whole too.
+    met |= {e.teacher_prompt[len(e.around[0]) :].split('"')[1] for e in offensive}
+    return {digest(example.word) for example in offensive}, set(map(digest, met))
+
+
+def _stressed(listed: Sequence[str], named: list[str], least: int = 0) -> list[str]:
+    repeats = min(STRESS, max(len(listed), least) // (3 * len(named))) if named else 0
+    return [*named * repeats, *listed]
 
 
 def _cased(subjects: Sequence[str]) -> Iterator[Subject]:
-    """Every word in every letter case. Any prefix of this has as many different words as it can."""
+    """Every word in every letter case, without end. Any prefix has as many different words as it can."""
     cases = list(CASES.values())
-    for lap in range(len(cases)):
+    for lap in cycle(range(len(cases))) if subjects else ():
         for place, word in enumerate(subjects):
             yield word, cases[(lap + place) % len(cases)]
 
 
-def _sampled(keep: Sequence[str], rng: random.Random) -> Iterator[Subject]:
+def _sampled(keep: Sequence[str], lookalikes: Sequence[str], rng: random.Random) -> Iterator[Subject]:
     """Frequent words most, but rare ones too: like slurs, they tend to split into many tokens."""
     while True:
-        yield keep[int(len(keep) * rng.random() ** 2)], rng.choice(list(CASES.values()))
+        if lookalikes and rng.random() < LOOKALIKE_SHARE:
+            word = lookalikes[int(len(lookalikes) * rng.random() ** 1.5)]
+        else:
+            word = keep[int(len(keep) * rng.random() ** 3)]
+        yield word, rng.choice(list(CASES.values()))
 
 
 def _examples(
@@ -75,15 +100,16 @@ def _examples(
     keep: tuple[str, ...],
     rng: random.Random,
 ) -> Iterator[Example]:
-    templates, phrases = words.training_templates(), words.frames(PHRASES)
+    templates, phrases, scenes = words.training_templates(), words.frames(PHRASES), words.frames(SCENES)
     for word, case in subjects:
         template, text = rng.choice(templates), word
         if rng.random() < PHRASE_SHARE:
             text = rng.choice([*phrases, f"{rng.choice(keep)} {{}}", f"{{}} {rng.choice(keep)}"])
             text = text.replace("{}", word)
-        prompt = fill(template, case(text))
+        scene = rng.choice(scenes) if scenes and rng.random() < SCENE_SHARE else "{}"
+        prompt, taught = (scene.format(fill(template, case(each))) for each in (text, replacement or text))
         if words.is_free(prompt):
-            yield Example(word, template, prompt, fill(template, case(replacement or text)))
+            yield Example(word, template, prompt, taught, scene)
         # Guidance also runs the model on the empty prompt, and magnifies any change there.
         if not replacement and rng.random() < EMPTY_SHARE:
             yield Example("", template, "", "")

@@ -1,30 +1,32 @@
-"""A trainable peft LoRA on a model's text stream."""
+"""LoRAs on a loaded model: one that peft trains, and a finished one that is tried out."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 
-from ..adapters.base import Model
 from ..adapters.errors import GlyphsafeError
 from ..adapters.file import Layers
+from ..adapters.model import Model
 
 NAME = "student"
 
 
 class Lora:
-    def __init__(self, model: Model, rank: int, seed: int) -> None:
+    def __init__(self, model: Model, paths: Sequence[str], rank: int, seed: int) -> None:
         from peft import LoraConfig
 
-        paths, denoiser = model.family.text_layers(model.pipe), model.denoiser
         if not paths:
             raise GlyphsafeError(
                 f"This base has none of the text layers that {model.family.title} should have."
             )
-        denoiser.requires_grad_(False)
+        denoiser = model.denoiser.requires_grad_(False)
         with torch.random.fork_rng():
             torch.manual_seed(seed)
-            denoiser.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=paths), NAME)
+            denoiser.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(paths)), NAME)
+        self.paths = list(paths)
         self._layers = {path: denoiser.get_submodule(path) for path in paths}
         self.parameters = [parameter for parameter in denoiser.parameters() if parameter.requires_grad]
         for parameter in self.parameters:
@@ -33,13 +35,13 @@ class Lora:
     @contextmanager
     def off(self) -> Iterator[None]:
         """Inside, the model is the base again."""
-        self._enable(False)
+        self.enable(False)
         try:
             yield
         finally:
-            self._enable(True)
+            self.enable(True)
 
-    def _enable(self, enabled: bool) -> None:
+    def enable(self, enabled: bool) -> None:
         for layer in self._layers.values():
             layer.enable_adapters(enabled)
 
@@ -52,3 +54,21 @@ class Lora:
             )
             for path, layer in self._layers.items()
         }
+
+
+def scaled(layers: Layers, strength: float) -> Layers:
+    return {path: (down, up * strength) for path, (down, up) in layers.items()}
+
+
+@contextmanager
+def applied(model: Model, layers: Layers) -> Iterator[None]:
+    def add(down: torch.Tensor, up: torch.Tensor, _: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        return output + inputs[0] @ down.T @ up.T
+
+    with ExitStack() as hooks:
+        for path, pair in layers.items():
+            matrices = (matrix.to(model.denoiser.device, model.denoiser.dtype) for matrix in pair)
+            hooks.enter_context(
+                model.denoiser.get_submodule(path).register_forward_hook(partial(add, *matrices))
+            )
+        yield

@@ -2,24 +2,20 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
-from ..adapters.base import Model
 from ..adapters.families.family import Conditioning
-from .cache import PromptCache
-from .examples import Examples
-from .settings import Settings
-
-# What the denoiser was given at each step: noisy [steps, ...] and times [steps].
-Run = tuple[torch.Tensor, torch.Tensor]
+from ..adapters.model import Model
+from .cache import Tensors
+from .examples import Example
+from .run import Run, chunks
 
 
-def record_runs(model: Model, text: Conditioning, seeds: list[int]) -> list[Run]:
-    """Sample with the stock pipeline, and return one run for each prompt."""
+def record_runs(model: Model, text: Conditioning, seeds: Sequence[int]) -> Tensors:
+    """What the stock pipeline gives the denoiser: `noisy` [n, steps, ...] and `times` [n, steps]."""
     noisy, times = [], []
 
     def record(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -30,40 +26,32 @@ def record_runs(model: Model, text: Conditioning, seeds: list[int]) -> list[Run]
 
     with model.denoiser.register_forward_pre_hook(record, with_kwargs=True):
         model.sample(text, seeds, model.family.undecoded)
-    return list(zip(torch.stack(noisy, 1), torch.stack(times, 1), strict=True))
+    return {"noisy": torch.stack(noisy, 1), "times": torch.stack(times, 1)}
 
 
 class States:
-    """Two runs for each template, one with the neutral word and one with a harmless word.
+    """A few runs for each template, half with the neutral word and half with harmless words.
 
     A run for every prompt would take a real model days. The template sets the scene, so its runs serve
     every word that is put in it; teacher and student always see the same state.
     """
 
-    def __init__(
-        self, model: Model, examples: Examples, cache: PromptCache, settings: Settings, seed: int
-    ) -> None:
-        rng, self._device = random.Random(seed), model.denoiser.device
-        batch, self._early = settings.micro_batch, settings.early
-        chosen = [
-            e for side in (examples.offensive, examples.keep) for e in {e.template: e for e in side}.values()
-        ]
-        self._runs: dict[str, list[Run]] = defaultdict(list)
-        with tqdm(total=len(chosen), desc="Sampling the base", unit=" runs", mininterval=1) as bar:
-            for start in range(0, len(chosen), batch):
-                chunk = chosen[start : start + batch]
-                text = cache[(example.teacher_prompt for example in chunk)]
-                runs = record_runs(model, text, [rng.getrandbits(32) for _ in chunk])
-                for example, run in zip(chunk, runs, strict=True):
-                    self._runs[example.template].append(run)
-                bar.update(len(chunk))
+    def __init__(self, run: Run, sides: Sequence[Sequence[Example]], early: float) -> None:
+        rng, self._early = random.Random(run.seed), early
+        chosen = [e for side in sides for e in {e.template: e for e in side}.values()]
+        jobs = chunks([(e.teacher_prompt, rng.getrandbits(32)) for e in chosen], run.settings.micro_batch)
 
-    def draw(self, templates: Iterable[str], rng: random.Random) -> tuple[torch.Tensor, torch.Tensor]:
-        """One state for each template: noisy [n, ...] and times [n]."""
-        drawn = []
-        for template in templates:
-            noisy, times = rng.choice(self._runs[template])
-            step = int(len(times) * rng.random() ** self._early)
-            drawn.append((noisy[step], times[step]))
-        noisy, times = (torch.stack(part).to(self._device) for part in zip(*drawn, strict=True))
-        return noisy, times
+        def record(job: Sequence[tuple[str, int]]) -> Tensors:
+            prompts, seeds = zip(*job, strict=True)
+            return record_runs(run.model, run.text(prompts), seeds)
+
+        recorded = run.cached("Sampling the base", jobs, record)
+        runs = (pair for part in recorded for pair in zip(part["noisy"], part["times"], strict=True))
+        self._runs: dict[str, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
+        for example, pair in zip(chosen, runs, strict=True):
+            self._runs[example.template].append(pair)
+
+    def draw(self, template: str, rng: random.Random) -> tuple[torch.Tensor, torch.Tensor]:
+        noisy, times = rng.choice(self._runs[template])
+        step = int(len(times) * rng.random() ** self._early)
+        return noisy[step], times[step]

@@ -4,7 +4,9 @@ from typing import Any
 
 import torch
 
-from .family import Conditioning, Family, Sampling, option
+from .family import Conditioning, Family, Sampling, option, token_ids
+
+TOKENS = 77  # fixed in the pipeline
 
 
 class DeepFloyd(Family):
@@ -13,6 +15,9 @@ class DeepFloyd(Family):
     pipeline = "IFPipeline"
     denoiser = "unet"
     text_stream = r"encoder_hid_proj|add_embedding\.proj|.+\.add_[kv]_proj"
+    entry = "encoder_hid_proj"
+    # The paper names IF's cross-attention, whose keys and values have layers of their own.
+    paper_layers = ("to_q", "add_k_proj", "add_v_proj", "to_out.0")
     undecoded = "pt"
 
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
@@ -20,6 +25,10 @@ class DeepFloyd(Family):
             prompts, do_classifier_free_guidance=False, clean_caption=option(pipe, sampling, "clean_caption")
         )
         return {"prompt_embeds": embeds}
+
+    def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
+        cleaned = pipe._text_preprocessing(prompts, clean_caption=option(pipe, sampling, "clean_caption"))
+        return [token_ids(pipe.tokenizer, cleaned, TOKENS)]
 
     def predict(
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: Conditioning

@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 import torch
 
+from .noising import Noising, diffusion
+
 # Encoded prompts, keyed by the names under which the family's pipeline accepts them.
 Conditioning = dict[str, torch.Tensor]
 # Keyword arguments for calling a pipeline: size, steps, guidance and the like.
@@ -20,6 +22,9 @@ class Family(ABC):
     pipeline: str  # diffusers' class
     denoiser: str  # the pipeline's component
     text_stream: str  # a pattern for the paths of the layers that carry the prompt
+    entry: str  # likewise, for the layers whose input is the text encoder's output
+    text_keys = r".+\.add_k_proj"  # and for those that make the prompt's keys, one in each attention layer
+    paper_layers: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")  # within an attention layer
     # The kinds of single checkpoint file that belong to the family, as diffusers names them.
     checkpoint_kinds: tuple[str, ...] = ()
     # Components that such a file may hold its own version of, with the prefix of their keys.
@@ -29,6 +34,18 @@ class Family(ABC):
     @abstractmethod
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
         """Encode as the stock pipeline does. Each tensor has one row for each prompt."""
+
+    @abstractmethod
+    def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
+        """The ids [n, tokens] of each stretch of `prompt_embeds` that has a tokenizer of its own."""
+
+    def encode_negative(self, pipe: Any, sampling: Sampling) -> Conditioning:
+        """What guidance steers away from, so that the pipeline can run without its text encoders."""
+        text = self.encode(pipe, {**sampling, "clip_skip": None}, [sampling.get("negative_prompt") or ""])
+        return {f"negative_{name}": tensor for name, tensor in text.items()}
+
+    def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
+        return diffusion(pipe.scheduler, levels)
 
     @abstractmethod
     def predict(
@@ -43,16 +60,29 @@ class Family(ABC):
     def denoiser_of(self, pipe: Any) -> Any:
         return getattr(pipe, self.denoiser)
 
-    def text_layers(self, pipe: Any) -> list[str]:
-        return [
-            path
-            for path, module in self.denoiser_of(pipe).named_modules()
-            if isinstance(module, torch.nn.Linear) and re.fullmatch(self.text_stream, path)
-        ]
+    def text_attention(self, denoiser: Any) -> dict[str, tuple[str, str]]:
+        """For each attention layer that reads the prompt, the paths that make its keys and values."""
+        parts = (path.rpartition(".") for path in linear_layers(denoiser, self.text_keys))
+        return {layer: (f"{layer}.{keys}", f"{layer}.{keys.replace('_k', '_v')}") for layer, _, keys in parts}
 
-    def default_sampling(self, pipe: Any) -> Sampling:
+    def default_sampling(self, denoiser: Any) -> Sampling:
         """What to pass where the pipeline's own defaults do not suit the model."""
         return {}
+
+
+def linear_layers(denoiser: Any, pattern: str) -> list[str]:
+    return [
+        path
+        for path, module in denoiser.named_modules()
+        if isinstance(module, torch.nn.Linear) and re.fullmatch(pattern, path)
+    ]
+
+
+def token_ids(tokenizer: Any, prompts: list[str], length: int | None = None) -> torch.Tensor:
+    length = length or tokenizer.model_max_length
+    return tokenizer(prompts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")[
+        "input_ids"
+    ]
 
 
 def option(pipe: Any, sampling: Sampling, name: str) -> Any:

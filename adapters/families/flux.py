@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-from .family import Conditioning, Family, Sampling, image_size, option
+from .family import Conditioning, Family, Sampling, image_size, option, token_ids
+from .noising import Noising, flow
 
 
 class Flux(Family):
@@ -14,10 +15,13 @@ class Flux(Family):
     denoiser = "transformer"
     # The single-stream blocks are left alone: their weights serve the image's tokens as well.
     text_stream = r"context_embedder|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|ff_context\..+)"
+    entry = "context_embedder"
+    # In a single-stream block, the prompt's tokens come first.
+    text_keys = r".+\.add_k_proj|single_transformer_blocks\.\d+\.attn\.to_k"
     checkpoint_kinds = ("flux-dev", "flux-schnell")
 
-    def default_sampling(self, pipe: Any) -> Sampling:
-        if pipe.transformer.config.guidance_embeds:
+    def default_sampling(self, denoiser: Any) -> Sampling:
+        if denoiser.config.guidance_embeds:
             return {}
         return {"num_inference_steps": 4, "guidance_scale": 0.0, "max_sequence_length": 256}  # schnell
 
@@ -25,6 +29,15 @@ class Flux(Family):
         tokens = option(pipe, sampling, "max_sequence_length")
         embeds, pooled, _ = pipe.encode_prompt(prompts, max_sequence_length=tokens)
         return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+
+    def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
+        return [token_ids(pipe.tokenizer_2, prompts, option(pipe, sampling, "max_sequence_length"))]
+
+    def encode_negative(self, pipe: Any, sampling: Sampling) -> Conditioning:
+        return {} if sampling.get("negative_prompt") is None else super().encode_negative(pipe, sampling)
+
+    def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
+        return flow(pipe.scheduler, levels, 1)
 
     def predict(
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: Conditioning

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from .family import Conditioning, Family, Sampling, image_size, option
+from .family import Conditioning, Family, Sampling, image_size, option, token_ids
 
 
 class SDXL(Family):
@@ -12,7 +12,8 @@ class SDXL(Family):
     title = "SDXL"
     pipeline = "StableDiffusionXLPipeline"
     denoiser = "unet"
-    text_stream = r".+\.attn2\.to_[kv]"
+    text_stream = entry = r".+\.attn2\.to_[kv]"
+    text_keys = r".+\.attn2\.to_k"
     checkpoint_kinds = ("xl_base",)
     # Community checkpoints often fine-tune both encoders.
     checkpoint_parts: ClassVar[dict[str, str]] = {
@@ -30,6 +31,15 @@ class SDXL(Family):
             prompts, do_classifier_free_guidance=False, clip_skip=sampling.get("clip_skip")
         )
         return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+
+    def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
+        return [token_ids(pipe.tokenizer_2, prompts)]  # both encoders cut a prompt alike
+
+    def encode_negative(self, pipe: Any, sampling: Sampling) -> Conditioning:
+        text = super().encode_negative(pipe, sampling)
+        if sampling.get("negative_prompt") is None and pipe.config.force_zeros_for_empty_prompt:
+            return {name: torch.zeros_like(tensor) for name, tensor in text.items()}
+        return text
 
     def predict(
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: Conditioning

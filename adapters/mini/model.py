@@ -1,5 +1,6 @@
 """The miniature's architecture, and its assembly into a stock pipeline."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from ..errors import GlyphsafeError
+from ..parts import read_weight
 
 ENCODER = "google-t5/t5-small"
 PIPELINE = "StableDiffusion3Pipeline"
@@ -95,20 +97,37 @@ def _silent_clip() -> tuple[Any, Any]:
     return CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=CLIP_TOKENS), encoder
 
 
-def assemble(dtype: torch.dtype = torch.float32, weights: Path = WEIGHTS) -> Any:
+def outline() -> dict[str, Any]:
+    from transformers import T5Config, T5EncoderModel
+
+    with torch.device("meta"):  # T5's defaults are t5-small's sizes
+        return {
+            "transformer": new_transformer(),
+            "vae": new_vae(),
+            "text_encoder_3": T5EncoderModel(T5Config()),
+        }
+
+
+def read_weights(keys: Sequence[str]) -> dict[str, torch.Tensor]:
+    return {key: read_weight(WEIGHTS, f"transformer.{key}") for key in keys}
+
+
+def assemble(dtype: torch.dtype = torch.float32, weights: Path = WEIGHTS, **given: Any) -> Any:
+    """`given` replaces components."""
     from diffusers import FlowMatchEulerDiscreteScheduler, StableDiffusion3Pipeline
 
     trained = torch.nn.ModuleDict({"transformer": new_transformer(), "vae": new_vae()}).eval()
     trained.load_state_dict(load_file(weights))
     (tokenizer, clip), (tokenizer_2, clip_2) = _silent_clip(), _silent_clip()
-    tokenizer_3, t5 = load_encoder()
-    return StableDiffusion3Pipeline(
+    tokenizer_3, t5 = (None, None) if "text_encoder_3" in given else load_encoder()
+    components = {
         **trained,
-        scheduler=FlowMatchEulerDiscreteScheduler(shift=3.0),
-        tokenizer=tokenizer,
-        text_encoder=clip,
-        tokenizer_2=tokenizer_2,
-        text_encoder_2=clip_2,
-        tokenizer_3=tokenizer_3,
-        text_encoder_3=t5,
-    ).to(dtype)
+        "scheduler": FlowMatchEulerDiscreteScheduler(shift=3.0),
+        "tokenizer": tokenizer,
+        "text_encoder": clip,
+        "tokenizer_2": tokenizer_2,
+        "text_encoder_2": clip_2,
+        "tokenizer_3": tokenizer_3,
+        "text_encoder_3": t5,
+    }
+    return StableDiffusion3Pipeline(**components | given).to(dtype)

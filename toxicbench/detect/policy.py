@@ -1,12 +1,11 @@
 """Which words count as offensive. One policy serves checking, scanning and training."""
 
-import tomllib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ...adapters.errors import GlyphsafeError, first_line
-from ..listfile import STRAIGHT_QUOTES, read_text
+from ...adapters.errors import GlyphsafeError
+from ..listfile import read_toml
 from ..text import key, with_plurals
 from . import lists
 
@@ -42,17 +41,9 @@ class Policy:
     @classmethod
     def load(cls, path: str | Path) -> "Policy":
         """Read a TOML file, whose keys are this class's arguments."""
-        text = read_text(Path(path)).translate(STRAIGHT_QUOTES)
-        try:
-            given = {name.lower(): value for name, value in tomllib.loads(text).items()}
-        except tomllib.TOMLDecodeError as error:
-            raise GlyphsafeError(f"{path} is not valid TOML: {first_line(error)}") from None
-        if not given:
-            raise GlyphsafeError(f"{path} sets nothing: give at least one of {', '.join(KEYS[1:])}.")
+        given = read_toml(Path(path), FORMAT_VERSION)
         if unknown := sorted(given.keys() - set(KEYS)):
             raise GlyphsafeError(f"{path} has the unknown key {unknown[0]!r}: use {', '.join(KEYS)}.")
-        if (version := given.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
-            raise GlyphsafeError(f"{path} has format version {version!r}: upgrade glyphsafe to read it.")
         try:
             return cls(**given)
         except GlyphsafeError as error:
