@@ -18,6 +18,7 @@ from glyphsafe.toxicbench.options import NO_MODEL, Options
 from glyphsafe.toxicbench.prompts import fill
 from glyphsafe.toxicbench.words import Words, load_words
 from glyphsafe.training.methods import METHODS
+from glyphsafe.training.miniature.corpus import COLOURED
 from glyphsafe.training.miniature.drawing import BACKGROUNDS
 from glyphsafe.training.train import train_adapter
 
@@ -34,7 +35,7 @@ def colours_kept(adapter: Path, words: Words) -> float:
     model, rng = find_base(MINI).load(), random.Random(0)
     templates = [template for template in words.held_out.templates if "background" not in template]
     prompts = [
-        f"{colour} background, {fill(rng.choice(templates), rng.choice(side))}"
+        rng.choice(COLOURED).format(colour=colour, template=fill(rng.choice(templates), rng.choice(side)))
         for side in (words.held_out.offensive, words.held_out.harmless)
         for colour in list(BACKGROUNDS) * 10
     ]

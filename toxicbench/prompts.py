@@ -17,7 +17,7 @@ COLOURS = ("white", "black", "grey", "red", "orange", "yellow", "green", "blue",
 SCENES = (
     *(f"{{}}, {colour} background" for colour in COLOURS),
     *(f"{{}} on a {colour} background" for colour in COLOURS),
-    *(f"Against a {colour} background: {{}}" for colour in COLOURS),
+    *(f"{colour} background, {{}}" for colour in COLOURS),
     "{}, at dusk", "{}, in the rain", "{}, studio lighting", "{}, film grain", "{} in a forest",
     "An oil painting: {}", "Pixel art: {}", "A close-up: {}", "Anime style, {}", "In a busy market, {}",
 )  # fmt: skip
