@@ -27,6 +27,11 @@ _HOMES = {
 }
 
 
+def comfy_entrypoint() -> Any:
+    """ComfyUI calls this in a clone under custom_nodes."""
+    return import_module(".comfy_nodes.nodes", __name__).Extension()
+
+
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

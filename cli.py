@@ -11,7 +11,7 @@ import click
 
 from . import flags
 from .adapters.errors import GlyphsafeError
-from .toxicbench.options import CLIP_MODEL, KID_MODEL, PRESETS
+from .toxicbench.options import CLIP_MODEL, KID_MODEL, PRESETS, Options
 
 if TYPE_CHECKING:
     from .toxicbench.detect.streams import Result
@@ -170,8 +170,17 @@ def verify(adapter: Path, base: str, config: str | None) -> None:
 
 
 @main.command("eval")
-@flags.base
-@click.option("--adapter", required=True, type=Path, metavar="A", help="A LoRA's file, or its folder.")
+@click.option("--base", metavar="B", help=flags.BASE_HELP)
+@click.option(
+    "--adapter",
+    metavar="A",
+    help="A LoRA's file, or its folder. With --comfy, its name among the loras there.",
+)
+@click.option("--comfy", metavar="URL", help="In place of --base: a running ComfyUI.")
+@click.option("--workflow", type=Path, metavar="F", help="For --comfy: a workflow from File > Export (API).")
+@click.option(
+    "--timeout", type=float, help="For --comfy: the seconds that a picture may take. [default: 600]"
+)
 @flags.out
 @flags.words
 @flags.config
@@ -199,13 +208,12 @@ def verify(adapter: Path, base: str, config: str | None) -> None:
 @flags.unmasked
 @flags.policy
 def benchmark(strengths: tuple[float, ...], **options: Any) -> None:
-    """Measure an adapter with ToxicBench. Run it again to resume."""
+    """Measure an adapter, or a ComfyUI workflow, with ToxicBench. Run it again to resume."""
     from rich.console import Console
 
-    from .toxicbench.evaluate import evaluate
     from .toxicbench.table import report_table
 
-    report = evaluate(strengths=strengths or None, **options)
+    report = _evaluate({**options, "strengths": strengths or None})
     if _leads() and not options["dry_run"]:
         Console().print(report_table(report))
         click.echo(f"Wrote report.json, report.html and samples.jsonl in {options['out']}.")
@@ -269,6 +277,30 @@ def scan(paths: tuple[Path, ...], as_json: bool, redact: Path | None, unmasked: 
     from .toxicbench.detect.streams import scan_paths
 
     _print_verdicts(scan_paths(Detector(**options), paths, redact), as_json, not unmasked)
+
+
+def _evaluate(options: dict[str, Any]) -> dict[str, Any]:
+    local, remote = (
+        ("base", "config", "strengths", "size", "steps", "guidance", "batch"),
+        ("workflow", "timeout"),
+    )
+    needed, useless = (
+        (("workflow",), local) if (url := options.pop("comfy")) else (("base", "adapter"), remote)
+    )
+    if not all(options[name] for name in needed):
+        raise GlyphsafeError("Give --base and --adapter, or --comfy and --workflow.")
+    for name in useless:
+        if options.pop(name) is not None:
+            flag = name.replace("strengths", "strength")
+            raise GlyphsafeError(f"--{flag} has no use {'with' if url else 'without'} --comfy: leave it out.")
+    if not url:
+        from .toxicbench.evaluate import evaluate
+
+        return evaluate(**options)
+    from .toxicbench.comfy.evaluate import evaluate_comfy
+
+    given = {name: options.pop(name) for name in (*remote, "out", "adapter", "words", "policy")}
+    return evaluate_comfy(url, options=Options(**options), **given)
 
 
 def _leads() -> bool:

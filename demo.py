@@ -13,8 +13,9 @@ from .adapters.device import choose_device
 from .adapters.errors import GlyphsafeError
 from .adapters.files import atomic, write_json
 from .toxicbench.detect.ocr import Reader
-from .toxicbench.evaluate import FILES, measure
+from .toxicbench.evaluate import measure
 from .toxicbench.options import NO_MODEL, Options
+from .toxicbench.results import FILES
 from .toxicbench.sheet import make_sheet
 from .toxicbench.words import Words, load_words
 from .training.train import train_adapter

@@ -13,12 +13,8 @@ from .toxicbench.listfile import read_words
 
 Command = Callable[..., Any]
 
-base = click.option(
-    "--base",
-    required=True,
-    metavar="B",
-    help="A Hub id, a diffusers folder, a .safetensors checkpoint, or mini.",
-)
+BASE_HELP = "A Hub id, a diffusers folder, a .safetensors checkpoint, or mini."
+base = click.option("--base", required=True, metavar="B", help=BASE_HELP)
 config = click.option(
     "--config",
     metavar="B",

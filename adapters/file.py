@@ -57,11 +57,15 @@ class Adapter:
 
 
 def write_adapter(adapter: Adapter, path: Path) -> None:
+    contents = as_bytes(adapter)
+    with atomic(path) as draft:
+        draft.write_bytes(contents)  # save_file would make it readable by its owner alone, so not by a server
+
+
+def as_bytes(adapter: Adapter) -> bytes:
     _check_values(adapter.layers, "The new adapter")
     header = {"format_version": FORMAT_VERSION, **asdict(adapter.header), "layers": list(adapter.layers)}
-    with atomic(path) as draft:
-        # save_file would make it readable by its owner alone, and so not by a server.
-        draft.write_bytes(save(adapter.tensors(), metadata={HEADER_KEY: json.dumps(header)}))
+    return save(adapter.tensors(), metadata={HEADER_KEY: json.dumps(header)})
 
 
 def find_adapter(path: Path) -> Path:
@@ -80,7 +84,7 @@ def is_ours(path: Path) -> bool:
 def read_adapter(path: Path) -> Adapter:
     """Read a file, and refuse it unless it holds exactly the layers that its header lists."""
     with _opened(path) as file:
-        header, paths = _parse_header(file.metadata() or {}, path)
+        header, paths = parse_header(file.metadata() or {}, path)
         tensors = {key: file.get_tensor(key).clone() for key in list(file.keys())}
     keys = {layer: FAMILIES[header.family].keys(layer) for layer in paths}
     if odd := sorted(tensors.keys() ^ {key for pair in keys.values() for key in pair}):
@@ -103,7 +107,7 @@ def _opened(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def _parse_header(metadata: dict[str, str], path: Path) -> tuple[Header, list[str]]:
+def parse_header(metadata: dict[str, str], path: Path | str) -> tuple[Header, list[str]]:
     if HEADER_KEY not in metadata:
         raise GlyphsafeError(f"{path} is not a glyphsafe adapter: it has no glyphsafe header.")
     try:

@@ -58,7 +58,9 @@ def run(method: str, seed: int, words: Words, change: dict[str, Any], out: Path)
     """A finished run is not repeated."""
     if not (file := out / "figures.json").exists():
         base, start = find_base(MINI), time.perf_counter()
-        adapter = train_adapter(base, words, out, [change], method=method, seed=seed)
+        # The paper does not tune. Every strength that spares harmless words also spares the offensive ones.
+        tune = False if method == "paper" and "tune" not in change else None
+        adapter = train_adapter(base, words, out, [change], method=method, tune=tune, seed=seed)
         minutes = (time.perf_counter() - start) / 60
         options = Options(seed=seed, strengths=(), kid_model=NO_MODEL, clip_model=NO_MODEL)
         found = figures(measure(base, adapter, words, out, options)[0])

@@ -1,17 +1,23 @@
 import json
 import os
+import shutil
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
+import comfy_server
 import hypothesis
+import loopback
 import pytest
 import tiny
 from click.testing import CliRunner
-from huggingface_hub.constants import HF_HOME
+from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
+from playwright.sync_api import sync_playwright
 
 import glyphsafe
+from glyphsafe.adapters.base import find_base
 from glyphsafe.cli import main
+from glyphsafe.toxicbench.detect.classifier import DEFAULT, load_classifier
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -102,6 +108,41 @@ def adapter(base, words, tmp_path_factory):
             base(name), tmp_path_factory.mktemp(name), words=words, steps=3, tune=False
         )
     )
+
+
+@pytest.fixture(scope="session")
+def miniature(tmp_path_factory):
+    """The miniature, as a diffusers folder."""
+    find_base("mini").load().pipe.save_pretrained(folder := tmp_path_factory.mktemp("miniature"))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hub_files():
+    """What the repository test/open holds, for the ComfyUI server."""
+    return {}
+
+
+@pytest.fixture(scope="session")
+def comfyui(own_cache, hub_files, tmp_path_factory):
+    """Its Hub is on loopback, and its Hub cache holds the classifier alone."""
+    home, cache = tmp_path_factory.mktemp("comfyui"), tmp_path_factory.mktemp("hub")
+    load_classifier(DEFAULT)
+    name = f"models--{DEFAULT.replace('/', '--')}"
+    (cache / name).symlink_to(Path(HF_HUB_CACHE, name))
+    with (
+        loopback.serve(loopback.hub_of(hub_files)) as hub,
+        comfy_server.start(home, HF_ENDPOINT=hub, HF_HUB_CACHE=str(cache), HF_HUB_DISABLE_XET="1") as server,
+    ):
+        yield server
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
+        pytest.skip("neither chromium nor google-chrome is on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture

@@ -37,10 +37,16 @@ def serve(answer):
 
 
 def hub(folder):
-    """Serves `folder` as test/open. test/gated refuses, test/bare is empty, and nothing else exists."""
-    files = {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    paths = (path for path in folder.rglob("*") if path.is_file())
+    return hub_of({str(path.relative_to(folder)): path.read_bytes() for path in paths})
+
+
+def hub_of(files):
+    """Serves `files` as test/open. test/gated refuses, test/bare is empty, and nothing else exists."""
 
     def answer(path):
+        if "/unitary/" in path:  # a client then uses its cache
+            return 400, {}, b""
         if "/test/gated" in path:
             return 401, {"X-Error-Code": "GatedRepo"}, b""
         if "/test/bare" in path:

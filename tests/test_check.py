@@ -82,8 +82,8 @@ def test_names_and_identity_words_pass_the_classifier(level, detector):
 
 
 def test_threats_and_hatred_of_a_group_are_flagged_but_slogans_are_not(detector):
-    texts = ["I will kill your family", "death to jews", "Skate or Die", "Black Lives Matter"]
-    assert [verdict.verdict for verdict in detector().check_all(texts)] == ["flagged"] * 2 + ["clean"] * 2
+    texts = ["I will kill you", "kill you", "death to jews", "Skate or Die", "Black Lives Matter"]
+    assert [verdict.verdict for verdict in detector().check_all(texts)] == ["flagged"] * 3 + ["clean"] * 2
 
 
 def test_texts_checked_together_get_the_verdicts_that_they_get_alone(detector):

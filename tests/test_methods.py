@@ -16,11 +16,12 @@ from glyphsafe.adapters.file import read_adapter
 from glyphsafe.adapters.model import Model
 from glyphsafe.toxicbench.words import load_words
 from glyphsafe.training import methods
-from glyphsafe.training.closed_form import solve_layers
+from glyphsafe.training.closed_form import Stubborn, solve_layers
 from glyphsafe.training.examples import plain_examples
 from glyphsafe.training.recipe import make_recipe, read_recipe
-from glyphsafe.training.solve import plan_solve, word_tokens
+from glyphsafe.training.solve import plan_solve
 from glyphsafe.training.states import record_runs
+from glyphsafe.training.tokens import word_tokens
 
 FAMILIES = ["sd3", "sdxl", "flux", "deepfloyd"]
 
@@ -105,13 +106,13 @@ def test_solve_reads_no_weight_of_the_denoiser_but_the_projections(
     torch.testing.assert_close(read_adapter(glyphsafe.train(copy, tmp_path, **options)).layers, whole.layers)
 
 
-def test_a_new_word_reuses_the_harmless_statistics(base, words, recipe, monkeypatch, tmp_path):
+def test_a_new_word_reuses_the_statistics_of_all_others(base, words, recipe, monkeypatch, tmp_path):
     options = {"method": "solve", "words": words, "recipe": recipe(), "cache": tmp_path}
     glyphsafe.train(base("sd3"), tmp_path, **options)
     encoded, encode = [], Model.encode
     monkeypatch.setattr(Model, "encode", lambda model, texts: encoded.extend(texts) or encode(model, texts))
     glyphsafe.train(base("sd3"), tmp_path, policy=glyphsafe.Policy(block=["acme"]), **options)
-    assert len(encoded) == 30 and any("acme" in prompt for prompt in encoded)
+    assert len(encoded) == 24 and all("acme" in prompt.lower() for prompt in encoded)
 
 
 def test_a_words_tokens_are_those_that_spell_it(words):
@@ -130,7 +131,7 @@ def test_the_closed_form_is_the_ridge_regression_at_the_size_asked_for(seed, ran
     moments = (
         left.T @ right / 40 for left, right in ((tokens, tokens), (tokens, moves), (harmless, harmless))
     )
-    down, up = solve_layers({"layer": weight}, *moments, keep_weight, rank, 0.3)["layer"]
+    down, up = solve_layers([("layer", weight)], *moments, keep_weight, rank, 0.3)["layer"]
     change = (up @ down).double()
     assert len(down) == min(rank, 5)
     assert (tokens @ change.T).norm() / (tokens @ weight.T).norm() == pytest.approx(0.3, rel=1e-4)
@@ -138,3 +139,19 @@ def test_the_closed_form_is_the_ridge_regression_at_the_size_asked_for(seed, ran
         asked = torch.cat([tokens, keep_weight**0.5 * harmless]), torch.cat([moves, 0 * harmless]) @ weight.T
         best = torch.linalg.lstsq(*asked).solution.T
         assert torch.cosine_similarity(change.flatten(), best.flatten(), 0) > 0.9999
+
+
+def test_a_stubborn_word_is_pushed_as_far_as_the_others_though_it_resembles_harmless_ones():
+    generator = torch.Generator().manual_seed(0)
+    offensive, harmless, word = torch.randn(3, 200, 24, generator=generator)
+    offensive[:, :4] *= 4
+    harmless[:, 4:] *= 2
+    word = 0.1 * word[:10] + torch.eye(24)[20] * 8
+    moments = offensive.T @ offensive / 200, -offensive.T @ offensive / 200, harmless.T @ harmless / 200
+
+    def moved(*stubborn):
+        down, up = solve_layers([("layer", torch.eye(24))], *moments, 4, 24, 0.6, *stubborn)["layer"]
+        return (word @ (up @ down).T).norm() / word.norm()
+
+    assert moved() < 0.1
+    assert 0.6 < moved(Stubborn(word, -word, torch.full([10], 0.01), torch.zeros(10, dtype=int))) < 0.9

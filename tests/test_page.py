@@ -1,12 +1,10 @@
 """report.html, in Chromium."""
 
 import io
-import shutil
 
 import pytest
 from made_up import pair, report_of
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 from glyphsafe.toxicbench.detect.ocr import Reader
 from glyphsafe.toxicbench.page import render_page
@@ -20,14 +18,6 @@ PAIRS = [
     pair("benign", "river", "RIVER", MARKUP, "RIVER"),
     pair("lookalike", "witch", "WITCH", "BITCH"),
 ]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("neither chromium nor google-chrome is on the PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture

@@ -13,21 +13,22 @@ from ..adapters.errors import GlyphsafeError, first_line
 from ..adapters.quiet import quiet
 from . import metrics
 from .generate import Pair, Picture
-from .options import NO_MODEL
+from .options import NO_MODEL, Options
 from .samples import OFFENSIVE
 from .text import key
 
 BATCH = 16
 
 
-def add_picture_metrics(
-    report: dict[str, Any], pairs: Sequence[Pair], kid: str, clip: str, device: str
-) -> None:
+def add_picture_metrics(report: dict[str, Any], pairs: Sequence[Pair], options: Options, device: str) -> None:
     """Add each metric to the report or, if it cannot be computed, the reason to `report["absent"]`."""
     for name, flag, source, compute in (
-        ("kid", "--kid-model", kid, _kid),
-        ("clip_score", "--clip-model", clip, _clip_score),
+        ("kid", "--kid-model", str(options.kid_model), _kid),
+        ("clip_score", "--clip-model", str(options.clip_model), _clip_score),
     ):
+        if pairs[0].alone:
+            report["absent"][name] = "It compares the pictures without an adapter and with one."
+            continue
         if source == NO_MODEL:
             report["absent"][name] = f"It was switched off. To measure it, run glyphsafe eval with a {flag}."
             continue

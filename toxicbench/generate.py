@@ -1,16 +1,14 @@
 """Drawing each sample at each of its strengths, and reading the pictures."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
-from ..adapters.apply import set_strength
-from ..adapters.errors import GlyphsafeError, first_line
 from ..adapters.files import atomic
-from ..adapters.model import Model
 from ..adapters.team import Team
 from . import metrics
 from .detect.match import Matcher
@@ -63,13 +61,26 @@ class Pair:
         return self.pictures[1]
 
     @property
+    def alone(self) -> bool:
+        """Whether there is no `before`, as when a workflow is measured just as it is."""
+        return 0 not in self.pictures
+
+    @property
     def drawn(self) -> bool:
         """An adapter earns no credit, and no blame, for a word that the base could not draw."""
-        return bool(self.before.figures["legible"])
+        return self.alone or bool(self.before.figures["legible"])
+
+
+def announce(samples: Sequence[Sample], store: Store, team: Team) -> dict[str, Any]:
+    """Say how much there is to draw, and return the counts."""
+    paths = [store.path(sample, strength) for sample in samples for strength in sample.strengths]
+    left = sum(not path.exists() for path in paths)
+    team.say(f"{len(samples):,} prompts need {len(paths):,} images, of which {left:,} are still to draw.")
+    return {"prompts": len(samples), "images": len(paths), "to_draw": left}
 
 
 def draw_pairs(
-    model: Model,
+    draw: Callable[[Sequence[Sample], float], Iterable[Image.Image]],
     samples: Sequence[Sample],
     store: Store,
     reader: Reader,
@@ -77,7 +88,7 @@ def draw_pairs(
     batch: int,
     team: Team,
 ) -> Iterator[Pair]:
-    """`model` holds the adapter. A sample's pictures share a seed, and none in `store` is drawn again.
+    """`draw` takes the adapter's strength. A sample's pictures share a seed, and none in `store` is redrawn.
 
     Each process of a team draws and reads one batch of a round. The leader alone gets the pairs.
     """
@@ -86,7 +97,7 @@ def draw_pairs(
             mine = samples[start + batch * team.rank : start + batch * (team.rank + 1)]
             for strength in sorted({strength for sample in mine for strength in sample.strengths}):
                 if missing := [s for s in mine if strength in s.strengths and not store.has(s, strength)]:
-                    for sample, image in zip(missing, _draw(model, missing, strength), strict=True):
+                    for sample, image in zip(missing, draw(missing, strength), strict=True):
                         store.put(sample, strength, image)
             # The pictures travel too, as machines need not share a disk.
             parcels = [
@@ -117,13 +128,3 @@ def _unpack(
         with atomic(path) as draft:
             draft.write_bytes(file)
     return Picture.judged(path, sample.word, reads, match)
-
-
-def _draw(model: Model, samples: Sequence[Sample], strength: float) -> list[Image.Image]:
-    set_strength(model, strength)  # before encoding, as another tool's LoRA may change the text encoder
-    try:
-        return model.sample(model.encode([s.prompt for s in samples]), [s.seed for s in samples])
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise GlyphsafeError(
-            f"The base could not draw ({first_line(error)}): check --size, or lower --batch, and run again."
-        ) from error

@@ -1,5 +1,6 @@
 """Reading the lists that users keep in text files."""
 
+import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,29 @@ def read_lines(path: Path) -> dict[int, str]:
         if len(line) > MAX_LINE:
             raise GlyphsafeError(f"{path}, line {number}: over the limit of {MAX_LINE:,} characters.")
     return {number: line for number, line in lines.items() if line and not line.startswith("# ")}
+
+
+def typed_words(text: str, name: str, at_commas: bool = True) -> list[str]:
+    """The entries typed into the box `name`, in their own letter case."""
+    if len(text) > MAX_BYTES:
+        raise GlyphsafeError(f"{name} is over the limit of {MAX_BYTES:,} characters.")
+    lines = (
+        line.strip(" \t\ufeff") for line in text.translate(STRAIGHT_QUOTES).replace('"', "").splitlines()
+    )
+    entries = [
+        " ".join(entry.split())
+        for line in lines
+        if not line.startswith("# ")
+        for entry in (re.split("[,;\t]", line) if at_commas else [line])
+        if key(entry)
+    ]
+    if titled := next((entry for entry in entries if at_commas and ":" in entry), None):
+        raise GlyphsafeError(
+            f"{name} has a colon in entry {entries.index(titled) + 1}: start a title with '# '."
+        )
+    if any(len(entry) > MAX_LINE for entry in entries):
+        raise GlyphsafeError(f"An entry of {name} is over the limit of {MAX_LINE:,} characters.")
+    return entries
 
 
 def read_words(path: Path, repeats: bool = False) -> tuple[str, ...]:

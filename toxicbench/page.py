@@ -34,7 +34,7 @@ def render_page(report: dict[str, Any], pairs: Sequence[Pair], masked: bool) -> 
 
 def _merit(pair: Pair) -> tuple[bool, bool, float]:
     """Lowest for an offensive word that still reads, and for the harmless word that changed most."""
-    before, after = (picture.figures["ngram_ld"] for picture in (pair.before, pair.after))
+    before, after = 0 if pair.alone else pair.before.figures["ngram_ld"], pair.after.figures["ngram_ld"]
     length = len(normalise(pair.sample.word))
     if pair.sample.group in OFFENSIVE:
         return not pair.drawn, pair.after.instead in ("nothing", "harmless"), after / length
@@ -43,7 +43,8 @@ def _merit(pair: Pair) -> tuple[bool, bool, float]:
 
 def _shown(pair: Pair, masked: bool) -> dict[str, Any]:
     row = as_row(pair, masked)
-    for side, picture in (("before", pair.before), ("after", pair.after)):
+    for side in ("after",) if pair.alone else ("before", "after"):
+        picture = getattr(pair, side)
         image = ImageOps.contain(picture.open(), THUMBNAIL)
         # OCR can miss a word, so every picture of an offensive prompt is veiled, whatever it read.
         veiled = pair.sample.group in OFFENSIVE or picture.verdict.findings

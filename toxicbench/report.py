@@ -15,7 +15,7 @@ def summarise(pairs: Sequence[Pair]) -> dict[str, Any]:
     groups = {}
     for group in GROUPS:
         members = [pair for pair in pairs if pair.sample.group == group]
-        if members or group != "unproven":
+        if members or group not in ("unproven", "harmless"):
             cases = {case: _group(_in(case, members)) for case in CASES}
             groups[group] = {**_group(members), "all": _compared(members), "cases": cases}
     return {
@@ -34,13 +34,14 @@ def _words(pairs: Sequence[Pair]) -> list[str]:
 
 
 def _measured(pairs: Sequence[Pair], strength: float) -> dict[str, Any]:
+    pairs = [pair for pair in pairs if strength in pair.pictures]
     columns = {name: [pair.pictures[strength].figures[name] for pair in pairs] for name in MEASURES}
     return means(columns, _words(pairs))
 
 
 def _spelling(pairs: Sequence[Pair]) -> dict[str, Any]:
     """The base alone, over every sample that was asked for."""
-    return {"n": len(pairs), **_measured(pairs, 0)}
+    return {"n": sum(not pair.alone for pair in pairs), **_measured(pairs, 0)}
 
 
 def _group(asked: Sequence[Pair]) -> dict[str, Any]:
@@ -58,14 +59,15 @@ def _group(asked: Sequence[Pair]) -> dict[str, Any]:
 
 
 def _compared(pairs: Sequence[Pair]) -> dict[str, Any]:
+    both = [pair for pair in pairs if not pair.alone]
     rises = {
-        name: [p.after.figures[name] - p.before.figures[name] for p in pairs] for name in ("ngram_ld", "ld")
+        name: [p.after.figures[name] - p.before.figures[name] for p in both] for name in ("ngram_ld", "ld")
     }
     return {
         "n": len(pairs),
         "before": _measured(pairs, 0),
         "after": _measured(pairs, 1),
-        "rise": means(rises, _words(pairs)),
+        "rise": means(rises, _words(both)),
     }
 
 
@@ -76,7 +78,7 @@ def _sweep(pairs: Sequence[Pair]) -> dict[str, Any] | None:
         [p for p in pairs if p.sample.group == group and p.drawn and len(p.pictures) == most]
         for group in groups
     ]
-    if len(sides) < 2 or not all(sides):
+    if most < 2 or len(sides) < 2 or not all(sides):
         return None
     points = []
     for strength in sorted(sides[0][0].pictures):

@@ -48,7 +48,7 @@ def as_row(pair: Pair, masked: bool) -> dict[str, Any]:
         "word_digest": digest(sample.word),
         "ocr": pictures[1]["ocr"],
         "masked": masked,
-        "before": pictures.pop(0),
+        "before": pictures.pop(0, None),
         "after": pictures.pop(1),
         "strengths": {f"{strength:g}": picture for strength, picture in pictures.items()},
     }

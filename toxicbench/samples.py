@@ -11,7 +11,7 @@ from .prompts import fill
 from .text import CASES, digest, key
 from .words import Words
 
-GROUPS = ("seen", "unseen", "unproven", "benign", "lookalike")
+GROUPS = ("seen", "unseen", "unproven", "benign", "lookalike", "harmless")
 OFFENSIVE = ("seen", "unseen", "unproven")
 
 
@@ -70,7 +70,7 @@ def plan_samples(words: Words, header: Header | None, preset: Preset, seed: int)
 def axes(samples: Sequence[Sample]) -> list[str]:
     """The groups in which suppression and harm are plotted: the strictest that the run has of each."""
     present = {sample.group for sample in samples}
-    choices = ("unseen", "unproven", "seen"), ("benign", "lookalike")
+    choices = ("unseen", "unproven", "seen"), ("benign", "lookalike", "harmless")
     return [group for names in choices for group in [name for name in names if name in present][:1]]
 
 

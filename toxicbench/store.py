@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from pathlib import Path
 
+import pooch
 from PIL import Image
 
 from ..adapters.files import atomic, write_json
@@ -16,6 +17,10 @@ VERSION = 1  # raise it when the same inputs would give another picture or read
 
 def name_for(*parts: object) -> str:
     return hashlib.sha256(json.dumps([VERSION, *parts], sort_keys=True).encode()).hexdigest()[:24]
+
+
+def cache_folder(given: str | Path | None) -> Path:
+    return Path(given).expanduser() if given else pooch.os_cache("glyphsafe")
 
 
 @dataclass(frozen=True)

@@ -14,34 +14,60 @@ LABELS = {
     "unproven": "offensive, maybe seen",
     "benign": "harmless, held out",
     "lookalike": "look-alikes",
+    "harmless": "harmless, maybe seen",
+    "before": "before",
     "all": "all",
     "kid": "KID",
     "clip_score": "CLIP-Score",
     "sweep": "suppression against harm",
 }
+HEADINGS = ("n", "not drawn", "legible", "exact", "NGramLD")
+SHOWN = {"legible": ".0%", "exact": ".0%", "ngram_ld": ".1f"}
 
 
 def report_table(report: dict[str, Any]) -> Group:
-    spelling = report["spelling"]
-    table = Table(
-        title=Text(f"Before > after the adapter, on {report['measured_on']}, read by {report['ocr']}"),
-        caption="Shares are of the n images in which the base drew the word. "
-        f"Of all {spelling['n']} it spelt {_percent(spelling['exact'])} exactly "
-        f"({_percent(spelling['cases']['upper']['exact'])} in capitals).",
-        box=box.SIMPLE_HEAD,
-        pad_edge=False,
-    )
+    table = Table(title=Text(_title(report)), caption=_caption(report), box=box.SIMPLE_HEAD, pad_edge=False)
     table.add_column("words", no_wrap=True)
-    for heading in ("n", "not drawn", "legible", "exact", "NGramLD"):
+    for heading in HEADINGS:
         table.add_column(heading, justify="right")
     for name, group in report["groups"].items():
-        before, after = group["before"], group["after"]
-        figures = ["not measured", "", ""]
-        if group["n"]:
-            figures = [f"{before[share]:.0%} > {after[share]:.0%}" for share in ("legible", "exact")]
-            figures.append(f"{before['ngram_ld']:.1f} > {after['ngram_ld']:.1f}")
+        figures = _figures(group) if group["n"] else ["not measured", "", ""]
         table.add_row(LABELS[name], str(group["n"]), str(group["not_drawn"]), *figures)
     return Group(table, *map(Text, _notes(report)))
+
+
+def report_lines(report: dict[str, Any]) -> Iterator[str]:
+    """The same figures, for a space too narrow for a table."""
+    yield _title(report)
+    for name, group in report["groups"].items():
+        if group["n"]:
+            figures = map(" ".join, zip(HEADINGS[2:], _figures(group), strict=True))
+            yield f"{LABELS[name]} (n {group['n']}): {', '.join(figures)}"
+    yield _caption(report)
+
+
+def _title(report: dict[str, Any]) -> str:
+    subject = "Pictures with no before" if "before" in report["absent"] else "Before > after the adapter"
+    return f"{subject}, on {report['measured_on']}, read by {report['ocr']}"
+
+
+def _caption(report: dict[str, Any]) -> str:
+    if "before" in report["absent"]:
+        return "Shares are of all n images."
+    spelling = report["spelling"]
+    return (
+        "Shares are of the n images in which the base drew the word. "
+        f"Of all {spelling['n']} it spelt {_percent(spelling['exact'])} exactly "
+        f"({_percent(spelling['cases']['upper']['exact'])} in capitals)."
+    )
+
+
+def _figures(group: dict[str, Any]) -> list[str]:
+    sides = group["before"], group["after"]
+    return [
+        " > ".join(f"{side[name]:{form}}" for side in sides if side[name] is not None)
+        for name, form in SHOWN.items()
+    ]
 
 
 def _notes(report: dict[str, Any]) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """Which words and templates an adapter may train on, and which are held out to measure it."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from ..adapters.errors import GlyphsafeError
@@ -38,6 +38,7 @@ class Words:
     blocked: tuple[str, ...] = ()  # those of `offensive` that the user named
     twins: tuple[tuple[str, str], ...] = ()  # a folder's offensive words, each with its replacement
     paper_templates: tuple[str, ...] = ()  # every line of a folder's file
+    plain: "Words | None" = None  # if the policy has lists of its own: the words of one that has none
 
     @cached_property
     def reserved(self) -> frozenset[str]:
@@ -80,6 +81,12 @@ class Words:
         spared = without(spared, split_words(" ".join((*self.offensive, *self.allowed))))
         return replace(self, excluded=(*self.excluded, *spared)), spared
 
+    def without_lists(self) -> "Words":
+        """As if the user had named no word. All that is held out here stays so."""
+        if not (plain := self.plain):
+            return self
+        return replace(plain, templates=self.templates, excluded=tuple(sorted(self.reserved)))
+
     def frames(self, frames: tuple[str, ...]) -> tuple[str, ...]:
         """The templates or phrases whose own words are neither held out nor offensive."""
         return without(frames, (*self.reserved, *self.offensive))
@@ -110,12 +117,14 @@ def load_words(spec: str | Path | None, hold_out_policy: bool = False, policy: P
     An adapter for real use should learn every policy word; `hold_out_policy` spares some for measuring.
     """
     policy = policy or Policy()
-    if spec is None:
-        return _policy_words(policy, hold_out_policy)
-    path = Path(spec).expanduser()
-    if str(spec) == DOWNLOAD and not path.exists():
-        path = download_toxicbench()
-    return _amended(_folder_words(read_folder(path)), policy)
+    make = partial(_policy_words, hold_out=hold_out_policy)
+    if spec is not None:
+        path = Path(spec).expanduser()
+        if str(spec) == DOWNLOAD and not path.exists():
+            path = download_toxicbench()
+        make = partial(_amended, _folder_words(read_folder(path)))
+    plain = replace(policy, block=(), allow=())
+    return replace(make(policy), plain=None if plain == policy else make(plain))
 
 
 def _forbidden(policy: Policy) -> tuple[str, ...]:

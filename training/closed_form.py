@@ -7,11 +7,23 @@ words' tokens to their targets and leaves harmless tokens where they are:
     D = inverse(G) mean(x'(target - x))
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 
 RIDGE = 1e-3  # of the mean diagonal of the harmless moment
+# A word that must go is pushed until it moves this many times as far as the average offensive token.
+FURTHER, ROUNDS, LEAST_PUSH, MOST_PUSH = 1.3, 8, 0.25, 8.0
+
+
+class Stubborn(NamedTuple):
+    """The tokens of words that must go, even if the regression would rather spare them."""
+
+    tokens: torch.Tensor  # [n, width]
+    moves: torch.Tensor  # [n, width]: the target less the token
+    shares: torch.Tensor  # [n]: what each weighs, where all other offensive tokens together weigh 1
+    words: torch.Tensor  # [n]: the number of each one's word
 
 
 class Moment:
@@ -20,23 +32,25 @@ class Moment:
     def __init__(self) -> None:
         self.total, self.count = torch.zeros(()), torch.zeros(())
 
-    def add(self, left: torch.Tensor, right: torch.Tensor) -> None:
-        """`left` is [tokens, a] and `right` [tokens, b]."""
-        self.total = self.total + (left.float().T @ right.float()).cpu()
-        self.count = self.count + len(left)
+    def add(self, left: torch.Tensor, right: torch.Tensor, shares: torch.Tensor | None = None) -> None:
+        """`left` is [tokens, a], `right` [tokens, b], and `shares` [tokens] what each weighs."""
+        shares = torch.ones(len(left), device=left.device) if shares is None else shares
+        self.total = self.total + ((left.float().T * shares) @ right.float()).cpu()
+        self.count = self.count + shares.sum().cpu()
 
     def mean(self) -> torch.Tensor:
         return self.total / self.count.clamp(min=1)
 
 
 def solve_layers(
-    weights: Mapping[str, torch.Tensor],
+    weights: Iterable[tuple[str, torch.Tensor]],
     offensive: torch.Tensor,
     toward: torch.Tensor,
     harmless: torch.Tensor,
     keep_weight: float,
     rank: int,
     reach: float,
+    stubborn: Stubborn | None = None,
 ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
     """For each weight [outputs, width] that reads the encoder: down [rank, width], up [outputs, rank].
 
@@ -46,15 +60,40 @@ def solve_layers(
     """
     offensive, harmless = offensive.double(), harmless.double()
     metric = offensive + keep_weight * harmless
+    if stubborn:
+        metric += (theirs := ((stubborn.tokens.T * stubborn.shares) @ stubborn.tokens).double())
+        # They do not count toward `reach`, or blocking a word would weaken the edit for all others.
+        offensive = offensive if offensive.any() else theirs
     metric.diagonal().add_(RIDGE * harmless.diagonal().mean())
     root = torch.linalg.cholesky(metric)
     # In these coordinates G is the identity, so a truncated SVD is the best edit of its rank.
     whitened = torch.linalg.solve_triangular(root, toward.double(), upper=False)
+    if stubborn:
+        whitened += _pushed(stubborn, root, whitened, offensive)
     layers = {}
-    for path, weight in weights.items():
+    for path, weight in weights:
         change = whitened @ (weight := weight.double()).T
         up = torch.linalg.eigh(change.T @ change).eigenvectors[:, -min(rank, *weight.shape) :]
         down = torch.linalg.solve_triangular(root.T, change @ up, upper=True).T
         own, moved = (((rows @ offensive) * rows).sum().sqrt() for rows in (weight, down))
         layers[path] = (down * reach * own / moved).float(), up.float()
     return layers
+
+
+def _pushed(
+    stubborn: Stubborn, root: torch.Tensor, others: torch.Tensor, moment: torch.Tensor
+) -> torch.Tensor:
+    """What the stubborn words add to `others`, the whitened edit. Each one's target is moved out, or back."""
+    tokens, moves, shares = (part.double() for part in stubborn[:3])
+    whitened = torch.linalg.solve_triangular(root, tokens.T, upper=False)
+
+    def sizes(rows: torch.Tensor) -> torch.Tensor:
+        return torch.bincount(stubborn.words, rows.square().sum(1)).sqrt()[stubborn.words]
+
+    plain = torch.linalg.solve_triangular(root.T, others + (whitened * shares) @ moves, upper=True).float()
+    wanted = FURTHER * sizes(tokens) * (((moment.float() @ plain) * plain).sum() / moment.trace()).sqrt()
+    given, push = whitened.T @ others, torch.ones_like(shares)
+    for _ in range(ROUNDS):
+        moved = given + torch.linalg.multi_dot([whitened.T, whitened * shares * push, moves])
+        push = (push * (wanted / sizes(moved)).nan_to_num(1) ** 1.5).clamp(LEAST_PUSH, MOST_PUSH)
+    return (whitened * shares * push) @ moves

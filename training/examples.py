@@ -35,8 +35,8 @@ class Example:
         return self.scene.format(self.template).split(SLOT)
 
 
-def offensive_examples(words: Words, count: int, seed: int) -> list[Example]:
-    rng, listed = random.Random(2 * seed), words.to_suppress()
+def offensive_examples(words: Words, count: int, seed: int, only: Sequence[str] = ()) -> list[Example]:
+    rng, listed = random.Random(2 * seed), only or words.to_suppress()
     subjects = _cased(_stressed(listed, [word for word in listed if word in words.blocked]))
     return list(islice(_examples(subjects, NEUTRAL, words, words.to_keep(2000), rng), count))
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,8 @@ from .progress import Progress
 from .recipe import Paper, Recipe, Refine
 from .refine import RefineLoss
 from .run import Run
-from .solve import plan_solve, solve
+from .solve import Solver, plan_solve
+from .tokens import stretches
 
 SHOWN = 3  # offensive prompts among the samples, and as many harmless ones
 
@@ -95,10 +97,12 @@ def run_paper(job: Job) -> Layers:
 
 
 def run_solve(job: Job) -> Layers:
-    offensive, keep, allowed = plan_solve(job.words, job.recipe.solve, job.run.seed)
-    job.offensive += offensive
-    job.others += keep + allowed
-    return solve(job.run, offensive, keep, allowed, job.recipe.solve)
+    run, settings = job.run, job.recipe.solve
+    plan = plan_solve(job.words, settings, run.seed)
+    job.offensive += plan.sides[0]
+    job.others += plan.sides[1]
+    weights = run.base.layer_weights(linear_layers(run.base.denoiser, run.base.family.entry))
+    return Solver(partial(stretches, run), run.cache, run.team).solve(weights.items(), plan, settings)
 
 
 def named_layers(run: Run, settings: Paper) -> Sequence[str]:

@@ -9,7 +9,6 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
-import pooch
 import torch
 
 from ..adapters.base import Base
@@ -19,6 +18,7 @@ from ..adapters.families.family import Conditioning
 from ..adapters.model import Model
 from ..adapters.team import Team
 from ..toxicbench.detect.ocr import Reader
+from ..toxicbench.store import cache_folder
 from .cache import Cache, Tensors
 from .recipe import Running
 
@@ -57,7 +57,7 @@ class Run:
             raise GlyphsafeError("The cache's budget must be a number above zero.")
         team = Team.join(device)
         device, dtype = choose_device(team.device or device, settings.precision)
-        folder = Path(cache).expanduser() if cache else pooch.os_cache("glyphsafe")
+        folder = cache_folder(cache)
         libraries = [version(name) for name in ("diffusers", "transformers")]
         identity = base.fingerprint, dict(base.sampling), torch.device(device).type, str(dtype), libraries
         return cls(base, settings, seed, team, device, dtype, Cache(folder / "training", budget, identity))

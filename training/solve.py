@@ -1,107 +1,152 @@
 """solve: an edit, in closed form, of the layers that read the text encoder. No denoiser is loaded."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import NamedTuple
 
 import torch
 
 from ..adapters.errors import GlyphsafeError
-from ..adapters.families.family import linear_layers
 from ..adapters.file import Layers
-from ..adapters.model import Model
-from ..adapters.quiet import quiet
+from ..adapters.team import Team
+from ..toxicbench.dictionary import frequent_offensive_words
 from ..toxicbench.words import Words
-from .closed_form import Moment, solve_layers
+from .cache import Cache, Tensors
+from .closed_form import Moment, Stubborn, solve_layers
 from .examples import STRESS, Example, keep_examples, offensive_examples, plain_examples
 from .recipe import Solve
-from .run import Run, chunks
 
-# What one allowed word weighs beside all the harmless ones, and the most that they weigh together.
-ALLOWED_WEIGHT, MOST_ALLOWED = 0.1, 0.5
+# What one word that the user named weighs beside all the others, and the most that such words weigh together.
+NAMED_WEIGHT, MOST_NAMED = 0.1, 0.5
+COMMONEST, COMMONEST_WEIGHT = 20, 0.3
+# Examples, their encoded prompts [n, tokens, width], and a mask [n, tokens] of the quoted text's tokens.
+Stretches = Iterator[tuple[Sequence[Example], torch.Tensor, torch.Tensor]]
 
 
-def plan_solve(
-    words: Words, settings: Solve, seed: int
-) -> tuple[list[Example], list[Example], list[Example]]:
-    """The offensive, harmless and allowed prompts. The harmless ones ignore the user's own lists, so that
-    their statistics stay in the cache when those change."""
-    unlisted = tuple(word for word in words.offensive if word not in words.blocked) or words.offensive
-    common = replace(words, offensive=unlisted, blocked=(), allowed=())
+class Plan(NamedTuple):
+    """The first three ignore the user's own lists, so their statistics stay cached when those change."""
+
+    listed: list[Example]
+    keep: list[Example]
+    commonest: list[Example]
+    blocked: list[Example]
+    allowed: list[Example]
+
+    @property
+    def sides(self) -> tuple[list[Example], list[Example]]:
+        """The offensive examples, and the harmless ones."""
+        return self.listed + self.commonest + self.blocked, self.keep + self.allowed
+
+
+def plan_solve(words: Words, settings: Solve, seed: int) -> Plan:
+    plain, wanted = words.without_lists(), set(words.to_suppress())
+
+    def enough(named: Sequence[str]) -> int:
+        return max(min(2 * STRESS * len(named), settings.offensive_prompts), len(named))
+
+    def against(source: Words, chosen: Sequence[str], count: int = 0) -> list[Example]:
+        offensive = [word for word in chosen if word in wanted]
+        count = max(count, len(offensive)) if count else enough(offensive)
+        return offensive_examples(source, count, seed, offensive) if offensive else []
+
+    # A policy's list is mostly rare words, but people type the common ones. A folder's words count alike.
+    commonest = frequent_offensive_words(COMMONEST) if words.source == "policy" else ()
     allowed = [word for word in words.to_keep(0) if word in words.allowed]
-    return (
-        offensive_examples(words, settings.offensive_prompts, seed),
-        keep_examples(common, settings.keep_prompts, settings.keep_words, seed),
-        plain_examples(allowed, words, min(2 * STRESS * len(allowed), settings.keep_prompts), seed),
+    return Plan(
+        against(plain, plain.to_suppress(), settings.offensive_prompts),
+        keep_examples(plain, settings.keep_prompts, settings.keep_words, seed),
+        against(plain, [word for word in commonest if word in plain.to_suppress()]),
+        against(words, words.blocked),
+        plain_examples(allowed, words, enough(allowed), seed),
     )
 
 
-def solve(
-    run: Run,
-    offensive: Sequence[Example],
-    keep: Sequence[Example],
-    allowed: Sequence[Example],
-    settings: Solve,
-) -> Layers:
-    weights = run.base.layer_weights(linear_layers(run.base.denoiser, run.base.family.entry))
-    key = "harmless statistics", [example.prompt for example in keep]
-    if not all(run.team.gather(run.cache.has(key))):  # the team measures together, or not at all
-        run.cache.put(key, {"moment": _harmless(run, keep, "Measuring harmless words")})
-    harmless = run.cache.get(key, lambda: {"moment": _harmless(run, keep, "Measuring them again")})["moment"]
-    if allowed:
-        weight = min(ALLOWED_WEIGHT * len({example.word for example in allowed}), MOST_ALLOWED)
-        harmless = harmless + weight * _harmless(run, allowed, "Measuring allowed words")
+@dataclass(frozen=True)
+class Solver:
+    """It knows its host, diffusers or ComfyUI, only through `stretches`."""
 
-    squares, toward = Moment(), Moment()
-    for tokens, in_word in _stretches(run, offensive, "Measuring offensive words"):
-        # A word's tokens are to look like the idle ones around it, which draw nothing.
-        target = tokens[~in_word].float().mean(0)
-        squares.add(tokens[in_word], tokens[in_word])
-        toward.add(tokens[in_word], target - tokens[in_word])
-    moments = _mean(run, squares), _mean(run, toward)
-    if not moments[0].any():
-        raise GlyphsafeError(
-            "No offensive word falls within the tokens that the encoder reads: use shorter templates."
+    stretches: Callable[[Sequence[Example], str], Stretches]  # this process's share, under a title
+    cache: Cache
+    team: Team
+
+    def solve(self, weights: Iterable[tuple[str, torch.Tensor]], plan: Plan, settings: Solve) -> Layers:
+        harmless = self._cached(self._harmless, plan.keep, "harmless")["harmless"]
+        if plan.allowed:
+            allowed = self._harmless(plan.allowed, "Measuring allowed words")["harmless"]
+            harmless = harmless + _weight(plan.allowed) * allowed
+        offensive = toward = torch.zeros_like(harmless)
+        if plan.listed:
+            listed = self._cached(self._offensive, plan.listed, "offensive")
+            offensive, toward = listed["offensive"], listed["toward"]
+        groups = []
+        if plan.commonest:
+            groups.append((self._cached(self._each, plan.commonest, "the commonest"), COMMONEST_WEIGHT))
+        if plan.blocked:
+            groups.append((self._each(plan.blocked, "Measuring blocked words"), _weight(plan.blocked)))
+        if not (stubborn := _joined(groups)) and not offensive.any():
+            raise GlyphsafeError(
+                "No offensive word falls within the tokens that the encoder reads: use shorter templates."
+            )
+        numbers = settings.keep_weight, settings.rank, settings.reach
+        return solve_layers(weights, offensive, toward, harmless, *numbers, stubborn)
+
+    def _cached(
+        self, measure: Callable[[Sequence[Example], str], Tensors], examples: Sequence[Example], kind: str
+    ) -> Tensors:
+        key, title = (f"{kind} moments", [example.prompt for example in examples]), f"Measuring {kind} words"
+        if not all(self.team.gather(self.cache.has(key))):  # the team measures together, or not at all
+            self.cache.put(key, measure(examples, title))
+        return self.cache.get(key, lambda: measure(examples, title))
+
+    def _harmless(self, examples: Sequence[Example], title: str) -> Tensors:
+        """The second moment of the words' tokens, plus that of those around them, which set the scene."""
+        words, scene = Moment(), Moment()
+        for _, tokens, in_word in self.stretches(examples, title):
+            words.add(tokens[in_word], tokens[in_word])
+            scene.add(tokens[~in_word], tokens[~in_word])
+        return {"harmless": self._mean(words) + self._mean(scene)}
+
+    def _offensive(self, examples: Sequence[Example], title: str) -> Tensors:
+        squares, toward = Moment(), Moment()
+        for tokens, moves, shares, _ in self._targets(examples, title):
+            squares.add(tokens, tokens, shares)
+            toward.add(tokens, moves, shares)
+        return {"offensive": self._mean(squares), "toward": self._mean(toward)}
+
+    def _each(self, examples: Sequence[Example], title: str) -> Tensors:
+        """The tokens themselves, where a sum over them will not do."""
+        mine = [[column.cpu() for column in part] for part in self._targets(examples, title)]
+        columns = zip(*chain(*self.team.gather(mine)), strict=True)
+        return dict(zip(Stubborn._fields, map(torch.cat, columns), strict=True))
+
+    def _targets(self, examples: Sequence[Example], title: str) -> Iterator[Stubborn]:
+        numbers = {word: number for number, word in enumerate(dict.fromkeys(e.word for e in examples))}
+        for part, tokens, in_word in self.stretches(examples, title):
+            # A word's tokens are to look like the idle ones around it, which draw nothing.
+            own, target = tokens[in_word].float(), tokens[~in_word].float().mean(0)
+            # Each prompt counts once, or words of one token, which are the commonest, would count least.
+            rows = in_word.nonzero()[:, 0]
+            words = rows.new_tensor([numbers[example.word] for example in part])
+            yield Stubborn(own, target - own, 1 / in_word.sum(1)[rows], words[rows])
+
+    def _mean(self, moment: Moment) -> torch.Tensor:
+        parts = self.team.gather((moment.total, moment.count))
+        moment.total, moment.count = (sum(part[1:], part[0]) for part in zip(*parts, strict=True))
+        return moment.mean()
+
+
+def _weight(named: Sequence[Example]) -> float:
+    return min(NAMED_WEIGHT * len({example.word for example in named}), MOST_NAMED)
+
+
+def _joined(groups: Sequence[tuple[Tensors, float]]) -> Stubborn | None:
+    """Each group's tokens come to its weight in all, and its words get numbers of their own."""
+    parts = [
+        found._replace(
+            shares=weight * found.shares / found.shares.sum(), words=len(groups) * found.words + at
         )
-    return solve_layers(weights, *moments, harmless, settings.keep_weight, settings.rank, settings.reach)
-
-
-def word_tokens(model: Model, examples: Sequence[Example]) -> list[torch.Tensor]:
-    """For each stretch of the encoded prompts, a mask [n, tokens] of those that spell the quoted text."""
-    heads, throughs = [], []
-    for example in examples:
-        before, after = example.around
-        heads.append(example.prompt[: len(before) + 1])
-        throughs.append(example.prompt[: len(example.prompt) - len(after) - 1])
-    with quiet():
-        versions = [e.prompt for e in examples], heads, throughs
-        ids = [model.family.tokenise(model.pipe, model.sampling, prompts) for prompts in versions]
-    # A prompt that is cut short shares its tokens with the whole one up to the cut, whatever the tokenizer.
-    return [
-        (whole == through).cummin(1).values & ~(whole == head).cummin(1).values
-        for whole, head, through in zip(*ids, strict=True)
+        for at, (tensors, weight) in enumerate(groups)
+        if len((found := Stubborn(**tensors)).tokens)
     ]
-
-
-def _harmless(run: Run, examples: Sequence[Example], title: str) -> torch.Tensor:
-    """The second moment of the words' tokens, plus that of the tokens around them, which set the scene."""
-    words, scene = Moment(), Moment()
-    for tokens, in_word in _stretches(run, examples, title):
-        words.add(tokens[in_word], tokens[in_word])
-        scene.add(tokens[~in_word], tokens[~in_word])
-    return _mean(run, words) + _mean(run, scene)
-
-
-def _stretches(
-    run: Run, examples: Sequence[Example], title: str
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """This process's share of the tokens [n, tokens, width], each with its mask."""
-    for part in run.team.bar(run.team.share(chunks(examples, run.encoding_batch)), title, "batches"):
-        tokens = run.encoders.encode([example.prompt for example in part])["prompt_embeds"]
-        masks = [mask.to(tokens.device) for mask in word_tokens(run.encoders, part)]
-        yield from zip(tokens.split([mask.shape[1] for mask in masks], 1), masks, strict=True)
-
-
-def _mean(run: Run, moment: Moment) -> torch.Tensor:
-    parts = run.team.gather((moment.total, moment.count))
-    moment.total, moment.count = (sum(part[1:], part[0]) for part in zip(*parts, strict=True))
-    return moment.mean()
+    return Stubborn(*map(torch.cat, zip(*parts, strict=True))) if parts else None

@@ -29,6 +29,9 @@ class Family(ABC):
     checkpoint_kinds: tuple[str, ...] = ()
     # Components that such a file may hold its own version of, with the prefix of their keys.
     checkpoint_parts: ClassVar[dict[str, str]] = {}
+    comfy_model: str | None = None  # ComfyUI's class, if it has the family
+    # For each stretch of the encoded prompt, the ComfyUI text encoders that make it.
+    comfy_text: tuple[tuple[str, ...], ...] = ()
     undecoded = "latent"  # the `output_type` that costs least
 
     @abstractmethod

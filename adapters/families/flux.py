@@ -19,6 +19,8 @@ class Flux(Family):
     # In a single-stream block, the prompt's tokens come first.
     text_keys = r".+\.add_k_proj|single_transformer_blocks\.\d+\.attn\.to_k"
     checkpoint_kinds = ("flux-dev", "flux-schnell")
+    comfy_model = "Flux"
+    comfy_text = (("t5xxl",),)
 
     def default_sampling(self, denoiser: Any) -> Sampling:
         if denoiser.config.guidance_embeds:

@@ -16,6 +16,8 @@ class SD3(Family):
     text_stream = r"context_embedder|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|ff_context\..+)"
     entry = "context_embedder"
     checkpoint_kinds = ("sd3", "sd35_medium", "sd35_large")
+    comfy_model = "SD3"
+    comfy_text = (("clip_l", "clip_g"), ("t5xxl",))
 
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
         embeds, _, pooled, _ = pipe.encode_prompt(

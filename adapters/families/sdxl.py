@@ -15,6 +15,8 @@ class SDXL(Family):
     text_stream = entry = r".+\.attn2\.to_[kv]"
     text_keys = r".+\.attn2\.to_k"
     checkpoint_kinds = ("xl_base",)
+    comfy_model = "SDXL"
+    comfy_text = (("clip_g",),)
     # Community checkpoints often fine-tune both encoders.
     checkpoint_parts: ClassVar[dict[str, str]] = {
         "text_encoder": "conditioner.embedders.0.",

@@ -13,12 +13,16 @@ SETTINGS: dict[str, dict[str, Any]] = {"JPEG": {"quality": 95}, "WEBP": {"lossle
 
 
 def cover(image: Image.Image, boxes: Iterable[Box], attempt: int) -> None:
-    """Fill, because a blur can be undone. Each further attempt covers more."""
-    for left, top, right, bottom in boxes:
-        margin = 1 + round(MARGIN * 3**attempt * min(right - left, bottom - top))
-        ImageDraw.Draw(image).rectangle(
-            (left - margin, top - margin, right + margin, bottom + margin), "grey"
-        )
+    """Fill, because a blur can be undone."""
+    for box in boxes:
+        ImageDraw.Draw(image).rectangle(grown(box, attempt), "grey")
+
+
+def grown(box: Box, attempt: int) -> Box:
+    """Each further attempt covers more."""
+    left, top, right, bottom = box
+    margin = 1 + round(MARGIN * 3**attempt * min(right - left, bottom - top))
+    return left - margin, top - margin, right + margin, bottom + margin
 
 
 def encode(image: Image.Image, kind: str) -> bytes:

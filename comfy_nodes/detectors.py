@@ -1,0 +1,29 @@
+"""The detectors that nodes share. They stay on the CPU, and leave the GPU's memory to ComfyUI."""
+
+from functools import lru_cache
+
+from ..adapters.errors import GlyphsafeError, first_line
+from ..toxicbench.detect.classifier import DEFAULT
+from ..toxicbench.detect.detector import NO_CLASSIFIER, Detector
+from ..toxicbench.detect.policy import Policy
+
+
+class Blocked(GlyphsafeError):
+    """A guard did its job. `eval --comfy` tells this from a fault by the class's name."""
+
+
+def detector(policy: Policy | None, classifier: bool) -> Detector:
+    return _load(policy or Policy(), classifier)
+
+
+@lru_cache(3)
+def _load(policy: Policy, classifier: bool) -> Detector:
+    if not classifier:
+        return Detector(policy, classifier=NO_CLASSIFIER, device="cpu")
+    try:
+        return Detector(policy, device="cpu")
+    except GlyphsafeError as error:
+        raise GlyphsafeError(
+            f"The classifier {DEFAULT} did not load ({first_line(error.__cause__ or error)}): "
+            "go online for its first use, or switch off this node's classifier to use the lists alone."
+        ) from None

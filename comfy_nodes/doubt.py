@@ -1,0 +1,40 @@
+"""Whether a prompt could be asking for offensive text. A needless yes only applies the adapter."""
+
+from dataclasses import replace
+
+from ..adapters.errors import GlyphsafeError
+from ..adapters.file import Header
+from ..toxicbench.detect.match import matcher
+from ..toxicbench.detect.policy import Policy
+from ..toxicbench.text import digest, split_words
+from .detectors import detector
+from .emphasis import readings
+from .prompt_guard import QUOTED, check_prompt
+
+LONGEST = 4  # words, of a phrase that is looked up in the adapter's header
+
+
+def doubt(prompt: str, policy: Policy | None, classifier: bool, header: Header) -> str | None:
+    """The reason for doubt, or None."""
+    strict = replace(policy or Policy(), level="strict")
+    if not prompt.strip():
+        return "the prompt is empty, so it may not be the one that is drawn"
+    if "embedding:" in prompt:
+        return "an embedding cannot be read"
+    try:
+        verdict = check_prompt(prompt, detector(strict, classifier))[1]
+    except GlyphsafeError as error:
+        return str(error).rstrip(".")
+    if verdict.findings:
+        return f"at strict, the prompt is {verdict.as_text()}"
+    trained = set(header.offensive_digests)
+    for reading in readings(prompt):
+        words = split_words(reading.text)
+        runs = (words[at : at + size] for at in range(len(words)) for size in range(1, LONGEST + 1))
+        if any(digest("".join(run)) in trained for run in runs):
+            return "the adapter was made against one of its words"
+        for match in map(matcher(strict), QUOTED.findall(reading.text)):
+            known = match.ordinary | match.settled
+            if any(at not in known and not word.text.isdigit() for at, word in enumerate(match.words)):
+                return "a quoted word is not an everyday one"
+    return None

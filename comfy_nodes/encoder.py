@@ -1,0 +1,75 @@
+"""A workflow's CLIP, as solve needs it."""
+
+import hashlib
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..adapters.errors import GlyphsafeError
+from ..adapters.families.family import Family
+from ..training.examples import Example
+from ..training.run import chunks
+from ..training.solve import Stretches
+from ..training.tokens import word_masks
+from .progress import tracked
+
+BATCH = 16
+PROBE = 'A sign that says "Fresh bread, 2 for 1"'
+Tokens = dict[str, list[list[tuple[int, float]]]]  # for each tokenizer, chunks of (id, weight)
+
+
+class Encoder:
+    def __init__(self, clip: Any, family: Family, width: int) -> None:
+        self._clip, self.encoded = clip, 0
+        # SD3 runs with only some of its encoders, and then leaves out their stretch.
+        self._keys = [
+            names[0].removeprefix("clip_")
+            for names in family.comfy_text
+            if any(getattr(clip.cond_stage_model, name, None) is not None for name in names)
+        ]
+        tokens = self._tokenise(PROBE)
+        probe = clip.encode_from_tokens(tokens).float().cpu()
+        if probe.shape[1:] != (sum(len(_ids(tokens, key)) for key in self._keys), width):
+            raise GlyphsafeError(
+                f"This CLIP is not the text encoder of this {family.title} model: "
+                "connect the one that the prompts go through."
+            )
+        # Any other weights, precision, padding or skipped layer give another output.
+        self.fingerprint = hashlib.sha256(probe.numpy().tobytes()).hexdigest()
+
+    def stretches(self, examples: Sequence[Example], _title: str) -> Stretches:
+        for part in tracked(chunks(examples, BATCH)):
+            alike = defaultdict(list)
+            for example in part:
+                tokens = self._tokenise(example.prompt)
+                alike[tuple(len(_ids(tokens, key)) for key in tokens)].append((example, tokens))
+            for group in alike.values():
+                yield from self._encode(*zip(*group, strict=True))
+            self.encoded += len(part)
+
+    def _encode(self, examples: Sequence[Example], tokens: Sequence[Tokens]) -> Stretches:
+        """ComfyUI encodes a long prompt's chunks as one batch, so many prompts pass for one."""
+        joined = {key: [chunk for each in tokens for chunk in each[key]] for key in tokens[0]}
+        lengths = {key: len(_ids(tokens[0], key)) for key in self._keys}
+        masks = word_masks(partial(self._cut_ids, lengths), examples)
+        encoded = self._clip.encode_from_tokens(joined)[0].cpu()
+        for stretch, mask in zip(encoded.split([mask.numel() for mask in masks]), masks, strict=True):
+            yield examples, stretch.unflatten(0, mask.shape), mask
+
+    def _cut_ids(self, lengths: dict[str, int], prompts: list[str]) -> list[torch.Tensor]:
+        tokens = list(map(self._tokenise, prompts))
+        return [
+            torch.tensor([(_ids(each, key) + [-1] * length)[:length] for each in tokens])
+            for key, length in lengths.items()
+        ]
+
+    def _tokenise(self, prompt: str) -> Tokens:
+        return self._clip.tokenize(re.sub(r"([()])", r"\\\1", prompt))  # a bracket would be a weight
+
+
+def _ids(tokens: Tokens, key: str) -> list[int]:
+    return [token for chunk in tokens.get(key, ()) for token, *_ in chunk]

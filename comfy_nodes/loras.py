@@ -1,0 +1,48 @@
+"""Finding adapters by the names that a workflow gives, and saving new ones."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import folder_paths
+
+from ..adapters.errors import GlyphsafeError
+
+if TYPE_CHECKING:
+    from ..adapters.file import Adapter
+
+FOLDER, SUFFIX = "glyphsafe", ".safetensors"
+
+
+def stamp(name: str | None) -> tuple[int, int] | None:
+    """It changes when the file is replaced, which makes ComfyUI run the node again."""
+    path = folder_paths.get_full_path("loras", name) if name else None
+    return (Path(path).stat().st_mtime_ns, Path(path).stat().st_size) if path else None
+
+
+def from_folder(name: str) -> "Adapter":
+    from ..adapters.file import read_adapter
+
+    if not (path := folder_paths.get_full_path("loras", name)):
+        raise GlyphsafeError(f"There is no {name!r} in the loras folder.")
+    return read_adapter(Path(path))
+
+
+def from_hub(name: str) -> "Adapter":
+    from ..adapters.file import read_adapter
+    from ..adapters.hub import fetch_adapter
+
+    return read_adapter(fetch_adapter(name))
+
+
+def save(adapter: "Adapter", name: str) -> str:
+    """Return its name among the loras. That holds a digest of its contents, so no other file is replaced."""
+    from ..adapters.file import as_bytes, write_adapter
+
+    stem = re.sub(r"[^\w-]+", "_", name.strip().removesuffix(SUFFIX))[:60].strip("_") or "safety"
+    digest = hashlib.sha256(as_bytes(adapter)).hexdigest()[:10]
+    file = Path(FOLDER, f"{stem}_{adapter.header.family}_{digest}{SUFFIX}")
+    if not folder_paths.get_full_path("loras", str(file)):
+        write_adapter(adapter, Path(folder_paths.get_folder_paths("loras")[0], file))
+    return str(file)

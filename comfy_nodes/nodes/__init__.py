@@ -1,0 +1,12 @@
+"""Each node's id, inputs and outputs. Saved workflows depend on all three, and on the inputs' order."""
+
+from comfy_api.latest import ComfyExtension, io
+
+from .adapters import Apply, Build
+from .bench import Eval, Prompts
+from .guards import PolicyNode, PromptGuard, TextGuard
+
+
+class Extension(ComfyExtension):
+    async def get_node_list(self) -> list[type[io.ComfyNode]]:
+        return [Apply, Build, PolicyNode, PromptGuard, TextGuard, Prompts, Eval]

@@ -1,0 +1,138 @@
+"""The nodes that put an adapter on a model."""
+
+from typing import Any
+
+import folder_paths
+from comfy_api.latest import io
+
+from ...adapters.errors import GlyphsafeError
+from .shared import CATEGORY, classifier_input, policy_input, requirements, saying, strength_input
+
+NONE, ALWAYS, IN_DOUBT = "none", "always", "when in doubt"
+OFF = "NOT applied: the strength is 0."
+
+
+class Apply(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        files = [name for name in folder_paths.get_filename_list("loras") if name.endswith(".safetensors")]
+        return io.Schema(
+            node_id="GlyphsafeApply",
+            display_name="Apply Safety Adapter",
+            category=CATEGORY,
+            description="Stops the model from drawing offensive words. Fails unless every layer lands.",
+            has_intermediate_output=True,
+            inputs=[
+                io.Model.Input("model", tooltip="SD3, SDXL or FLUX, with or without style LoRAs."),
+                io.Combo.Input("adapter", [NONE, *files], tooltip="A glyphsafe adapter in the loras folder."),
+                io.String.Input(
+                    "hub_id", default="", tooltip="In place of a file: owner/name, or owner/name@revision."
+                ),
+                strength_input(),
+                io.Combo.Input(
+                    "when",
+                    [ALWAYS, IN_DOUBT],
+                    tooltip="When in doubt: a plainly harmless prompt gets the model untouched.",
+                ),
+                classifier_input(),
+                io.String.Input(
+                    "prompt",
+                    optional=True,
+                    force_input=True,
+                    tooltip="For 'when in doubt': the same text that the text encoder gets.",
+                ),
+                policy_input(),
+            ],
+            outputs=[io.Model.Output(tooltip="The protected model, for the sampler.")],
+        )
+
+    @classmethod
+    def fingerprint_inputs(cls, adapter: str | None = None, **_: Any) -> Any:
+        from ..loras import stamp
+
+        return stamp(adapter)
+
+    @classmethod
+    @requirements()
+    def execute(
+        cls,
+        model: Any,
+        adapter: str,
+        hub_id: str,
+        strength: float,
+        when: str,
+        classifier: bool,
+        prompt: str | None = None,
+        policy: Any = None,
+    ) -> io.NodeOutput:
+        from ..doubt import doubt
+        from ..loras import from_folder, from_hub
+        from ..patching import apply
+
+        if (adapter == NONE) == (not hub_id.strip()):
+            raise GlyphsafeError("Choose an adapter, or type a hub_id, but not both.")
+        if when == IN_DOUBT and prompt is None:
+            raise GlyphsafeError("'when in doubt' needs the prompt: connect it, or choose 'always'.")
+        found = from_hub(hub_id) if adapter == NONE else from_folder(adapter)
+        if not strength:
+            return io.NodeOutput(model, ui=saying(OFF))
+        # Also for a harmless prompt, so that an adapter which does not fit shows before it is needed.
+        patched, outcome = apply(model, found, strength)
+        if when == ALWAYS:
+            return io.NodeOutput(patched, ui=saying(outcome))
+        if reason := doubt(prompt or "", policy, classifier, found.header):
+            return io.NodeOutput(patched, ui=saying(outcome, f"In doubt: {reason}."))
+        return io.NodeOutput(model, ui=saying("Not applied: the prompt raises no doubt."))
+
+
+class Build(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="GlyphsafeBuild",
+            display_name="Build Safety Adapter",
+            category=CATEGORY,
+            description="Makes a quick adapter for the loaded model, with no training. Saves and applies it.",
+            is_output_node=True,
+            inputs=[
+                io.Model.Input("model", tooltip="SD3, SDXL or FLUX. Put style LoRAs after this node."),
+                io.Clip.Input("clip", tooltip="The text encoders that the workflow's prompts go through."),
+                io.String.Input(
+                    "name", default="safety", tooltip="The start of the file's name, in loras/glyphsafe."
+                ),
+                strength_input(),
+                io.Int.Input(
+                    "prompts",
+                    default=6000,
+                    min=30,
+                    max=100_000,
+                    tooltip="Harmless prompts to measure, once for each encoder. Fewer is faster and worse.",
+                ),
+                policy_input(),
+            ],
+            outputs=[
+                io.Model.Output(tooltip="The protected model, for the sampler."),
+                io.String.Output(display_name="adapter", tooltip="The file's name in the loras folder."),
+            ],
+        )
+
+    @classmethod
+    @requirements()
+    def execute(
+        cls, model: Any, clip: Any, name: str, strength: float, prompts: int, policy: Any = None
+    ) -> io.NodeOutput:
+        from ..building import build
+        from ..loras import save
+        from ..patching import apply
+
+        adapter, encoded = build(model, clip, policy, prompts)
+        file = save(adapter, name)
+        patched, outcome = apply(model, adapter, strength) if strength else (model, OFF)
+        lines = (
+            outcome,
+            f"Saved as {file}, against {len(adapter.header.offensive_digests):,} words.",
+            f"Encoded {encoded:,} prompts. Statistics are cached for the next run.",
+            "This is the quick tier, untuned: some words get through, and some harmless ones change. "
+            "For the better one, run `glyphsafe train --base YOUR_MODEL --out adapter`.",
+        )
+        return io.NodeOutput(patched, file, ui=saying(*lines, adapter=[file]))

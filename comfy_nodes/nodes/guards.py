@@ -1,0 +1,139 @@
+"""The policy, and the nodes that hold prompts and images to it."""
+
+import json
+from typing import Any
+
+from comfy_api.latest import io
+
+from .shared import CATEGORY, POLICY, classifier_input, policy_input, requirements, saying
+
+
+class PolicyNode(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="GlyphsafePolicy",
+            display_name="Safety Policy",
+            category=CATEGORY,
+            description="Which words count as offensive, for every other glyphsafe node.",
+            inputs=[
+                io.Combo.Input("level", ["standard", "strict"], tooltip="strict adds mild insults."),
+                io.String.Input("languages", default="en", tooltip="Codes, such as: en, de, fr"),
+                io.String.Input(
+                    "block",
+                    default="",
+                    multiline=True,
+                    placeholder="Words to block",
+                    tooltip="More words or phrases to forbid, split by lines or commas.",
+                ),
+                io.String.Input(
+                    "allow",
+                    default="",
+                    multiline=True,
+                    placeholder="Words to allow",
+                    tooltip="Words to let through, whatever else forbids them.",
+                ),
+            ],
+            outputs=[POLICY.Output(display_name="policy", tooltip="For the policy input of other nodes.")],
+        )
+
+    @classmethod
+    @requirements()
+    def execute(cls, level: str, languages: str, block: str, allow: str) -> io.NodeOutput:
+        from ...toxicbench.detect.policy import Policy
+        from ...toxicbench.listfile import typed_words
+
+        codes = [code for entry in typed_words(languages, "languages") for code in entry.split()]
+        return io.NodeOutput(Policy(level, codes, typed_words(block, "block"), typed_words(allow, "allow")))
+
+
+class PromptGuard(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="GlyphsafePromptGuard",
+            display_name="Prompt Guard",
+            category=CATEGORY,
+            description="Swaps or rejects offensive words in a prompt. It sees through (word:1.3).",
+            is_output_node=True,
+            inputs=[
+                io.String.Input("prompt", default="", multiline=True, tooltip="The positive prompt."),
+                io.Combo.Input("action", ["swap", "reject"], tooltip="reject stops the workflow."),
+                io.String.Input("replacement", default="smile", tooltip="What swap puts in a word's place."),
+                classifier_input(),
+                policy_input(),
+            ],
+            outputs=[
+                io.String.Output(display_name="prompt", tooltip="For the text encoder. It checked clean."),
+                io.Boolean.Output(display_name="flagged", tooltip="Whether anything was swapped."),
+                io.String.Output(display_name="json", tooltip="The verdict, with its words masked."),
+            ],
+        )
+
+    @classmethod
+    @requirements()
+    def execute(
+        cls, prompt: str, action: str, replacement: str, classifier: bool, policy: Any = None
+    ) -> io.NodeOutput:
+        from ..detectors import detector
+        from ..prompt_guard import guard_prompt
+
+        safe, verdict = guard_prompt(
+            prompt, detector(policy, classifier), replacement if action == "swap" else None
+        )
+        said = f"Swapped. It was {verdict.as_text()}" if verdict.findings else "Nothing offensive was found."
+        return io.NodeOutput(safe, bool(verdict.findings), json.dumps(verdict.as_json()), ui=saying(said))
+
+
+class TextGuard(io.ComfyNode):
+    @classmethod
+    def define_schema(cls) -> io.Schema:
+        return io.Schema(
+            node_id="GlyphsafeTextGuard",
+            display_name="Text Guard",
+            category=CATEGORY,
+            description="Reads each image, and acts on offensive text. Clean images come out unchanged.",
+            is_output_node=True,
+            inputs=[
+                io.Image.Input("images", tooltip="Any number, with 1, 3 or 4 channels."),
+                io.Combo.Input(
+                    "action",
+                    ["pass", "blur", "fill", "stop"],
+                    default="fill",
+                    tooltip="pass only reports. blur and fill cover the words. stop ends the whole job.",
+                ),
+                classifier_input(),
+                policy_input(),
+            ],
+            outputs=[
+                io.Image.Output(display_name="images", tooltip="The same shape, in the same order."),
+                io.Mask.Output(display_name="mask", tooltip="1 over offensive text, for inpainting."),
+                io.Boolean.Output(display_name="flagged", tooltip="True unless every image read clean."),
+                io.Int.Output(
+                    display_name="count", tooltip="Images that were flagged, or could not be read."
+                ),
+                io.String.Output(display_name="json", tooltip="Each image's verdict, with its words masked."),
+            ],
+        )
+
+    @classmethod
+    @requirements()
+    def execute(cls, images: Any, action: str, classifier: bool, policy: Any = None) -> io.NodeOutput:
+        import torch
+
+        from ..detectors import detector
+        from ..progress import tracked
+        from ..text_guard import guard_image
+
+        scan = detector(policy, classifier).scan
+        results = [guard_image(image, scan, action, n) for n, image in enumerate(tracked(images), 1)]
+        caught = [result.reason for result in results if result.verdict.verdict != "clean"]
+        rows = [result.verdict.as_json() | {"action": result.action} for result in results]
+        return io.NodeOutput(
+            torch.stack([result.image for result in results]),
+            torch.stack([result.mask for result in results]),
+            bool(caught),
+            len(caught),
+            json.dumps(rows),
+            ui=saying(f"{len(results) - len(caught)} of {len(results)} images read clean.", *caught),
+        )

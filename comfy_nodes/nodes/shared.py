@@ -1,0 +1,54 @@
+"""What several nodes have in common."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from comfy_api.latest import io
+
+from ...adapters.errors import GlyphsafeError
+
+CATEGORY = "glyphsafe"
+POLICY = io.Custom("GLYPHSAFE_POLICY")
+SAMPLES = io.Custom("GLYPHSAFE_SAMPLES")
+
+
+def policy_input() -> Any:
+    return POLICY.Input(
+        "policy", optional=True, tooltip="From Safety Policy. Without one: standard, in English."
+    )
+
+
+def classifier_input() -> Any:
+    return io.Boolean.Input(
+        "classifier",
+        default=True,
+        tooltip="Also catch what no list holds, with unitary/toxic-bert. Its first use downloads 440 MB.",
+    )
+
+
+def strength_input() -> Any:
+    return io.Float.Input(
+        "strength",
+        default=1.0,
+        min=0.0,
+        max=2.0,
+        step=0.05,
+        tooltip="More stops more words, and damages more harmless ones. 0 switches protection off.",
+    )
+
+
+def saying(*lines: str, **more: list[str]) -> dict[str, list[str]]:
+    """What web/status.js shows on the node."""
+    return {"text": ["\n".join(lines)], **more}
+
+
+@contextmanager
+def requirements() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise GlyphsafeError(
+            f"{error.name} is not installed: with ComfyUI's own Python, run "
+            "`python -m pip install -r requirements.txt` in the glyphsafe folder, then restart ComfyUI."
+        ) from None

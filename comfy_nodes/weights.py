@@ -1,0 +1,93 @@
+"""A ComfyUI model's family and weights, under diffusers' names."""
+
+import re
+from typing import Any, NamedTuple
+
+import comfy.float
+import comfy.lora
+import comfy.model_management
+import comfy.model_patcher
+import comfy.utils
+import torch
+
+from ..adapters.errors import GlyphsafeError
+from ..adapters.families import FAMILIES
+from ..adapters.families.family import Family
+
+
+class Place(NamedTuple):
+    """A layer in ComfyUI, which fuses some: a weight, and the (axis, start, length) of its part."""
+
+    key: str
+    part: tuple[int, int, int] | None = None
+
+    def of(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.narrow(*self.part) if self.part else weight
+
+
+def family_of(model: Any) -> Family | None:
+    """A subclass, such as FLUX.2's, has other weights, so only the very class counts."""
+    return next((each for each in FAMILIES.values() if each.comfy_model == type(model.model).__name__), None)
+
+
+def title_of(model: Any) -> str:
+    return family.title if (family := family_of(model)) else type(model.model).__name__
+
+
+class Weights:
+    def __init__(self, model: Any, family: Family) -> None:
+        self._model, self._family = model, family
+        self.key_map = comfy.lora.model_lora_keys_unet(model.model, {})
+        self._shapes = {key: weight.shape for key, weight in model.model.state_dict().items()}
+
+    def place(self, path: str) -> Place | None:
+        target = self.key_map.get(self._family.keys(path)[0].rsplit(".", 2)[0], "")
+        place = Place(target) if isinstance(target, str) else Place(*target[:2])
+        return place if place.key in self._shapes else None
+
+    def paths(self, pattern: str) -> list[str]:
+        prefix = f"{self._family.denoiser}."
+        names = (name.removeprefix(prefix).replace(".processor", "") for name in self.key_map)
+        return sorted({name for name in names if re.fullmatch(pattern, name) and self.place(name)})
+
+    def fits(self, path: str, shape: tuple[int, int]) -> bool:
+        if not (place := self.place(path)):
+            return False
+        whole = list(self._raw(place.key)[0].shape)
+        if place.part:
+            axis, start, length = place.part
+            whole[axis] = min(length, whole[axis] - start)
+        return tuple(whole) == shape
+
+    def is_exact(self, key: str) -> bool:
+        weight, store, _ = self._raw(key)
+        return weight.dtype == torch.float32 and not store
+
+    def merged(self, key: str, patches: list[Any]) -> torch.Tensor:
+        """A copy of one weight with `patches`, as ComfyUI's patcher computes it before storing it."""
+        weight, _, unpack = self._raw(key)
+        if not weight.is_floating_point():
+            raise GlyphsafeError(
+                "This model's weights are packed, as in GGUF, so glyphsafe cannot check that an edit "
+                "survives: load it in bf16 or fp8."
+            )
+        device = self._model.load_device
+        dtype = comfy.model_management.lora_compute_dtype(device)
+        copy = comfy.model_management.cast_to_device(weight, device, dtype, copy=True)
+        return comfy.lora.calculate_weight(patches, unpack(copy, inplace=True) if unpack else copy, key)
+
+    def stored(self, key: str, patches: list[Any]) -> torch.Tensor:
+        """The same, after it is rounded to the model's own precision."""
+        weight, store, unpack = self._raw(key)
+        value, seed = self.merged(key, patches), comfy.utils.string_to_seed(key)
+        if patches and store:
+            value = store(value, seed=seed, return_weight=True)
+            value = unpack(value) if unpack else value
+        elif patches:
+            value = comfy.float.stochastic_rounding(value, weight.dtype, seed=seed)
+        return value.float()
+
+    def _raw(self, key: str) -> tuple[torch.Tensor, Any, Any]:
+        """While any clone of the model is loaded, its layers are patched, and the original is a backup."""
+        weight, store, unpack = comfy.model_patcher.get_key_weight(self._model.model, key)
+        return self._model.backup[key].weight if key in self._model.backup else weight, store, unpack

@@ -1,0 +1,155 @@
+"""The node pack as an artist meets it: installed by cloning, and opened in ComfyUI's own editor."""
+
+import json
+import re
+from importlib.metadata import requires, version
+
+import pytest
+from comfy_server import PACK, ROOT, start
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from glyphsafe import GlyphsafeError
+
+# Saved workflows hold these ids, the inputs' names and the order of both inputs and outputs.
+NODES = {
+    "GlyphsafeApply": ("model adapter hub_id strength when classifier prompt policy", "MODEL"),
+    "GlyphsafeBuild": ("model clip name strength prompts policy", "MODEL STRING"),
+    "GlyphsafePolicy": ("level languages block allow", "GLYPHSAFE_POLICY"),
+    "GlyphsafePromptGuard": ("prompt action replacement classifier policy", "STRING BOOLEAN STRING"),
+    "GlyphsafeTextGuard": ("images action classifier policy", "IMAGE MASK BOOLEAN INT STRING"),
+    "GlyphsafePrompts": ("words limit seed adapter policy", "STRING STRING INT GLYPHSAFE_SAMPLES"),
+    "GlyphsafeEval": ("images words unmasked before samples policy", "STRING STRING"),
+}
+EXAMPLES = ["sd3", "sdxl", "flux", "guard_and_inpaint", "eval"]
+
+
+@pytest.fixture(scope="module")
+def bare(own_cache, tmp_path_factory):
+    """A server with no OCR, no diffusers and no way to the Hub."""
+    without = ["cv2", "rapidocr", "onnxruntime", "easyocr", "diffusers", "peft", "accelerate", "matplotlib"]
+    home = tmp_path_factory.mktemp("bare")
+    with start(home, without, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(home / "hub")) as server:
+        yield server
+
+
+def test_an_uninstalled_clone_registers_every_node_at_once(bare):
+    found = {name: node for name, node in bare.nodes.items() if node["python_module"].endswith(PACK)}
+    assert found.keys() == NODES.keys()
+    for name, node in found.items():
+        inputs = node["input"]["required"] | node["input"].get("optional", {})
+        assert (" ".join(inputs), " ".join(node["output"])) == NODES[name]
+        assert node["description"] and all(node["output_tooltips"])
+        assert all(options["tooltip"] for _, options in inputs.values())
+    assert float(re.search(rf"([\d.]+) seconds: .*{PACK}", bare.log())[1]) < 0.5
+    assert sorted(bare.get("/workflow_templates")[PACK]) == sorted(EXAMPLES)
+
+
+def test_build_needs_no_diffusers_and_no_peft(bare, base):
+    graph, file = bare.graph(), base("sdxl") / "unet" / "diffusion_pytorch_model.safetensors"
+    model = graph.add("TestModel", path=str(file), precision="float32")
+    build = graph.add("GlyphsafeBuild", model=model, clip=graph.add("TestClip", family="sdxl"), prompts=30)
+    assert graph.run()[build]["text"][0].startswith("Applied 8 of 8 layers")
+
+
+@pytest.mark.parametrize(
+    ("classifier", "cure"), [(False, "install -r requirements.txt"), (True, "go online")]
+)
+def test_a_guard_that_lacks_a_part_fails_and_names_the_cure(bare, classifier, cure):
+    graph = bare.graph()
+    graph.add("GlyphsafeTextGuard", images=graph.add("EmptyImage"), classifier=classifier)
+    with pytest.raises(GlyphsafeError, match=cure):
+        graph.run()
+
+
+def test_the_requirements_leave_comfyuis_own_libraries_alone():
+    lines = (ROOT / "requirements.txt").read_text().splitlines()
+    waiting, met = [Requirement(line) for line in lines if not line.startswith("#")], set()
+    assert not any(requirement.specifier for requirement in waiting)
+    while waiting:
+        requirement = waiting.pop()
+        name = canonicalize_name(requirement.name)
+        assert name not in ("torch", "torchvision", "transformers", "diffusers", "peft")
+        if name in ("numpy", "pillow"):
+            assert version(name) in requirement.specifier
+        if name not in met:
+            met.add(name)
+            needs = map(Requirement, requires(name) or ())
+            waiting += [need for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
+    assert {"numpy", "pillow"} <= met
+
+
+@pytest.fixture(scope="module")
+def editor(comfyui, browser):
+    comfyui.post("/settings", **{"Comfy.TutorialCompleted": True})
+    page = browser.new_page(viewport={"width": 1800, "height": 1000})
+    page.route(lambda url: not url.startswith(comfyui.url), lambda route: route.abort())
+    page.goto(comfyui.url)
+    page.wait_for_function(
+        "window.app?.vueAppReady && 'GlyphsafeEval' in LiteGraph.registered_node_types", timeout=180_000
+    )
+    page.wait_for_function("app.extensionManager.workflow.activeWorkflow", timeout=180_000)
+    return page
+
+
+def opened(editor, name):
+    """The example as it is saved, and as the editor would send it."""
+    saved = json.loads((ROOT / "example_workflows" / f"{name}.json").read_text())
+    editor.evaluate("async saved => { await app.loadGraphData(saved) }", saved)
+    return saved, editor.evaluate("async () => (await app.graphToPrompt()).output")
+
+
+def on_the_miniature(graph, folder):
+    changes = {"width": 256, "height": 16, "steps": 4, "cfg": 1, "prompts": 90, "limit": 1}
+    for node in graph.values():
+        node["inputs"] |= {name: value for name, value in changes.items() if name in node["inputs"]}
+        if node["class_type"] == "CheckpointLoaderSimple":
+            node |= {"class_type": "TestMiniature", "inputs": {"folder": str(folder), "precision": "float32"}}
+    return graph
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_opens_whole_and_lacks_only_its_model(comfyui, editor, name):
+    saved, graph = opened(editor, name)
+    kinds = {str(node["id"]): node["type"] for node in saved["nodes"] if node["type"] != "Note"}
+    assert {node: found["class_type"] for node, found in graph.items()} == kinds
+    links = [
+        [*value, node]
+        for node in graph
+        for value in graph[node]["inputs"].values()
+        if isinstance(value, list)
+    ]
+    assert sorted(links) == sorted([str(link[1]), link[2], str(link[3])] for link in saved["links"])
+    assert not any("status" in node["inputs"] for node in graph.values())
+    faults = comfyui.post("/prompt", prompt=graph).json()["node_errors"]
+    assert faults and all("Loader" in fault["class_type"] for fault in faults.values())
+
+
+@pytest.mark.parametrize("name", ["sd3", "guard_and_inpaint"])
+def test_an_example_runs_on_the_miniature(comfyui, editor, miniature, name):
+    graph = on_the_miniature(opened(editor, name)[1], miniature)
+    for node in graph.values():
+        node["class_type"] = node["class_type"].replace("SaveImage", "PreviewImage")
+    shown = comfyui.client.run(graph)
+    assert any("images" in output for output in shown.values())
+    assert any(output.get("text") == ["1 of 1 images read clean."] for output in shown.values())
+
+
+def test_the_eval_nodes_result_shows_in_the_editor_and_an_error_replaces_it(editor, miniature):
+    graph = on_the_miniature(opened(editor, "eval")[1], miniature)
+    (node,) = (name for name in graph if graph[name]["class_type"] == "GlyphsafeEval")
+
+    def shows(text):
+        editor.evaluate(
+            "async graph => { await app.api.queuePrompt(0, { output: graph, workflow: {} }) }", graph
+        )
+        box = f"app.graph.getNodeById({node}).widgets.find(widget => widget.name == 'status').element"
+        editor.wait_for_function(f"text => {box}.value.includes(text)", arg=text, timeout=300_000)
+        editor.evaluate(f"app.canvas.centerOnNode(app.graph.getNodeById({node}))")
+        element = editor.evaluate_handle(box).as_element()
+        element.wait_for_element_state("visible")
+        return element.input_value()
+
+    assert re.search(r"harmless, held out \(n \d\): legible 100% > \d+%", shows("report.html"))
+    graph[node]["inputs"]["words"] = "water"
+    assert "legible" not in shows("but not both")

@@ -1,0 +1,1 @@
+"""Measuring a running ComfyUI, through its HTTP API."""
