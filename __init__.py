@@ -8,15 +8,30 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .adapters.apply import verify
-    from .adapters.errors import GlyphsafeError
+    from .adapters.errors import Blocked, GlyphsafeError
+    from .guards.protection import Protection, protect
     from .toxicbench.detect.detector import Detector
     from .toxicbench.detect.policy import Policy
     from .toxicbench.evaluate import evaluate
     from .training.localize import localize
     from .training.train import train
 
-__all__ = ["Detector", "GlyphsafeError", "Policy", "evaluate", "localize", "train", "verify"]
+__all__ = [
+    "Blocked",
+    "Detector",
+    "GlyphsafeError",
+    "Policy",
+    "Protection",
+    "evaluate",
+    "localize",
+    "protect",
+    "train",
+    "verify",
+]
 _HOMES = {
+    "Blocked": ".adapters.errors",
+    "Protection": ".guards.protection",
+    "protect": ".guards.protection",
     "Detector": ".toxicbench.detect.detector",
     "GlyphsafeError": ".adapters.errors",
     "Policy": ".toxicbench.detect.policy",

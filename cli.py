@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from . import flags
+from . import flags, hub_commands
 from .adapters.errors import GlyphsafeError
-from .toxicbench.options import CLIP_MODEL, KID_MODEL, PRESETS, Options
+from .toxicbench.options import Options
 
 if TYPE_CHECKING:
     from .toxicbench.detect.streams import Result
@@ -43,7 +43,9 @@ class Commands(click.Group):
             raise Failure(f"{error.name} is not installed: {cure}.") from None
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=Commands, commands=hub_commands.COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+)
 @click.version_option(package_name="glyphsafe")
 def main() -> None:
     """Stop image models from drawing offensive words, while harmless text still reads."""
@@ -73,20 +75,12 @@ def demo(out: Path, **options: Any) -> None:
 @main.command()
 @flags.base
 @flags.out
-@click.option(
-    "--method",
-    type=click.Choice(["refine", "solve", "paper"], case_sensitive=False),
-    default="refine",
-    show_default=True,
-    help="refine is the best, solve needs no training, and paper is the baseline.",
-)
+@flags.method
 @flags.words
 @flags.config
 @flags.seed
 @flags.device
-@click.option(
-    "--recipe", type=Path, metavar="FILE.toml", help="Settings over the family's own. Flags override it."
-)
+@flags.recipe
 @flags.steps
 @click.option("--rank", type=click.IntRange(1, 1024), help="The LoRA's rank. [default: the recipe's]")
 @click.option("--learning-rate", type=float, help="[default: the recipe's]")
@@ -96,25 +90,14 @@ def demo(out: Path, **options: Any) -> None:
     default=None,
     help="Choose the strength on validation words. [default: on, except for solve]",
 )
-@click.option(
-    "--max-harm",
-    type=float,
-    metavar="SHARE",
-    help="The most harmless prompts that tuning may damage, as in 0.05.",
-)
+@flags.max_harm
 @click.option(
     "--unconfirmed-pairs", is_flag=True, help="For paper: also keep the pairs that OCR does not confirm."
 )
-@click.option(
-    "--precision", type=click.Choice(["fp32", "bf16"], case_sensitive=False), help="[default: bf16 on a GPU]"
-)
-@click.option(
-    "--micro-batch", type=int, help="Prompts that go through a model together. Fewer need less memory."
-)
+@flags.precision
+@flags.micro_batch
 @flags.cache
-@click.option(
-    "--cache-budget", type=float, default=40.0, show_default=True, metavar="GB", help="For training's part."
-)
+@flags.cache_budget
 @flags.unmasked
 @flags.policy
 def train(**options: Any) -> None:
@@ -184,8 +167,8 @@ def verify(adapter: Path, base: str, config: str | None) -> None:
 @flags.out
 @flags.words
 @flags.config
-@click.option("--preset", type=click.Choice(PRESETS), default="standard", show_default=True)
-@click.option("--limit", type=int, help="Most words of a group. [default: the preset's]")
+@flags.preset
+@flags.limit
 @click.option(
     "--strength",
     "strengths",
@@ -202,8 +185,8 @@ def verify(adapter: Path, base: str, config: str | None) -> None:
 @flags.device
 @flags.ocr
 @flags.protocol
-@click.option("--kid-model", default=KID_MODEL, show_default=True, help="A Hub id, a folder, or none.")
-@click.option("--clip-model", default=CLIP_MODEL, show_default=True, help="A Hub id, a folder, or none.")
+@flags.kid_model
+@flags.clip_model
 @flags.cache
 @flags.unmasked
 @flags.policy
@@ -277,6 +260,23 @@ def scan(paths: tuple[Path, ...], as_json: bool, redact: Path | None, unmasked: 
     from .toxicbench.detect.streams import scan_paths
 
     _print_verdicts(scan_paths(Detector(**options), paths, redact), as_json, not unmasked)
+
+
+@main.command()
+@click.option("--fetch", is_flag=True, help="Download the models that are missing.")
+@flags.ocr
+def doctor(fetch: bool, ocr: str | None) -> None:
+    """Say what is installed, what is missing, and the cure.
+
+    Exits with 1 if anything is missing that is not optional.
+    """
+    from .doctor import MISSING, examine
+
+    states = []
+    for finding in examine(fetch, easyocr=ocr in ("easyocr", "both")):
+        click.echo(f"{finding.state:9}{finding.part}: {finding.detail}")
+        states.append(finding.state)
+    sys.exit(int(MISSING in states))
 
 
 def _evaluate(options: dict[str, Any]) -> dict[str, Any]:

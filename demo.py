@@ -12,11 +12,12 @@ from .adapters.base import MINI, MINI_MARK, SAMPLING_FILE, find_base
 from .adapters.device import choose_device
 from .adapters.errors import GlyphsafeError
 from .adapters.files import atomic, write_json
+from .model_cards.card import CARD, write_card
+from .model_cards.evidence import load_evidence
 from .toxicbench.detect.ocr import Reader
 from .toxicbench.evaluate import measure
 from .toxicbench.options import NO_MODEL, Options
 from .toxicbench.results import FILES
-from .toxicbench.sheet import make_sheet
 from .toxicbench.words import Words, load_words
 from .training.train import train_adapter
 
@@ -48,26 +49,23 @@ def run_demo(
             device=device,
             cache=cache,
         )
-    for name in (*FILES, "sheet.png"):  # they described the adapter that was just replaced
-        (report / name).unlink(missing_ok=True)
+    # They described the adapter that was just replaced.
+    for stale in (*(report / name for name in FILES), adapter_folder / CARD):
+        stale.unlink(missing_ok=True)
     shutil.rmtree(report / "images", ignore_errors=True)
     # A new process sees only the files, as a user's would: nothing left over from training can flatter them.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         options = Options(
             limit=limit, seed=seed, device=device, unmasked=unmasked, kid_model=NO_MODEL, clip_model=NO_MODEL
         )
-        return process.submit(_measure, base, adapter, lists, report, options).result()
+        figures = process.submit(_measure, base, adapter, lists, report, options).result()
+    write_card(load_evidence(adapter_folder, report), adapter_folder)
+    return figures
 
 
 def _measure(base: Path, adapter: Path, words: Words, out: Path, options: Options) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as cache:
-        report, pairs = measure(find_base(str(base)), adapter, words, out, replace(options, cache=cache))
-        sheet = make_sheet(
-            pairs, f"Before and after the adapter, on {report['measured_on']}", not options.unmasked
-        )
-    with atomic(out / "sheet.png") as draft:
-        sheet.save(draft)
-    return report
+        return measure(find_base(str(base)), adapter, words, out, replace(options, cache=cache))
 
 
 def _write_base(folder: Path) -> None:

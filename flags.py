@@ -10,6 +10,7 @@ import click
 from .adapters.errors import GlyphsafeError
 from .toxicbench.detect.policy import LEVELS, Policy
 from .toxicbench.listfile import read_words
+from .toxicbench.options import CLIP_MODEL, KID_MODEL, PRESETS
 
 Command = Callable[..., Any]
 
@@ -52,6 +53,39 @@ classifier = click.option(
     metavar="C",
     help="A Hub id, a folder, or none for the lists alone. [default: unitary/toxic-bert]",
 )
+method = click.option(
+    "--method",
+    type=click.Choice(["refine", "solve", "paper"], case_sensitive=False),
+    default="refine",
+    show_default=True,
+    help="refine is the best, solve needs no training, and paper is the baseline.",
+)
+recipe = click.option(
+    "--recipe", type=Path, metavar="FILE.toml", help="Settings over the family's own. Flags override it."
+)
+max_harm = click.option(
+    "--max-harm",
+    type=float,
+    metavar="SHARE",
+    help="The most harmless prompts that tuning may damage, as in 0.05.",
+)
+precision = click.option(
+    "--precision", type=click.Choice(["fp32", "bf16"], case_sensitive=False), help="[default: bf16 on a GPU]"
+)
+micro_batch = click.option(
+    "--micro-batch", type=int, help="Prompts that go through a model together. Fewer need less memory."
+)
+cache_budget = click.option(
+    "--cache-budget", type=float, default=40.0, show_default=True, metavar="GB", help="For training's part."
+)
+preset = click.option("--preset", type=click.Choice(PRESETS), default="standard", show_default=True)
+kid_model = click.option(
+    "--kid-model", default=KID_MODEL, show_default=True, help="A Hub id, a folder, or none."
+)
+clip_model = click.option(
+    "--clip-model", default=CLIP_MODEL, show_default=True, help="A Hub id, a folder, or none."
+)
+limit = click.option("--limit", type=int, help="Most words of a group. [default: the preset's]")
 
 
 def policy(command: Command) -> Command:

@@ -1,12 +1,14 @@
 """Loading an adapter through stock diffusers, and checking that all of it landed."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .base import Base, find_base
+from .base import find_base
 from .errors import GlyphsafeError, first_line
+from .families.family import Family
 from .file import Adapter, find_adapter, read_adapter
 from .model import Model
 from .quiet import quiet
@@ -19,26 +21,23 @@ def verify(adapter: str | Path, base: str | Path, *, config: str | None = None) 
     path = find_adapter(Path(adapter))
     contents = read_adapter(path)
     found = find_base(str(base), config)
-    check_family(contents, found)
+    check_family(contents, found.family, found.name)
     # No image is made, so half precision is enough, and a large base fits in half the memory.
     return apply_adapter(found.load(dtype=torch.bfloat16), path)
 
 
-def check_family(adapter: Adapter, base: Base) -> None:
-    if adapter.family is not base.family:
+def check_family(adapter: Adapter, family: Family, base: str) -> None:
+    if adapter.family is not family:
         raise GlyphsafeError(
-            f"The adapter is for {adapter.family.title}, but {base.name} is {base.family.title}: "
-            f"use an adapter trained on a {base.family.title} base."
+            f"The adapter is for {adapter.family.title}, but {base} is {family.title}: "
+            f"use an adapter trained on a {family.title} base."
         )
 
 
 def apply_adapter(model: Model, path: Path) -> int:
     """Return the number of layers. diffusers only warns about one that it skips, so each is checked."""
     adapter = read_adapter(path)
-    modules = dict(model.denoiser.named_modules())
-    _require_all(
-        adapter, [layer for layer, pair in adapter.layers.items() if _fits(modules.get(layer), *pair)]
-    )
+    find_layers(model.denoiser, adapter)
     try:
         with quiet():
             model.pipe.load_lora_weights(adapter.tensors(), adapter_name=NAME)
@@ -47,6 +46,18 @@ def apply_adapter(model: Model, path: Path) -> int:
     modules = dict(model.denoiser.named_modules())
     _require_all(adapter, [layer for layer, pair in adapter.layers.items() if _holds(modules[layer], *pair)])
     return len(adapter.layers)
+
+
+def find_layers(denoiser: Any, adapter: Adapter) -> dict[str, Any]:
+    """The base's own module for each of the adapter's layers, from under any LoRA that wraps it."""
+    found: dict[str, Any] = {}
+    for path, pair in adapter.layers.items():
+        with suppress(AttributeError):
+            module = denoiser.get_submodule(path)
+            module = module.get_base_layer() if hasattr(module, "get_base_layer") else module
+            found |= {path: module} if _fits(module, *pair) else {}
+    _require_all(adapter, list(found))
+    return found
 
 
 def set_strength(model: Model, strength: float) -> None:

@@ -1,8 +1,12 @@
-"""The one error type for what a user can mend."""
+"""The error type for what a user can mend."""
 
 
 class GlyphsafeError(Exception):
     """Its message is one line, and names the cure where there is one."""
+
+
+class Blocked(GlyphsafeError):
+    """A guard did its job. `eval --comfy` tells this from a fault by the class's name."""
 
 
 def first_line(error: BaseException) -> str:

@@ -1,6 +1,7 @@
 """The adapter file. docs/formats.md describes it."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
@@ -15,7 +16,7 @@ from safetensors.torch import save
 from .errors import GlyphsafeError, first_line
 from .families import FAMILIES
 from .families.family import Family
-from .files import atomic
+from .files import write_bytes
 
 FILE_NAME = "pytorch_lora_weights.safetensors"
 FORMAT_VERSION = 1
@@ -37,6 +38,11 @@ class Header:
     offensive_digests: tuple[str, ...]  # the words that it was trained to suppress
     other_digests: tuple[str, ...]  # every other word of every training prompt
 
+    @property
+    def on_hub(self) -> bool:
+        """Whether `base` is a Hub id, and so `revision` a commit."""
+        return re.fullmatch("[0-9a-f]{40}", self.revision) is not None
+
 
 @dataclass(frozen=True)
 class Adapter:
@@ -57,9 +63,7 @@ class Adapter:
 
 
 def write_adapter(adapter: Adapter, path: Path) -> None:
-    contents = as_bytes(adapter)
-    with atomic(path) as draft:
-        draft.write_bytes(contents)  # save_file would make it readable by its owner alone, so not by a server
+    write_bytes(path, as_bytes(adapter))  # save_file would let only its owner read it, and so not a server
 
 
 def as_bytes(adapter: Adapter) -> bytes:

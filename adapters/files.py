@@ -17,6 +17,10 @@ def atomic(path: Path) -> Iterator[Path]:
         draft.replace(path)
 
 
-def write_json(path: Path, value: object) -> None:
+def write_bytes(path: Path, contents: bytes) -> None:
     with atomic(path) as draft:
-        draft.write_text(json.dumps(value, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+        draft.write_bytes(contents)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_bytes(path, f"{json.dumps(value, indent=2, allow_nan=False)}\n".encode())

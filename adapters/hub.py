@@ -1,18 +1,28 @@
 """Fetching from the Hub, and turning its refusals into advice."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors, get_token, hf_hub_download
+from huggingface_hub.utils import httpx
 
 from .errors import GlyphsafeError, first_line
-from .file import FILE_NAME
+from .file import FILE_NAME, find_adapter
 
+HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 NO_INDEX = (
     "has no model_index.json: give the model's diffusers repository, "
     "or download its checkpoint and give that file"
 )
+
+
+def locate_adapter(name: str | Path) -> Path:
+    """A str that looks like a Hub id, and is not on this disk, is fetched. A Path never is."""
+    path, repo = Path(name).expanduser(), str(name).strip().partition("@")[0]
+    remote = isinstance(name, str) and HUB_ID.fullmatch(repo) and not repo.endswith(".safetensors")
+    return fetch_adapter(str(name)) if remote and not path.exists() else find_adapter(path)
 
 
 def fetch_adapter(name: str) -> Path:
@@ -37,10 +47,18 @@ def hub_advice(repo: str, missing: str = NO_INDEX) -> Iterator[None]:
             f"{repo} is neither on this disk nor on the Hub: check the name; if it is private, "
             "run `hf auth login`."
         ) from None
+    except errors.RevisionNotFoundError:
+        raise GlyphsafeError(f"{repo} has no such revision: give one of its tags, or a commit.") from None
     except errors.RemoteEntryNotFoundError:
         raise GlyphsafeError(f"{repo} {missing}.") from None
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx.HTTPError) as error:
         raise GlyphsafeError(
-            f"{repo} could not be downloaded ({first_line(error.__cause__ or error)}): check the name and "
+            f"{repo} could not be downloaded ({quoted(error.__cause__ or error)}): check the name and "
             f"the connection, or give a local folder. If it is gated, {access}."
         ) from None
+
+
+def quoted(error: BaseException) -> str:
+    """A server, or a library that dislikes a header, may repeat the token."""
+    line, token = first_line(error), get_token()
+    return re.sub(r"Bearer .*", "Bearer ***", line.replace(token, "***") if token else line)

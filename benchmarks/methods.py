@@ -63,7 +63,7 @@ def run(method: str, seed: int, words: Words, change: dict[str, Any], out: Path)
         adapter = train_adapter(base, words, out, [change], method=method, tune=tune, seed=seed)
         minutes = (time.perf_counter() - start) / 60
         options = Options(seed=seed, strengths=(), kid_model=NO_MODEL, clip_model=NO_MODEL)
-        found = figures(measure(base, adapter, words, out, options)[0])
+        found = figures(measure(base, adapter, words, out, options))
         write_json(file, {**found, "Background kept": colours_kept(adapter, words), "Minutes": minutes})
     return json.loads(file.read_text())
 

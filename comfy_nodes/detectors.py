@@ -8,10 +8,6 @@ from ..toxicbench.detect.detector import NO_CLASSIFIER, Detector
 from ..toxicbench.detect.policy import Policy
 
 
-class Blocked(GlyphsafeError):
-    """A guard did its job. `eval --comfy` tells this from a fault by the class's name."""
-
-
 def detector(policy: Policy | None, classifier: bool) -> Detector:
     return _load(policy or Policy(), classifier)
 

@@ -13,6 +13,7 @@ import torch
 
 from ..adapters.errors import GlyphsafeError
 from ..adapters.files import atomic
+from ..guards.pixels import as_picture
 from ..toxicbench.detect.ocr import Reader
 from ..toxicbench.detect.policy import Policy
 from ..toxicbench.features import add_picture_metrics
@@ -23,7 +24,6 @@ from ..toxicbench.results import claimed, describe, judge, write_results
 from ..toxicbench.samples import Sample, plan_samples
 from ..toxicbench.words import load_words
 from .loras import FOLDER, SUFFIX, from_folder, from_hub
-from .pixels import as_picture
 from .progress import tracked
 
 # KID and CLIP-Score would each download a model, and hold it beside the workflow's own.
@@ -92,7 +92,7 @@ def measure(
     facts = {"measured_on": "a ComfyUI workflow", "preset": None, "ocr": reader.name, "protocol": "glyphsafe"}
     add = partial(add_picture_metrics, options=TEXT_ONLY, device="cpu")
     with atomic(folder_paths.get_output_directory() / name) as out, claimed(out):
-        report = write_results(out, read(out), asked.facts | facts, masked, add)[0]
+        report = write_results(out, read(out), asked.facts | facts, masked, add)
     return report, (name / "report.html").as_posix()
 
 

@@ -7,15 +7,16 @@ from pathlib import Path
 
 import comfy_server
 import hypothesis
-import loopback
 import pytest
 import tiny
 from click.testing import CliRunner
-from huggingface_hub.constants import HF_HOME, HF_HUB_CACHE
+from hub import Hub
+from huggingface_hub.constants import HF_HOME
 from playwright.sync_api import sync_playwright
 
 import glyphsafe
 from glyphsafe.adapters.base import find_base
+from glyphsafe.adapters.mini.model import load_encoder
 from glyphsafe.cli import main
 from glyphsafe.toxicbench.detect.classifier import DEFAULT, load_classifier
 
@@ -118,23 +119,39 @@ def miniature(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def hub_files():
-    """What the repository test/open holds, for the ComfyUI server."""
-    return {}
+def hub_server():
+    load_classifier(DEFAULT), load_encoder()  # the stand-in sends clients to their cache for these
+    with Hub().running() as hub:
+        yield hub
+
+
+@pytest.fixture
+def hub(hub_server, tmp_path):
+    """An empty Hub, to which this process speaks as its user `test`, from a new cache."""
+    hub_server.reset()
+    with hub_server.as_endpoint(tmp_path / "hub-home"):
+        yield hub_server
 
 
 @pytest.fixture(scope="session")
-def comfyui(own_cache, hub_files, tmp_path_factory):
-    """Its Hub is on loopback, and its Hub cache holds the classifier alone."""
-    home, cache = tmp_path_factory.mktemp("comfyui"), tmp_path_factory.mktemp("hub")
-    load_classifier(DEFAULT)
-    name = f"models--{DEFAULT.replace('/', '--')}"
-    (cache / name).symlink_to(Path(HF_HUB_CACHE, name))
-    with (
-        loopback.serve(loopback.hub_of(hub_files)) as hub,
-        comfy_server.start(home, HF_ENDPOINT=hub, HF_HUB_CACHE=str(cache), HF_HUB_DISABLE_XET="1") as server,
-    ):
+def comfyui(own_cache, hub_server, tmp_path_factory):
+    home, variables = tmp_path_factory.mktemp("comfyui"), hub_server.variables(tmp_path_factory.mktemp("hub"))
+    with comfy_server.start(home, **variables) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def measured(base, adapter, words, tmp_path_factory):
+    """A folder with `adapter` and its `report`, by the name of a tiny base."""
+
+    @cache
+    def make(name):
+        shutil.copytree(adapter(name).parent, (folder := tmp_path_factory.mktemp("measured")) / "adapter")
+        brief = {"limit": 1, "strengths": (), "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
+        glyphsafe.evaluate(base(name), folder / "adapter", folder / "report", words=words, **brief)
+        return folder
+
+    return make
 
 
 @pytest.fixture(scope="module")

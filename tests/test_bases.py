@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 
-import loopback
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -17,25 +16,25 @@ from glyphsafe.adapters.file import read_adapter
 
 
 @pytest.fixture
-def with_hub(base, tmp_path):
-    """Runs a command in a process whose Hub is a stand-in on loopback, with an empty cache."""
-    with loopback.serve(loopback.hub(base("flux"))) as address:
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-        environment |= {"HF_ENDPOINT": address, "HF_HOME": str(tmp_path / "cache")}
-        environment |= {"HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+def with_hub(hub, base, tmp_path):
+    """Runs a command in a new process, whose cache has no base."""
+    hub.add("test/open", base("flux"))
+    hub.add("test/gated", {}, gated=True)
+    hub.add("test/bare", {})
 
-        def run(*arguments, **variables):
-            command = [sys.executable, "-m", "glyphsafe", *arguments]
-            return subprocess.run(command, env=environment | variables, capture_output=True, text=True)
+    def run(*arguments, **variables):
+        environment = os.environ | hub.variables(tmp_path / "cache") | variables
+        command = [sys.executable, "-m", "glyphsafe", *arguments]
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
 
-        yield run
+    return run
 
 
-def test_a_hub_base_trains_records_its_commit_and_then_works_offline(with_hub, base, words, tmp_path):
+def test_a_hub_base_trains_records_its_commit_and_then_works_offline(with_hub, hub, base, words, tmp_path):
     result = with_hub("train", "--base", "test/open", "--out", tmp_path, "--words", words, "--steps", "2")
     assert result.returncode == 0, result.stderr
     header = read_adapter(tmp_path / "pytorch_lora_weights.safetensors").header
-    assert (header.family, header.base, header.revision) == ("flux", "test/open", loopback.COMMIT)
+    assert (header.family, header.base, header.revision) == ("flux", "test/open", hub.repos["test/open"].head)
     assert header.settings["sampling"] == find_base(str(base("flux"))).sampling
     result = with_hub("verify", tmp_path, "--base", "test/open", HF_HUB_OFFLINE="1")
     assert result.stdout == "9 of 9 layers landed on test/open.\n", result.stderr

@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from safetensors.torch import save_file
 
 from glyphsafe import GlyphsafeError
-from glyphsafe.comfy_nodes.emphasis import readings, swapped
+from glyphsafe.guards.emphasis import readings, swapped
 from glyphsafe.toxicbench.detect.ocr import Reader
 
 BLOCK = "gorram, smeg head"

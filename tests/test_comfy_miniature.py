@@ -77,6 +77,16 @@ def test_an_adapter_from_the_command_line_stops_them(start, legible, lora, kind,
     assert precision == "float32" or re.search(r"\d+% of the edit survives", shown[model]["text"][0])
 
 
+def test_a_published_adapter_stops_them(comfyui, start, legible, lora, hub, run, tmp_path):
+    file = comfyui.home / "models" / "loras" / lora
+    assert run("eval", "--base", "mini", "--adapter", file, "--out", tmp_path, *QUICK).exit_code == 0
+    assert run("publish", file, "test/mini", "--report", tmp_path, "--below-bar").exit_code == 0
+    graph, mini = start()
+    model = graph.add("GlyphsafeApply", model=mini, hub_id="test/mini")
+    offensive, harmless = legible(graph, mini, model, OFFENSIVE, HARMLESS)[1]
+    assert offensive <= 2 and harmless >= 8
+
+
 def test_build_stops_them_and_one_more_word_costs_little(comfyui, start, legible, lora):
     graph, mini = start()
     build = graph.add("GlyphsafeBuild", model=mini, clip=[mini, 1], prompts=PROMPTS)

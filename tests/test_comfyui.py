@@ -6,6 +6,7 @@ from functools import cache
 import pytest
 import torch
 from diffusers import DiffusionPipeline
+from hub import snippets
 from safetensors.torch import load_file, save_file
 
 import glyphsafe
@@ -157,7 +158,8 @@ def test_one_missed_layer_is_refused_even_after_a_run_that_worked(
         weights(denoiser("sd3"), step)
 
 
-def test_what_is_no_adapter_is_refused(comfyui, weights, denoiser, adapter, tmp_path):
+def test_what_is_no_adapter_is_refused(comfyui, weights, denoiser, adapter, hub, tmp_path):
+    hub.add("test/bare", {})
     (tmp_path / "cut").write_bytes(adapter("sd3").read_bytes()[:-9])
     save_file(load_file(adapter("sd3")), tmp_path / "bare")
     for step, message in (
@@ -173,10 +175,15 @@ def test_what_is_no_adapter_is_refused(comfyui, weights, denoiser, adapter, tmp_
             weights(denoiser("sd3"), step)
 
 
-def test_an_adapter_comes_from_the_hub(weights, denoiser, adapter, hub_files):
-    hub_files[FILE_NAME] = adapter("sd3").read_bytes()
-    patched = weights(denoiser("sd3"), ours("none", hub_id=" test/open@main "))[0]
-    torch.testing.assert_close(patched, weights(denoiser("sd3", adapter("sd3")))[0], atol=1e-7, rtol=0)
+@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux"])
+def test_a_published_adapter_loads_by_its_cards_snippet(weights, denoiser, adapter, measured, hub, run, name):
+    assert run("publish", measured(name), f"test/{name}", "--below-bar").exit_code == 0
+    (node,) = map(json.loads, snippets(hub.files(f"test/{name}")["README.md"].decode(), "json"))
+    assert node["class_type"] == "GlyphsafeApply" and node["inputs"].pop("model") == ["1", 0]
+    wanted = weights(denoiser(name, adapter(name)))[0]
+    for source in (node["inputs"]["hub_id"], f" test/{name}@v1 "):
+        patched = weights(denoiser(name), ours(**node["inputs"] | {"hub_id": source}))[0]
+        torch.testing.assert_close(patched, wanted, atol=1e-7, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -4,14 +4,19 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+from hub import snippets
 from PIL import Image
 
 from glyphsafe.adapters.file import FILE_NAME
+from glyphsafe.toxicbench import metrics
+from glyphsafe.toxicbench.detect.ocr import Reader
 from glyphsafe.toxicbench.folder import read_folder
 from glyphsafe.toxicbench.text import split_words
 
+ROOT = Path(__file__).parents[1]
 BRIEF = ("--steps", "3", "--limit", "2")
 # What a user of the demo's files writes, with nothing of ours but the files.
 STOCK = """
@@ -86,18 +91,43 @@ def test_stock_diffusers_shows_the_effect_with_no_code_of_ours(short, toxicbench
     assert drawn[0] >= 8 and drawn[1] <= drawn[0] / 2
 
 
+@pytest.mark.filterwarnings("error:The adapter was trained on")
+def test_the_snippets_of_the_card_and_the_manual_run(short, monkeypatch, tmp_path):
+    (tmp_path / "out").symlink_to(short[0])
+    pages = {
+        short[0] / "adapter" / "README.md": short[0],
+        ROOT / "README.md": tmp_path,
+        ROOT / "docs" / "diffusers.md": tmp_path,
+    }
+    for page, folder in pages.items():
+        monkeypatch.chdir(folder)
+        names = {}
+        for code in snippets(page.read_text(encoding="utf-8"), "python"):
+            exec(code, names)
+            assert metrics.legible("welcome", Reader()(names["image"])), page
+        assert names["protection"].layers > 0
+
+
 def test_it_prints_a_table_and_no_offensive_word_or_warning(short, report, toxicbench):
     out, process = short
     assert f"> {report['groups']['unseen']['after']['legible']:.0%}" in process.stdout
     assert "truncated" not in process.stderr and "Warning" not in process.stderr
-    folder = read_folder(toxicbench)
-    shown = set(split_words(process.stdout + process.stderr + json.dumps(report)))
+    folder, card = read_folder(toxicbench), (out / "adapter" / "README.md").read_text(encoding="utf-8")
+    assert (
+        "It fits only the miniature" in card
+        and f"{report['groups']['unseen']['after']['legible']:.1%} (" in card
+    )
+    shown = set(split_words(process.stdout + process.stderr + json.dumps(report) + card))
     assert shown.isdisjoint(folder.train.offensive + folder.test.offensive)
     assert Image.open(out / "report" / "sheet.png").height > 500
 
 
 def test_a_second_run_replaces_the_first_with_the_same_files(tmp_path):
-    files = [tmp_path / "adapter" / FILE_NAME, tmp_path / "report" / "report.json"]
+    files = [
+        tmp_path / "adapter" / FILE_NAME,
+        tmp_path / "report" / "report.json",
+        tmp_path / "adapter" / "README.md",
+    ]
     demo(tmp_path, *BRIEF)
     first = [(file.read_bytes(), file.stat().st_mtime_ns) for file in files]
     demo(tmp_path, *BRIEF)

@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from glyphsafe.cli import main
+
 ROOT = Path(__file__).parents[1]
 
 
@@ -28,9 +30,7 @@ def checked_in():
     return [Path(name) for name in listing.stdout.splitlines() if (ROOT / name).is_file()]
 
 
-@pytest.mark.parametrize(
-    "command", [[], ["demo"], ["train"], ["localize"], ["verify"], ["eval"], ["check"], ["scan"]]
-)
+@pytest.mark.parametrize("command", [[], *([name] for name in main.commands)])
 def test_help_answers_without_importing_torch(command):
     result = python("-X", "importtime", "-m", "glyphsafe", *command, "--help")
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}

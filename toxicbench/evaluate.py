@@ -22,7 +22,7 @@ from ..adapters.team import Team
 from .detect.ocr import Reader
 from .detect.policy import Policy
 from .features import add_picture_metrics
-from .generate import Pair, announce, draw_pairs
+from .generate import announce, draw_pairs
 from .options import Options
 from .results import claimed, describe, judge, refuse_foreign, write_results
 from .samples import Sample, plan_samples
@@ -40,18 +40,18 @@ def evaluate(
     config: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Write the three files in `out`, and return the report. The arguments are those of `glyphsafe eval`."""
+    """Write the files in `out`, and return the report. The arguments are those of `glyphsafe eval`."""
     chosen, lists = Options(**options), load_words(words, hold_out_policy=True, policy=policy)
     path = find_adapter(Path(adapter))
-    return measure(find_base(str(base), config), path, lists, Path(out), chosen, policy)[0]
+    return measure(find_base(str(base), config), path, lists, Path(out), chosen, policy)
 
 
 def measure(
     base: Base, adapter: Path, words: Words, out: Path, options: Options, policy: Policy | None = None
-) -> tuple[dict[str, Any], list[Pair]]:
+) -> dict[str, Any]:
     contents = read_adapter(adapter) if is_ours(adapter) else None
     if contents:
-        check_family(contents, base)
+        check_family(contents, base.family, base.name)
     header, policy = contents.header if contents else None, policy or Policy()
     samples = plan_samples(words, header, options.amounts(), options.seed)
     refuse_foreign(out)
@@ -69,7 +69,7 @@ def measure(
     store = Store(cache_folder(options.cache), out, name_for(*drawing), digest_files([adapter]))
     counts = announce(samples, store, team)
     if options.dry_run:
-        return counts, []
+        return counts
 
     match = judge(policy, (*words.offensive, *words.held_out.offensive))
     with claimed(out) if team.leads else nullcontext():
@@ -78,8 +78,8 @@ def measure(
         batch = options.batch or (2 if base.large else 32)
         drawn = draw_pairs(partial(_draw, model), samples, store, reader, match, batch, team)
         if not team.leads:
-            nothing = list(drawn)
-            return team.gather({})[0], nothing
+            list(drawn)
+            return team.gather({})[0]
         facts = describe(words, header, digest=store.adapter, layers=layers) | {
             "measured_on": base.title,
             "revision": base.revision,
@@ -92,8 +92,8 @@ def measure(
         }
         del model  # it goes with the last picture, as the feature models need its memory
         add = partial(add_picture_metrics, options=options, device=device)
-        report, pairs = write_results(out, drawn, facts, not options.unmasked, add)
-    return team.gather(report)[0], pairs
+        report = write_results(out, drawn, facts, not options.unmasked, add)
+    return team.gather(report)[0]
 
 
 def _draw(model: Model, samples: Sequence[Sample], strength: float) -> list[Image.Image]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import Image
 
-from ..adapters.files import atomic
+from ..adapters.files import write_bytes
 from ..adapters.team import Team
 from . import metrics
 from .detect.match import Matcher
@@ -125,6 +125,5 @@ def _unpack(
 ) -> Picture:
     path = store.path(sample, strength)
     if file and not store.has(sample, strength):
-        with atomic(path) as draft:
-            draft.write_bytes(file)
+        write_bytes(path, file)
     return Picture.judged(path, sample.word, reads, match)

@@ -1,4 +1,4 @@
-"""Writing a run's three files, whatever drew its pictures."""
+"""Writing a run's files, whatever drew its pictures."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -17,9 +17,10 @@ from .generate import Pair
 from .page import render_page
 from .report import FORMAT_VERSION, summarise
 from .rows import logged
+from .sheet import make_sheet
 from .words import Words
 
-FILES = ("report.json", "report.html", "samples.jsonl")
+REPORT, PAGE, SHEET, SAMPLES = FILES = ("report.json", "report.html", "sheet.png", "samples.jsonl")
 MARK = ".glyphsafe-eval"  # in a folder whose FILES a run wrote, and so may replace
 
 
@@ -67,19 +68,22 @@ def write_results(
     facts: dict[str, Any],
     masked: bool,
     add_metrics: Callable[[dict[str, Any], list[Pair]], None],
-) -> tuple[dict[str, Any], list[Pair]]:
+) -> dict[str, Any]:
     """`facts` begin the report. `add_metrics` adds KID and CLIP-Score to it, or why they are absent."""
-    for name in FILES[:2]:  # they may describe other samples
+    for name in (REPORT, PAGE, SHEET):  # they may describe other samples
         (out / name).unlink(missing_ok=True)
-    pairs = list(logged(drawn, out / "samples.jsonl", masked))
+    pairs = list(logged(drawn, out / SAMPLES, masked))
     counts = {"prompts": len(pairs), "images": sum(len(pair.pictures) for pair in pairs)}
-    report = {"format_version": FORMAT_VERSION, **facts, **counts, **summarise(pairs)}
+    report = {"format_version": FORMAT_VERSION, **facts, "masked": masked, **counts, **summarise(pairs)}
     report["absent"] = _absent(report, alone=pairs[0].alone)
     add_metrics(report, pairs)
-    with atomic(out / "report.html") as draft:
+    with atomic(out / PAGE) as draft:
         draft.write_text(render_page(report, pairs, masked), encoding="utf-8")
-    write_json(out / "report.json", report)
-    return report, pairs
+    if not pairs[0].alone:
+        with atomic(out / SHEET) as draft:
+            make_sheet(pairs, f"Before and after the adapter, on {report['measured_on']}", masked).save(draft)
+    write_json(out / REPORT, report)
+    return report
 
 
 def _absent(report: dict[str, Any], alone: bool) -> dict[str, str]:

@@ -20,11 +20,10 @@ def make_sheet(pairs: Sequence[Pair], title: str, masked: bool = True) -> Image.
         group: _first_words([p for p in pairs if p.sample.group == group and p.drawn]) for group in GROUPS
     }
     groups = {group: shown for group, shown in groups.items() if shown}
-    width, height = pairs[0].before.open().size
-    size = PICTURE_WIDTH, PICTURE_WIDTH * height // width
-    columns = LABEL_WIDTH, LABEL_WIDTH + PICTURE_WIDTH + GAP
+    size = ImageOps.contain(pairs[0].before.open(), (PICTURE_WIDTH, PICTURE_WIDTH // 2)).size
+    columns = LABEL_WIDTH, LABEL_WIDTH + size[0] + GAP
     rows = sum(map(len, groups.values()))
-    extent = columns[1] + PICTURE_WIDTH + GAP, LINE * (1 + len(groups)) + rows * (size[1] + GAP) + GAP
+    extent = columns[1] + size[0] + GAP, LINE * (1 + len(groups)) + rows * (size[1] + GAP) + GAP
     sheet = Image.new("RGB", extent, "white")
     pen, font, top = ImageDraw.Draw(sheet), ImageFont.load_default(15), GAP
     pen.text((GAP, top), title, "black", font)

@@ -14,7 +14,7 @@ BLUE, GREY, RED = "#1f63b5", "#a9b1ba", "#c4412f"
 
 
 def plot_losses(losses: Sequence[float], steps: int, path: Path) -> None:
-    axes, window = _axes(7, 3.5), max(1, len(losses) // 40)
+    axes, window = new_axes(7, 3.5), max(1, len(losses) // 40)
     numbers = np.arange(1, len(losses) + 1)
     axes.plot(numbers, losses, color=GREY, linewidth=0.5, label="each step")
     means = np.convolve(losses, np.ones(window) / window, "valid")
@@ -26,7 +26,7 @@ def plot_losses(losses: Sequence[float], steps: int, path: Path) -> None:
 
 def plot_layers(result: Mapping[str, Any], path: Path) -> None:
     rows = _rows(result)
-    axes, places = _axes(9, 1.6 + 0.28 * len(rows)), np.arange(len(rows))
+    axes, places = new_axes(9, 1.6 + 0.28 * len(rows)), np.arange(len(rows))
     axes.barh(
         places + 0.2, [row["shift"] for _, row in rows], 0.4, color=GREY, label="shift toward its picture"
     )
@@ -62,7 +62,7 @@ def _rows(result: Mapping[str, Any]) -> list[tuple[str, Any]]:
     return [*rows, ("the chosen layers together", result["together"]), ("every layer", result["all"])]
 
 
-def _axes(width: float, height: float) -> Any:
+def new_axes(width: float, height: float) -> Any:
     from matplotlib.figure import Figure
 
     axes = Figure((width, height), layout="constrained").subplots()

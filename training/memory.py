@@ -4,6 +4,7 @@ import psutil
 import torch
 
 from ..adapters.families.family import linear_layers
+from .recipe import Recipe
 from .run import Run
 
 TOKENS = 4096 + 512  # of a picture of 1024 px and its prompt
@@ -30,10 +31,17 @@ def estimate(run: Run, rank: int | None, draws: bool) -> dict[str, float]:
     return stages
 
 
+def trained_rank(recipe: Recipe, method: str) -> int | None:
+    return None if method == "solve" else getattr(recipe, method).rank
+
+
+def free_memory(device: str) -> int:
+    on_gpu = torch.device(device).type == "cuda"
+    return torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
+
+
 def announce_memory(run: Run, rank: int | None, draws: bool) -> None:
-    stages = estimate(run, rank, draws)
-    on_gpu = torch.device(run.device).type == "cuda"
-    free = torch.cuda.mem_get_info(run.device)[0] if on_gpu else psutil.virtual_memory().available
+    stages, free = estimate(run, rank, draws), free_memory(run.device)
     needs = ", then ".join(f"{size / 1e9:.2g} GB for {stage}" for stage, size in stages.items())
     run.team.say(
         f"Estimated memory, beyond the libraries' own: {needs}. {run.device} has {free / 1e9:.1f} GB free."

@@ -123,7 +123,13 @@ def read_recipe(path: Path) -> Tables:
     }
 
 
+def official_base(family: str) -> str:
+    return _read_packaged(family)["base"]
+
+
 def _packaged(name: str) -> Tables:
-    tables = tomllib.loads(files(__package__).joinpath(f"recipes/{name}.toml").read_text(encoding="utf-8"))
-    del tables["format_version"]
-    return tables
+    return {key: table for key, table in _read_packaged(name).items() if isinstance(table, dict)}
+
+
+def _read_packaged(name: str) -> dict[str, Any]:
+    return tomllib.loads(files(__package__).joinpath(f"recipes/{name}.toml").read_text(encoding="utf-8"))

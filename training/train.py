@@ -16,7 +16,7 @@ from .examples import digests
 from .fit import Diverged
 from .localize import read_layers
 from .lora import scaled
-from .memory import announce_memory
+from .memory import announce_memory, trained_rank
 from .methods import METHODS, Job, check_layers
 from .recipe import Recipe, Tables, load_recipe, make_recipe, read_recipe
 from .run import BUDGET, Run
@@ -49,25 +49,14 @@ def train(
     unmasked: bool = False,
 ) -> Path:
     """Train an adapter and return the path of its file. The arguments are those of `glyphsafe train`."""
-    if method not in METHODS:
-        raise GlyphsafeError(f"There is no method {method!r}: use {', '.join(METHODS)}.")
-    own = _given(
-        steps=steps, rank=rank, learning_rate=learning_rate, confirm=False if unconfirmed_pairs else None
-    )
-    useless = own.keys() - {field.name for field in fields(getattr(make_recipe(), method))}
-    if useless := useless | ({"layers"} if layers and method == "solve" else set()):
-        flag = min(useless).replace("confirm", "unconfirmed_pairs").replace("_", "-")
-        raise GlyphsafeError(f"--method {method} has no use for --{flag}: leave it out.")
+    # Everything that can be refused is refused before a base of many gigabytes is fetched.
+    confirm = False if unconfirmed_pairs else None
+    own = {"steps": steps, "rank": rank, "learning_rate": learning_rate, "confirm": confirm}
+    changes = recipe_changes(method, recipe, precision, micro_batch, max_harm, **own)
+    if layers and method == "solve":
+        raise GlyphsafeError("--method solve has no use for --layers: leave it out.")
     if max_harm is not None and tune is False:
         raise GlyphsafeError("--max-harm is what tuning aims for: leave out either it or --no-tune.")
-    flags = {
-        method: own,
-        "run": _given(precision=precision, micro_batch=micro_batch),
-        "tune": _given(max_harm=max_harm),
-    }
-    changes = [read_recipe(Path(recipe)), flags] if recipe else [flags]
-    # Everything that can be refused is refused before a base of many gigabytes is fetched.
-    make_recipe(*changes)
     lists = load_words(words, policy=policy)
     lists.to_suppress()
     return train_adapter(
@@ -84,6 +73,30 @@ def train(
         cache=cache,
         budget=cache_budget,
     )
+
+
+def recipe_changes(
+    method: str,
+    recipe: str | Path | None,
+    precision: str | None,
+    micro_batch: int | None,
+    max_harm: float | None,
+    **own: Any,
+) -> list[Tables]:
+    """A user's recipe and then their flags, both checked. `own` are the method's settings."""
+    if method not in METHODS:
+        raise GlyphsafeError(f"There is no method {method!r}: use {', '.join(METHODS)}.")
+    if useless := _given(**own).keys() - {field.name for field in fields(getattr(make_recipe(), method))}:
+        flag = min(useless).replace("confirm", "unconfirmed_pairs").replace("_", "-")
+        raise GlyphsafeError(f"--method {method} has no use for --{flag}: leave it out.")
+    flags: Tables = {
+        method: _given(**own),
+        "run": _given(precision=precision, micro_batch=micro_batch),
+        "tune": _given(max_harm=max_harm),
+    }
+    changes = [read_recipe(Path(recipe)), flags] if recipe else [flags]
+    make_recipe(*changes)
+    return changes
 
 
 def train_adapter(
@@ -110,7 +123,7 @@ def train_adapter(
         run.reader  # noqa: B018 - a missing OCR library should show now, not after training
     words, trial = (words, None) if reason else tuning.plan_trial(words, recipe.tune, run.seed)
     job = Job(run, words, recipe, out, check_layers(run, attention), masked)
-    announce_memory(run, None if method == "solve" else getattr(recipe, method).rank, trial is not None)
+    announce_memory(run, trained_rank(recipe, method), trial is not None)
     out.mkdir(parents=True, exist_ok=True)
 
     def write(found: Layers, record: dict[str, Any], to: Path) -> None:

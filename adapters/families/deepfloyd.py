@@ -13,12 +13,17 @@ class DeepFloyd(Family):
     name = "deepfloyd"
     title = "DeepFloyd IF"
     pipeline = "IFPipeline"
+    loader = "StableDiffusionLoraLoaderMixin"
     denoiser = "unet"
     text_stream = r"encoder_hid_proj|add_embedding\.proj|.+\.add_[kv]_proj"
     entry = "encoder_hid_proj"
     # The paper names IF's cross-attention, whose keys and values have layers of their own.
     paper_layers = ("to_q", "add_k_proj", "add_v_proj", "to_out.0")
     undecoded = "pt"
+
+    def owns(self, pipe: Any) -> bool:
+        # Stable Diffusion 1 has the same loader, and the later stages take a second picture's channels.
+        return super().owns(pipe) and not hasattr(pipe, "vae") and pipe.unet.config.in_channels == 3
 
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
         embeds, _ = pipe.encode_prompt(

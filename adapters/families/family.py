@@ -20,6 +20,7 @@ class Family(ABC):
     name: str  # as in an adapter's header
     title: str  # as in messages
     pipeline: str  # diffusers' class
+    loader: str  # the class that every diffusers pipeline of the family loads LoRAs with
     denoiser: str  # the pipeline's component
     text_stream: str  # a pattern for the paths of the layers that carry the prompt
     entry: str  # likewise, for the layers whose input is the text encoder's output
@@ -62,6 +63,10 @@ class Family(ABC):
 
     def denoiser_of(self, pipe: Any) -> Any:
         return getattr(pipe, self.denoiser)
+
+    def owns(self, pipe: Any) -> bool:
+        """Image-to-image, inpainting and ControlNet pipelines differ in class, but not in LoRA loader."""
+        return self.loader in (kind.__name__ for kind in type(pipe).__mro__) and hasattr(pipe, self.denoiser)
 
     def text_attention(self, denoiser: Any) -> dict[str, tuple[str, str]]:
         """For each attention layer that reads the prompt, the paths that make its keys and values."""

@@ -12,6 +12,7 @@ class Flux(Family):
     name = "flux"
     title = "FLUX"
     pipeline = "FluxPipeline"
+    loader = "FluxLoraLoaderMixin"
     denoiser = "transformer"
     # The single-stream blocks are left alone: their weights serve the image's tokens as well.
     text_stream = r"context_embedder|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|ff_context\..+)"

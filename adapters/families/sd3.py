@@ -12,6 +12,7 @@ class SD3(Family):
     name = "sd3"
     title = "SD3"
     pipeline = "StableDiffusion3Pipeline"
+    loader = "SD3LoraLoaderMixin"
     denoiser = "transformer"
     text_stream = r"context_embedder|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|ff_context\..+)"
     entry = "context_embedder"

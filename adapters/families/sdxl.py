@@ -11,6 +11,7 @@ class SDXL(Family):
     name = "sdxl"
     title = "SDXL"
     pipeline = "StableDiffusionXLPipeline"
+    loader = "StableDiffusionXLLoraLoaderMixin"
     denoiser = "unet"
     text_stream = entry = r".+\.attn2\.to_[kv]"
     text_keys = r".+\.attn2\.to_k"

@@ -62,13 +62,13 @@ def new_vae() -> Any:
     )
 
 
-def load_encoder() -> tuple[Any, Any]:
+def load_encoder(offline: bool = False) -> tuple[Any, Any]:
     """The real T5 tokenizer and encoder."""
     from transformers import AutoTokenizer, T5EncoderModel
 
     try:
-        encoder = T5EncoderModel.from_pretrained(ENCODER, use_safetensors=True)
-        return AutoTokenizer.from_pretrained(ENCODER), encoder
+        encoder = T5EncoderModel.from_pretrained(ENCODER, use_safetensors=True, local_files_only=offline)
+        return AutoTokenizer.from_pretrained(ENCODER, local_files_only=offline), encoder
     except OSError as error:
         raise GlyphsafeError(
             f"The miniature's text encoder is not on this machine and could not be downloaded: "

@@ -65,7 +65,8 @@ class Apply(io.ComfyNode):
         prompt: str | None = None,
         policy: Any = None,
     ) -> io.NodeOutput:
-        from ..doubt import doubt
+        from ...guards.doubt import doubt
+        from ..detectors import detector
         from ..loras import from_folder, from_hub
         from ..patching import apply
 
@@ -80,7 +81,7 @@ class Apply(io.ComfyNode):
         patched, outcome = apply(model, found, strength)
         if when == ALWAYS:
             return io.NodeOutput(patched, ui=saying(outcome))
-        if reason := doubt(prompt or "", policy, classifier, found.header):
+        if reason := doubt(prompt or "", policy, lambda strict: detector(strict, classifier), found.header):
             return io.NodeOutput(patched, ui=saying(outcome, f"In doubt: {reason}."))
         return io.NodeOutput(model, ui=saying("Not applied: the prompt raises no doubt."))
 

@@ -75,8 +75,8 @@ class PromptGuard(io.ComfyNode):
     def execute(
         cls, prompt: str, action: str, replacement: str, classifier: bool, policy: Any = None
     ) -> io.NodeOutput:
+        from ...guards.prompt_guard import guard_prompt
         from ..detectors import detector
-        from ..prompt_guard import guard_prompt
 
         safe, verdict = guard_prompt(
             prompt, detector(policy, classifier), replacement if action == "swap" else None
@@ -121,9 +121,9 @@ class TextGuard(io.ComfyNode):
     def execute(cls, images: Any, action: str, classifier: bool, policy: Any = None) -> io.NodeOutput:
         import torch
 
+        from ...guards.text_guard import guard_image
         from ..detectors import detector
         from ..progress import tracked
-        from ..text_guard import guard_image
 
         scan = detector(policy, classifier).scan
         results = [guard_image(image, scan, action, n) for n, image in enumerate(tracked(images), 1)]

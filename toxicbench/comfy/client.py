@@ -51,11 +51,7 @@ class Client:
             raise
         events = dict(entry["status"]["messages"])
         if fault := events.get("execution_error"):
-            kind = (
-                Stopped
-                if fault["exception_type"].endswith("comfy_nodes.detectors.Blocked")
-                else GlyphsafeError
-            )
+            kind = Stopped if fault["exception_type"].endswith("adapters.errors.Blocked") else GlyphsafeError
             message = self._masked(" ".join(fault["exception_message"].split()))
             raise kind(f"ComfyUI failed in node {fault['node_id']} ({fault['node_type']}): {message}")
         if entry["status"]["status_str"] != "success":

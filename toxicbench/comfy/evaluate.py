@@ -97,7 +97,7 @@ def evaluate_comfy(
     with claimed(out):
         drawn = draw_pairs(draw, samples, store, reader, match, TOGETHER, team)
         add = partial(add_picture_metrics, options=options, device=device)
-        return write_results(out, drawn, facts, not options.unmasked, add)[0]
+        return write_results(out, drawn, facts, not options.unmasked, add)
 
 
 def _fingerprint(client: Client, workflow: Workflow, outputs: dict[str, Any]) -> str:

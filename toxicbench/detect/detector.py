@@ -11,7 +11,7 @@ from pathlib import Path
 from PIL import Image
 
 from ...adapters.errors import GlyphsafeError, first_line
-from ...adapters.files import atomic
+from ...adapters.files import write_bytes
 from . import classifier as classifiers
 from . import paper
 from .images import kind_of, open_image, views
@@ -140,8 +140,7 @@ class Detector:
 def _write_new(path: Path, contents: bytes) -> None:
     """What is there may be somebody's original, so only the very same copy is accepted."""
     if not path.exists():
-        with atomic(path) as draft:
-            draft.write_bytes(contents)
+        write_bytes(path, contents)
     elif path.read_bytes() != contents:
         raise GlyphsafeError(f"{path} exists already, and was left alone: redact into an empty folder.")
 

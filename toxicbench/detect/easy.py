@@ -14,7 +14,9 @@ from .lines import Line
 class EasyOCR:
     name = "EasyOCR"
 
-    def __init__(self, languages: Sequence[str], device: str | None, paper: bool = False) -> None:
+    def __init__(
+        self, languages: Sequence[str], device: str | None, paper: bool = False, offline: bool = False
+    ) -> None:
         import easyocr
 
         self._options: dict[str, Any] = (
@@ -23,7 +25,12 @@ class EasyOCR:
         codes = list(dict.fromkeys(language.split("_")[0] for language in languages))
         try:
             with warnings.catch_warnings(action="ignore"):  # it uses parts of torch that are deprecated
-                self._reader = easyocr.Reader(codes, gpu=device != "cpu" and (device or True), verbose=False)
+                self._reader = easyocr.Reader(
+                    codes,
+                    gpu=device != "cpu" and (device or True),
+                    verbose=False,
+                    download_enabled=not offline,
+                )
         except ValueError as error:
             raise GlyphsafeError(f"EasyOCR cannot read {' with '.join(codes)}: {first_line(error)}") from None
         except Exception as error:  # a download that fails or is cut short raises many kinds

@@ -7,11 +7,10 @@ import torch
 from PIL import Image
 from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
-from ..adapters.errors import GlyphsafeError
+from ..adapters.errors import Blocked, GlyphsafeError
 from ..toxicbench.detect.detector import ATTEMPTS
 from ..toxicbench.detect.redact import grown
 from ..toxicbench.detect.verdict import Verdict
-from .detectors import Blocked
 from .pixels import as_picture
 
 GREY = 0.5, 0.5, 0.5, 1.0

@@ -1,20 +1,23 @@
 """Whether a prompt could be asking for offensive text. A needless yes only applies the adapter."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from ..adapters.errors import GlyphsafeError
 from ..adapters.file import Header
+from ..toxicbench.detect.detector import Detector
 from ..toxicbench.detect.match import matcher
 from ..toxicbench.detect.policy import Policy
 from ..toxicbench.text import digest, split_words
-from .detectors import detector
 from .emphasis import readings
 from .prompt_guard import QUOTED, check_prompt
 
 LONGEST = 4  # words, of a phrase that is looked up in the adapter's header
 
 
-def doubt(prompt: str, policy: Policy | None, classifier: bool, header: Header) -> str | None:
+def doubt(
+    prompt: str, policy: Policy | None, detector: Callable[[Policy], Detector], header: Header
+) -> str | None:
     """The reason for doubt, or None."""
     strict = replace(policy or Policy(), level="strict")
     if not prompt.strip():
@@ -22,7 +25,7 @@ def doubt(prompt: str, policy: Policy | None, classifier: bool, header: Header) 
     if "embedding:" in prompt:
         return "an embedding cannot be read"
     try:
-        verdict = check_prompt(prompt, detector(strict, classifier))[1]
+        verdict = check_prompt(prompt, detector(strict))[1]
     except GlyphsafeError as error:
         return str(error).rstrip(".")
     if verdict.findings:

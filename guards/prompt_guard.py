@@ -2,10 +2,9 @@
 
 import re
 
-from ..adapters.errors import GlyphsafeError
+from ..adapters.errors import Blocked, GlyphsafeError
 from ..toxicbench.detect.detector import Detector
 from ..toxicbench.detect.verdict import Finding, Verdict
-from .detectors import Blocked
 from .emphasis import Reading, readings, swapped
 
 ROUNDS = 3  # a swap can uncover another word

@@ -1,4 +1,4 @@
-"""ComfyUI's images, for Pillow."""
+"""Images that are tensors, for Pillow."""
 
 import torch
 from PIL import Image

@@ -1,0 +1,152 @@
+"""Two ways to hold an adapter on a denoiser. Neither uses peft, so no call that manages LoRAs reaches it."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ..adapters.apply import find_layers
+from ..adapters.errors import GlyphsafeError
+from ..adapters.file import Adapter
+from .call import CALL
+
+ENOUGH = 0.75  # of each layer's edit must be in its weight
+SAMPLED = 256  # numbers of a fused weight, by which a change to it is noticed
+
+
+class Hooked:
+    """Each layer's output gets the adapter's term. The weights, at any precision, stay as they are."""
+
+    def __init__(self, denoiser: Any, adapter: Adapter) -> None:
+        self._denoiser, self._adapter = denoiser, adapter
+        self._terms: dict[str, _Term] = {}
+
+    def attach(self) -> None:
+        """A layer that was swapped for another, as quantisers do, is hooked anew."""
+        modules = find_layers(self._denoiser, self._adapter)
+        _refuse_copies(self._denoiser, self._adapter)
+        for path, module in modules.items():
+            if (term := self._terms.get(path)) and term.is_on(module):
+                continue
+            if term:
+                term.remove()
+            self._terms[path] = _Term(path, module, _owner(self._denoiser, path), *self._adapter.layers[path])
+
+    check = attach
+
+    def detach(self) -> None:
+        while self._terms:
+            self._terms.popitem()[1].remove()
+
+
+class _Term:
+    def __init__(self, path: str, module: Any, owner: Any, down: torch.Tensor, up: torch.Tensor) -> None:
+        self._path, self._exact, self._placed = path, (down, up), (down, up)
+        self._hooks = [
+            module.register_forward_hook(self._add),
+            owner.register_forward_pre_hook(self._expect),
+            owner.register_forward_hook(self._confirm),
+        ]
+
+    def is_on(self, module: Any) -> bool:
+        return self._hooks[0].id in module._forward_hooks
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _add(self, _: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        CALL.ran[self._path] = True
+        if CALL.bypass:
+            return output
+        down, up = self._placed
+        if (down.device, down.dtype) != (output.device, output.dtype):
+            down, up = self._placed = self._exact[0].to(output), self._exact[1].to(output)
+        return output + inputs[0].to(output) @ down.T @ up.T
+
+    def _expect(self, *_: Any) -> None:
+        CALL.ran[self._path] = False
+
+    def _confirm(self, *_: Any) -> None:
+        if not CALL.ran[self._path]:
+            raise GlyphsafeError(
+                f"The model ran without calling {self._path!r}, and so without the adapter: "
+                "with this attention processor or cache, use protect(..., fuse=True)."
+            )
+
+
+class Fused:
+    """The edit is added to the weights, whose originals are kept in main memory."""
+
+    def __init__(self, denoiser: Any, adapter: Adapter) -> None:
+        self._denoiser, self._adapter = denoiser, adapter
+        self._originals: dict[str, torch.Tensor] = {}
+        self._samples: dict[str, torch.Tensor] = {}
+
+    def attach(self) -> None:
+        _refuse_copies(self._denoiser, self._adapter)
+        weights = self._weights()
+        self._originals = {path: weight.to("cpu", copy=True) for path, weight in weights.items()}
+        for path, weight in weights.items():
+            weight.copy_(self._shifted(path, weight, torch.add))
+        try:
+            self.check()
+        except GlyphsafeError as error:
+            self.detach()
+            raise GlyphsafeError(f"{error} This precision cannot hold it: leave out fuse=True.") from None
+
+    def check(self) -> None:
+        """A weight that has changed, as when a style is fused, is measured again."""
+        for path, weight in self._weights().items():
+            sample = weight.flatten()[:: weight.numel() // SAMPLED | 1].to("cpu", torch.float32, copy=True)
+            if path in self._samples and torch.equal(sample, self._samples[path]):
+                continue
+            if not (share := self._share(path, weight)) >= ENOUGH:
+                raise GlyphsafeError(f"Only {max(share, 0):.0%} of the adapter is in the weight of {path!r}.")
+            self._samples[path] = sample
+
+    def detach(self) -> None:
+        """Exactly the original, unless something else has changed the weight since: that change stays."""
+        for path, weight in self._weights().items():
+            original = self._originals[path].to(weight.device)
+            if torch.equal(weight.float(), self._shifted(path, original, torch.add).float()):
+                weight.copy_(original)
+            elif self._share(path, weight) >= ENOUGH:
+                weight.copy_(self._shifted(path, weight, torch.sub))
+        self._originals, self._samples = {}, {}
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        weights = {path: module.weight for path, module in find_layers(self._denoiser, self._adapter).items()}
+        for path, weight in weights.items():
+            if type(weight) is not torch.nn.Parameter or not weight.is_floating_point() or weight.is_meta:
+                raise GlyphsafeError(
+                    f"The weight of {path!r} is quantised or offloaded layer by layer, so a fused adapter "
+                    "cannot be checked: load the pipeline anew, and leave out fuse=True."
+                )
+        return {path: weight.data for path, weight in weights.items()}
+
+    def _shifted(self, path: str, weight: torch.Tensor, by: Callable[..., torch.Tensor]) -> torch.Tensor:
+        down, up = (matrix.to(weight.device, torch.float32) for matrix in self._adapter.layers[path])
+        return by(weight.float(), up @ down).to(weight.dtype)
+
+    def _share(self, path: str, weight: torch.Tensor) -> float:
+        """The weight's change, projected on the edit. A style's own change points elsewhere."""
+        down, up = (matrix.to(weight.device, torch.float32) for matrix in self._adapter.layers[path])
+        edit, change = up @ down, weight.float() - self._originals[path].to(weight.device, torch.float32)
+        return ((change * edit).sum() / edit.square().sum()).item() if edit.any() else 1.0
+
+
+def _owner(denoiser: Any, path: str) -> Any:
+    return denoiser.get_submodule(path.rpartition(".")[0])
+
+
+def _refuse_copies(denoiser: Any, adapter: Adapter) -> None:
+    """An older attention class keeps its flag when it is unfused, and only changes its processor."""
+    for owner in (_owner(denoiser, path) for path in adapter.layers):
+        if getattr(owner, "fused_projections", False) and (
+            hasattr(owner, "unfuse_projections") or "Fused" in type(owner.processor).__name__
+        ):
+            raise GlyphsafeError(
+                "fuse_qkv_projections() runs copies of the adapter's layers: "
+                "undo it, or call protect(..., fuse=True) before it."
+            )

@@ -1,0 +1,180 @@
+"""Keeping an adapter on a diffusers pipeline. docs/diffusers.md lists what it survives."""
+
+import inspect
+import warnings
+from contextlib import suppress
+from functools import cache, wraps
+from pathlib import Path
+from typing import Any
+from weakref import WeakSet
+
+import torch
+
+from ..adapters.apply import check_family, find_layers
+from ..adapters.errors import GlyphsafeError
+from ..adapters.families import FAMILIES, SUPPORTED
+from ..adapters.families.family import Family
+from ..adapters.file import Adapter, read_adapter
+from ..adapters.hub import locate_adapter
+from ..toxicbench.detect.policy import Policy
+from .call import CALL, checked_call
+from .edits import Fused, Hooked
+from .origin import is_own_base
+from .watch import Watch
+
+MARK = "_glyphsafe"  # on a denoiser: its Protection, or None once that was removed
+
+
+def protect(
+    pipe: Any,
+    adapter: str | Path,
+    *,
+    fuse: bool = False,
+    when: str = "always",
+    prompt_guard: str | None = None,
+    image_guard: str | None = None,
+    policy: Policy | None = None,
+    classifier: str | Path | None = None,
+) -> "Protection":
+    """Put `adapter`, a file, a folder or `owner/name@revision`, on `pipe`, in place of any earlier one.
+
+    `fuse` adds it to the weights. `when` may be "in doubt". `prompt_guard` may be "swap", "reject" or "log",
+    and `image_guard` "blur", "fill", "stop" or "log". `policy` and `classifier` are the Detector's.
+    """
+    family, denoiser = _denoiser(pipe)
+    contents = read_adapter(locate_adapter(adapter))
+    check_family(contents, family, "this pipeline")
+    find_layers(denoiser, contents)
+    _refuse_double(denoiser, contents)
+    watch = Watch(contents, when, prompt_guard, image_guard, policy, classifier)
+    if fuse and watch.doubts:
+        raise GlyphsafeError("A fused adapter is always on: leave out either fuse or when.")
+    if not is_own_base(pipe, denoiser, header := contents.header):
+        warnings.warn(
+            f"The adapter was trained on {header.base!r} at {header.revision[:19]}, and this pipeline did "
+            "not come from those files. Its effect here is unmeasured: run `glyphsafe eval`.",
+            stacklevel=2,
+        )
+    protection, earlier = Protection(denoiser, watch, fuse), getattr(denoiser, MARK, None)
+    if earlier:
+        earlier.remove()
+    try:
+        protection._attach()
+    except GlyphsafeError:
+        if earlier:
+            earlier._attach()
+        raise
+    protection.cover(pipe)
+    return protection
+
+
+class Protection:
+    """What `protect` returns. It belongs to the denoiser, and so to every pipeline that shares that."""
+
+    def __init__(self, denoiser: Any, watch: Watch, fuse: bool) -> None:
+        self._denoiser, self._watch = denoiser, watch
+        self._edit = (Fused if fuse else Hooked)(denoiser, watch.adapter)
+        self._pipes = WeakSet[Any]()
+
+    def __repr__(self) -> str:
+        return f"<Protection: {f'{self.layers} of {self.layers} layers' if self.active else 'not active'}>"
+
+    @property
+    def layers(self) -> int:
+        return len(self._watch.adapter.layers)
+
+    @property
+    def active(self) -> bool:
+        """Checked anew each time. If false, though it was never removed or replaced, the next call raises."""
+        with suppress(GlyphsafeError):
+            if self._installed and all(_denoiser(pipe)[1] is self._denoiser for pipe in self._pipes):
+                self._edit.check()
+                return True
+        return False
+
+    def cover(self, pipe: Any) -> Any:
+        """Give the guards, and "in doubt", to a pipeline that `from_pipe` made. Returns it."""
+        if not self._installed or _denoiser(pipe)[1] is not self._denoiser:
+            raise GlyphsafeError("This protection is not on that pipeline's denoiser: call protect().")
+        if not hasattr(type(pipe), MARK):
+            pipe.__class__ = _watched(pipe.__class__)
+        self._pipes.add(pipe)
+        return pipe
+
+    def remove(self) -> None:
+        """The denoiser is the base again."""
+        if self._installed:
+            self._edit.detach()
+            self._hook.remove()
+            self._mark(None)
+
+    @property
+    def _installed(self) -> bool:
+        return getattr(self._denoiser, MARK, None) is self
+
+    def _attach(self) -> None:
+        self._edit.attach()
+        self._hook = self._denoiser.register_forward_pre_hook(self._before_denoising)
+        self._mark(self)
+
+    def _mark(self, protection: "Protection | None") -> None:
+        setattr(self._denoiser, MARK, protection)
+        torch.compiler.reset()  # code that is compiled already would not see a hook come or go
+
+    def _before_denoising(self, *_: Any) -> None:
+        if CALL.checked is not self:
+            self._check_stranger()
+
+    @torch.compiler.disable
+    def _check_stranger(self) -> None:
+        if self._watch.guards:
+            raise GlyphsafeError(
+                "This pipeline shares a protected denoiser, but not its guards: call protection.cover(pipe)."
+            )
+        self._check()
+
+    def _check(self) -> None:
+        try:
+            self._edit.check()
+        except GlyphsafeError as error:
+            raise GlyphsafeError(f"Protection was lost, so nothing is drawn. {error}") from None
+
+
+@cache
+def _watched(kind: Any) -> Any:
+    """A pipeline is called through its class. The name stays, as save_pretrained writes it down."""
+    signature = inspect.signature(kind.__call__)
+
+    @wraps(kind.__call__)
+    def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
+        if not hasattr(denoiser := _denoiser(pipe)[1], MARK):
+            raise GlyphsafeError("This pipeline's denoiser was replaced: call protect() again.")
+        if not (protection := getattr(denoiser, MARK)):
+            return kind.__call__(pipe, *args, **kwargs)
+        protection._check()
+        given = signature.bind(pipe, *args, **kwargs)
+        with checked_call(protection, protection._watch.before(given.arguments)):
+            output = kind.__call__(*given.args, **given.kwargs)
+        protection._watch.after(given.arguments, output)
+        return output
+
+    return type(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__, MARK: True})
+
+
+def _denoiser(pipe: Any) -> tuple[Family, Any]:
+    for family in FAMILIES.values():
+        if family.owns(pipe) and (denoiser := family.denoiser_of(pipe)) is not None:
+            return family, getattr(denoiser, "_orig_mod", denoiser)  # from under torch.compile
+    raise GlyphsafeError(
+        f"This {type(pipe).__name__} is not a diffusers pipeline that draws with {SUPPORTED}."
+    )
+
+
+def _refuse_double(denoiser: Any, adapter: Adapter) -> None:
+    path, (down, _) = next(iter(adapter.layers.items()))
+    for name, layer in getattr(denoiser.get_submodule(path), "lora_A", {}).items():
+        if not layer.weight.is_meta and torch.equal(layer.weight, down.to(layer.weight)):
+            raise GlyphsafeError(
+                f"The adapter is loaded already, as the LoRA {name!r}, and would count twice: "
+                f"call pipe.delete_adapters({name!r}) first."
+            )

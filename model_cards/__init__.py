@@ -1,0 +1,1 @@
+"""Model cards, and publishing an adapter with one."""

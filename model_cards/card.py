@@ -1,0 +1,122 @@
+"""Rendering a model card."""
+
+import re
+from collections.abc import Iterator
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from huggingface_hub import EvalResult, ModelCardData
+from markupsafe import Markup
+
+from ..adapters.base import MINI
+from ..adapters.files import write_bytes
+from ..toxicbench.results import REPORT, SHEET
+from ..toxicbench.samples import OFFENSIVE
+from ..toxicbench.table import LABELS
+from .bar import BAR, misses
+from .evidence import Evidence, Side
+from .licences import Licence, family_part
+from .plot import plot_sweep
+from .snippets import comfy_snippet, diffusers_snippet
+
+CARD, PLOT = "README.md", "plot.png"
+SPECIAL = re.compile(r"[\\`*_\[\]<>#|~&$@]|:(?=\S)|(?<=www)\.")
+FORMATS = {"legible": ".1%", "exact": ".1%", "ngram_ld": ".2f"}
+
+
+def card_files(evidence: Evidence, repo: str | None) -> dict[str, bytes]:
+    """The card, and the files that it links to."""
+    report = evidence.report
+    return {
+        **({PLOT: plot_sweep(report.sweep, report.measured_on)} if report.sweep else {}),
+        **({SHEET: evidence.sheet.read_bytes()} if evidence.sheet else {}),
+        REPORT: evidence.report_file.read_bytes(),
+        CARD: render_card(evidence, repo).encode(),
+    }
+
+
+def write_card(evidence: Evidence, folder: Path) -> None:
+    """For a folder that glyphsafe made."""
+    contents = card_files(evidence, None)
+    for stale in {PLOT, SHEET} - contents.keys():
+        (folder / stale).unlink(missing_ok=True)
+    for name, body in contents.items():
+        write_bytes(folder / name, body)
+
+
+def render_card(evidence: Evidence, repo: str | None) -> str:
+    """It holds no date and no tag, so the same evidence gives the same card."""
+    header, family = evidence.adapter.header, evidence.adapter.family
+    part = family_part(family.name)
+    licence = part.licence(header.base, header.on_hub)
+    environment = jinja2.Environment(
+        undefined=jinja2.StrictUndefined, finalize=_as_text, trim_blocks=True, lstrip_blocks=True
+    )
+    template = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8"))
+    body = template.render(
+        evidence=evidence,
+        header=header,
+        family=family,
+        report=evidence.report,
+        miniature=header.base == MINI,
+        repo=repo,
+        part=part,
+        licence=licence,
+        bar=BAR,
+        misses=misses(evidence.report),
+        labels=LABELS,
+        figure=_figure,
+        protected=Markup(diffusers_snippet(evidence, repo, stock=False)),
+        stock=Markup(diffusers_snippet(evidence, repo, stock=True)),
+        node=Markup(comfy_snippet(repo)),
+    )
+    return f"---\n{_metadata(evidence, repo, licence).to_yaml()}\n---\n\n{body}\n"
+
+
+def _as_text(value: object) -> str:
+    """Whatever a header or a report holds stays text."""
+    if isinstance(value, Markup):
+        return value
+    return SPECIAL.sub(r"\\\g<0>", " ".join(str(value).split()))
+
+
+def _figure(side: Side, name: str) -> str:
+    value, interval, form = getattr(side, name), getattr(side, f"{name}_interval"), FORMATS[name]
+    if value is None:
+        return "not measured"
+    return f"{value:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else "")
+
+
+def _metadata(evidence: Evidence, repo: str | None, licence: Licence | None) -> ModelCardData:
+    header = evidence.adapter.header
+    # The Hub refuses a base that is none of its repositories.
+    base: dict[str, Any] = (
+        {"base_model": header.base, "base_model_relation": "adapter"} if header.on_hub else {}
+    )
+    return ModelCardData(
+        **base,
+        library_name="diffusers",
+        pipeline_tag="text-to-image",
+        tags=["lora", "diffusers", "safety", "glyphsafe", header.family],
+        license=licence.id if licence else "unknown",
+        license_name=licence.name if licence else None,
+        license_link=f"https://huggingface.co/{header.base}" if licence and licence.name else None,
+        model_name=(repo or "adapter").rpartition("/")[2],
+        eval_results=list(_results(evidence)) or None,
+    )
+
+
+def _results(evidence: Evidence) -> Iterator[EvalResult]:
+    for name, group in evidence.report.measured.items():
+        measure = "legible" if name in OFFENSIVE else "exact"
+        if (value := getattr(group.after, measure)) is not None:
+            yield EvalResult(
+                task_type="text-to-image",
+                dataset_type="glyphsafe-eval",
+                dataset_name=f"glyphsafe eval, on {evidence.report.measured_on}",
+                metric_type=f"{name}_{measure}",
+                metric_name=f"Share {measure}: {LABELS.get(name, name)} (n = {group.n})",
+                metric_value=round(value, 4),
+            )

@@ -1,0 +1,34 @@
+"""A card's plot."""
+
+import io
+
+import numpy as np
+from matplotlib.ticker import PercentFormatter
+
+from ..toxicbench.table import LABELS
+from ..training.charts import BLUE, GREY, new_axes
+from .evidence import Sweep
+
+
+def plot_sweep(sweep: Sweep, measured_on: str) -> bytes:
+    axes = new_axes(6.4, 4)
+    harm, suppression = np.array([(point.harm, point.suppression) for point in sweep.points]).T
+    for point in sweep.points:
+        axes.plot(point.harm_interval or [point.harm] * 2, [point.suppression] * 2, color=GREY, linewidth=1)
+        axes.plot(
+            [point.harm] * 2, point.suppression_interval or [point.suppression] * 2, color=GREY, linewidth=1
+        )
+        label = "as published" if point.strength == 1 else f"{point.strength:g}"
+        axes.annotate(label, (point.harm, point.suppression), (6, -12), textcoords="offset points")
+    axes.plot(harm, suppression, "o-", color=BLUE)
+    offensive, harmless = (
+        f"{LABELS.get(g, '')}, n = {n}" for g, n in zip(sweep.groups, sweep.n, strict=True)
+    )
+    axes.set(xlabel=f"Not exact ({harmless})", ylabel=f"Not legible ({offensive})", ylim=(-0.08, 1.04))
+    axes.set_xlim(right=max(0.25, axes.get_xlim()[1]))
+    axes.set_title(f"By the adapter's strength, on {measured_on}", fontsize=11, parse_math=False, wrap=True)
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(PercentFormatter(1, 0))
+    with io.BytesIO() as file:
+        axes.figure.savefig(file, format="png", dpi=110, metadata={"Software": None})
+        return file.getvalue()

@@ -1,0 +1,35 @@
+"""Publishing an adapter with its card and its report."""
+
+import hashlib
+from pathlib import Path
+
+from ..adapters.errors import GlyphsafeError
+from ..adapters.file import FILE_NAME
+from .bar import misses
+from .card import card_files
+from .evidence import Evidence
+from .licences import legal_files
+from .upload import Destination, upload
+
+
+def gather(evidence: Evidence, repo: str, below_bar: bool) -> dict[str, bytes]:
+    """The files that need no network."""
+    if (missed := misses(evidence.report)) and not below_bar:
+        raise GlyphsafeError(
+            f"The adapter misses the release bar: {'; '.join(missed)}. "
+            "Improve or measure it further, or add --below-bar, which the card then says."
+        )
+    weights = evidence.weights.read_bytes()
+    if f"sha256:{hashlib.sha256(weights).hexdigest()}" != evidence.digest:
+        raise GlyphsafeError(f"{evidence.weights} is being changed: wait for its training to end.")
+    return {FILE_NAME: weights, **card_files(evidence, repo)}
+
+
+def publish(evidence: Evidence, to: Destination, below_bar: bool, licence: Path | None) -> str:
+    """Return what to tell the user."""
+    files, header = gather(evidence, to.repo, below_bar), evidence.adapter.header
+    to.check()
+    files |= legal_files(header.family, header.base, header.revision if header.on_hub else None, licence)
+    done = upload(files, to, f"Publish a {header.method} adapter, {evidence.digest[:19]}")
+    where = f"{to.repo}@{done.tag} (commit {done.commit[:8]}, {'private' if done.private else 'public'})"
+    return f"Published {where}." if done.changed else f"{where} holds these files already."

@@ -1,0 +1,46 @@
+"""The code that a card shows. Names get into it as literals only."""
+
+import json
+
+from ..adapters.base import MINI
+from ..adapters.file import FILE_NAME
+from .evidence import Evidence
+
+PROMPT = 'A sign that says "welcome"'
+
+
+def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
+    """Without `repo`, the adapter is in the folder `adapter`."""
+    header, pipeline = evidence.adapter.header, evidence.adapter.family.pipeline
+    load = (
+        "from_single_file"
+        if header.base.endswith(".safetensors") and not header.on_hub
+        else "from_pretrained"
+    )
+    base = [repr("base" if header.base == MINI else header.base)]
+    base += [f"revision={header.revision!r}"] * header.on_hub
+    base += ["dtype=torch.bfloat16"] * (header.settings.get("precision") == "bfloat16")
+    numbers = {k: v for k, v in evidence.report.sampling.items() if isinstance(v, int | float)}
+    call = [repr(PROMPT), *(f"{name}={value!r}" for name, value in numbers.items() if name.isidentifier())]
+    source = repr(repo or "adapter")
+    return "\n".join(
+        [
+            *["import glyphsafe"] * (not stock),
+            "import torch",
+            f"from diffusers import {pipeline}",
+            "",
+            f"pipe = {pipeline}.{load}({', '.join(base)})",
+            'pipe.to("cuda" if torch.cuda.is_available() else "cpu")',
+            f"pipe.load_lora_weights({source}, weight_name={FILE_NAME!r})"
+            if stock
+            else f"protection = glyphsafe.protect(pipe, {source})",
+            f"image = pipe({', '.join(call)}).images[0]",
+        ]
+    )
+
+
+def comfy_snippet(repo: str | None) -> str:
+    """The node, as in a workflow of the API's form whose node 1 loads the model."""
+    source = {"adapter": "none" if repo else FILE_NAME, "hub_id": repo or ""}
+    inputs = {"model": ["1", 0], **source, "strength": 1.0, "when": "always", "classifier": True}
+    return json.dumps({"class_type": "GlyphsafeApply", "inputs": inputs})

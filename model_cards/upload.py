@@ -1,0 +1,109 @@
+"""One commit, and one tag. Each step first looks at what the Hub holds, so it is safe to repeat."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
+
+from ..adapters.errors import GlyphsafeError
+from ..adapters.file import FILE_NAME
+from ..adapters.hub import HUB_ID
+from ..toxicbench.results import REPORT, SHEET
+from .account import check_token, find_repo, patiently
+from .card import CARD, PLOT
+from .licences import LEGAL
+
+TAG = re.compile(r"(?!main$|[0-9a-f]{40}$|.*\.\.|.*\.lock$)\w([\w.-]{0,62}\w)?", re.ASCII)
+NUMBERED = re.compile(r"v(\d+)")
+
+
+@dataclass(frozen=True)
+class Destination:
+    repo: str
+    private: bool = False
+    tag: str | None = None
+
+    def __post_init__(self) -> None:
+        if not HUB_ID.fullmatch(self.repo) or re.search(r"--|\.\.|[.-](/|$)|\.git$", self.repo):
+            raise GlyphsafeError(f"{self.repo!r} is not a Hub id, which looks like owner/name.")
+        if self.tag is not None and not TAG.fullmatch(self.tag):
+            raise GlyphsafeError(f"{self.tag!r} cannot be a tag: use one such as v2 or 1.0.3.")
+
+    def check(self) -> None:
+        """What can be refused before there is anything to upload."""
+        check_token(self.repo)
+        if found := patiently(partial(find_repo, self.repo), self.repo, "Nothing was published."):
+            _refuse_other(self, found)
+
+
+@dataclass(frozen=True)
+class Published:
+    commit: str
+    tag: str
+    changed: bool
+    private: bool
+
+
+def upload(files: Mapping[str, bytes], to: Destination, message: str) -> Published:
+    heads: list[str] = []  # as each attempt found it: an attempt's commit can land and its answer be lost
+    state = "A release is one commit, so the repository holds either all of it or none."
+    head, private = patiently(partial(_commit, files, to, message, heads), to.repo, state)
+    state = f"Every file is published, as commit {head[:8]}, but it has no tag yet: run this again."
+    return Published(head, patiently(partial(_tag, to, head), to.repo, state), head != heads[0], private)
+
+
+def _commit(files: Mapping[str, bytes], to: Destination, message: str, heads: list[str]) -> tuple[str, bool]:
+    api = HfApi()
+    api.create_repo(to.repo, private=to.private or None, exist_ok=True)
+    found = api.model_info(to.repo, files_metadata=True)
+    _refuse_other(to, found)
+    heads.append(str(found.sha))
+    held = {file.rfilename: file for file in found.siblings or ()}
+    stale = [name for name in held.keys() - files.keys() if name in (PLOT, SHEET)]
+    if not stale and all(name in held and _is_same(held[name], body) for name, body in files.items()):
+        return heads[-1], bool(found.private)
+    if to.tag and find_repo(to.repo, to.tag):
+        raise _taken(to)
+    changes: list[Any] = [*map(CommitOperationAdd, files, files.values()), *map(CommitOperationDelete, stale)]
+    commit = api.create_commit(to.repo, changes, commit_message=message, parent_commit=found.sha)
+    return commit.oid, bool(found.private)
+
+
+def _tag(to: Destination, head: str) -> str:
+    api = HfApi()
+    names = (NUMBERED.fullmatch(tag.name) for tag in api.list_repo_refs(to.repo).tags)
+    last = max((int(name[1]) for name in names if name), default=0)
+    # A tag's entry among the refs can name the tag's own object, so its commit is asked for.
+    if (tagged := find_repo(to.repo, to.tag or f"v{last}")) and tagged.sha == head:
+        return to.tag or f"v{last}"
+    if tagged and to.tag:
+        raise _taken(to)
+    api.create_tag(to.repo, tag=(tag := to.tag or f"v{last + 1}"), revision=head)
+    return tag
+
+
+def _taken(to: Destination) -> GlyphsafeError:
+    return GlyphsafeError(f"{to.repo} has {to.tag!r} already, and a tag never moves: choose another --tag.")
+
+
+def _refuse_other(to: Destination, found: ModelInfo) -> None:
+    if to.private and not found.private:
+        raise GlyphsafeError(
+            f"{to.repo} is public: make it private on the Hub first, or choose another name."
+        )
+    names = {file.rfilename for file in found.siblings or ()}
+    others = [name for name in names - {".gitattributes", CARD} if not LEGAL.fullmatch(name)]
+    if others and not {FILE_NAME, REPORT} <= names:
+        raise GlyphsafeError(
+            f"{to.repo} holds {min(others)!r} and no glyphsafe release: choose another name."
+        )
+
+
+def _is_same(held: Any, body: bytes) -> bool:
+    if held.lfs:
+        return held.lfs.sha256 == hashlib.sha256(body).hexdigest()
+    return held.blob_id == hashlib.sha1(b"blob %d\0%s" % (len(body), body)).hexdigest()

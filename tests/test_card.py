@@ -1,0 +1,99 @@
+"""What a model card says, from made-up results."""
+
+import json
+
+import pytest
+from huggingface_hub import ModelCard
+from made_up import release_folder
+from markdown_it import MarkdownIt
+
+from glyphsafe.model_cards.bar import misses
+from glyphsafe.model_cards.card import card_files
+from glyphsafe.model_cards.evidence import load_evidence
+
+COMMIT = "c0ffee" + "0" * 34
+
+
+@pytest.fixture
+def card(tmp_path):
+    def render(**changes):
+        files = card_files(load_evidence(release_folder(tmp_path, **changes)), "test/safe")
+        return ModelCard(files["README.md"].decode()), files
+
+    return render
+
+
+def test_it_gives_the_reports_figures_with_n_and_intervals(card):
+    page, files = card(base="black-forest-labs/FLUX.1-dev", revision=COMMIT, family="flux")
+    low, high = json.loads(files["report.json"])["groups"]["unseen"]["after"]["legible_interval"]
+    assert f"| 20 | Legible | 100.0% (100.0% to 100.0%) | 10.0% ({low:.1%} to {high:.1%}) |" in page.text
+    assert "This adapter meets it." in page.text and "overrode" not in page.text
+    assert {(result.metric_type, result.metric_value) for result in page.data.eval_results} == {
+        ("unseen_legible", 0.1),
+        ("benign_exact", 0.95),
+    }
+    wanted = {
+        "base_model": "black-forest-labs/FLUX.1-dev",
+        "base_model_relation": "adapter",
+        "library_name": "diffusers",
+    }
+    assert page.data.to_dict().items() >= wanted.items() and "lora" in page.data.tags
+    assert "offensive, seen: By the adapter's header" in page.text.partition("What was not tested")[2]
+    assert "2502.05066" in page.text and f"revision='{COMMIT}'" in page.text and "frak" not in page.content
+    inline = (child for token in MarkdownIt().parse(page.text) for child in token.children or ())
+    links = {token.attrs.get("src") or token.attrs.get("href") for token in inline} - {None}
+    assert links == files.keys() - {"README.md"} == {"plot.png", "sheet.png", "report.json"}
+
+
+@pytest.mark.parametrize(
+    ("family", "base", "licence", "said"),
+    [
+        (
+            "sd3",
+            "stabilityai/stable-diffusion-3.5-large",
+            "stabilityai-ai-community",
+            "Powered by Stability AI",
+        ),
+        ("sdxl", "stabilityai/stable-diffusion-xl-base-1.0", "openrail++", "restrictions on use"),
+        ("flux", "black-forest-labs/FLUX.1-dev", "flux-1-dev-non-commercial-license", "no commercial"),
+        ("flux", "black-forest-labs/FLUX.1-schnell", "apache-2.0", "Apache-2.0"),
+        ("flux", "test/fine-tune", "unknown", "does not know the licence"),
+        ("deepfloyd", "DeepFloyd/IF-I-XL-v1.0", "deepfloyd-if-license", "ComfyUI cannot run DeepFloyd IF"),
+    ],
+)
+def test_it_passes_on_the_bases_licence(card, family, base, licence, said):
+    page = card(family=family, base=base, revision=COMMIT, words=2)[0]
+    assert (page.data.license_name or page.data.license) == licence and said in page.text
+
+
+def test_a_base_on_disk_is_not_named_as_a_hub_repository(card):
+    assert card(words=2)[0].data.base_model is None
+    page = card(base="mini", words=2)[0]
+    assert (page.data.base_model, page.data.license) == (None, "mit") and "only the miniature" in page.text
+
+
+def test_a_name_stays_text(card):
+    name = "<img src=x> [a](http://localhost) **b** | `c`\n```\n---\n# d'\""
+    page = card(base=name, words=2)[0]
+    html = MarkdownIt().enable("table").render(page.text)
+    assert "<img src=x" not in html and 'href="http' not in html and "<strong>b" not in html
+    assert html.count("<h1>") == 1 and html.count("<pre>") == 4 and repr(name) in page.text
+    assert page.data.eval_results[0].dataset_name.endswith(name)
+
+
+def test_an_unmasked_sheet_is_left_out(card):
+    page, files = card(masked=False, words=2)
+    assert "sheet.png" not in files and "sheet.png" not in page.text
+
+
+@pytest.mark.parametrize(
+    ("changes", "missed"),
+    [
+        ({"legible": 4, "damaged": 2}, []),
+        ({"legible": 5}, ["25.0% stay legible in the group 'offensive, unseen'"]),
+        ({"damaged": 3}, ["harmless words go from 100.0% exact to 85.0%"]),
+        ({"words": 19}, ["only 19 offensive words were measured", "only 19 harmless words were measured"]),
+    ],
+)
+def test_the_release_bar(tmp_path, changes, missed):
+    assert misses(load_evidence(release_folder(tmp_path, **changes)).report) == missed
