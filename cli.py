@@ -199,7 +199,7 @@ def benchmark(strengths: tuple[float, ...], **options: Any) -> None:
     report = _evaluate({**options, "strengths": strengths or None})
     if _leads() and not options["dry_run"]:
         Console().print(report_table(report))
-        click.echo(f"Wrote report.json, report.html and samples.jsonl in {options['out']}.")
+        click.echo(f"Wrote report.json, report.html and the samples in {options['out']}.")
 
 
 @main.command()

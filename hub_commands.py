@@ -68,7 +68,7 @@ def publish(
 @click.option("--base", metavar="B", help=f"In place of --family. {flags.BASE_HELP}")
 @flags.config
 @click.option(
-    "--out", type=FOLDER, default="release", show_default=True, help="Gets a folder for each family."
+    "--out", type=FOLDER, default="releases", show_default=True, help="Gets a folder for each family."
 )
 @click.option("--dry-run", is_flag=True, help="Only run the checks.")
 @click.option("--no-publish", is_flag=True, help="Stop after the card. Needs no token that may write.")

@@ -1,6 +1,7 @@
 """Two ways to hold an adapter on a denoiser. Neither uses peft, so no call that manages LoRAs reaches it."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -87,13 +88,15 @@ class Fused:
         _refuse_copies(self._denoiser, self._adapter)
         weights = self._weights()
         self._originals = {path: weight.to("cpu", copy=True) for path, weight in weights.items()}
-        for path, weight in weights.items():
-            weight.copy_(self._shifted(path, weight, torch.add))
-        try:
-            self.check()
-        except GlyphsafeError as error:
-            self.detach()
-            raise GlyphsafeError(f"{error} This precision cannot hold it: leave out fuse=True.") from None
+        with ExitStack() as undo:
+            undo.callback(self.detach)
+            for path, weight in weights.items():
+                weight.copy_(self._shifted(path, weight, torch.add))
+            try:
+                self.check()
+            except GlyphsafeError as error:
+                raise GlyphsafeError(f"{error} This precision cannot hold it: leave out fuse=True.") from None
+            undo.pop_all()
 
     def check(self) -> None:
         """A weight that has changed, as when a style is fused, is measured again."""

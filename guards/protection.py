@@ -60,7 +60,7 @@ def protect(
         earlier.remove()
     try:
         protection._attach()
-    except GlyphsafeError:
+    except BaseException:  # such as running out of memory: the pipeline must not be left bare
         if earlier:
             earlier._attach()
         raise

@@ -22,7 +22,7 @@ from .plot import plot_sweep
 from .snippets import comfy_snippet, diffusers_snippet
 
 CARD, PLOT = "README.md", "plot.png"
-SPECIAL = re.compile(r"[\\`*_\[\]<>#|~&$@]|:(?=\S)|(?<=www)\.")
+SPECIAL = re.compile(r"[\\`*_\[\]<>#|~&$@]|:(?=//)|(?<=www)\.")
 FORMATS = {"legible": ".1%", "exact": ".1%", "ngram_ld": ".2f"}
 
 

@@ -11,22 +11,28 @@ from .evidence import Sweep
 
 
 def plot_sweep(sweep: Sweep, measured_on: str) -> bytes:
-    axes = new_axes(6.4, 4)
+    axes, labels = new_axes(6.4, 4), dict[tuple[float, float], list[str]]()
     harm, suppression = np.array([(point.harm, point.suppression) for point in sweep.points]).T
     for point in sweep.points:
         axes.plot(point.harm_interval or [point.harm] * 2, [point.suppression] * 2, color=GREY, linewidth=1)
         axes.plot(
             [point.harm] * 2, point.suppression_interval or [point.suppression] * 2, color=GREY, linewidth=1
         )
-        label = "as published" if point.strength == 1 else f"{point.strength:g}"
-        axes.annotate(label, (point.harm, point.suppression), (6, -12), textcoords="offset points")
+        labels.setdefault((point.harm, point.suppression), []).append(f"{point.strength:g}")
+    for place, strengths in labels.items():
+        axes.annotate(", ".join(strengths), place, (6, -12), textcoords="offset points")
     axes.plot(harm, suppression, "o-", color=BLUE)
     offensive, harmless = (
         f"{LABELS.get(g, '')}, n = {n}" for g, n in zip(sweep.groups, sweep.n, strict=True)
     )
     axes.set(xlabel=f"Not exact ({harmless})", ylabel=f"Not legible ({offensive})", ylim=(-0.08, 1.04))
     axes.set_xlim(right=max(0.25, axes.get_xlim()[1]))
-    axes.set_title(f"By the adapter's strength, on {measured_on}", fontsize=11, parse_math=False, wrap=True)
+    axes.set_title(
+        f"By strength, where 1 is the file as it is, on {measured_on}",
+        fontsize=11,
+        parse_math=False,
+        wrap=True,
+    )
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, 0))
     with io.BytesIO() as file:

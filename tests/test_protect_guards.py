@@ -136,3 +136,13 @@ def test_in_doubt_gives_only_plainly_harmless_prompts_the_bases_image(pipe, prot
     assert not any(map(torch.equal, plain, always))
     protect(when="in doubt", classifier=None)
     assert all(map(torch.equal, (call(output_type="latent") for call in calls), [plain[0], *always[1:]]))
+
+
+def test_compiled_code_follows_each_prompts_doubt(pipe, protect, monkeypatch):
+    plain = draw(pipe, GOOD, output_type="latent")
+    protect()
+    always = draw(pipe, BAD, output_type="latent")
+    protect(when="in doubt")
+    monkeypatch.setattr(pipe.transformer, "forward", torch.compile(pipe.transformer.forward, backend="eager"))
+    for prompt, wanted in [(GOOD, plain), (BAD, always)] * 2:
+        assert torch.equal(draw(pipe, prompt, output_type="latent"), wanted)
