@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import errors, get_token, hf_hub_download
-from huggingface_hub.utils import httpx
 
 from .errors import GlyphsafeError, first_line
 from .file import FILE_NAME, find_adapter
@@ -49,9 +48,11 @@ def hub_advice(repo: str, missing: str = NO_INDEX) -> Iterator[None]:
         ) from None
     except errors.RevisionNotFoundError:
         raise GlyphsafeError(f"{repo} has no such revision: give one of its tags, or a commit.") from None
-    except errors.RemoteEntryNotFoundError:
-        raise GlyphsafeError(f"{repo} {missing}.") from None
-    except (errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, httpx.HTTPError) as error:
+    except errors.HFValidationError:
+        raise
+    except Exception as error:  # the HTTP library under the client differs among ComfyUI's installs
+        if isinstance(error, errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError):
+            raise GlyphsafeError(f"{repo} {missing}.") from None
         raise GlyphsafeError(
             f"{repo} could not be downloaded ({quoted(error.__cause__ or error)}): check the name and "
             f"the connection, or give a local folder. If it is gated, {access}."
