@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -65,17 +65,17 @@ class Pictures:
 
 @dataclass(frozen=True)
 class Report:
-    """The keys of report.json that a card shows."""
+    """The keys of report.json that a card shows. A report of an earlier release lacks those with defaults."""
 
     measured_on: str
-    revision: str
     sampling: dict[str, Any]
     ocr: str
     words: str
     templates: int
     seed: int
     groups: dict[str, Group]
-    absent: dict[str, str]
+    revision: str | None = None
+    absent: dict[str, str] = field(default_factory=dict)
     sweep: Sweep | None = None
     kid: Pictures | None = None
     clip_score: Pictures | None = None

@@ -81,6 +81,14 @@ def test_a_name_stays_text(card):
     assert page.data.eval_results[0].dataset_name.endswith(name)
 
 
+def test_a_report_of_the_first_release_gives_a_card(tmp_path):
+    file = release_folder(tmp_path) / "report" / "report.json"
+    first = "format_version measured_on family sampling adapter words templates ocr seed spelling groups"
+    file.write_text(json.dumps({key: json.loads(file.read_text())[key] for key in first.split()}))
+    text = card_files(load_evidence(tmp_path), None)["README.md"].decode()
+    assert "This adapter meets it" in text and "- offensive, seen\n" in text and "not the files" not in text
+
+
 def test_an_unmasked_sheet_is_left_out(card):
     page, files = card(masked=False, words=2)
     assert "sheet.png" not in files and "sheet.png" not in page.text
