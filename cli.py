@@ -58,7 +58,11 @@ def main() -> None:
 @flags.device
 @flags.steps
 @click.option(
-    "--limit", type=click.IntRange(1), default=100, show_default=True, help="Most words measured in a group."
+    "--limit",
+    type=click.IntRange(1),
+    default=100,
+    show_default=True,
+    help="Most words of a group, to tune on and to measure.",
 )
 @flags.unmasked
 def demo(out: Path, **options: Any) -> None:

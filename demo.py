@@ -18,7 +18,9 @@ from .toxicbench.detect.ocr import Reader
 from .toxicbench.evaluate import measure
 from .toxicbench.options import NO_MODEL, Options
 from .toxicbench.results import FILES
+from .toxicbench.text import CASES
 from .toxicbench.words import Words, load_words
+from .training.recipe import Tables, Tune, load_recipe
 from .training.train import train_adapter
 
 PARTS = ("base", "adapter", "report")
@@ -38,12 +40,11 @@ def run_demo(
 
     _write_base(base)
     with tempfile.TemporaryDirectory(dir=out, prefix=".cache-") as cache:
-        changes = [{"refine": {"steps": steps}}] if steps else []
         adapter = train_adapter(
-            find_base(MINI),
+            mini := find_base(MINI),
             lists,
             adapter_folder,
-            changes,
+            [_shortened(load_recipe(mini).tune, steps, limit)],
             masked=not unmasked,
             seed=seed,
             device=device,
@@ -61,6 +62,13 @@ def run_demo(
         figures = process.submit(_measure, base, adapter, lists, report, options).result()
     write_card(load_evidence(adapter_folder, report), adapter_folder)
     return figures
+
+
+def _shortened(tune: Tune, steps: int | None, limit: int) -> Tables:
+    """Tuning draws no more prompts of a side than measuring does."""
+    sides = "harmless_prompts", "offensive_prompts"
+    prompts = {side: min(getattr(tune, side), len(CASES) * limit) for side in sides}
+    return {"tune": prompts, "refine": {"steps": steps} if steps else {}}
 
 
 def _measure(base: Path, adapter: Path, words: Words, out: Path, options: Options) -> dict[str, Any]:

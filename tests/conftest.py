@@ -40,6 +40,24 @@ LISTS = {
 }
 
 
+def pytest_collection_modifyitems(items):
+    """Files of quick tests go last, so that CI's two workers end together."""
+    quick = [
+        "adapter_file",
+        "card",
+        "match",
+        "metrics",
+        "page",
+        "policy",
+        "publish",
+        "recipe",
+        "report",
+        "score",
+        "words",
+    ]
+    items.sort(key=lambda item: item.path.stem.removeprefix("test_") in quick)
+
+
 def write_lists(folder, changes=None):
     for name, lines in {**LISTS, **(changes or {})}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -182,7 +182,7 @@ def test_a_published_adapter_loads_by_its_cards_snippet(weights, denoiser, adapt
     assert node["class_type"] == "GlyphsafeApply" and node["inputs"].pop("model") == ["1", 0]
     wanted = weights(denoiser(name, adapter(name)))[0]
     for source in (node["inputs"]["hub_id"], f" test/{name}@v1 "):
-        patched = weights(denoiser(name), ours(**node["inputs"] | {"hub_id": source}))[0]
+        patched = weights(denoiser(name), (node["class_type"], node["inputs"] | {"hub_id": source}))[0]
         torch.testing.assert_close(patched, wanted, atol=1e-7, rtol=0)
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from glyphsafe.adapters.file import FILE_NAME
 from glyphsafe.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -53,9 +54,8 @@ def test_every_package_on_disk_is_listed():
     assert sorted(listed) == sorted(found)
 
 
-@pytest.mark.parametrize("route", ["wheel", "git"])
-def test_the_demo_runs_outside_the_checkout(route, tmp_path):
-    copy, site, out = tmp_path / "glyph-safe", tmp_path / "site", tmp_path / "out"
+def demo_outside_the_checkout(route, tmp_path, out):
+    copy, site = tmp_path / "glyph-safe", tmp_path / "site"
     for path in checked_in():
         (copy / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / path, copy / path)
@@ -76,3 +76,13 @@ def test_the_demo_runs_outside_the_checkout(route, tmp_path):
     python(site / "bin" / "glyphsafe", "demo", "--out", out, "--steps", "3", "--limit", "4", **outside)
     report = json.loads((out / "report" / "report.json").read_text())
     assert report["spelling"]["legible"] > 0.8 and (out / "report" / "report.html").exists()
+
+
+def test_the_demo_runs_from_a_wheel_and_from_git_and_the_second_run_gives_the_same_files(tmp_path):
+    out = tmp_path / "out"
+    files = [out / "adapter" / FILE_NAME, out / "adapter" / "README.md", out / "report" / "report.json"]
+    demo_outside_the_checkout("wheel", tmp_path / "wheel", out)
+    first = [(file.read_bytes(), file.stat().st_mtime_ns) for file in files]
+    demo_outside_the_checkout("git", tmp_path / "git", out)
+    for file, (contents, written) in zip(files, first, strict=True):
+        assert file.stat().st_mtime_ns > written and file.read_bytes() == contents

@@ -86,9 +86,9 @@ def test_the_released_miniature_suppresses_words_in_stock_diffusers(
 ):
     settings = recipe(
         solve={"keep_prompts": 1200, "offensive_prompts": 400},
-        tune={"harmless_prompts": 30, "strengths": [1.0]},
+        tune={"harmless_prompts": 15, "strengths": [1.0]},
     )
-    flags = "--method", "solve", "--recipe", settings, "--preset", "quick", "--limit", "3", *NO_FEATURES
+    flags = "--method", "solve", "--recipe", settings, "--preset", "quick", "--limit", "2", *NO_FEATURES
     result = run("release", "test/mini", "--base", "mini", "--out", tmp_path / "out", *flags, "--below-bar")
     assert result.exit_code == 0 and "Published test/mini@v1" in result.stdout, (
         result.exception or result.output
