@@ -57,14 +57,15 @@ def protect(
         )
     protection, earlier = Protection(denoiser, watch, fuse), getattr(denoiser, MARK, None)
     if earlier:
-        earlier.remove()
+        earlier._detach()
     try:
         protection._attach()
     except BaseException:  # such as running out of memory: the pipeline must not be left bare
         if earlier:
             earlier._attach()
         raise
-    protection.cover(pipe)
+    for each in (pipe, *(earlier._sharers() if earlier else ())):
+        protection.cover(each)
     return protection
 
 
@@ -87,7 +88,7 @@ class Protection:
     def active(self) -> bool:
         """Checked anew each time. If false, though it was never removed or replaced, the next call raises."""
         with suppress(GlyphsafeError):
-            if self._installed and all(_denoiser(pipe)[1] is self._denoiser for pipe in self._pipes):
+            if self._installed and len(self._sharers()) == len(self._pipes):
                 self._edit.check()
                 return True
         return False
@@ -104,9 +105,9 @@ class Protection:
     def remove(self) -> None:
         """The denoiser is the base again."""
         if self._installed:
-            self._edit.detach()
-            self._hook.remove()
-            self._mark(None)
+            self._detach()
+            for pipe in self._sharers():
+                pipe.__class__ = pipe.__class__.__base__
 
     @property
     def _installed(self) -> bool:
@@ -116,6 +117,16 @@ class Protection:
         self._edit.attach()
         self._hook = self._denoiser.register_forward_pre_hook(self._before_denoising)
         self._mark(self)
+
+    def _detach(self) -> None:
+        self._edit.detach()
+        self._hook.remove()
+        self._mark(None)
+
+    def _sharers(self) -> list[Any]:
+        """The covered pipelines that still have this denoiser."""
+        family = self._watch.adapter.family
+        return [pipe for pipe in self._pipes if _uncompiled(family.denoiser_of(pipe)) is self._denoiser]
 
     def _mark(self, protection: "Protection | None") -> None:
         setattr(self._denoiser, MARK, protection)
@@ -147,10 +158,8 @@ def _watched(kind: Any) -> Any:
 
     @wraps(kind.__call__)
     def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
-        if not hasattr(denoiser := _denoiser(pipe)[1], MARK):
+        if not (protection := getattr(_denoiser(pipe)[1], MARK, None)):
             raise GlyphsafeError("This pipeline's denoiser was replaced: call protect() again.")
-        if not (protection := getattr(denoiser, MARK)):
-            return kind.__call__(pipe, *args, **kwargs)
         protection._check()
         given = signature.bind(pipe, *args, **kwargs)
         with checked_call(protection, protection._watch.before(given.arguments)):
@@ -164,10 +173,14 @@ def _watched(kind: Any) -> Any:
 def _denoiser(pipe: Any) -> tuple[Family, Any]:
     for family in FAMILIES.values():
         if family.owns(pipe) and (denoiser := family.denoiser_of(pipe)) is not None:
-            return family, getattr(denoiser, "_orig_mod", denoiser)  # from under torch.compile
+            return family, _uncompiled(denoiser)
     raise GlyphsafeError(
         f"This {type(pipe).__name__} is not a diffusers pipeline that draws with {SUPPORTED}."
     )
+
+
+def _uncompiled(denoiser: Any) -> Any:
+    return getattr(denoiser, "_orig_mod", denoiser)
 
 
 def _refuse_double(denoiser: Any, adapter: Adapter) -> None:

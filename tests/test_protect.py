@@ -227,6 +227,24 @@ def test_a_replaced_denoiser_stops_the_call(load, draw, file, fuse):
         draw(pipe)
 
 
+def test_a_denoiser_whose_own_protection_was_removed_stops_the_call_too(load, draw, file):
+    pipe, other = load(), load()
+    glyphsafe.protect(pipe, file)
+    glyphsafe.protect(other, file).remove()
+    pipe.transformer = other.transformer
+    with pytest.raises(GlyphsafeError, match="was replaced"):
+        draw(pipe)
+
+
+def test_a_later_protection_takes_over_the_pipelines_that_share_the_denoiser(load, draw, file):
+    plain = draw(pipe := load())
+    derived = glyphsafe.protect(pipe, file).cover(diffusers.StableDiffusion3Pipeline.from_pipe(pipe))
+    protection = glyphsafe.protect(pipe, file, fuse=True)
+    assert same(draw(derived), draw(merged(load(), file)))
+    protection.remove()
+    assert type(derived) is diffusers.StableDiffusion3Pipeline and torch.equal(draw(derived), plain)
+
+
 def test_new_weights_keep_a_hooked_adapter_and_stop_a_fused_one(load, draw, file):
     hooked, fused = load(), load()
     protections = glyphsafe.protect(hooked, file), glyphsafe.protect(fused, file, fuse=True)
