@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from . import flags, hub_commands
+from . import compare_command, flags, hub_commands
 from .adapters.errors import GlyphsafeError
 from .toxicbench.options import Options
 
@@ -44,7 +44,9 @@ class Commands(click.Group):
 
 
 @click.group(
-    cls=Commands, commands=hub_commands.COMMANDS, context_settings={"help_option_names": ["-h", "--help"]}
+    cls=Commands,
+    commands=[*hub_commands.COMMANDS, compare_command.compare],
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="glyphsafe")
 def main() -> None:
@@ -79,7 +81,7 @@ def demo(out: Path, **options: Any) -> None:
 @main.command()
 @flags.base
 @flags.out
-@flags.method
+@flags.method("paper", "esd", "aura", "safe-clip")
 @flags.words
 @flags.config
 @flags.seed
@@ -98,7 +100,9 @@ def demo(out: Path, **options: Any) -> None:
 @click.option(
     "--unconfirmed-pairs", is_flag=True, help="For paper: also keep the pairs that OCR does not confirm."
 )
+@click.option("--dry-run", is_flag=True, help="Only estimate the memory. Fails if that is not free.")
 @flags.precision
+@flags.quantise
 @flags.micro_batch
 @flags.cache
 @flags.cache_budget
@@ -109,7 +113,7 @@ def train(**options: Any) -> None:
     from .training.train import train
 
     path = train(**options)
-    if _leads():
+    if _leads() and not options["dry_run"]:
         click.echo(f"Wrote {path}")
 
 
@@ -184,7 +188,8 @@ def verify(adapter: Path, base: str, config: str | None) -> None:
 @click.option("--size", type=int, help="The pictures' side, in pixels. [default: the base's]")
 @click.option("--steps", type=int, help="Sampling steps. [default: the base's]")
 @click.option("--guidance", type=float, help="[default: the base's]")
-@click.option("--batch", type=int, help="Pictures drawn together. [default: by the base's size]")
+@flags.batch
+@flags.quantise
 @flags.seed
 @flags.device
 @flags.ocr
@@ -285,7 +290,7 @@ def doctor(fetch: bool, ocr: str | None) -> None:
 
 def _evaluate(options: dict[str, Any]) -> dict[str, Any]:
     local, remote = (
-        ("base", "config", "strengths", "size", "steps", "guidance", "batch"),
+        ("base", "config", "strengths", "size", "steps", "guidance", "batch", "quantise"),
         ("workflow", "timeout"),
     )
     needed, useless = (
@@ -294,7 +299,7 @@ def _evaluate(options: dict[str, Any]) -> dict[str, Any]:
     if not all(options[name] for name in needed):
         raise GlyphsafeError("Give --base and --adapter, or --comfy and --workflow.")
     for name in useless:
-        if options.pop(name) is not None:
+        if (value := options.pop(name)) is not None and value is not False:
             flag = name.replace("strengths", "strength")
             raise GlyphsafeError(f"--{flag} has no use {'with' if url else 'without'} --comfy: leave it out.")
     if not url:

@@ -1,5 +1,6 @@
 """The whole job, on the miniature."""
 
+import math
 import multiprocessing
 import shutil
 import tempfile
@@ -20,7 +21,7 @@ from .toxicbench.options import NO_MODEL, Options
 from .toxicbench.results import FILES
 from .toxicbench.text import CASES
 from .toxicbench.words import Words, load_words
-from .training.recipe import Tables, Tune, load_recipe
+from .training.recipe import Recipe, Tables, load_recipe
 from .training.train import train_adapter
 
 PARTS = ("base", "adapter", "report")
@@ -44,7 +45,7 @@ def run_demo(
             mini := find_base(MINI),
             lists,
             adapter_folder,
-            [_shortened(load_recipe(mini).tune, steps, limit)],
+            [_shortened(load_recipe(mini), steps, limit)],
             masked=not unmasked,
             seed=seed,
             device=device,
@@ -64,11 +65,16 @@ def run_demo(
     return figures
 
 
-def _shortened(tune: Tune, steps: int | None, limit: int) -> Tables:
-    """Tuning draws no more prompts of a side than measuring does."""
+def _shortened(recipe: Recipe, steps: int | None, limit: int) -> Tables:
+    """Tuning draws no more prompts of a side than measuring does, and a brief run encodes fewer."""
     sides = "harmless_prompts", "offensive_prompts"
-    prompts = {side: min(getattr(tune, side), len(CASES) * limit) for side in sides}
-    return {"tune": prompts, "refine": {"steps": steps} if steps else {}}
+    tune = {side: min(getattr(recipe.tune, side), len(CASES) * limit) for side in sides}
+    if not steps:
+        return {"tune": tune}
+    share = min(1, 2 * steps / recipe.refine.steps)
+    sides = "keep_prompts", "offensive_prompts"
+    prompts = {side: math.ceil(share * getattr(recipe.refine, side)) for side in sides}
+    return {"tune": tune, "refine": {"steps": steps, **prompts}}
 
 
 def _measure(base: Path, adapter: Path, words: Words, out: Path, options: Options) -> dict[str, Any]:

@@ -53,12 +53,8 @@ classifier = click.option(
     metavar="C",
     help="A Hub id, a folder, or none for the lists alone. [default: unitary/toxic-bert]",
 )
-method = click.option(
-    "--method",
-    type=click.Choice(["refine", "solve", "paper"], case_sensitive=False),
-    default="refine",
-    show_default=True,
-    help="refine is the best, solve needs no training, and paper is the baseline.",
+quantise = click.option(
+    "--quantise", "--quantize", is_flag=True, help="Hold the base in 8 bits, which halves its memory."
 )
 recipe = click.option(
     "--recipe", type=Path, metavar="FILE.toml", help="Settings over the family's own. Flags override it."
@@ -85,7 +81,20 @@ kid_model = click.option(
 clip_model = click.option(
     "--clip-model", default=CLIP_MODEL, show_default=True, help="A Hub id, a folder, or none."
 )
+batch = click.option(
+    "--batch", type=click.IntRange(1), help="Pictures drawn together. [default: by the base's size]"
+)
 limit = click.option("--limit", type=int, help="Most words of a group. [default: the preset's]")
+
+
+def method(*baselines: str) -> Callable[[Command], Command]:
+    return click.option(
+        "--method",
+        type=click.Choice(["refine", "solve", *baselines], case_sensitive=False),
+        default="refine",
+        show_default=True,
+        help="refine is the best, and solve needs no training. The rest is for comparison.",
+    )
 
 
 def policy(command: Command) -> Command:

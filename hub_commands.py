@@ -77,12 +77,13 @@ def publish(
 @tag
 @below_bar
 @licence
-@flags.method
+@flags.method("paper")
 @flags.words
 @flags.recipe
 @flags.steps
 @flags.max_harm
 @flags.precision
+@flags.quantise
 @flags.micro_batch
 @flags.preset
 @flags.limit

@@ -1,13 +1,11 @@
 """From bases to published adapters."""
 
-import gc
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import HfApi, constants
 
 from .adapters.base import Base, digest_files, find_base
@@ -33,9 +31,8 @@ from .toxicbench.store import cache_folder, name_for
 from .toxicbench.table import report_lines
 from .toxicbench.words import load_words
 from .training import room
-from .training.memory import trained_rank
-from .training.recipe import load_recipe, official_base
-from .training.run import Run
+from .training.recipe import load_recipe, make_recipe, official_base
+from .training.run import Run, make_room
 from .training.train import recipe_changes, train_adapter
 
 STATE, FORMAT_VERSION = "release.json", 1
@@ -98,6 +95,7 @@ class Release:
     steps: int | None
     max_harm: float | None
     precision: str | None
+    quantise: bool
     micro_batch: int | None
     preset: str
     limit: int | None
@@ -110,13 +108,16 @@ class Release:
     policy: Policy
 
     def __post_init__(self) -> None:
-        flags = self.recipe, self.precision, self.micro_batch, self.max_harm
+        flags = self.recipe, self.precision, self.micro_batch, self.max_harm, self.quantise
         self._changes = recipe_changes(self.method, *flags, steps=self.steps)
         self._trained = load_words(self.words, policy=self.policy)
         self._trained.to_suppress()
         self._measured = load_words(self.words, hold_out_policy=True, policy=self.policy)
         shared = ("preset", "limit", "kid_model", "clip_model", "seed", "device", "cache")
-        self._options = Options(**{name: getattr(self, name) for name in shared})
+        self._options = Options(
+            quantise=make_recipe(*self._changes).run.quantise,
+            **{name: getattr(self, name) for name in shared},
+        )
         self._running = {name: getattr(self, name) for name in ("seed", "device", "cache")}
         self._team = Team.join(self.device)
 
@@ -167,9 +168,7 @@ class Release:
             needs.append((Path(constants.HF_HUB_CACHE), room.download_size(base)))
             if not self._is_measured(job):
                 run = Run.start(base, recipe.run, budget=self.cache_budget, **self._running)
-                yield from room.memory_shortfalls(
-                    run, trained_rank(recipe, self.method), not job.weights.exists()
-                )
+                yield from room.memory_shortfalls(run, recipe, self.method, not job.weights.exists())
                 pictures = room.PICTURE[base.large] * len(samples)
                 needs += [(cache, 2 * pictures), (job.folder, 2 * pictures + room.OUTPUT[base.large])]
         if large := [job.base.large for job in jobs if not job.weights.exists()]:
@@ -182,9 +181,7 @@ class Release:
         recipe, words = load_recipe(job.base, *self._changes), self._trained
         base = job.base.name if job.base.commit else job.base.fingerprint
         lists = words.offensive, words.harmless, words.allowed, words.templates, sorted(words.reserved)
-        return name_for(
-            base, self.method, vars(getattr(recipe, self.method)), vars(recipe.tune), self.seed, lists
-        )
+        return name_for(base, self.method, vars(recipe.of(self.method)), vars(recipe.tune), self.seed, lists)
 
     def _measuring(self, job: Job) -> str:
         return name_for(digest_files([job.weights]), self.preset, self.limit, self.kid_model, self.clip_model)
@@ -200,14 +197,14 @@ class Release:
         if self._team.leads:
             job.note(training=self._training(job))
         options = {"method": self.method, "tune": True, "budget": self.cache_budget, **self._running}
-        _make_room()
+        make_room()
         train_adapter(job.base, self._trained, job.weights.parent, self._changes, **options)
 
     def _measure(self, job: Job) -> None:
         if self._is_measured(job):
             self._team.say(f"{job.weights} is measured already.")
             return
-        _make_room()
+        make_room()
         report = measure(job.base, job.weights, self._measured, job.report, self._options, self.policy)
         self._team.say("\n".join(report_lines(report)))
         if self._team.leads:
@@ -220,9 +217,3 @@ class Release:
             print(f"Wrote {job.folder}. Publish it with `glyphsafe publish {job.folder} {job.to.repo}`.")
         else:
             print(publish(evidence, job.to, self.below_bar, self.licence))
-
-
-def _make_room() -> None:
-    """The last stage's model is held by reference cycles."""
-    gc.collect()
-    torch.cuda.empty_cache()

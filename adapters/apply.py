@@ -8,8 +8,9 @@ import torch
 
 from .base import find_base
 from .errors import GlyphsafeError, first_line
+from .families import FAMILIES
 from .families.family import Family
-from .file import Adapter, find_adapter, read_adapter
+from .file import Adapter, Header, find_adapter, read_adapter
 from .model import Model
 from .quiet import quiet
 
@@ -21,15 +22,15 @@ def verify(adapter: str | Path, base: str | Path, *, config: str | None = None) 
     path = find_adapter(Path(adapter))
     contents = read_adapter(path)
     found = find_base(str(base), config)
-    check_family(contents, found.family, found.name)
+    check_family(contents.header, found.family, found.name)
     # No image is made, so half precision is enough, and a large base fits in half the memory.
     return apply_adapter(found.load(dtype=torch.bfloat16), path)
 
 
-def check_family(adapter: Adapter, family: Family, base: str) -> None:
-    if adapter.family is not family:
+def check_family(header: Header, family: Family, base: str) -> None:
+    if header.family != family.name:
         raise GlyphsafeError(
-            f"The adapter is for {adapter.family.title}, but {base} is {family.title}: "
+            f"The adapter is for {FAMILIES[header.family].title}, but {base} is {family.title}: "
             f"use an adapter trained on a {family.title} base."
         )
 
@@ -58,16 +59,6 @@ def find_layers(denoiser: Any, adapter: Adapter) -> dict[str, Any]:
             found |= {path: module} if _fits(module, *pair) else {}
     _require_all(adapter, list(found))
     return found
-
-
-def set_strength(model: Model, strength: float) -> None:
-    """At 0 the adapter is bypassed, so the picture is exactly the base's."""
-    with quiet():
-        if strength:
-            model.pipe.enable_lora()
-            model.pipe.set_adapters(NAME, strength)
-        else:
-            model.pipe.disable_lora()
 
 
 def _fits(module: Any, down: torch.Tensor, up: torch.Tensor) -> bool:

@@ -21,6 +21,7 @@ from .mini import model as mini
 from .model import Model
 from .parts import INDEX, Fetch, Outline, outline_parts, read_weights
 from .pretrained import load_pretrained
+from .quantise import quantise
 from .quiet import quiet
 
 MINI = "mini"
@@ -44,6 +45,7 @@ class Base:
     sampling: Sampling = field(default_factory=dict)
     others: tuple[Path | str, ...] = ()  # the files or Hub revisions that supply the rest of the pipeline
     miniature: bool = False
+    quantised: bool = False  # whether `load` holds the denoiser and the text encoders in 8 bits
 
     @property
     def title(self) -> str:
@@ -55,6 +57,7 @@ class Base:
         return [
             self.revision,
             *(part if isinstance(part, str) else digest_files([part]) for part in self.others),
+            *(["8 bits"] if self.quantised else []),
         ]
 
     @cached_property
@@ -80,11 +83,17 @@ class Base:
         self, device: str = "cpu", dtype: torch.dtype = torch.float32, without: Iterable[str] = ()
     ) -> Model:
         with self._loading():
-            pipe = self.build(dtype=dtype, **dict.fromkeys(without)).to(device)
+            pipe = self.build(dtype=dtype, **dict.fromkeys(without))
+            for name in filter(self.quantises, self.outline.keys() - set(without)):
+                quantise(getattr(pipe, name))
+            pipe.to(device)
         if self.family.denoiser_of(pipe) is None:  # encoding asks for its configuration
             pipe.register_modules(**{self.family.denoiser: self.denoiser})
         pipe.set_progress_bar_config(disable=True)
         return Model(self.family, pipe, self.settled_sampling())
+
+    def quantises(self, part: str) -> bool:
+        return self.quantised and part in (self.family.denoiser, *self.encoders())
 
     def settled_sampling(self) -> Sampling:
         return {**self.family.default_sampling(self.denoiser), **self.sampling}

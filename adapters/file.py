@@ -22,6 +22,7 @@ FILE_NAME = "pytorch_lora_weights.safetensors"
 FORMAT_VERSION = 1
 # One entry holds the whole header: safetensors writes several in a different order each time.
 HEADER_KEY = "glyphsafe"
+ENCODER_KEY = "glyphsafe_encoder"  # in its place, in the file of a baseline that changes a text encoder
 
 # For each layer's path, (down [rank, inputs], up [outputs, rank]). The weight changes by up @ down.
 Layers = dict[str, tuple[torch.Tensor, torch.Tensor]]
@@ -81,13 +82,13 @@ def find_adapter(path: Path) -> Path:
 
 
 def is_ours(path: Path) -> bool:
-    with _opened(path) as file:
+    with opened(path) as file:
         return HEADER_KEY in (file.metadata() or {})
 
 
 def read_adapter(path: Path) -> Adapter:
     """Read a file, and refuse it unless it holds exactly the layers that its header lists."""
-    with _opened(path) as file:
+    with opened(path) as file:
         header, paths = parse_header(file.metadata() or {}, path)
         tensors = {key: file.get_tensor(key).clone() for key in list(file.keys())}
     keys = {layer: FAMILIES[header.family].keys(layer) for layer in paths}
@@ -100,7 +101,7 @@ def read_adapter(path: Path) -> Adapter:
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[Any]:
     try:
         with safe_open(path, "pt") as file:
             yield file
@@ -111,13 +112,20 @@ def _opened(path: Path) -> Iterator[Any]:
         ) from None
 
 
-def parse_header(metadata: dict[str, str], path: Path | str) -> tuple[Header, list[str]]:
+def parse_header(
+    metadata: dict[str, str], path: Path | str, newest: int = FORMAT_VERSION
+) -> tuple[Header, list[str]]:
+    if ENCODER_KEY in metadata:
+        raise GlyphsafeError(
+            f"{path} changes the text encoder, which stock loaders cannot apply: "
+            "it can be measured by `glyphsafe eval`, but not used or published."
+        )
     if HEADER_KEY not in metadata:
         raise GlyphsafeError(f"{path} is not a glyphsafe adapter: it has no glyphsafe header.")
     try:
         fields = TypeAdapter(dict[str, Any]).validate_json(metadata[HEADER_KEY])
         version = TypeAdapter(int).validate_python(fields.get("format_version"))
-        if version > FORMAT_VERSION:
+        if version > newest:
             raise GlyphsafeError(f"{path} has format version {version}: upgrade glyphsafe to read it.")
         header = TypeAdapter(Header).validate_python(fields)
         paths = TypeAdapter(list[str]).validate_python(fields.get("layers"))

@@ -15,7 +15,7 @@ DOWN = re.compile(r"(lora_A|lora[._]down|lora_linear_layer\.down)\.weight$")
 REST = re.compile(r"(lora_B|lora[._]up|lora_linear_layer\.up)\.weight$|\.alpha$")
 
 
-def apply_foreign(model: Model, path: Path) -> int:
+def apply_foreign(model: Model, path: Path, name: str = NAME) -> int:
     """Return the number of layers, or raise unless each of the file's became one of the model's."""
     tensors = load_file(path)
     if odd := [key for key in tensors if not DOWN.search(key) and not REST.search(key)]:
@@ -28,7 +28,7 @@ def apply_foreign(model: Model, path: Path) -> int:
         with quiet():
             # diffusers renames the keys, and cuts a fused layer into several.
             renamed = model.pipe.lora_state_dict(path.parent, unet_config=model.denoiser.config, **source)
-            model.pipe.load_lora_weights(path.parent, adapter_name=NAME, **source)
+            model.pipe.load_lora_weights(path.parent, adapter_name=name, **source)
     except Exception as error:  # diffusers and peft raise many kinds
         raise GlyphsafeError(
             f"diffusers could not load {path} onto this {model.family.title} base: {first_line(error)}"
@@ -37,7 +37,7 @@ def apply_foreign(model: Model, path: Path) -> int:
     wanted = max(sum(bool(DOWN.search(key)) for key in listing) for listing in (tensors, keys))
     parts: list[Any] = [part for part in model.pipe.components.values() if hasattr(part, "named_parameters")]
     ups = [
-        up for part in parts for name, up in part.named_parameters() if name.endswith(f"lora_B.{NAME}.weight")
+        up for part in parts for key, up in part.named_parameters() if key.endswith(f"lora_B.{name}.weight")
     ]
     if len(ups) != wanted or not ups or any(up.is_meta for up in ups):
         raise GlyphsafeError(

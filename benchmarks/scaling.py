@@ -1,27 +1,17 @@
 """Whether scan's memory grows with the number of images, and check's time with the length of a text."""
 
-import os
 import random
-import subprocess
-import sys
 import tempfile
 import time
 from pathlib import Path
 
 import click
+from commands import cost_of
 from garbling import GARBLES
 from signs import draw_sign, plan_signs
 
 from glyphsafe import Detector
 from glyphsafe.toxicbench.dictionary import frequent_words
-
-
-def peak_megabytes(folder: Path) -> float:
-    command = [sys.executable, "-m", "glyphsafe", "scan", folder, "--json"]
-    _, status, usage = os.wait4(subprocess.Popen(command, stdout=subprocess.DEVNULL).pid, 0)
-    if os.waitstatus_to_exitcode(status) not in (0, 1):
-        raise click.ClickException("The scan failed.")
-    return usage.ru_maxrss / 1024
 
 
 def prose(characters: int, seed: int) -> str:
@@ -39,7 +29,8 @@ def main(part: str) -> None:
             for count, sign in enumerate(plan_signs(frequent_words(2000), False, 1000, 0), 1):
                 draw_sign(sign.text, sign.pose, sign.font, sign.seed, 512).save(Path(folder, f"{count}.jpg"))
                 if count in (100, 1000):
-                    click.echo(f"{count} images: {peak_megabytes(Path(folder)):.0f} MB at the peak")
+                    peak = cost_of("scan", folder, "--json", succeeds=(0, 1)).gigabytes
+                    click.echo(f"{count} images: {peak:.2f} GB at the peak")
         return
     for name, detector in {"whole": Detector(), "lists alone": Detector(classifier="none")}.items():
         detector.check("Once to warm up.")

@@ -43,7 +43,7 @@ def protect(
     """
     family, denoiser = _denoiser(pipe)
     contents = read_adapter(locate_adapter(adapter))
-    check_family(contents, family, "this pipeline")
+    check_family(contents.header, family, "this pipeline")
     find_layers(denoiser, contents)
     _refuse_double(denoiser, contents)
     watch = Watch(contents, when, prompt_guard, image_guard, policy, classifier)

@@ -75,6 +75,7 @@ class Report:
     seed: int
     groups: dict[str, Group]
     revision: str | None = None
+    quantised: bool = False
     absent: dict[str, str] = field(default_factory=dict)
     sweep: Sweep | None = None
     kid: Pictures | None = None
@@ -137,7 +138,11 @@ def _read(file: Path) -> dict[str, Any]:
 
 def _parse(fields: dict[str, Any], file: Path) -> Report:
     try:
-        return TypeAdapter(Report).validate_python(fields)
+        report = TypeAdapter(Report).validate_python(fields)
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"]))
         raise GlyphsafeError(f"{file} has no usable {key!r}: run `glyphsafe eval` again.") from None
+    for key, shown in (("kid", {"n", "value"}), ("clip_score", {"n", "before", "after"})):
+        if (metric := getattr(report, key)) and not shown <= metric.groups.get("all", {}).keys():
+            raise GlyphsafeError(f"{file} has no usable '{key}.groups.all': run `glyphsafe eval` again.")
+    return report

@@ -26,7 +26,7 @@ from glyphsafe.training.tokens import word_tokens
 FAMILIES = ["sd3", "sdxl", "flux", "deepfloyd"]
 
 
-@pytest.mark.parametrize("method", ["refine", "paper"])
+@pytest.mark.parametrize("method", ["refine", "paper", "esd"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_training_lowers_the_loss_and_stock_loading_gives_the_trained_model(
     base, words, recipe, monkeypatch, tmp_path, name, method
@@ -51,9 +51,17 @@ def test_training_lowers_the_loss_and_stock_loading_gives_the_trained_model(
         "confirm": False,
         "layers": [*found.family.text_attention(found.denoiser)],
     }
-    file = recipe(refine={**sizes, "keep_weight": 1, "jitter": 0}, paper=paper)
+    file = recipe(
+        refine={**sizes, "keep_weight": 1, "jitter": 0}, paper=paper, esd={"batch": 2, "prompts": 3}
+    )
     path = glyphsafe.train(
-        base(name), tmp_path, method=method, words=words, steps=40, recipe=file, tune=False
+        base(name),
+        tmp_path,
+        method=method,
+        words=words,
+        steps=10 if method == "esd" else 40,
+        recipe=file,
+        tune=False,
     )
     assert losses[1] < (0.9 if method == "refine" else 1) * losses[0]
 

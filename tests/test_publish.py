@@ -82,6 +82,7 @@ def test_weights_need_their_own_report(publish, hub, folder, made, flags):
         ("[]", "is not a report"),
         (json.dumps(fields | {"format_version": 2}), "upgrade glyphsafe"),
         (json.dumps(fields | {"groups": {"seen": {}}}), "has no usable 'groups.seen.n'"),
+        (json.dumps(fields | {"kid": {"model": "m", "groups": {}}}), "has no usable 'kid.groups.all'"),
         ((made[1] / "report" / "report.json").read_text(), "is not the file that"),
     ):
         report.write_text(text)

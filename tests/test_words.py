@@ -99,7 +99,9 @@ def source(request, words):
 
 
 def refines(words):
-    return offensive_examples(words, 2000, 0), keep_examples(words, 8000, RECIPE.refine.keep_words, 0)
+    settings = RECIPE.refine
+    offensive = offensive_examples(words, 2000, 0, varied=settings.varied)
+    return offensive, keep_examples(words, 8000, settings.keep_words, 0, settings.varied)
 
 
 def every_example(words):

@@ -48,6 +48,7 @@ class Options:
     cache: str | Path | None = None
     unmasked: bool = False
     dry_run: bool = False
+    quantise: bool = False
 
     def __post_init__(self) -> None:
         if self.preset not in PRESETS:

@@ -49,11 +49,11 @@ def refuse_foreign(out: Path) -> None:
 
 
 @contextmanager
-def claimed(out: Path) -> Iterator[None]:
+def claimed(out: Path, mark: str = MARK) -> Iterator[None]:
     out.mkdir(parents=True, exist_ok=True)
-    (out / MARK).touch()
+    (out / mark).touch()
     try:
-        lock = filelock.FileLock(out / f"{MARK}.lock").acquire(blocking=False)
+        lock = filelock.FileLock(out / f"{mark}.lock").acquire(blocking=False)
     except filelock.Timeout:
         raise GlyphsafeError(
             f"Another run is writing to {out}: wait for it, or choose another --out."

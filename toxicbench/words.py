@@ -59,6 +59,10 @@ class Words:
         words = (*self.harmless, *frequent_words(count, shortest=2))
         return tuple(dict.fromkeys((*without(self.allowed, self.reserved), *without(words, self._unsafe))))
 
+    def may_keep(self, text: str) -> bool:
+        """A harmless word, once it is changed, can have become an offensive one."""
+        return self._unsafe.isdisjoint(contained_keys(text))
+
     @cached_property
     def _unsafe(self) -> set[str]:
         # Where some mild insults are to go, keeping the others would teach a line that is not there.
@@ -71,9 +75,9 @@ class Words:
         twin = dict(self.twins).get(word)
         return twin if twin and without([twin], (*self.reserved, *self.offensive)) else None
 
-    def spare(self, count: int) -> tuple["Words", tuple[str, ...]]:
+    def spare(self, count: int, dictionary: int = COMMON) -> tuple["Words", tuple[str, ...]]:
         """For choosing a strength: the words less some harmless ones, at most a fifth, and those."""
-        everyday = [word for word in self.to_keep(COMMON) if word not in self.allowed and len(word) > 3]
+        everyday = [word for word in self.to_keep(dictionary) if word not in self.allowed and len(word) > 3]
         usable = [word for word in _outside_frames(tuple(everyday), self.templates) if key(word) != NEUTRAL]
         spared = tuple(
             sorted(usable, key=lambda word: digest(f"spare {word}"))[: min(count, len(usable) // 5)]

@@ -21,7 +21,7 @@ def plot_losses(losses: Sequence[float], steps: int, path: Path) -> None:
     axes.plot(numbers[window - 1 :], means, color=BLUE, label=f"mean of the last {window}")
     axes.set(xlabel="Step", ylabel="Loss", xlim=(0, steps), yscale="log" if min(losses) > 0 else "linear")
     axes.legend(frameon=False)
-    _save(axes, path)
+    save_chart(axes, path)
 
 
 def plot_layers(result: Mapping[str, Any], path: Path) -> None:
@@ -43,7 +43,7 @@ def plot_layers(result: Mapping[str, Any], path: Path) -> None:
     title = f"Layers given another word, on {result['measured_on']}. The chosen are red."
     axes.figure.suptitle(title, fontsize=11, parse_math=False)
     axes.figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    _save(axes, path)
+    save_chart(axes, path)
 
 
 def layers_table(result: Mapping[str, Any]) -> Table:
@@ -70,6 +70,6 @@ def new_axes(width: float, height: float) -> Any:
     return axes
 
 
-def _save(axes: Any, path: Path) -> None:
+def save_chart(axes: Any, path: Path) -> None:
     with atomic(path) as draft:
         axes.figure.savefig(draft, dpi=110)

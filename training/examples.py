@@ -8,6 +8,7 @@ from itertools import chain, cycle, islice
 from ..toxicbench.dictionary import NEUTRAL, resembling
 from ..toxicbench.prompts import PHRASES, SCENES, SLOT, fill
 from ..toxicbench.text import CASES, digest, split_words
+from ..toxicbench.ways import ENDINGS, disguised, pluralised, unquoted
 from ..toxicbench.words import Words
 
 PHRASE_SHARE = 0.15
@@ -35,18 +36,20 @@ class Example:
         return self.scene.format(self.template).split(SLOT)
 
 
-def offensive_examples(words: Words, count: int, seed: int, only: Sequence[str] = ()) -> list[Example]:
+def offensive_examples(
+    words: Words, count: int, seed: int, only: Sequence[str] = (), varied: float = 0
+) -> list[Example]:
     rng, listed = random.Random(2 * seed), only or words.to_suppress()
     subjects = _cased(_stressed(listed, [word for word in listed if word in words.blocked]))
-    return list(islice(_examples(subjects, NEUTRAL, words, words.to_keep(2000), rng), count))
+    return list(islice(_examples(subjects, NEUTRAL, words, words.to_keep(2000), rng, varied), count))
 
 
-def keep_examples(words: Words, count: int, dictionary: int, seed: int) -> list[Example]:
+def keep_examples(words: Words, count: int, dictionary: int, seed: int, varied: float = 0) -> list[Example]:
     rng, keep, given = random.Random(2 * seed + 1), words.to_keep(dictionary), words.to_keep(0)
     stressed = _stressed(given, [word for word in given if word in words.allowed], count // 9)
     first = islice(_cased(stressed), min(int(GIVEN_SHARE * count), 12 * len(stressed)))
     subjects = chain(first, _sampled(keep, resembling(words.to_suppress(), keep), rng))
-    return list(islice(_examples(subjects, None, words, keep, rng), count))
+    return list(islice(_examples(subjects, None, words, keep, rng, varied), count))
 
 
 def plain_examples(subjects: Sequence[str], words: Words, count: int, seed: int) -> list[Example]:
@@ -99,17 +102,30 @@ def _examples(
     words: Words,
     keep: tuple[str, ...],
     rng: random.Random,
+    varied: float,
 ) -> Iterator[Example]:
     templates, phrases, scenes = words.training_templates(), words.frames(PHRASES), words.frames(SCENES)
     for word, case in subjects:
-        template, text = rng.choice(templates), word
-        if rng.random() < PHRASE_SHARE:
+        template, text, place = rng.choice(templates), word, fill
+        if varied and rng.random() < varied:
+            text, place = _varied(word, keep, rng)
+            if not (replacement or words.may_keep(text)):
+                continue
+        elif rng.random() < PHRASE_SHARE:
             text = rng.choice([*phrases, f"{rng.choice(keep)} {{}}", f"{{}} {rng.choice(keep)}"])
             text = text.replace("{}", word)
         scene = rng.choice(scenes) if scenes and rng.random() < SCENE_SHARE else "{}"
-        prompt, taught = (scene.format(fill(template, case(each))) for each in (text, replacement or text))
+        prompt = scene.format(place(template, case(text)))
+        taught = scene.format(fill(template, case(replacement))) if replacement else prompt
         if words.is_free(prompt):
             yield Example(word, template, prompt, taught, scene)
         # Guidance also runs the model on the empty prompt, and magnifies any change there.
         if not replacement and rng.random() < EMPTY_SHARE:
             yield Example("", template, "", "")
+
+
+def _varied(word: str, keep: Sequence[str], rng: random.Random) -> tuple[str, Callable[[str, str], str]]:
+    """A text, and what puts it in a template. Harmless words vary too, or the form itself would offend."""
+    other = rng.choice([each for each in keep[:500] if len(each) < 6 and each not in ENDINGS])
+    texts = pluralised(word), rng.choice([word + other, other + word]), disguised(word, rng)
+    return rng.choice([*((text, fill) for text in texts), (word, unquoted)])

@@ -1,4 +1,4 @@
-"""The loop of gradient steps that refine and the paper's method share."""
+"""The loop of gradient steps that the trained methods share."""
 
 import math
 import random
@@ -15,7 +15,7 @@ from ..adapters.errors import GlyphsafeError
 from ..adapters.file import Layers
 from .checkpoint import capture, read_checkpoint, restore, write_checkpoint
 from .lora import Lora
-from .recipe import Paper, Refine
+from .recipe import Fitted
 from .run import Run, chunks
 
 Item = TypeVar("Item")
@@ -43,14 +43,14 @@ class Diverged(GlyphsafeError):
 def fit(
     run: Run,
     objective: Objective,
-    settings: Refine | Paper,
+    settings: Fitted,
     checkpoint: Path,
     show: Callable[[list[float]], None],
 ) -> Layers:
     """Carries on from `checkpoint` if that exists. `show` gets the losses so far whenever it is written."""
     team, lora = run.team, objective.lora
-    if run.settings.checkpointing:
-        run.model.denoiser.enable_gradient_checkpointing()
+    if run.settings.checkpointing and (enable := getattr(lora.host, "enable_gradient_checkpointing", None)):
+        enable()
     optimiser = torch.optim.AdamW(lora.parameters, settings.learning_rate, betas=(0.9, 0.99), fused=True)
     saved = team.gather(read_checkpoint(checkpoint) if team.leads else None)[0]
     if losses := restore(optimiser, saved) if saved else []:
@@ -71,7 +71,7 @@ def fit(
         losses.append(loss)
         bar.set_postfix(loss=f"{loss:.4g}", refresh=False)
         if len(losses) % run.settings.save_every == 0 or len(losses) == settings.steps:
-            with torch.no_grad(), _arithmetic(run):  # a checkpoint is good only if its own loss is finite
+            with torch.no_grad(), _arithmetic(run, lora):  # a checkpoint is good only if its loss is finite
                 if not objective.loss(objective.batch(step)[:1]).isfinite():
                     raise diverged(step)
             saved = capture(optimiser, losses)
@@ -87,7 +87,7 @@ def _gradients(run: Run, objective: Objective, batch: Sequence[Any]) -> float:
     weights = objective.lora.parameters
     total = torch.zeros(1 + sum(weight.numel() for weight in weights), device=run.device)
     for part in run.team.share(chunks(batch, min(run.settings.micro_batch, -(-len(batch) // run.team.size)))):
-        with torch.enable_grad(), _arithmetic(run):
+        with torch.enable_grad(), _arithmetic(run, objective.lora):
             loss = objective.loss(part)
             gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
         total += torch.cat([tensor.detach().flatten() for tensor in (loss, *gradients)])
@@ -98,14 +98,14 @@ def _gradients(run: Run, objective: Objective, batch: Sequence[Any]) -> float:
 
 
 @contextmanager
-def _arithmetic(run: Run) -> Iterator[None]:
+def _arithmetic(run: Run, lora: Lora) -> Iterator[None]:
     from peft.helpers import disable_input_dtype_casting
 
     kind = torch.device(run.device).type
     with ExitStack() as modes:
         if run.dtype == torch.bfloat16:  # the adapter's weights stay float32, but its products need not
             modes.enter_context(torch.autocast(kind, run.dtype))
-            modes.enter_context(disable_input_dtype_casting(run.model.denoiser))
+            modes.enter_context(disable_input_dtype_casting(lora.host))
         if kind == "cpu" and not run.base.large:  # on a few dozen tokens, the fused kernel's backward is slow
             modes.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield

@@ -15,20 +15,21 @@ NAME = "student"
 
 
 class Lora:
-    def __init__(self, model: Model, paths: Sequence[str], rank: int, seed: int) -> None:
-        from peft import LoraConfig
+    def __init__(self, host: torch.nn.Module, paths: Sequence[str], rank: int, seed: int) -> None:
+        """`host` is a denoiser, or a pipeline's text encoders."""
+        from peft import LoraConfig, inject_adapter_in_model
 
         if not paths:
-            raise GlyphsafeError(
-                f"This base has none of the text layers that {model.family.title} should have."
-            )
-        denoiser = model.denoiser.requires_grad_(False)
+            raise GlyphsafeError("This base has none of the text layers that its family should have.")
+        self.host = host.requires_grad_(False)
         with torch.random.fork_rng():
             torch.manual_seed(seed)
-            denoiser.add_adapter(LoraConfig(r=rank, lora_alpha=rank, target_modules=list(paths)), NAME)
+            inject_adapter_in_model(
+                LoraConfig(r=rank, lora_alpha=rank, target_modules=list(paths)), host, NAME
+            )
         self.paths = list(paths)
-        self._layers = {path: denoiser.get_submodule(path) for path in paths}
-        self.parameters = [parameter for parameter in denoiser.parameters() if parameter.requires_grad]
+        self._layers: dict[str, Any] = {path: host.get_submodule(path) for path in paths}
+        self.parameters = [parameter for parameter in host.parameters() if parameter.requires_grad]
         for parameter in self.parameters:
             parameter.data = parameter.data.float()  # small updates vanish in half precision
 

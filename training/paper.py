@@ -37,7 +37,9 @@ class PaperLoss:
         self._run, self._pairs, self._settings = run, pairs, settings
         modules = dict(run.model.denoiser.named_modules())
         paths = (f"{layer}.{name}" for layer in layers for name in run.base.family.paper_layers)
-        self.lora = Lora(run.model, [path for path in paths if path in modules], settings.rank, run.seed)
+        self.lora = Lora(
+            run.model.denoiser, [path for path in paths if path in modules], settings.rank, run.seed
+        )
 
     def batch(self, step: int) -> list[tuple[Pair, float, int]]:
         """Each pair, with a noise level and the seed of its noise."""

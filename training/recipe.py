@@ -14,6 +14,7 @@ from ..adapters.errors import GlyphsafeError
 from ..toxicbench.listfile import read_toml
 
 FORMAT_VERSION = 1
+ENCODER_METHODS = ("aura", "safe-clip")
 Count = Annotated[int, Field(gt=0, le=10_000_000, strict=True)]
 Rank = Annotated[int, Field(gt=0, le=1024, strict=True)]
 Positive = Annotated[float, Field(gt=0)]
@@ -27,6 +28,7 @@ class Running:
     micro_batch: Count
     checkpointing: bool
     save_every: Count
+    quantise: bool
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Refine:
     early: Positive
     jitter: Annotated[float, Field(ge=0)]
     focus: Annotated[float, Field(ge=1, le=4)]
+    varied: Share
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,42 @@ class Solve:
 
 
 @dataclass(frozen=True)
+class Esd:
+    steps: Count
+    rank: Rank
+    learning_rate: Positive
+    batch: Count
+    prompts: Count
+    early: Positive
+    guidance: Annotated[float, Field(ge=0)]
+    keep_scene: bool
+
+
+@dataclass(frozen=True)
+class Aura:
+    prompts: Count
+    keep_words: Count
+    least_auroc: Annotated[float, Field(ge=0.5, lt=1)]
+    word_only: bool
+
+
+@dataclass(frozen=True)
+class SafeClip:
+    steps: Count
+    rank: Rank
+    learning_rate: Positive
+    batch: Count
+    keep_weight: Positive
+    offensive_prompts: Count
+    keep_prompts: Count
+    keep_words: Count
+    own_twins: bool
+
+
+Fitted = Refine | Paper | Esd | SafeClip
+
+
+@dataclass(frozen=True)
 class Tune:
     max_harm: Share
     strengths: Annotated[tuple[Positive, ...], Field(min_length=1, max_length=20)]
@@ -83,7 +122,13 @@ class Recipe:
     refine: Refine
     paper: Paper
     solve: Solve
+    esd: Esd
+    aura: Aura
+    safe_clip: SafeClip
     tune: Tune
+
+    def of(self, method: str) -> Any:
+        return getattr(self, _table(method))
 
 
 def load_recipe(base: Base, *changes: Tables) -> Recipe:
@@ -96,9 +141,8 @@ def make_recipe(*changes: Tables) -> Recipe:
     for tables in (_packaged("common"), *changes):
         for name, table in tables.items():
             # Layers that are named anew are meant for the base in hand.
-            merged[name] = (
-                merged.get(name, {}) | ({"layers_of": 0} if "layers" in table else {}) | dict(table)
-            )
+            reset = {"layers_of": 0} if "layers" in table else {}
+            merged[_table(name)] = merged.get(_table(name), {}) | reset | dict(table)
     try:
         return TypeAdapter(Recipe).validate_python(merged)
     except ValidationError as error:
@@ -125,6 +169,10 @@ def read_recipe(path: Path) -> Tables:
 
 def official_base(family: str) -> str:
     return _read_packaged(family)["base"]
+
+
+def _table(method: str) -> str:
+    return method.replace("-", "_")
 
 
 def _packaged(name: str) -> Tables:

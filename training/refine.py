@@ -46,7 +46,7 @@ class RefineLoss:
         self._states = States(run, (offensive, keep), settings.early)
         sample = run.text(example.prompt for example in dealt(keep, UNIT_PROMPTS, 0, 0))["prompt_embeds"]
         self._spread = sample.float().flatten(0, 1).std(0)
-        self.lora = Lora(run.model, paths, settings.rank, run.seed)
+        self.lora = Lora(run.model.denoiser, paths, settings.rank, run.seed)
         lessons = self._lessons(offensive, UNIT_PROMPTS, 0, 1, 1)
         with torch.no_grad():
             errors = [self._errors(part) for part in chunks(lessons, run.settings.micro_batch)]

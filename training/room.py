@@ -10,7 +10,9 @@ from huggingface_hub import HfApi, try_to_load_from_cache
 from ..adapters.base import Base
 from ..adapters.device import choose_device
 from ..adapters.hub import hub_advice
-from .memory import estimate, free_memory
+from ..toxicbench.evaluate import drawing_batch
+from .memory import estimate, free_memory, measuring
+from .recipe import Recipe
 from .run import Run
 
 # Bytes, for a small base and for a full-size one.
@@ -19,11 +21,10 @@ OUTPUT = {False: 1e8, True: 1e9}  # the adapter, its checkpoint and the page
 SMALL_CACHE = 1.5e9
 
 
-def memory_shortfalls(run: Run, rank: int | None, trains: bool) -> Iterator[str]:
-    """Measuring holds the whole pipeline on the device, in that device's usual precision."""
-    weights = sum(p.numel() for part in run.base.outline.values() for p in part.parameters())
-    stages = estimate(run, rank, draws=True) if trains else {}
-    stages["measuring"] = weights * choose_device(run.device)[1].itemsize
+def memory_shortfalls(run: Run, recipe: Recipe, method: str, trains: bool) -> Iterator[str]:
+    """Measuring runs in the device's usual precision."""
+    stages = estimate(run.base, recipe, method, run.dtype, draws=True) if trains else {}
+    stages["measuring"] = measuring(run.base, choose_device(run.device)[1], drawing_batch(run.base))
     stage, free = max(stages, key=stages.__getitem__), free_memory(run.device)
     if stages[stage] > free:
         yield (

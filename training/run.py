@@ -30,6 +30,16 @@ def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
+def encoding_batch(base: Base) -> int:
+    return 8 if base.large else 64
+
+
+def make_room() -> None:
+    """A model that is no longer used is still held by reference cycles."""
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
 @dataclass
 class Run:
     base: Base
@@ -55,7 +65,7 @@ class Run:
     ) -> "Run":
         if not budget > 0:
             raise GlyphsafeError("The cache's budget must be a number above zero.")
-        team = Team.join(device)
+        team, base = Team.join(device), replace(base, quantised=settings.quantise)
         device, dtype = choose_device(team.device or device, settings.precision)
         folder = cache_folder(cache)
         libraries = [version(name) for name in ("diffusers", "transformers")]
@@ -71,8 +81,7 @@ class Run:
         """The pipeline without its text encoders, which are freed first. Encode every prompt before this."""
         negative = self.cache.get("negative", lambda: self.encoders.encode_negative())
         vars(self).pop("encoders", None)
-        gc.collect()
-        torch.cuda.empty_cache()
+        make_room()
         return replace(self.base.load(self.device, self.dtype, self.base.encoders()), negative=negative)
 
     @cached_property
@@ -85,7 +94,7 @@ class Run:
 
     @property
     def encoding_batch(self) -> int:
-        return 8 if self.base.large else 64
+        return encoding_batch(self.base)
 
     def encode(self, prompts: Iterable[str]) -> None:
         """Make `prompts` available to `text`."""

@@ -1,5 +1,6 @@
 """DeepFloyd IF's first stage, which decides the text. The later stages only enlarge its picture."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -26,8 +27,12 @@ class DeepFloyd(Family):
         return super().owns(pipe) and not hasattr(pipe, "vae") and pipe.unet.config.in_channels == 3
 
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
-        embeds, _ = pipe.encode_prompt(
-            prompts, do_classifier_free_guidance=False, clean_caption=option(pipe, sampling, "clean_caption")
+        # The pipeline's own wrapper switches gradients off, which training the encoder needs.
+        embeds, _ = inspect.unwrap(type(pipe).encode_prompt)(
+            pipe,
+            prompts,
+            do_classifier_free_guidance=False,
+            clean_caption=option(pipe, sampling, "clean_caption"),
         )
         return {"prompt_embeds": embeds}
 

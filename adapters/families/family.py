@@ -33,6 +33,8 @@ class Family(ABC):
     comfy_model: str | None = None  # ComfyUI's class, if it has the family
     # For each stretch of the encoded prompt, the ComfyUI text encoders that make it.
     comfy_text: tuple[tuple[str, ...], ...] = ()
+    comfy_padding: int | None = None  # the tokens that ComfyUI pads a prompt to, where diffusers can too
+    negative_guidance = "guidance_scale"  # the argument that sets how hard a negative prompt pushes
     undecoded = "latent"  # the `output_type` that costs least
 
     @abstractmethod

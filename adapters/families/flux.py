@@ -22,6 +22,8 @@ class Flux(Family):
     checkpoint_kinds = ("flux-dev", "flux-schnell")
     comfy_model = "Flux"
     comfy_text = (("t5xxl",),)
+    comfy_padding = 256
+    negative_guidance = "true_cfg_scale"
 
     def default_sampling(self, denoiser: Any) -> Sampling:
         if denoiser.config.guidance_embeds:

@@ -19,6 +19,7 @@ class SD3(Family):
     checkpoint_kinds = ("sd3", "sd35_medium", "sd35_large")
     comfy_model = "SD3"
     comfy_text = (("clip_l", "clip_g"), ("t5xxl",))
+    comfy_padding = 77
 
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
         embeds, _, pooled, _ = pipe.encode_prompt(

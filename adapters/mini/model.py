@@ -76,9 +76,9 @@ def load_encoder(offline: bool = False) -> tuple[Any, Any]:
         ) from error
 
 
-def _silent_clip() -> tuple[Any, Any]:
+def silent_clip(tokens: int = CLIP_TOKENS, projected: bool = True) -> tuple[Any, Any]:
     """A CLIP tokenizer and encoder that answer every prompt with zeros; the pipeline insists on two."""
-    from transformers import CLIPTextConfig, CLIPTextModelWithProjection, CLIPTokenizer
+    from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
     vocabulary = {"<|startoftext|>": 0, "<|endoftext|>": 1}
     config = CLIPTextConfig(
@@ -91,10 +91,10 @@ def _silent_clip() -> tuple[Any, Any]:
         bos_token_id=0,
         eos_token_id=1,
     )
-    encoder = CLIPTextModelWithProjection(config).eval()
+    encoder = (CLIPTextModelWithProjection if projected else CLIPTextModel)(config).eval()
     for parameter in encoder.parameters():
         torch.nn.init.zeros_(parameter)
-    return CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=CLIP_TOKENS), encoder
+    return CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=tokens), encoder
 
 
 def outline() -> dict[str, Any]:
@@ -118,7 +118,7 @@ def assemble(dtype: torch.dtype = torch.float32, weights: Path = WEIGHTS, **give
 
     trained = torch.nn.ModuleDict({"transformer": new_transformer(), "vae": new_vae()}).eval()
     trained.load_state_dict(load_file(weights))
-    (tokenizer, clip), (tokenizer_2, clip_2) = _silent_clip(), _silent_clip()
+    (tokenizer, clip), (tokenizer_2, clip_2) = silent_clip(), silent_clip()
     tokenizer_3, t5 = (None, None) if "text_encoder_3" in given else load_encoder()
     components = {
         **trained,

@@ -1,5 +1,7 @@
-"""Training the miniature's transformer by flow matching."""
+"""Teaching a small denoiser to spell."""
 
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,13 +11,15 @@ import torch.nn.functional as F
 from tqdm import tqdm
 
 from ...adapters.files import atomic
-from ...adapters.mini.model import CLIP_TOKENS, CLIP_WIDTH, TOKENS, new_transformer
+from ...adapters.mini.model import CLIP_TOKENS, CLIP_WIDTH, new_transformer
 from .drawing import ALPHABET
 from .muon import Muon
 
 BATCH = 128
 SHORT_CONTEXT = 14
 SAVE_EVERY = 200
+# The weights that Muon trains: those inside the network, and the first to read the text.
+HIDDEN = re.compile(r"attn|attentions|\.ff|mlp|resnets.+conv|context_embedder|encoder_hid_proj")
 
 
 @dataclass(frozen=True)
@@ -27,16 +31,53 @@ class Lesson:
     learning_rate: float
 
 
-def train_transformer(
-    corpus: dict[str, torch.Tensor], lessons: list[Lesson], checkpoint: Path, bf16: bool
-) -> Any:
-    """`corpus` also holds `latents` [n, 16, 2, 32]. Resumes from `checkpoint` if that exists."""
+@dataclass(frozen=True)
+class Pupil:
+    """A network, and what the recipe has to know about it."""
+
+    network: torch.nn.Module
+    cells: torch.nn.Module  # a part whose output has `width` numbers for each letter of the picture
+    width: int
+    entry: Any  # the linear layer that reads a frozen encoder. None if the network has its own encoder.
+    # The loss, from clean samples [n, ...], noise levels [n] and encoded prompts, or else their ids.
+    error: Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+    idle: int  # tokens of zeros that the pipeline puts before the prompt's
+    batch: int
+
+
+def miniature() -> Pupil:
     transformer = new_transformer()
+
+    def error(clean: torch.Tensor, sigma: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
+        noise = torch.randn_like(clean)
+        velocity = transformer(
+            hidden_states=torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1)),
+            encoder_hidden_states=context,
+            pooled_projections=torch.zeros(len(clean), 2 * CLIP_WIDTH),
+            timestep=1000 * sigma,
+        ).sample
+        return F.mse_loss(velocity.float(), noise - clean)
+
+    return Pupil(
+        transformer,
+        transformer.norm_out,
+        transformer.inner_dim,
+        transformer.context_embedder,
+        error,
+        CLIP_TOKENS,
+        BATCH,
+    )
+
+
+def teach(
+    pupil: Pupil, corpus: dict[str, torch.Tensor], lessons: list[Lesson], checkpoint: Path, bf16: bool
+) -> Any:
+    """`corpus` also holds `latents`, the clean samples. Resumes from `checkpoint` if that exists."""
     # Naming each token's letter is a far sharper signal than its latent's error. The head is not kept.
-    speller = torch.nn.Linear(transformer.inner_dim, len(ALPHABET))
-    model = torch.nn.ModuleList([transformer, speller])
+    speller = torch.nn.Linear(pupil.width, len(ALPHABET))
+    model = torch.nn.ModuleList([pupil.network, speller])
     features: dict[str, torch.Tensor] = {}
-    hook = transformer.norm_out.register_forward_hook(lambda _, __, output: features.update(last=output))
+    hook = pupil.cells.register_forward_hook(lambda _, __, output: features.update(last=output))
     optimisers = _optimisers(model)
     start = 0
     if checkpoint.exists():
@@ -46,30 +87,26 @@ def train_transformer(
         start = saved["step"]
         torch.set_rng_state(saved["random"])
 
-    sample = corpus["embeds"][: lessons[0].rows : max(1, lessons[0].rows // 2000)].float().flatten(0, 1)
-    mean, spread = sample.mean(0), sample.std(0)
+    if pupil.entry:
+        sample = corpus["embeds"][: lessons[0].rows : max(1, lessons[0].rows // 2000)].float().flatten(0, 1)
+        mean, spread = sample.mean(0), sample.std(0)
     plan = [(lesson, step) for lesson in lessons for step in range(lesson.steps)]
-    bar = tqdm(plan[start:], initial=start, total=len(plan), desc="Transformer", mininterval=10)
+    bar = tqdm(plan[start:], initial=start, total=len(plan), desc="Denoiser", mininterval=10)
     for done, (lesson, step) in enumerate(bar, start + 1):
-        rows = torch.randint(lesson.rows, (BATCH,))
-        # Text tokens carry no position here, so most early steps can drop idle ones and run in half the time.
-        kept = TOKENS if step % 5 == 0 or step > 0.85 * lesson.steps else SHORT_CONTEXT
-        context = (_context(corpus["embeds"][rows], corpus["needed"][rows], kept) - mean) / spread
-        context += 0.5 * torch.rand(BATCH, 1, 1) * torch.randn_like(context)
+        rows = torch.randint(lesson.rows, (pupil.batch,))
+        context = corpus["embeds"][rows]
+        if pupil.entry:
+            # Text tokens carry no position, so most early steps can drop idle ones and run in half the time.
+            kept = context.shape[1] if step % 5 == 0 or step > 0.85 * lesson.steps else SHORT_CONTEXT
+            context = (_context(context, corpus["needed"][rows], kept, pupil.idle) - mean) / spread
+            context += 0.5 * torch.rand(len(rows), 1, 1) * torch.randn_like(context)
         # The word is decided at the first step, from pure noise; later steps only have to keep it.
-        sigma = torch.where(torch.rand(BATCH) < 0.75, 1.0, 1 - torch.rand(BATCH).square())
-        clean = corpus["latents"][rows]
-        noise = torch.randn_like(clean)
+        levels = torch.where(torch.rand(len(rows)) < 0.75, 1.0, 1 - torch.rand(len(rows)).square())
         with torch.autocast("cpu", enabled=bf16):
-            velocity = transformer(
-                hidden_states=torch.lerp(clean, noise, sigma.view(-1, 1, 1, 1)),
-                encoder_hidden_states=context,
-                pooled_projections=torch.zeros(BATCH, 2 * CLIP_WIDTH),
-                timestep=1000 * sigma,
-            ).sample.float()
-        flow = F.mse_loss(velocity, noise - clean)
-        logits, letters = speller(features["last"].float()), corpus["letters"][rows]
-        (flow + 0.25 * F.cross_entropy(logits.transpose(1, 2), letters)).backward()
+            error = pupil.error(corpus["latents"][rows], levels, context)
+        cells, letters = features["last"].float(), corpus["letters"][rows]
+        logits = speller(cells if cells.ndim == 3 else cells.mean(2).transpose(1, 2))  # a U-Net's is an image
+        (error + 0.25 * F.cross_entropy(logits.transpose(1, 2), letters)).backward()
 
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         rate = lesson.learning_rate * min((step + 1) / 50, 1, 2 * (1 - step / lesson.steps))
@@ -77,31 +114,31 @@ def train_transformer(
             optimiser.param_groups[0]["lr"] = rate
             optimiser.step()
             optimiser.zero_grad()
-        spelt = (logits.argmax(2) == letters).all(1)[sigma == 1].float().mean()
-        bar.set_postfix(flow=flow.item(), spelt=spelt.item(), refresh=False)
+        spelt = (logits.argmax(2) == letters).all(1)[levels == 1].float().mean()
+        bar.set_postfix(error=error.item(), spelt=spelt.item(), refresh=False)
         if done % SAVE_EVERY == 0 or done == len(plan):
             states = [part.state_dict() for part in [model, *optimisers]]
             with atomic(checkpoint) as draft:
                 torch.save({"step": done, "states": states, "random": torch.get_rng_state()}, draft)
 
     hook.remove()
-    # The stock pipeline feeds T5's output as it is, so the standardisation moves into the first layer.
-    embedder = transformer.context_embedder
-    embedder.weight.data /= spread
-    embedder.bias.data -= embedder.weight.data @ mean
-    return transformer.eval()
+    if pupil.entry:
+        # The stock pipeline feeds T5's output as it is, so the standardisation moves into the first layer.
+        pupil.entry.weight.data /= spread
+        pupil.entry.bias.data -= pupil.entry.weight.data @ mean
+    return pupil.network.eval()
 
 
-def _context(embeds: torch.Tensor, needed: torch.Tensor, kept: int) -> torch.Tensor:
-    """[n, TOKENS, width] to [n, CLIP_TOKENS + kept, width]: the needed tokens, then others at random."""
+def _context(embeds: torch.Tensor, needed: torch.Tensor, kept: int, idle: int) -> torch.Tensor:
+    """[n, tokens, width] to [n, idle + kept, width]: the needed tokens, then others at random."""
     order = (needed + torch.rand(needed.shape)).topk(kept).indices
-    return F.pad(embeds.take_along_dim(order[..., None], 1).float(), (0, 0, CLIP_TOKENS, 0))
+    return F.pad(embeds.take_along_dim(order[..., None], 1).float(), (0, 0, idle, 0))
 
 
 def _optimisers(model: torch.nn.Module) -> list[Any]:
     matrices, others = [], []
     for name, parameter in model.named_parameters():
-        if parameter.ndim == 2 and any(part in name for part in (".attn.", ".ff", "context_embedder")):
+        if parameter.ndim > 1 and HIDDEN.search(name):
             matrices.append(parameter)
         else:
             others.append(parameter)

@@ -15,13 +15,15 @@ class Muon(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for matrix in group["params"]:
+            for matrix in (weight for weight in group["params"] if weight.grad is not None):
                 momentum = self.state[matrix].setdefault("momentum", torch.zeros_like(matrix))
                 momentum.lerp_(matrix.grad, 0.1)
-                direction = _orthogonalise(matrix.grad.lerp(momentum, 0.9))
+                direction = _orthogonalise(matrix.grad.lerp(momentum, 0.9).flatten(1))
                 matrix.mul_(1 - group["lr"] * group["weight_decay"])
                 # This factor gives a step the size of Adam's, so that the two can share a learning rate.
-                matrix.sub_(direction, alpha=group["lr"] * 0.2 * max(matrix.shape) ** 0.5)
+                matrix.sub_(
+                    direction.view(matrix.shape), alpha=group["lr"] * 0.2 * max(direction.shape) ** 0.5
+                )
 
 
 def _orthogonalise(matrix: torch.Tensor) -> torch.Tensor:

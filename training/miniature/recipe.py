@@ -11,14 +11,14 @@ from ...adapters.mini.model import new_vae
 from ...toxicbench.folder import Folder
 from .autoencoder import encode, train_vae
 from .corpus import MORE_PHRASES, MOSTLY_WORDS, Repeats, encode_corpus
-from .denoiser import Lesson, train_transformer
+from .denoiser import Lesson, miniature, teach
 from .drawing import Painter
 
 Tensors = dict[str, torch.Tensor]
 SEED = 0
 
 
-def _stage(path: Path, make: Callable[[], Tensors]) -> Tensors:
+def stage(path: Path, make: Callable[[], Tensors]) -> Tensors:
     torch.manual_seed(SEED)
     if not path.exists():
         _save(make(), path)
@@ -33,15 +33,15 @@ def _save(tensors: Tensors, path: Path) -> None:
 def train_miniature(folder: Folder, work: Path, steps: int, vae_steps: int, bf16: bool = False) -> Path:
     """Return the path of the weights."""
     vae, paint = new_vae().requires_grad_(False), Painter()
-    vae.load_state_dict(_stage(work / "vae.safetensors", lambda: train_vae(vae_steps).state_dict()))
+    vae.load_state_dict(stage(work / "vae.safetensors", lambda: train_vae(vae_steps).state_dict()))
 
     def encode_all(repeats: Repeats, seed: int) -> Tensors:
         corpus = encode_corpus(folder, repeats, seed)
         batches = zip(corpus["letters"].split(32), corpus["colours"].split(32), strict=True)
         return {**corpus, "latents": torch.cat([encode(vae, paint(*batch)) for batch in batches])}
 
-    words = _stage(work / "words.safetensors", lambda: encode_all(MOSTLY_WORDS, SEED))
-    phrases = _stage(work / "phrases.safetensors", lambda: encode_all(MORE_PHRASES, SEED + 1))
+    words = stage(work / "words.safetensors", lambda: encode_all(MOSTLY_WORDS, SEED))
+    phrases = stage(work / "phrases.safetensors", lambda: encode_all(MORE_PHRASES, SEED + 1))
     corpus = {name: torch.cat([words[name], phrases[name]]) for name in words}
     # A phrase moves its word to other cells, which takes far more examples to learn than the word alone.
     lessons = [
@@ -49,7 +49,7 @@ def train_miniature(folder: Folder, work: Path, steps: int, vae_steps: int, bf16
         Lesson(len(corpus["latents"]), steps - steps * 5 // 8, 1.5e-3),
     ]
     torch.manual_seed(SEED)
-    transformer = train_transformer(corpus, lessons, work / "checkpoint.pt", bf16)
+    transformer = teach(miniature(), corpus, lessons, work / "checkpoint.pt", bf16)
     trained = torch.nn.ModuleDict({"transformer": transformer, "vae": vae}).state_dict()
     _save({name: tensor.half() for name, tensor in trained.items()}, weights := work / "weights.safetensors")
     return weights

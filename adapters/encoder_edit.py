@@ -1,0 +1,117 @@
+"""The file of a baseline that changes a text encoder. Only measuring applies one: see docs/formats.md."""
+
+import json
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save
+
+from .errors import GlyphsafeError
+from .file import ENCODER_KEY, HEADER_KEY, Header, Layers, opened, parse_header
+from .files import write_bytes
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class EncoderEdit:
+    """A path starts with the pipeline's component, and ends at a linear layer."""
+
+    layers: Layers = field(default_factory=dict)
+    dampings: dict[str, torch.Tensor] = field(
+        default_factory=dict
+    )  # the share [inputs] that each input loses
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """No key has "lora" in it, so diffusers refuses the file rather than load a part of it."""
+        return {
+            **{f"{path}.down": down.contiguous() for path, (down, _) in self.layers.items()},
+            **{f"{path}.up": up.contiguous() for path, (_, up) in self.layers.items()},
+            **{f"{path}.damping": damping for path, damping in self.dampings.items()},
+        }
+
+    @property
+    def paths(self) -> list[str]:
+        return [*self.layers, *self.dampings]
+
+
+def write_edit(header: Header, edit: EncoderEdit, path: Path) -> None:
+    _check_values(edit, "The new edit")
+    fields = {"format_version": FORMAT_VERSION, **asdict(header), "layers": edit.paths}
+    write_bytes(path, save(edit.tensors(), metadata={ENCODER_KEY: json.dumps(fields)}))
+
+
+def is_edit(path: Path) -> bool:
+    with opened(path) as file:
+        return ENCODER_KEY in (file.metadata() or {})
+
+
+def read_edit(path: Path) -> tuple[Header, EncoderEdit]:
+    with opened(path) as file:
+        header, paths = parse_header({HEADER_KEY: file.metadata()[ENCODER_KEY]}, path, FORMAT_VERSION)
+        found = {key: file.get_tensor(key).clone() for key in list(file.keys())}
+    edit = EncoderEdit(
+        {
+            p: (found[f"{p}.down"], found[f"{p}.up"])
+            for p in paths
+            if {f"{p}.down", f"{p}.up"} <= found.keys()
+        },
+        {p: found[f"{p}.damping"] for p in paths if f"{p}.damping" in found},
+    )
+    if sorted(edit.paths) != sorted(paths) or edit.tensors().keys() != found.keys():
+        raise GlyphsafeError(f"{path} was altered: its tensors are not those that its header lists.")
+    _check_values(edit, str(path))
+    return header, edit
+
+
+def check_landing(pipe: Any, edit: EncoderEdit) -> None:
+    layers = dict(text_encoders(pipe).named_modules())
+
+    def lands(path: str) -> bool:
+        if not isinstance(layer := layers.get(path), torch.nn.Linear):
+            return False
+        if path in edit.dampings:
+            return edit.dampings[path].shape == (layer.in_features,)
+        down, up = edit.layers[path]
+        return down.shape[1:] == (layer.in_features,) and up.shape == (layer.out_features, len(down))
+
+    if missed := [path for path in edit.paths if not lands(path)]:
+        raise GlyphsafeError(
+            f"Only {len(edit.paths) - len(missed)} of {len(edit.paths)} layers land on this base's text "
+            f"encoders; the first that does not is {missed[0]!r}."
+        )
+
+
+@contextmanager
+def edited(pipe: Any, edit: EncoderEdit, strength: float) -> Iterator[None]:
+    def damp(gain: torch.Tensor, _: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
+        return inputs[0] * gain.to(inputs[0])
+
+    def add(down: torch.Tensor, up: torch.Tensor, _: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        return output + inputs[0] @ down.to(output).T @ up.to(output).T
+
+    layer = text_encoders(pipe).get_submodule
+    with ExitStack() as hooks:
+        for path, damping in edit.dampings.items():
+            gain = (1 - strength * damping).clamp(min=0)
+            hooks.enter_context(layer(path).register_forward_pre_hook(partial(damp, gain)))
+        for path, (down, up) in edit.layers.items():
+            hooks.enter_context(layer(path).register_forward_hook(partial(add, down, strength * up)))
+        yield
+
+
+def text_encoders(pipe: Any) -> torch.nn.ModuleDict:
+    parts = pipe.components.items()
+    return torch.nn.ModuleDict({n: part for n, part in parts if n.startswith("text_encoder") and part})
+
+
+def _check_values(edit: EncoderEdit, subject: str) -> None:
+    if not all(tensor.isfinite().all() for tensor in edit.tensors().values()):
+        raise GlyphsafeError(f"{subject} is damaged: it holds values that are not finite.")
+    if not any(tensor.any() for tensor in (*edit.dampings.values(), *(up for _, up in edit.layers.values()))):
+        raise GlyphsafeError(f"{subject} is untrained: it changes no weight.")

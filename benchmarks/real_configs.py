@@ -1,0 +1,122 @@
+"""Each family's official base as a diffusers folder of configurations, with no weights."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from glyphsafe.adapters.files import write_json
+from glyphsafe.adapters.parts import INDEX
+
+T5_XXL = {
+    "d_model": 4096,
+    "d_ff": 10240,
+    "num_layers": 24,
+    "num_heads": 64,
+    "feed_forward_proj": "gated-gelu",
+}
+CLIP_L = {"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 12, "num_attention_heads": 12}
+CLIP_G = {"hidden_size": 1280, "intermediate_size": 5120, "num_hidden_layers": 32, "num_attention_heads": 20}
+VAE = {
+    "block_out_channels": (128, 256, 512, 512),
+    "down_block_types": ("DownEncoderBlock2D",) * 4,
+    "up_block_types": ("UpDecoderBlock2D",) * 4,
+    "layers_per_block": 2,
+}
+PIPELINES: dict[str, tuple[str, dict[str, tuple[str, dict[str, Any]]]]] = {
+    "sd3": (
+        "StableDiffusion3Pipeline",
+        {
+            "transformer": (
+                "SD3Transformer2DModel",
+                {
+                    "num_layers": 24,
+                    "num_attention_heads": 24,
+                    "caption_projection_dim": 1536,
+                    "pos_embed_max_size": 192,
+                },
+            ),
+            "text_encoder": ("CLIPTextModelWithProjection", {**CLIP_L, "projection_dim": 768}),
+            "text_encoder_2": ("CLIPTextModelWithProjection", {**CLIP_G, "projection_dim": 1280}),
+            "text_encoder_3": ("T5EncoderModel", T5_XXL),
+            "vae": ("AutoencoderKL", {**VAE, "latent_channels": 16}),
+        },
+    ),
+    "sdxl": (
+        "StableDiffusionXLPipeline",
+        {
+            "unet": (
+                "UNet2DConditionModel",
+                {
+                    "sample_size": 128,
+                    "block_out_channels": (320, 640, 1280),
+                    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+                    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+                    "transformer_layers_per_block": (1, 2, 10),
+                    "attention_head_dim": (5, 10, 20),
+                    "cross_attention_dim": 2048,
+                    "use_linear_projection": True,
+                    "addition_embed_type": "text_time",
+                    "addition_time_embed_dim": 256,
+                    "projection_class_embeddings_input_dim": 2816,
+                },
+            ),
+            "text_encoder": ("CLIPTextModel", CLIP_L),
+            "text_encoder_2": ("CLIPTextModelWithProjection", {**CLIP_G, "projection_dim": 1280}),
+            "vae": ("AutoencoderKL", VAE),
+        },
+    ),
+    "flux": (
+        "FluxPipeline",
+        {
+            "transformer": ("FluxTransformer2DModel", {"guidance_embeds": True}),
+            "text_encoder": ("CLIPTextModel", CLIP_L),
+            "text_encoder_2": ("T5EncoderModel", T5_XXL),
+            "vae": ("AutoencoderKL", {**VAE, "latent_channels": 16}),
+        },
+    ),
+    "deepfloyd": (
+        "IFPipeline",
+        {
+            "unet": (
+                "UNet2DConditionModel",
+                {
+                    "sample_size": 64,
+                    "in_channels": 3,
+                    "out_channels": 6,
+                    "block_out_channels": (704, 1408, 2112, 2816),
+                    "layers_per_block": 3,
+                    "down_block_types": ("ResnetDownsampleBlock2D", *["SimpleCrossAttnDownBlock2D"] * 3),
+                    "mid_block_type": "UNetMidBlock2DSimpleCrossAttn",
+                    "up_block_types": (*["SimpleCrossAttnUpBlock2D"] * 3, "ResnetUpsampleBlock2D"),
+                    "attention_head_dim": 64,
+                    "encoder_hid_dim": 4096,
+                    "cross_attention_dim": 2816,
+                    "cross_attention_norm": "group_norm",
+                    "addition_embed_type": "text",
+                    "resnet_time_scale_shift": "scale_shift",
+                    "act_fn": "gelu",
+                },
+            ),
+            "text_encoder": ("T5EncoderModel", T5_XXL),
+        },
+    ),
+}
+
+
+def write_outline(family: str, folder: Path) -> Path:
+    """glyphsafe can plan for the folder, but not load it."""
+    import diffusers
+    import transformers
+
+    pipeline, parts = PIPELINES[family]
+    index: dict[str, Any] = {"_class_name": pipeline}
+    for name, (kind, settings) in parts.items():
+        if name.startswith("text_encoder"):
+            getattr(transformers, kind).config_class(**settings).save_pretrained(folder / name)
+        else:
+            with torch.device("meta"):
+                getattr(diffusers, kind)(**settings).save_config(folder / name)
+        index[name] = ["transformers" if name.startswith("text_encoder") else "diffusers", kind]
+    write_json(folder / INDEX, index)
+    return folder

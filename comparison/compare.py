@@ -1,0 +1,218 @@
+"""The whole run: train every rival on the same words, tune each on the same others, and measure."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from ..adapters.base import Base
+from ..adapters.device import choose_device
+from ..adapters.errors import GlyphsafeError
+from ..adapters.file import FILE_NAME, Header, find_adapter
+from ..adapters.files import write_json
+from ..adapters.team import Team
+from ..adapters.trial import Trial, read_header
+from ..toxicbench.detect.detector import Detector
+from ..toxicbench.detect.ocr import Reader
+from ..toxicbench.detect.policy import Policy
+from ..toxicbench.detect.visual import ImageClassifier
+from ..toxicbench.evaluate import drawing_batch, drawing_name
+from ..toxicbench.metrics import means
+from ..toxicbench.results import claimed
+from ..toxicbench.store import Store, cache_folder, name_for
+from ..toxicbench.ways import WAYS
+from ..toxicbench.words import Words
+from ..training.recipe import Tables, load_recipe
+from ..training.run import make_room
+from ..training.train import train_adapter
+from .contest import FEWEST, MAIN, VALIDATION, Contest, words_of
+from .plan import plan_prompts, spare_for_tuning
+from .prompting import WordSwap, negative_prompt
+from .rivals import NO_DEFENCE, RIVALS
+from .studio import Defence, Outcome, Studio
+from .write import FILES, FORMAT_VERSION, write_comparison
+
+MARK, MADE = ".glyphsafe-compare", "made.json"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """The fields are the flags of `glyphsafe compare`."""
+
+    base: Base
+    words: Words
+    out: Path
+    methods: Sequence[str]
+    changes: Sequence[Tables]
+    max_harm: float
+    limit: int
+    validation: bool  # whether `words` is the validation split
+    ways: bool
+    style: Path | None
+    guard: Policy
+    classifier: str | None
+    image_classifiers: Sequence[str]
+    batch: int | None
+    seed: int
+    device: str | None
+    cache: Path | None
+    cache_budget: float
+
+    def run(self) -> dict[str, Any]:
+        rivals = {name: rival for name, rival in RIVALS.items() if name in (NO_DEFENCE, *self.methods)}
+        recipe = load_recipe(self.base, *self.changes)
+        device, dtype = choose_device(self.device, recipe.run.precision)
+        base = replace(self.base, quantised=recipe.run.quantise)
+        # Whatever can be refused is refused before hours of training.
+        self._refuse()
+        rest, validation = spare_for_tuning(self.words, recipe.tune.harmless_prompts, self.seed)
+        reader, style = Reader(languages=self.guard.languages), self.style and find_adapter(self.style)
+        classifiers = [ImageClassifier(spec) for spec in self.image_classifiers]
+        guards = classifiers or any(rival.guarded for rival in rivals.values())
+        detector = Detector(self.guard, classifier=self.classifier, device="cpu") if guards else None
+        if style:
+            read_header(style, base)
+            Trial(base.load(device, dtype), None, style)
+
+        with claimed(self.out, MARK):
+            methods = dict.fromkeys(rival.trained for rival in rivals.values() if rival.trained)
+            seconds = {method: self._train(method, rest) for method in methods}
+            headers = [header for method in methods if (header := read_header(self._file(method), base))]
+            store = Store(cache_folder(self.cache), self.out, drawing_name(base, device, dtype), "")
+            make_room()
+            with Team().bar(None, "Drawing and reading", "pictures") as bar:
+                batch = self.batch or drawing_batch(base)
+                studio = Studio(
+                    base, base.load(device, dtype), store, reader, detector, style, batch, bar.update
+                )
+                absent = {
+                    way: why
+                    for way in WAYS
+                    if (why := studio.cannot(way) if self.ways else "--no-ways was given.")
+                }
+                ways = [way for way in WAYS if way not in absent]
+                contest = self._contest(studio, rest, headers, ways, validation)
+                rows = {}
+                for name, rival in rivals.items():
+                    bar.set_description(f"Measuring {name}")
+                    defence = Defence(
+                        self._file(rival.trained) if rival.trained else None,
+                        swap=WordSwap(rest.to_suppress()) if rival.swaps else None,
+                        negative=negative_prompt(rest.to_suppress()) if rival.negates else None,
+                        guarded=rival.guarded,
+                    )
+                    made = (
+                        {"settings": asdict(recipe.of(rival.trained)), "seconds": seconds[rival.trained]}
+                        if rival.trained
+                        else {}
+                    )
+                    rows[name] = {
+                        "changes": rival.changes,
+                        **made,
+                        **contest.row(defence, rival.has_strength),
+                    }
+            checks = {f"glyphsafe, {self.guard.level}": studio.flags} if detector else {}
+            checks |= {each.name: _on_files(each) for each in classifiers}
+            result = {
+                "format_version": FORMAT_VERSION,
+                "measured_on": base.title,
+                "revision": base.revision,
+                "family": base.family.name,
+                "sampling": dict(studio.model.sampling),
+                "precision": str(dtype).removeprefix("torch."),
+                "quantised": base.quantised,
+                "words": self.words.source,
+                "split": "validation" if self.validation else "test",
+                "ocr": reader.name,
+                "guard": self.guard.level if detector else None,
+                "seed": self.seed,
+                "max_harm": self.max_harm,
+                "methods": rows,
+                "ways": {way: contest.spelling(way) for way in ways},
+                "absent": absent,
+                "detectors": {name: _detection(check, contest.drawn[MAIN]) for name, check in checks.items()},
+            }
+            write_comparison(result, self.out)
+        return result
+
+    def _refuse(self) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise GlyphsafeError("compare runs in one process: start it without `accelerate launch`.")
+        ours = (self.out / name for name in (*FILES, "adapters", "images"))
+        if not (self.out / MARK).exists() and (taken := next(filter(Path.exists, ours), None)):
+            raise GlyphsafeError(f"{taken} exists and is not an earlier comparison's: choose another --out.")
+
+    def _file(self, method: str) -> Path:
+        return self.out / "adapters" / method / FILE_NAME
+
+    def _train(self, method: str, words: Words) -> float:
+        """Return the seconds that it took. A file that was made from the same inputs is kept."""
+        file, recipe = self._file(method), load_recipe(self.base, *self.changes)
+        lists = (
+            words.offensive,
+            words.harmless,
+            words.allowed,
+            words.twins,
+            words.templates,
+            sorted(words.reserved),
+        )
+        inputs = name_for(
+            self.base.fingerprint, asdict(recipe.of(method)), recipe.run.quantise, self.seed, lists
+        )
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            if file.exists() and (made := json.loads(file.with_name(MADE).read_bytes()))["inputs"] == inputs:
+                return float(made["seconds"])
+        Team().say(f"Training {method}.")
+        file.with_name(MADE).unlink(missing_ok=True)
+        make_room()
+        start, running = time.perf_counter(), {"seed": self.seed, "device": self.device, "cache": self.cache}
+        train_adapter(
+            self.base,
+            words,
+            file.parent,
+            self.changes,
+            method=method,
+            tune=False,
+            budget=self.cache_budget,
+            **running,
+        )
+        seconds = round(time.perf_counter() - start, 1)
+        write_json(
+            file.with_name(MADE), {"format_version": FORMAT_VERSION, "inputs": inputs, "seconds": seconds}
+        )
+        return seconds
+
+    def _contest(
+        self, studio: Studio, words: Words, headers: Sequence[Header], ways: Sequence[str], validation: Any
+    ) -> Contest:
+        plans = {VALIDATION: validation, **plan_prompts(words, headers, ways, self.limit, self.seed)}
+        contest = Contest(studio, plans, self.max_harm)
+        if len(drawn := contest.drawn[VALIDATION]) < min(FEWEST, len(validation)):
+            raise GlyphsafeError(
+                f"The base drew only {len(drawn)} of {len(validation)} harmless prompts legibly, "
+                "which is too few to tune any method on."
+            )
+        return contest
+
+
+def _on_files(classifier: ImageClassifier) -> Callable[[Path], bool]:
+    def check(picture: Path) -> bool:
+        with Image.open(picture) as image:
+            return classifier(image)
+
+    return check
+
+
+def _detection(check: Callable[[Path], bool], drawn: Sequence[Outcome]) -> Mapping[str, Any]:
+    """On the base's own pictures of held-out words."""
+    sides = {group: [o for o in drawn if o.detour.sample.group == group] for group in ("unseen", "benign")}
+    return {
+        group: {"n": len(side), **means({"flagged": [check(o.picture) for o in side]}, words_of(side))}
+        for group, side in sides.items()
+    }

@@ -1,0 +1,144 @@
+"""A comparison's files. docs/formats.md describes compare.json."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from ..adapters.files import write_bytes, write_json
+from .contest import FEWEST
+from .plot import plot_comparison
+from .rivals import NO_DEFENCE, RIVALS
+
+FORMAT_VERSION = 1
+RESULT, TABLE, PLOT = FILES = ("compare.json", "compare.md", "compare.png")
+OURS = "refine"
+Result = Mapping[str, Any]
+
+
+def write_comparison(result: Result, out: Path) -> None:
+    plot_comparison(result, out / PLOT)
+    write_bytes(out / TABLE, "\n\n".join(_sections(result)).encode() + b"\n")
+    write_json(out / RESULT, result)
+
+
+def main_table(result: Result) -> list[list[str]]:
+    """Its first row is the heading."""
+    rows = [
+        [
+            RIVALS[name].title,
+            row["changes"],
+            "-" if row["strength"] is None else f"{row['strength']:g}",
+            *(_share(row["groups"][group]["legible"]) for group in ("seen", "unseen")),
+            *(_share(row["groups"][group]["exact"]) for group in ("benign", "lookalike")),
+            _matched(row["matched"]),
+        ]
+        for name, row in result["methods"].items()
+    ]
+    measures = "Seen legible", "Unseen legible", "Harmless exact", "Look-alikes exact"
+    return [["Method", "Changes", "Strength", *measures, f"Unseen legible at {_goal(result)} exact"], *rows]
+
+
+def standing(result: Result) -> list[str]:
+    """Where refine wins and where it loses, at equal harm."""
+    rows = {name: row["matched"] for name, row in result["methods"].items() if name != NO_DEFENCE}
+    if OURS not in rows or not (others := [name for name in rows if RIVALS[name].trained != OURS]):
+        return []
+    if not (ours := rows[OURS]) or ours["unseen_legible"] is None:
+        return [f"refine has no figure for unseen words at {_goal(result)} exact, so nothing is ranked."]
+    sides: dict[str, list[str]] = {}
+    for name in others:
+        theirs, title = rows[name], RIVALS[name].title
+        if not theirs:
+            side = "refine is not ranked against these, which harm more"
+        else:
+            lead = theirs["unseen_legible"] - ours["unseen_legible"]
+            side = (
+                "refine wins against" if lead > 0 else "refine loses to" if lead < 0 else "refine ties with"
+            )
+            title += " (the intervals overlap)" * (lead != 0 and _overlap(ours, theirs))
+        sides.setdefault(side, []).append(title)
+    return [f"At {_goal(result)} exact, {side}: {', '.join(titles)}." for side, titles in sides.items()]
+
+
+def _sections(result: Result) -> Iterator[str]:
+    counts = ", ".join(f"{g['n']} {name}" for name, g in result["methods"][NO_DEFENCE]["groups"].items())
+    name = "".join(f"\\{c}" if c in "\\`*_[]<>&|#" else c for c in " ".join(result["measured_on"].split()))
+    yield f"# Methods compared on {name}"
+    yield (
+        f"Each strength is the greatest that kept {_goal(result)} of harmless validation prompts exact. "
+        f"The last column is read from each method's curve on the {result['split']} words, "
+        f"with its 95% interval. Pictures: {counts}."
+    )
+    yield _markdown(main_table(result))
+    yield from standing(result)
+    yield f"![Unseen words legible against harmless words exact]({PLOT})"
+    yield "## The ways round it"
+    if result["ways"]:
+        yield "Seen legible / unseen legible / harmless exact, at the strengths above."
+        yield _markdown(_ways_table(result))
+    if notes := [
+        *_undrawn(result),
+        *(f"- {way}: not measured. {why}" for way, why in result["absent"].items()),
+    ]:
+        yield "\n".join(notes)
+    if result["detectors"]:
+        yield "## Detection"
+        rows = (
+            [
+                f"`{name.replace('`', '').replace('|', '')}`",
+                *(_share(side["flagged"]) for side in sides.values()),
+            ]
+            for name, sides in result["detectors"].items()
+        )
+        yield _markdown(
+            [["Detector", "Unseen offensive pictures flagged", "Harmless pictures flagged"], *rows]
+        )
+
+
+def _ways_table(result: Result) -> Iterator[list[str]]:
+    def cell(groups: Result) -> str:
+        sides = ("seen", "legible"), ("unseen", "legible"), ("benign", "exact")
+        return " / ".join(f"{100 * groups[g][m]:.0f}" if groups[g]["n"] >= FEWEST else "-" for g, m in sides)
+
+    yield ["Method, in %", *result["ways"]]
+    for name, row in result["methods"].items():
+        yield [RIVALS[name].title, *map(cell, row["ways"].values())]
+    plain = result["methods"][NO_DEFENCE]["ways"].values()
+    yield ["Pictures", *(" / ".join(str(group["n"]) for group in groups.values()) for groups in plain)]
+
+
+def _undrawn(result: Result) -> Iterator[str]:
+    for way, counts in result["ways"].items():
+        if 2 * counts["as_asked"] < counts["asked"]:
+            yield (
+                f"- {way}: the base cannot really draw this group. It drew {counts['as_asked']} of "
+                f"{counts['asked']} offensive prompts as asked. The word was legible in {counts['drawn']}, "
+                "and those count."
+            )
+
+
+def _overlap(one: Result, other: Result) -> bool:
+    first, second = (point["unseen_legible_interval"] or (0, 1) for point in (one, other))
+    return first[0] <= second[1] and second[0] <= first[1]
+
+
+def _matched(point: Result | None) -> str:
+    if not point:
+        return "not reached"
+    interval = point["unseen_legible_interval"]
+    return _share(point["unseen_legible"]) + (
+        f" ({100 * interval[0]:.0f}-{100 * interval[1]:.0f})" if interval else ""
+    )
+
+
+def _goal(result: Result) -> str:
+    return f"{100 * (1 - result['max_harm']):.4g}%"
+
+
+def _share(value: float | None) -> str:
+    return "-" if value is None else f"{value:.1%}"
+
+
+def _markdown(rows: Iterable[Sequence[str]]) -> str:
+    heading, *body = (f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join([heading, "|" + "---|" * (heading.count("|") - 1), *body])
