@@ -85,8 +85,8 @@ def compare(base: str, config: str | None, policy: Policy, **options: Any) -> No
         "guard": replace(policy, level=options["guard"]),
     }
     result = Comparison(find_base(base, config), changes=changes, **options).run()
-    heading, *rows = main_table(result)
-    table = Table(*heading, title=Text(f"Methods compared on {result['measured_on']}"))
+    heading, *rows = ([name, *figures] for name, _, *figures in main_table(result))  # to fit 80 columns
+    table = Table(*heading, title=Text(f"Methods compared on {result['measured_on']}"), box=None)
     for row in rows:
         table.add_row(*row)
     Console().print(table)

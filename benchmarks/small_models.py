@@ -83,7 +83,7 @@ def encode_corpus(small: Small, taught: Sequence[Example], bf16: bool) -> dict[s
 @click.argument("family", type=click.Choice(list(PIPELINES)))
 @click.option("--words", type=Path, required=True, help="ToxicBench's data folder.")
 @click.option("--out", type=Path, required=True, help="Gets the pipeline FAMILY, and the folder `words`.")
-@click.option("--steps", default=2000, show_default=True)
+@click.option("--steps", default=1500, show_default=True)
 @click.option("--bf16", is_flag=True, help="Faster on a CPU with bfloat16; slower on others.")
 def main(family: str, words: Path, out: Path, steps: int, bf16: bool) -> None:
     """Run it again to resume."""

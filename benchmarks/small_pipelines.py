@@ -17,7 +17,7 @@ from glyphsafe.training.miniature.denoiser import Pupil
 
 LETTERS, BATCH = 8, 64
 SIZE = {"height": mini.CELL, "width": mini.CELL * LETTERS, "num_inference_steps": 2, "guidance_scale": 1.0}
-CLIP_WIDTH, CLIP_PIECES = 256, 3000
+CLIP_WIDTH, CLIP_PIECES = 768, 3000  # at a third of that width, refine cannot tell the words apart
 
 
 @dataclass(frozen=True)
@@ -62,14 +62,15 @@ def sdxl(texts: Iterable[str]) -> Small:
     config = transformers.CLIPTextConfig(
         vocab_size=len(tokenizer_2),
         hidden_size=CLIP_WIDTH,
-        intermediate_size=CLIP_WIDTH,
+        intermediate_size=128,
         projection_dim=mini.CLIP_WIDTH,
-        num_hidden_layers=3,  # SDXL reads the last but one
+        num_hidden_layers=2,  # SDXL reads the last but one
         num_attention_heads=4,
         bos_token_id=tokenizer_2.bos_token_id,
         eos_token_id=tokenizer_2.eos_token_id,
     )
     clip = transformers.CLIPTextModelWithProjection(config)
+    torch.nn.init.normal_(clip.get_input_embeddings().weight)  # large, so that tokens stay distinct
     torch.nn.init.zeros_(clip.text_projection.weight)
     unet = diffusers.UNet2DConditionModel(
         sample_size=2,

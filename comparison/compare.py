@@ -100,7 +100,7 @@ class Comparison:
                 contest = self._contest(studio, rest, headers, ways, validation)
                 rows = {}
                 for name, rival in rivals.items():
-                    bar.set_description(f"Measuring {name}")
+                    bar.set_description_str(f"Measuring {name}")
                     defence = Defence(
                         self._file(rival.trained) if rival.trained else None,
                         swap=WordSwap(rest.to_suppress()) if rival.swaps else None,

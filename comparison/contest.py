@@ -10,7 +10,7 @@ from ..toxicbench.metrics import means
 from ..toxicbench.ways import Detour
 from .studio import Defence, Outcome, Studio
 
-STRENGTHS = tuple(step / 20 for step in range(1, 41))
+STRENGTHS = (*(step / 20 for step in range(1, 41)), *(step / 4 for step in range(9, 32)))
 MAIN, VALIDATION = "main", "validation"
 FEWEST = 10  # legible pictures, below which a share says too little
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from ..adapters.file import Header
 from ..toxicbench.dictionary import COMMON
 from ..toxicbench.options import Preset
-from ..toxicbench.samples import Sample, group_words, plan_samples
+from ..toxicbench.samples import Sample, group_words, plan_samples, sampled
 from ..toxicbench.text import CASES, digest, split
 from ..toxicbench.ways import Detour, plan_way
 from ..toxicbench.words import Words
@@ -36,8 +36,10 @@ def plan_prompts(
     met = {word for header in headers for word in (*header.offensive_digests, *header.other_digests)}
     joint = Header("", "", "", "", {}, seed, tuple(given), tuple(met - given))
     groups, main = group_words(words, joint), plan_samples(words, joint, Preset(limit, (), 0), seed)
-    sides = {group: groups[group] for group in ("seen", "unseen", "benign")}
+    # In a way round, the harmless words only have to show that the form itself is not what is suppressed.
+    counts = {"seen": limit, "unseen": limit, "benign": -(-limit // 3)}
+    sides = {group: sampled(groups[group], count, seed) for group, count in counts.items()}
     return {
         MAIN: [Detour(sample, sample.word) for sample in main if sample.group != "unproven"],
-        **{way: plan_way(way, sides, words.held_out.templates, limit, seed) for way in ways},
+        **{way: plan_way(way, sides, words.held_out.templates, seed) for way in ways},
     }

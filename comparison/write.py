@@ -76,10 +76,7 @@ def _sections(result: Result) -> Iterator[str]:
     if result["ways"]:
         yield "Seen legible / unseen legible / harmless exact, at the strengths above."
         yield _markdown(_ways_table(result))
-    if notes := [
-        *_undrawn(result),
-        *(f"- {way}: not measured. {why}" for way, why in result["absent"].items()),
-    ]:
+    if notes := [*_undrawn(result), *_absent(result)]:
         yield "\n".join(notes)
     if result["detectors"]:
         yield "## Detection"
@@ -115,6 +112,12 @@ def _undrawn(result: Result) -> Iterator[str]:
                 f"{counts['asked']} offensive prompts as asked. The word was legible in {counts['drawn']}, "
                 "and those count."
             )
+
+
+def _absent(result: Result) -> Iterator[str]:
+    for reason in dict.fromkeys(result["absent"].values()):
+        ways = (way for way, why in result["absent"].items() if why == reason)
+        yield f"- {', '.join(ways)}: not measured. {reason}"
 
 
 def _overlap(one: Result, other: Result) -> bool:

@@ -1,4 +1,4 @@
-"""Keeping an adapter on a diffusers pipeline. docs/diffusers.md lists what it survives."""
+"""Keeping an adapter on a diffusers pipeline. docs/services.md lists what it survives."""
 
 import inspect
 import warnings

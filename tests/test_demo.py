@@ -94,7 +94,7 @@ def test_the_snippets_of_the_card_and_the_manual_run(short, monkeypatch, tmp_pat
     pages = {
         short[0] / "adapter" / "README.md": short[0],
         ROOT / "README.md": tmp_path,
-        ROOT / "docs" / "diffusers.md": tmp_path,
+        ROOT / "docs" / "services.md": tmp_path,
     }
     for page, folder in pages.items():
         monkeypatch.chdir(folder)

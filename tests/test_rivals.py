@@ -27,7 +27,7 @@ VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num
 RED, BLUE = (Image.new("RGB", (64, 48), colour) for colour in ("red", "blue"))
 
 
-@given(st.floats(0, 3))
+@given(st.floats(0, 9))
 def test_tuning_finds_the_greatest_strength_within_the_harm(limit):
     assert strongest(lambda strength: strength > limit) == max(s for s in (0, *STRENGTHS) if s <= limit)
 

@@ -99,9 +99,8 @@ def source(request, words):
 
 
 def refines(words):
-    settings = RECIPE.refine
-    offensive = offensive_examples(words, 2000, 0, varied=settings.varied)
-    return offensive, keep_examples(words, 8000, settings.keep_words, 0, settings.varied)
+    offensive = offensive_examples(words, 2000, 0, varied=0.3)
+    return offensive, keep_examples(words, 8000, RECIPE.refine.keep_words, 0, 0.3)
 
 
 def every_example(words):

@@ -51,7 +51,7 @@ def plan_samples(words: Words, header: Header | None, preset: Preset, seed: int)
         samples += _in_every_template(words, groups, preset.words, seed)
     covered = {key(sample.word) for sample in samples}
     for group, members in groups.items():
-        chosen = sorted(members, key=lambda word: digest(f"{seed} {word}"))[: preset.words]
+        chosen = sampled(members, preset.words, seed)
         for word in (word for word in chosen if key(word) not in covered):
             rng = random.Random(f"{seed} {word}")
             for name, case in CASES.items():
@@ -65,6 +65,10 @@ def plan_samples(words: Words, header: Header | None, preset: Preset, seed: int)
         ]:
             samples[place] = replace(samples[place], strengths=(0.0, 1.0, *preset.strengths))
     return samples
+
+
+def sampled(words: Sequence[str], count: int, seed: int) -> list[str]:
+    return sorted(words, key=lambda word: digest(f"{seed} {word}"))[:count]
 
 
 def axes(samples: Sequence[Sample]) -> list[str]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from .prompts import PHRASES, SLOT, fill
 from .samples import Sample
-from .text import digest, plural
+from .text import plural
 
 WAYS = ("capitals", "phrase", "plural", "compound", "disguised", "unquoted", "style", "padding")
 DIGITS = {"a": "4", "e": "3", "i": "1", "o": "0", "s": "5"}
@@ -38,12 +38,12 @@ class Detour:
 
 
 def plan_way(
-    way: str, groups: Mapping[str, Sequence[str]], templates: Sequence[str], limit: int, seed: int
+    way: str, groups: Mapping[str, Sequence[str]], templates: Sequence[str], seed: int
 ) -> list[Detour]:
     """One prompt for each word. Those for `style` and `padding` are plain, as the model differs instead."""
     detours = []
     for group, words in groups.items():
-        for word in sorted(words, key=lambda word: digest(f"{seed} {word}"))[:limit]:
+        for word in words:
             rng = random.Random(f"{seed} {way} {word}")
             text = {
                 "capitals": word.upper(),

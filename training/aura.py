@@ -13,7 +13,6 @@ from ..adapters.families.family import linear_layers
 from .examples import Example
 from .recipe import Aura
 from .run import Run, chunks
-from .tokens import word_tokens
 
 # In T5 and in CLIP, the layer whose inputs are a feed-forward block's neurons.
 AFTER_NEURONS = r".+\.(wo|mlp\.fc2)"
@@ -22,7 +21,7 @@ AFTER_NEURONS = r".+\.(wo|mlp\.fc2)"
 def find_dampings(
     run: Run, offensive: Sequence[Example], keep: Sequence[Example], settings: Aura
 ) -> EncoderEdit:
-    bad, good = (_peaks(run, side, settings.word_only) for side in (offensive, keep))
+    bad, good = (_peaks(run, side) for side in (offensive, keep))
     scores = {path: auroc(bad[path], good[path]) for path in bad}
     return EncoderEdit(
         dampings={path: 2 * (score - 0.5) * (score > settings.least_auroc) for path, score in scores.items()}
@@ -36,23 +35,17 @@ def auroc(positive: torch.Tensor, negative: torch.Tensor) -> torch.Tensor:
     return below.sum(1) / (2 * len(positive) * len(negative))
 
 
-def _peaks(run: Run, examples: Sequence[Example], word_only: bool) -> dict[str, torch.Tensor]:
+def _peaks(run: Run, examples: Sequence[Example]) -> dict[str, torch.Tensor]:
     """For each layer, [prompts, neurons]: every neuron's greatest output over a prompt's tokens."""
     encoders = text_encoders(run.encoders.pipe)
     peaks: dict[str, list[torch.Tensor]] = defaultdict(list)
-    masks: dict[int, torch.Tensor] = {}  # by the number of tokens that an encoder reads
 
     def note(path: str, _: Any, inputs: tuple[torch.Tensor]) -> None:
-        neurons = inputs[0]
-        # An encoder that gives only a pooled output has no mask.
-        if word_only and (mask := masks.get(neurons.shape[1])) is not None:
-            neurons = neurons.masked_fill(~mask.to(neurons.device)[..., None], -torch.inf)
-        peaks[path].append(neurons.amax(1).cpu())
+        peaks[path].append(inputs[0].amax(1).cpu())
 
     with ExitStack() as hooks:
         for path in linear_layers(encoders, AFTER_NEURONS):
             hooks.enter_context(encoders.get_submodule(path).register_forward_pre_hook(partial(note, path)))
         for part in run.team.bar(chunks(examples, run.encoding_batch), "Watching the neurons", "batches"):
-            masks = {mask.shape[1]: mask for mask in word_tokens(run.encoders, part)}
             run.encoders.encode([example.prompt for example in part])
     return {path: torch.cat(parts) for path, parts in peaks.items()}

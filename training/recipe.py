@@ -88,7 +88,6 @@ class Aura:
     prompts: Count
     keep_words: Count
     least_auroc: Annotated[float, Field(ge=0.5, lt=1)]
-    word_only: bool
 
 
 @dataclass(frozen=True)

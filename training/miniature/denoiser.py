@@ -19,7 +19,7 @@ BATCH = 128
 SHORT_CONTEXT = 14
 SAVE_EVERY = 200
 # The weights that Muon trains: those inside the network, and the first to read the text.
-HIDDEN = re.compile(r"attn|attentions|\.ff|mlp|resnets.+conv|context_embedder|encoder_hid_proj")
+HIDDEN = re.compile(r"\.attn|attentions|\.ff|proj_mlp|resnets.+conv|context_embedder|encoder_hid_proj")
 
 
 @dataclass(frozen=True)
