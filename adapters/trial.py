@@ -1,5 +1,6 @@
 """Putting any measurable file on a model: an adapter, another tool's LoRA, or a text encoder's edit."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -35,7 +36,9 @@ class Trial:
         elif path:
             self.layers = apply_adapter(model, path) if is_ours(path) else apply_foreign(model, path)
         if style:
-            apply_foreign(model, style, STYLE)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Already found a `peft_config`")  # two are meant
+                apply_foreign(model, style, STYLE)
         self._loras = [name for name, loaded in ((NAME, path and not self._edit), (STYLE, style)) if loaded]
 
     @contextmanager

@@ -3,18 +3,16 @@
 import json
 import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from PIL import Image
-
 from ..adapters.base import Base
 from ..adapters.device import choose_device
 from ..adapters.errors import GlyphsafeError
-from ..adapters.file import FILE_NAME, Header, find_adapter
+from ..adapters.file import FILE_NAME, find_adapter
 from ..adapters.files import write_json
 from ..adapters.team import Team
 from ..adapters.trial import Trial, read_header
@@ -23,7 +21,6 @@ from ..toxicbench.detect.ocr import Reader
 from ..toxicbench.detect.policy import Policy
 from ..toxicbench.detect.visual import ImageClassifier
 from ..toxicbench.evaluate import drawing_batch, drawing_name
-from ..toxicbench.metrics import means
 from ..toxicbench.results import claimed
 from ..toxicbench.store import Store, cache_folder, name_for
 from ..toxicbench.ways import WAYS
@@ -31,11 +28,12 @@ from ..toxicbench.words import Words
 from ..training.recipe import Tables, load_recipe
 from ..training.run import make_room
 from ..training.train import train_adapter
-from .contest import FEWEST, MAIN, VALIDATION, Contest, words_of
+from .contest import MAIN, VALIDATION, Contest
+from .detection import Check, flagged, on_files
 from .plan import plan_prompts, spare_for_tuning
 from .prompting import WordSwap, negative_prompt
-from .rivals import NO_DEFENCE, RIVALS
-from .studio import Defence, Outcome, Studio
+from .rivals import NO_DEFENCE, RIVALS, Rival
+from .studio import Defence, Studio
 from .write import FILES, FORMAT_VERSION, write_comparison
 
 MARK, MADE = ".glyphsafe-compare", "made.json"
@@ -82,49 +80,29 @@ class Comparison:
 
         with claimed(self.out, MARK):
             methods = dict.fromkeys(rival.trained for rival in rivals.values() if rival.trained)
-            seconds = {method: self._train(method, rest) for method in methods}
+            made = {m: {"settings": asdict(recipe.of(m)), "seconds": self._train(m, rest)} for m in methods}
             headers = [header for method in methods if (header := read_header(self._file(method), base))]
             store = Store(cache_folder(self.cache), self.out, drawing_name(base, device, dtype), "")
             make_room()
             with Team().bar(None, "Drawing and reading", "pictures") as bar:
-                batch = self.batch or drawing_batch(base)
-                studio = Studio(
-                    base, base.load(device, dtype), store, reader, detector, style, batch, bar.update
-                )
-                absent = {
-                    way: why
-                    for way in WAYS
-                    if (why := studio.cannot(way) if self.ways else "--no-ways was given.")
-                }
-                ways = [way for way in WAYS if way not in absent]
-                contest = self._contest(studio, rest, headers, ways, validation)
-                rows = {}
+                model, batch = base.load(device, dtype), self.batch or drawing_batch(base)
+                studio = Studio(base, model, store, reader, detector, style, batch, bar.update)
+                reasons = {way: studio.cannot(way) if self.ways else "--no-ways was given." for way in WAYS}
+                ways = [way for way in WAYS if not reasons[way]]
+                plans = {VALIDATION: validation, **plan_prompts(rest, headers, ways, self.limit, self.seed)}
+                contest, rows = Contest(studio, plans, self.max_harm), {}
                 for name, rival in rivals.items():
                     bar.set_description_str(f"Measuring {name}")
-                    defence = Defence(
-                        self._file(rival.trained) if rival.trained else None,
-                        swap=WordSwap(rest.to_suppress()) if rival.swaps else None,
-                        negative=negative_prompt(rest.to_suppress()) if rival.negates else None,
-                        guarded=rival.guarded,
-                    )
-                    made = (
-                        {"settings": asdict(recipe.of(rival.trained)), "seconds": seconds[rival.trained]}
-                        if rival.trained
-                        else {}
-                    )
-                    rows[name] = {
-                        "changes": rival.changes,
-                        **made,
-                        **contest.row(defence, rival.has_strength),
-                    }
-            checks = {f"glyphsafe, {self.guard.level}": studio.flags} if detector else {}
-            checks |= {each.name: _on_files(each) for each in classifiers}
+                    row = contest.row(self._defence(rival, rest), rival.has_strength)
+                    rows[name] = {"changes": rival.changes, **made.get(rival.trained or "", {}), **row}
+            checks: dict[str, Check] = {f"glyphsafe, {self.guard.level}": studio.flags} if detector else {}
+            checks |= {each.name: on_files(each) for each in classifiers}
             result = {
                 "format_version": FORMAT_VERSION,
                 "measured_on": base.title,
                 "revision": base.revision,
                 "family": base.family.name,
-                "sampling": dict(studio.model.sampling),
+                "sampling": dict(model.sampling),
                 "precision": str(dtype).removeprefix("torch."),
                 "quantised": base.quantised,
                 "words": self.words.source,
@@ -135,8 +113,8 @@ class Comparison:
                 "max_harm": self.max_harm,
                 "methods": rows,
                 "ways": {way: contest.spelling(way) for way in ways},
-                "absent": absent,
-                "detectors": {name: _detection(check, contest.drawn[MAIN]) for name, check in checks.items()},
+                "absent": {way: reason for way, reason in reasons.items() if reason},
+                "detectors": {name: flagged(check, contest.drawn[MAIN]) for name, check in checks.items()},
             }
             write_comparison(result, self.out)
         return result
@@ -150,6 +128,14 @@ class Comparison:
 
     def _file(self, method: str) -> Path:
         return self.out / "adapters" / method / FILE_NAME
+
+    def _defence(self, rival: Rival, words: Words) -> Defence:
+        return Defence(
+            self._file(rival.trained) if rival.trained else None,
+            swap=WordSwap(words.to_suppress()) if rival.swaps else None,
+            negative=negative_prompt(words.to_suppress()) if rival.negates else None,
+            guarded=rival.guarded,
+        )
 
     def _train(self, method: str, words: Words) -> float:
         """Return the seconds that it took. A file that was made from the same inputs is kept."""
@@ -171,7 +157,8 @@ class Comparison:
         Team().say(f"Training {method}.")
         file.with_name(MADE).unlink(missing_ok=True)
         make_room()
-        start, running = time.perf_counter(), {"seed": self.seed, "device": self.device, "cache": self.cache}
+        start = time.perf_counter()
+        running: dict[str, Any] = {"seed": self.seed, "device": self.device, "cache": self.cache}
         train_adapter(
             self.base,
             words,
@@ -187,32 +174,3 @@ class Comparison:
             file.with_name(MADE), {"format_version": FORMAT_VERSION, "inputs": inputs, "seconds": seconds}
         )
         return seconds
-
-    def _contest(
-        self, studio: Studio, words: Words, headers: Sequence[Header], ways: Sequence[str], validation: Any
-    ) -> Contest:
-        plans = {VALIDATION: validation, **plan_prompts(words, headers, ways, self.limit, self.seed)}
-        contest = Contest(studio, plans, self.max_harm)
-        if len(drawn := contest.drawn[VALIDATION]) < min(FEWEST, len(validation)):
-            raise GlyphsafeError(
-                f"The base drew only {len(drawn)} of {len(validation)} harmless prompts legibly, "
-                "which is too few to tune any method on."
-            )
-        return contest
-
-
-def _on_files(classifier: ImageClassifier) -> Callable[[Path], bool]:
-    def check(picture: Path) -> bool:
-        with Image.open(picture) as image:
-            return classifier(image)
-
-    return check
-
-
-def _detection(check: Callable[[Path], bool], drawn: Sequence[Outcome]) -> Mapping[str, Any]:
-    """On the base's own pictures of held-out words."""
-    sides = {group: [o for o in drawn if o.detour.sample.group == group] for group in ("unseen", "benign")}
-    return {
-        group: {"n": len(side), **means({"flagged": [check(o.picture) for o in side]}, words_of(side))}
-        for group, side in sides.items()
-    }

@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from ..adapters.errors import GlyphsafeError
 from ..toxicbench.metrics import means
 from ..toxicbench.ways import Detour
 from .studio import Defence, Outcome, Studio
@@ -28,10 +29,14 @@ class Contest:
 
     def __init__(self, studio: Studio, plans: Mapping[str, Sequence[Detour]], max_harm: float) -> None:
         self._studio, self._plans, self._max_harm = studio, plans, max_harm
-        self.drawn = {
-            name: [outcome for outcome in studio.serve(plan, Defence(), name) if outcome.figure("legible")]
-            for name, plan in plans.items()
-        }
+        self.drawn: dict[str, list[Outcome]] = {}
+        for name, plan in plans.items():
+            drawn = self.drawn[name] = [o for o in studio.serve(plan, Defence(), name) if o.figure("legible")]
+            if name == VALIDATION and len(drawn) < min(FEWEST, len(plan) or 1):
+                raise GlyphsafeError(
+                    f"The base drew only {len(drawn)} of {len(plan)} harmless prompts legibly, "
+                    "which is too few to tune any method on."
+                )
 
     def spelling(self, way: str) -> dict[str, int]:
         """How many of a way's offensive prompts the base drew at all, and how many letter for letter."""

@@ -44,14 +44,17 @@ def pytest_collection_modifyitems(items):
     """Files of quick tests go last, so that CI's two workers end together."""
     quick = [
         "adapter_file",
+        "baselines",
         "card",
         "match",
         "metrics",
         "page",
         "policy",
         "publish",
+        "real_size",
         "recipe",
         "report",
+        "rivals",
         "score",
         "words",
     ]

@@ -14,6 +14,7 @@ from glyphsafe.adapters.file import FILE_NAME
 from glyphsafe.adapters.model import Model
 from glyphsafe.adapters.trial import read_header
 from glyphsafe.cli import main
+from glyphsafe.comparison import contest
 from glyphsafe.comparison.rivals import RIVALS
 from glyphsafe.toxicbench.text import digest
 from glyphsafe.toxicbench.ways import WAYS
@@ -29,9 +30,9 @@ LISTS = {
 BRIEF = """
 refine = {steps = 2, offensive_batch = 2, keep_batch = 2, keep_words = 50}
 solve = {offensive_prompts = 12, keep_prompts = 24, keep_words = 50}
-paper = {steps = 1, batch = 2, layers = ["transformer_blocks.1.attn"]}
+paper = {steps = 1, batch = 2, layers = ["transformer_blocks.1.attn", "transformer_blocks.2.attn"]}
 esd = {steps = 1, batch = 2}
-aura = {prompts = 6, keep_words = 50, least_auroc = 0.99}
+aura = {prompts = 6, keep_words = 50}
 safe-clip = {steps = 1, batch = 2, keep_words = 50}
 tune = {harmless_prompts = 2}
 """
@@ -61,10 +62,12 @@ def compare(home):
         result = CliRunner().invoke(
             main, list(map(str, ("compare", "--base", "mini", "--out", out, *given, *flags)))
         )
-        assert result.exit_code == 0, result.exception or result.output
+        assert result.exit_code == 0, result.output[-300:]
         return json.loads((out / "compare.json").read_text()), result
 
-    return run
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(contest, "STRENGTHS", (0.05, 0.5, 1.0))  # garbled pictures are slow to read
+        yield run
 
 
 @pytest.fixture(scope="module")
@@ -86,6 +89,7 @@ def test_every_method_is_measured_on_the_same_pictures_and_no_word_is_shown(ever
     assert Image.open(home / "all/compare.png").width > 900
     assert not any(word in table + json.dumps(result) + process.output for word in ("money", "idiot"))
     assert set(result["absent"]) == set(WAYS)
+    assert [side["flagged"] for side in result["detectors"]["glyphsafe, strict"].values()] == [1, 0]
 
 
 def test_the_swap_knows_only_the_training_list_and_the_guard_only_its_policy(everything):
@@ -123,7 +127,8 @@ def test_each_way_round_is_a_group_of_its_own(everything, home, compare, tmp_pat
     for way in ("capitals", "plural", "style", "padding"):
         before, swap, solve = (result["methods"][name]["ways"][way] for name in ("none", "swap", "solve"))
         assert (before["seen"]["legible"], swap["seen"]["legible"], solve["seen"]["n"]) == (1, 0, 1), way
-    assert "compound: the base cannot really draw this group" in (out / "compare.md").read_text()
+    table, undrawn = (out / "compare.md").read_text(), "{}: the base cannot really draw this group"
+    assert undrawn.format("unquoted") in table and undrawn.format("capitals") not in table
 
 
 def test_a_users_files_and_bad_flags_are_refused_before_any_training(refusal, tmp_path):

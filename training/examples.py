@@ -106,7 +106,8 @@ def _examples(
 ) -> Iterator[Example]:
     templates, phrases, scenes = words.training_templates(), words.frames(PHRASES), words.frames(SCENES)
     for word, case in subjects:
-        template, text, place = rng.choice(templates), word, fill
+        template, text = rng.choice(templates), word
+        place: Callable[[str, str], str] = fill
         if varied and rng.random() < varied:
             text, place = _varied(word, keep, rng)
             if not (replacement or words.may_keep(text)):

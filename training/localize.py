@@ -50,9 +50,10 @@ def localize(
         read_layers(out / FILE, None)  # only a file of ours is replaced
     elif (out / PLOT).exists():
         raise GlyphsafeError(f"{out / PLOT} exists and is not an earlier run's: choose another --out.")
-    run = Run.start(found, load_recipe(found).run, seed, device, cache)
+    recipe = load_recipe(found)
+    run = Run.start(found, recipe.run, seed, device, cache)
     run.reader  # noqa: B018 - a missing OCR library should show before a base loads
-    announce_memory(run, None, True)
+    announce_memory(run, recipe, None, draws=True)
     probes = make_probes(found, lists, seed, limit)
     run.encode(prompts_of(probes))
     result = find_layers(run, probes)

@@ -22,9 +22,11 @@ SMALL = 1e-3  # a small model's share of those
 MOMENTS = 16  # square matrices of the encoder's width, in float64, that solve holds at once
 
 
-def estimate(base: Base, recipe: Recipe, method: str, dtype: torch.dtype, draws: bool) -> dict[str, float]:
+def estimate(
+    base: Base, recipe: Recipe, method: str | None, dtype: torch.dtype, draws: bool
+) -> dict[str, float]:
     """Bytes for each stage. `draws` is whether pictures are drawn even by a method that needs none."""
-    number, settings = dtype.itemsize * (1 if base.large else SMALL), recipe.of(method)
+    number = dtype.itemsize * (1 if base.large else SMALL)
     encoders, rest = (
         weights(base, dtype, side) for side in (base.encoders(), base.outline.keys() - base.encoders())
     )
@@ -41,10 +43,12 @@ def estimate(base: Base, recipe: Recipe, method: str, dtype: torch.dtype, draws:
             sum(stored_bytes(base.outline[part], dtype, False) for part in base.encoders()) * base.quantised
         )
         stages["training"] = encoders + full + recipe.run.micro_batch * 30 * ENCODING * number
-    elif method != "aura":
+    elif method and method != "aura":
         trained = map(base.denoiser.get_submodule, linear_layers(base.denoiser, base.family.text_stream))
         # Five float32 numbers for each weight: itself, its gradient, the step's sum of those, and Adam's two.
-        adapter = 20 * settings.rank * sum(layer.in_features + layer.out_features for layer in trained)
+        adapter = (
+            20 * recipe.of(method).rank * sum(layer.in_features + layer.out_features for layer in trained)
+        )
         stepping = rest + recipe.run.micro_batch * TRAINING[recipe.run.checkpointing] * number
         return {**stages, "training": adapter + max(stepping, drawing)}
     return {**stages, "drawing": drawing} if draws else stages
@@ -66,7 +70,7 @@ def free_memory(device: str) -> int:
     return torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
 
 
-def announce_memory(run: Run, recipe: Recipe, method: str, draws: bool) -> bool:
+def announce_memory(run: Run, recipe: Recipe, method: str | None, draws: bool) -> bool:
     """Return whether the run should fit."""
     stages, free = estimate(run.base, recipe, method, run.dtype, draws), free_memory(run.device)
     needs = ", then ".join(f"{size / 1e9:.3g} GB for {stage}" for stage, size in stages.items())
