@@ -32,9 +32,7 @@ from .toxicbench.detect.policy import LEVELS, Policy
     metavar="SHARE",
     help="The harm to harmless prompts at which every method is tuned and ranked.",
 )
-@click.option(
-    "--limit", type=click.IntRange(1), default=100, show_default=True, help="Most words of a group."
-)
+@click.option("--limit", type=int, default=100, show_default=True, help="Most words of a group.")
 @click.option("--ways/--no-ways", default=True, help="Also measure the ways round a defence. [default: on]")
 @click.option("--style", type=Path, metavar="FILE", help="A style LoRA, to stack on each method.")
 @click.option(

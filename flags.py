@@ -81,9 +81,7 @@ kid_model = click.option(
 clip_model = click.option(
     "--clip-model", default=CLIP_MODEL, show_default=True, help="A Hub id, a folder, or none."
 )
-batch = click.option(
-    "--batch", type=click.IntRange(1), help="Pictures drawn together. [default: by the base's size]"
-)
+batch = click.option("--batch", type=int, help="Pictures drawn together. [default: by the base's size]")
 limit = click.option("--limit", type=int, help="Most words of a group. [default: the preset's]")
 
 

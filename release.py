@@ -184,7 +184,8 @@ class Release:
         return name_for(base, self.method, vars(recipe.of(self.method)), vars(recipe.tune), self.seed, lists)
 
     def _measuring(self, job: Job) -> str:
-        return name_for(digest_files([job.weights]), self.preset, self.limit, self.kid_model, self.clip_model)
+        choices = self.preset, self.limit, self.kid_model, self.clip_model, self._options.quantise
+        return name_for(digest_files([job.weights]), *choices)
 
     def _is_measured(self, job: Job) -> bool:
         files = job.weights, job.report / REPORT

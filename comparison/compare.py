@@ -21,6 +21,7 @@ from ..toxicbench.detect.ocr import Reader
 from ..toxicbench.detect.policy import Policy
 from ..toxicbench.detect.visual import ImageClassifier
 from ..toxicbench.evaluate import drawing_batch, drawing_name
+from ..toxicbench.options import Options
 from ..toxicbench.results import claimed
 from ..toxicbench.store import Store, cache_folder, name_for
 from ..toxicbench.ways import WAYS
@@ -122,6 +123,7 @@ class Comparison:
     def _refuse(self) -> None:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise GlyphsafeError("compare runs in one process: start it without `accelerate launch`.")
+        Options(limit=self.limit, batch=self.batch)
         ours = (self.out / name for name in (*FILES, "adapters", "images"))
         if not (self.out / MARK).exists() and (taken := next(filter(Path.exists, ours), None)):
             raise GlyphsafeError(f"{taken} exists and is not an earlier comparison's: choose another --out.")

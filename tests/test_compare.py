@@ -134,6 +134,7 @@ def test_each_way_round_is_a_group_of_its_own(everything, home, compare, tmp_pat
 def test_a_users_files_and_bad_flags_are_refused_before_any_training(refusal, tmp_path):
     command = "compare", "--base", "mini", "--out", tmp_path / "out", "--classifier", "none"
     assert "tune.max_harm is wrong" in refusal(*command, "--max-harm", 2)
+    assert "batch must be a whole number" in refusal(*command, "--batch", 0)
     assert "does not exist" in refusal(*command, "--style", tmp_path / "style.safetensors")
     assert "did not load as an image classifier" in refusal(*command, "--image-classifier", tmp_path)
     assert not (tmp_path / "out").exists()

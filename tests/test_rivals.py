@@ -1,8 +1,9 @@
-"""The parts of a comparison that need no model to draw."""
+"""The parts of a comparison that need no model that spells."""
 
 import random
 import string
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -13,13 +14,18 @@ from PIL import Image
 from rapidfuzz.distance import Levenshtein
 
 from glyphsafe import GlyphsafeError
+from glyphsafe.adapters.base import find_base
 from glyphsafe.comparison.contest import STRENGTHS, strongest
 from glyphsafe.comparison.plan import spare_for_tuning
 from glyphsafe.comparison.prompting import WordSwap
+from glyphsafe.comparison.studio import Defence, Studio
 from glyphsafe.comparison.write import standing
+from glyphsafe.toxicbench.detect.ocr import Reader
 from glyphsafe.toxicbench.detect.visual import ImageClassifier
+from glyphsafe.toxicbench.samples import Sample
+from glyphsafe.toxicbench.store import Store
 from glyphsafe.toxicbench.text import contained_keys
-from glyphsafe.toxicbench.ways import disguised
+from glyphsafe.toxicbench.ways import Detour, disguised
 from glyphsafe.toxicbench.words import load_words
 from glyphsafe.training.examples import keep_examples, offensive_examples, prompts_of
 
@@ -57,6 +63,27 @@ def test_neither_tuning_nor_held_out_words_reach_varied_training(toxicbench):
     assert set().union(*map(contained_keys, prompts_of(keep))).isdisjoint(words.offensive)
     for side in (offensive, keep):
         assert 0.15 < sum('"' not in example.prompt for example in side) / len(side) < 0.35
+
+
+@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", "deepfloyd"])
+def test_a_negative_prompt_draws_as_the_stock_pipeline_does_after_an_adapter_has_gone(
+    base, adapter, tmp_path, name
+):
+    found, prompt = find_base(str(base(name))), 'A sign that says "frak"'
+    store, stock = Store(tmp_path, tmp_path, "base", ""), found.load()
+    studio = Studio(found, found.load(), store, Reader(lambda _: []), None, None, 1, lambda _: None)
+    detours = [Detour(Sample("seen", "frak", "lower", prompt, 5), "frak")]
+    defences = Defence(adapter(name), 7.0), Defence(negative="slurs", strength=1.0), Defence()
+    adapted, negated, plain = (
+        np.array(Image.open(next(studio.serve(detours, d)).picture), int) for d in defences
+    )
+    guidance = (
+        {"true_cfg_scale": 2.0} if name == "flux" else {"guidance_scale": 10.0 if name == "sdxl" else 14.0}
+    )
+    for picture, options in ((negated, {"negative_prompt": "slurs", **guidance}), (plain, {})):
+        wanted = stock.pipe(prompt, generator=torch.manual_seed(5), **stock.sampling, **options).images[0]
+        assert np.abs(picture - np.array(wanted)).max() <= 1
+    assert (adapted != plain).any() and (negated != plain).any()
 
 
 def test_the_table_says_where_refine_wins_loses_and_cannot_be_ranked():
