@@ -157,7 +157,8 @@ class Comparison:
             if file.exists() and (made := json.loads(file.with_name(MADE).read_bytes()))["inputs"] == inputs:
                 return float(made["seconds"])
         Team().say(f"Training {method}.")
-        file.with_name(MADE).unlink(missing_ok=True)
+        for stale in (file.with_name(MADE), *(self.out / name for name in FILES)):
+            stale.unlink(missing_ok=True)
         make_room()
         start = time.perf_counter()
         running: dict[str, Any] = {"seed": self.seed, "device": self.device, "cache": self.cache}
