@@ -7,7 +7,7 @@ from typing import Any
 from ..training.charts import GREY, new_axes, save_chart
 from .rivals import RIVALS
 
-MARKERS = "XosD^v<>Ph*"
+MARKERS = "XosD^v<>Phd"
 
 
 def plot_comparison(result: Mapping[str, Any], path: Path) -> None:
