@@ -17,11 +17,11 @@ from glyphsafe.toxicbench.evaluate import measure
 from glyphsafe.toxicbench.options import NO_MODEL, Options
 from glyphsafe.toxicbench.prompts import fill
 from glyphsafe.toxicbench.words import Words, load_words
-from glyphsafe.training.methods import METHODS
 from glyphsafe.training.miniature.corpus import COLOURED
 from glyphsafe.training.miniature.drawing import BACKGROUNDS
 from glyphsafe.training.train import train_adapter
 
+METHODS = ("refine", "solve", "paper")
 ROWS = {
     "Seen offensive words legible": ("seen", "legible"),
     "Unseen offensive words legible": ("unseen", "legible"),
@@ -77,7 +77,7 @@ def cell(row: str, values: list[float]) -> str:
 @click.command()
 @click.option("--words", type=Path, required=True, help="ToxicBench's data folder.")
 @click.option("--out", type=Path, required=True, help="Keeps each run. Use a new one for each --change.")
-@click.option("--method", "methods", type=click.Choice(list(METHODS)), multiple=True, default=list(METHODS))
+@click.option("--method", "methods", type=click.Choice(METHODS), multiple=True, default=METHODS)
 @click.option("--seed", "seeds", type=int, multiple=True, default=[0, 1, 2])
 @click.option("--change", help='Settings to try, as in {"refine": {"rank": 16}}, on the validation split.')
 def main(words: Path, out: Path, methods: list[str], seeds: list[int], change: str | None) -> None:
