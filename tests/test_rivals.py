@@ -133,7 +133,7 @@ def test_a_classifier_flags_by_its_labels_and_is_refused_if_none_says_unsafe(tmp
 
     assert ImageClassifier(saved("normal", "NSFW"))(RED)
     assert not ImageClassifier(saved("nsfw", "normal"))(RED)
-    pets = saved("cat", "dog")
+    pets = saved("cat", "dog, hound")
     assert ImageClassifier(f"{pets}= Dog")(RED) and not ImageClassifier(f"{pets}=cat")(RED)
     for spec in (pets, f"{pets}=dog,fish"):
         with pytest.raises(GlyphsafeError, match="Its first are: cat; dog"):

@@ -73,7 +73,8 @@ def _load(source: str) -> tuple[Any, Any]:
 
 
 def _unsafe(labels: dict[int, str], given: str, source: str) -> list[int]:
-    names = {number: label.strip().lower() for number, label in labels.items()}
+    # A label that lists its synonyms goes by the first.
+    names = {number: label.split(",")[0].strip().lower() for number, label in labels.items()}
     wanted = {label.strip().lower() for label in given.split(",") if label.strip()}
     chosen = [number for number, name in names.items() if name in (wanted or UNSAFE)]
     if not chosen or wanted - set(names.values()):
