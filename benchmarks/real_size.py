@@ -22,8 +22,9 @@ from torch.utils._pytree import tree_leaves
 from glyphsafe.adapters.base import Base, find_base
 from glyphsafe.adapters.families.family import linear_layers
 from glyphsafe.adapters.quantise import quantise
+from glyphsafe.toxicbench.evaluate import drawing_batch
 from glyphsafe.training.lora import Lora
-from glyphsafe.training.memory import estimate
+from glyphsafe.training.memory import estimate, measuring
 from glyphsafe.training.recipe import load_recipe
 
 # For one prompt at the pipeline's default size: the noisy sample, the encoded prompt, and its pooled part.
@@ -140,6 +141,8 @@ def main(families: list[str]) -> None:
             for quantised in (False, True):
                 base = replace(base, quantised=quantised)  # with a new outline
                 stages = estimate(base, load_recipe(base), "refine", HALF, draws=True)
+                stages["eval"] = measuring(base, HALF, drawing_batch(base))
+                stages["solve"] = estimate(base, load_recipe(base), "solve", HALF, draws=False)["encoding"]
                 figures = ", ".join(f"{stage} {size / 1e9:.1f}" for stage, size in stages.items())
                 trace = trace_training(base) / 1e9
                 click.echo(f"  {8 if quantised else 16} bits, in GB: estimated {figures}; traced {trace:.1f}")
