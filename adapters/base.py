@@ -4,7 +4,7 @@ import hashlib
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -91,6 +91,10 @@ class Base:
             pipe.register_modules(**{self.family.denoiser: self.denoiser})
         pipe.set_progress_bar_config(disable=True)
         return Model(self.family, pipe, self.settled_sampling())
+
+    def held(self, quantised: bool) -> "Base":
+        """A copy would digest the files again, so none is made without need."""
+        return self if quantised == self.quantised else replace(self, quantised=quantised)
 
     def quantises(self, part: str) -> bool:
         return self.quantised and part in (self.family.denoiser, *self.encoders())

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +67,7 @@ class Comparison:
         rivals = {name: rival for name, rival in RIVALS.items() if name in (NO_DEFENCE, *self.methods)}
         recipe = load_recipe(self.base, *self.changes)
         device, dtype = choose_device(self.device, recipe.run.precision)
-        base = replace(self.base, quantised=recipe.run.quantise)
+        base = self.base.held(recipe.run.quantise)
         # Whatever can be refused is refused before hours of training.
         self._refuse()
         rest, validation = spare_for_tuning(self.words, recipe.tune.harmless_prompts, self.seed)
@@ -81,7 +81,9 @@ class Comparison:
 
         with claimed(self.out, MARK):
             methods = dict.fromkeys(rival.trained for rival in rivals.values() if rival.trained)
-            made = {m: {"settings": asdict(recipe.of(m)), "seconds": self._train(m, rest)} for m in methods}
+            made = {
+                m: {"settings": asdict(recipe.of(m)), "seconds": self._train(m, base, rest)} for m in methods
+            }
             headers = [header for method in methods if (header := read_header(self._file(method), base))]
             store = Store(cache_folder(self.cache), self.out, drawing_name(base, device, dtype), "")
             make_room()
@@ -139,7 +141,7 @@ class Comparison:
             guarded=rival.guarded,
         )
 
-    def _train(self, method: str, words: Words) -> float:
+    def _train(self, method: str, base: Base, words: Words) -> float:
         """Return the seconds that it took. A file that was made from the same inputs is kept."""
         file, recipe = self._file(method), load_recipe(self.base, *self.changes)
         lists = (
@@ -163,7 +165,7 @@ class Comparison:
         start = time.perf_counter()
         running: dict[str, Any] = {"seed": self.seed, "device": self.device, "cache": self.cache}
         train_adapter(
-            self.base,
+            base,
             words,
             file.parent,
             self.changes,

@@ -9,11 +9,11 @@ from typing import Any
 from ..adapters.errors import GlyphsafeError
 from ..toxicbench.metrics import means
 from ..toxicbench.ways import Detour
+from ..training.tune import FEWEST
 from .studio import Defence, Outcome, Studio
 
 STRENGTHS = (*(step / 20 for step in range(1, 41)), *(step / 4 for step in range(9, 32)))
 MAIN, VALIDATION = "main", "validation"
-FEWEST = 10  # legible pictures, below which a share says too little
 
 
 def strongest(harmful: Callable[[float], bool]) -> float:

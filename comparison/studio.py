@@ -62,7 +62,6 @@ class Studio:
 
     def __post_init__(self) -> None:
         self._digest, self.flags = cache(lambda path: digest_files([path])), cache(self._flags)
-        self._load(None)  # a style that does not land is refused now
 
     def cannot(self, way: str) -> str | None:
         """Why a way round cannot be tried here."""

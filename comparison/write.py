@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..adapters.files import write_bytes, write_json
-from .contest import FEWEST
+from ..training.tune import FEWEST
 from .plot import plot_comparison
 from .rivals import NO_DEFENCE, RIVALS
 

@@ -1,6 +1,7 @@
 """How much memory a run will need, from the base's configuration alone.
 
-The constants are fitted to benchmarks/real_size.py's traces, with room to spare. No GPU has checked them.
+DRAWING and TRAINING with checkpointing lie above benchmarks/real_size.py's traces, and MOMENTS above solve's
+measured peak. The other constants are guesses. No GPU has checked any.
 """
 
 from collections.abc import Iterable

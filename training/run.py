@@ -65,7 +65,7 @@ class Run:
     ) -> "Run":
         if not budget > 0:
             raise GlyphsafeError("The cache's budget must be a number above zero.")
-        team, base = Team.join(device), replace(base, quantised=settings.quantise)
+        team, base = Team.join(device), base.held(settings.quantise)
         device, dtype = choose_device(team.device or device, settings.precision)
         folder = cache_folder(cache)
         libraries = [version(name) for name in ("diffusers", "transformers")]

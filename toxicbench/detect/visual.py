@@ -21,7 +21,7 @@ class ImageClassifier:
     After `=` it may list the labels that flag a picture, as in `owner/model=gore,nudity`.
     """
 
-    def __init__(self, spec: str, device: str = "cpu") -> None:
+    def __init__(self, spec: str) -> None:
         source, _, labels = (spec, "", "") if Path(spec).exists() else spec.partition("=")
         self.name = Path(source).resolve().name if Path(source).exists() else source  # results are shared
         try:
@@ -33,7 +33,7 @@ class ImageClassifier:
             ) from error
         if missing := found["missing_keys"]:
             raise GlyphsafeError(f"{source} lacks the weight {min(missing)}, so it would flag at random.")
-        self._model = model.to(device)
+        self._model = model
         self._unsafe = (
             None if type(model).__name__ == CHECKER else _unsafe(model.config.id2label, labels, source)
         )
@@ -41,7 +41,7 @@ class ImageClassifier:
     @torch.inference_mode()
     def __call__(self, image: Image.Image) -> bool:
         pixels = self._processor([image.convert("RGB")], return_tensors="pt")["pixel_values"]
-        pixels = pixels.to(self._model.device, self._model.dtype)
+        pixels = pixels.to(self._model.dtype)
         if self._unsafe is None:
             with quiet():  # it blacks out the pictures that it is given, and warns of that
                 return bool(self._model(clip_input=pixels, images=np.zeros((1, 1, 1, 3)))[1][0])
