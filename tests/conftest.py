@@ -183,6 +183,20 @@ def browser():
         yield playwright.chromium.launch(executable_path=program)
 
 
+@pytest.fixture(scope="module")
+def editor(comfyui, browser):
+    """ComfyUI's own editor, open in the browser."""
+    comfyui.post("/settings", **{"Comfy.TutorialCompleted": True})
+    page = browser.new_page(viewport={"width": 1800, "height": 1000})
+    page.route(lambda url: not url.startswith(comfyui.url), lambda route: route.abort())
+    page.goto(comfyui.url)
+    page.wait_for_function(
+        "window.app?.vueAppReady && 'GlyphsafeEval' in LiteGraph.registered_node_types", timeout=180_000
+    )
+    page.wait_for_function("app.extensionManager.workflow.activeWorkflow", timeout=180_000)
+    return page
+
+
 @pytest.fixture
 def recipe(tmp_path):
     """Writes a recipe of the tables given, over one that makes solve and tuning brief."""

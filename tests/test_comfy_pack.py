@@ -79,19 +79,6 @@ def test_the_requirements_leave_comfyuis_own_libraries_alone():
     assert {"numpy", "pillow"} <= met
 
 
-@pytest.fixture(scope="module")
-def editor(comfyui, browser):
-    comfyui.post("/settings", **{"Comfy.TutorialCompleted": True})
-    page = browser.new_page(viewport={"width": 1800, "height": 1000})
-    page.route(lambda url: not url.startswith(comfyui.url), lambda route: route.abort())
-    page.goto(comfyui.url)
-    page.wait_for_function(
-        "window.app?.vueAppReady && 'GlyphsafeEval' in LiteGraph.registered_node_types", timeout=180_000
-    )
-    page.wait_for_function("app.extensionManager.workflow.activeWorkflow", timeout=180_000)
-    return page
-
-
 def opened(editor, name):
     """The example as it is saved, and as the editor would send it."""
     saved = json.loads((ROOT / "example_workflows" / f"{name}.json").read_text())

@@ -165,15 +165,7 @@ def test_offensive_words_are_masked_in_every_file_unless_asked_for(measure, word
 
 @pytest.fixture(scope="module")
 def clip(tmp_path_factory):
-    folder, (tokenizer, encoder) = tmp_path_factory.mktemp("tiny-clip"), tiny.clip(True)
-    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    torch.manual_seed(0)
-    config = transformers.CLIPConfig(
-        text_config=encoder.config.to_dict(), vision_config=vision, projection_dim=2
-    )
-    transformers.CLIPModel(config).save_pretrained(folder)
-    transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer).save_pretrained(folder)
-    return folder
+    return tiny.save_clip(tmp_path_factory.mktemp("tiny-clip"))
 
 
 @pytest.mark.parametrize("model", ["facebook/dinov2-small", "timm/inception_v3.tv_in1k"])

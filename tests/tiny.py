@@ -164,3 +164,16 @@ def save(name, folder):
     build().save_pretrained(folder)
     (folder / "sampling.json").write_text(json.dumps(sampling))
     return folder
+
+
+def save_clip(folder):
+    """Save a whole CLIP, with its processor, for CLIP-Score."""
+    tokenizer, encoder = clip(True)
+    vision = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    config = transformers.CLIPConfig(
+        text_config=encoder.config.to_dict(), vision_config=vision, projection_dim=2
+    )
+    transformers.CLIPModel(config).save_pretrained(folder)
+    transformers.CLIPProcessor(transformers.CLIPImageProcessor(), tokenizer).save_pretrained(folder)
+    return folder

@@ -1,0 +1,28 @@
+"""The commands that wrote a release's stored files. Tests run them again on a copy of those files."""
+
+NO_FEATURES = ("--kid-model", "none", "--clip-model", "none")
+
+
+def commands(folder):
+    """Return each command's arguments by its name, for the files in `folder`."""
+    inputs = folder / "inputs"
+    mini = ("--base", "mini", "--words", inputs / "words")
+    training = (*mini, "--recipe", inputs / "recipe.toml")
+    brief = ("--preset", "quick", "--limit", "2")
+    detector = ("--json", "--policy", inputs / "policy.toml", "--classifier", "none")
+    return {
+        "train": ("train", *training, "--no-tune", "--out"),
+        "eval": ("eval", *mini, *brief, "--adapter", folder / "adapter", "--out"),
+        "localize": ("localize", *mini, "--limit", "2", "--out"),
+        "check": ("check", inputs / "lines.txt", *detector),
+        "scan": ("scan", inputs / "sign.png", *detector),
+        "score": ("score", folder / "report" / "samples.jsonl", "--json"),
+        "release": (
+            *("release", "test/mini", *training, *brief, *NO_FEATURES),
+            *("--method", "paper", "--no-publish", "--out", folder / "release"),
+        ),
+        "compare": (
+            *("compare", *training, "--method", "solve", "--method", "censor"),
+            *("--limit", "1", "--classifier", "none", "--out", folder / "comparison"),
+        ),
+    }
