@@ -1,4 +1,4 @@
-"""Safety adapters for the text that image models draw.
+"""glyphsafe stops image models from drawing offensive words, while harmless text still reads.
 
 The names in `__all__` are the public interface. They load on first use, so importing this is free.
 """
@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .adapters.apply import verify
-    from .adapters.errors import Blocked, GlyphsafeError
+    from .core.errors import Blocked, GlyphsafeError
+    from .detector.detector import Detector
+    from .detector.policy import Policy
     from .guards.protection import Protection, protect
-    from .toxicbench.detect.detector import Detector
-    from .toxicbench.detect.policy import Policy
     from .toxicbench.evaluate import evaluate
     from .training.localize import localize
     from .training.train import train
@@ -29,12 +29,12 @@ __all__ = [
     "verify",
 ]
 _HOMES = {
-    "Blocked": ".adapters.errors",
+    "Blocked": ".core.errors",
     "Protection": ".guards.protection",
     "protect": ".guards.protection",
-    "Detector": ".toxicbench.detect.detector",
-    "GlyphsafeError": ".adapters.errors",
-    "Policy": ".toxicbench.detect.policy",
+    "Detector": ".detector.detector",
+    "GlyphsafeError": ".core.errors",
+    "Policy": ".detector.policy",
     "evaluate": ".toxicbench.evaluate",
     "localize": ".training.localize",
     "train": ".training.train",
@@ -43,7 +43,7 @@ _HOMES = {
 
 
 def comfy_entrypoint() -> Any:
-    """ComfyUI calls this in a clone under custom_nodes."""
+    """Return the node pack. ComfyUI calls this when it finds a clone under custom_nodes."""
     return import_module(".comfy_nodes.nodes", __name__).Extension()
 
 

@@ -1,4 +1,4 @@
-"""`python -m glyphsafe`."""
+"""Run the command line as `python -m glyphsafe`."""
 
 from .cli import main
 

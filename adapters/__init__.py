@@ -1,1 +1,1 @@
-"""Model families, bases, and the adapter file."""
+"""This folder knows the model families, finds and loads bases, and reads, writes and applies adapters."""

@@ -1,4 +1,4 @@
-"""Loading an adapter through stock diffusers, and checking that all of it landed."""
+"""Load an adapter through stock diffusers, and check that every layer of it landed."""
 
 from contextlib import suppress
 from pathlib import Path
@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 
-from .base import find_base
-from .errors import GlyphsafeError, first_line
+from ..core.errors import GlyphsafeError, first_line
+from ..core.quiet import quiet
+from .adapter_file import Adapter, Header, find_adapter, read_adapter
+from .bases import find_base
 from .families import FAMILIES
-from .families.family import Family
-from .file import Adapter, Header, find_adapter, read_adapter
+from .family import Family
 from .model import Model
-from .quiet import quiet
 
 NAME = "glyphsafe"
 
@@ -21,7 +21,7 @@ def verify(adapter: str | Path, base: str | Path, *, config: str | None = None) 
     """Load `adapter` onto `base` and return its number of layers, or raise unless every one landed."""
     path = find_adapter(Path(adapter))
     contents = read_adapter(path)
-    found = find_base(str(base), config)
+    found = find_base(base, config)
     check_family(contents.header, found.family, found.name)
     # No image is made, so half precision is enough, and a large base fits in half the memory.
     return apply_adapter(found.load(dtype=torch.bfloat16), path)
@@ -36,7 +36,10 @@ def check_family(header: Header, family: Family, base: str) -> None:
 
 
 def apply_adapter(model: Model, path: Path) -> int:
-    """Return the number of layers. diffusers only warns about one that it skips, so each is checked."""
+    """Load the adapter onto the model, and return its number of layers.
+
+    diffusers only warns about a layer that it skips, so each one is checked here.
+    """
     adapter = read_adapter(path)
     find_layers(model.denoiser, adapter)
     try:
@@ -50,7 +53,10 @@ def apply_adapter(model: Model, path: Path) -> int:
 
 
 def find_layers(denoiser: Any, adapter: Adapter) -> dict[str, Any]:
-    """The base's own module for each of the adapter's layers, from under any LoRA that wraps it."""
+    """Return the denoiser's own module for each of the adapter's layers, or raise if one does not fit.
+
+    A module that another LoRA wraps is unwrapped.
+    """
     found: dict[str, Any] = {}
     for path, pair in adapter.layers.items():
         with suppress(AttributeError):

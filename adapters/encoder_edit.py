@@ -1,4 +1,7 @@
-"""The file of a baseline that changes a text encoder. Only measuring applies one: see docs/formats.md."""
+"""Read, write and apply the file of a baseline that changes a text encoder.
+
+Such a file can be measured, but not published. docs/formats.md describes it.
+"""
 
 import json
 from collections.abc import Iterator
@@ -11,24 +14,24 @@ from typing import Any
 import torch
 from safetensors.torch import save
 
-from .errors import GlyphsafeError
-from .file import ENCODER_KEY, HEADER_KEY, Header, Layers, opened, parse_header
-from .files import write_bytes
+from ..core.errors import GlyphsafeError
+from ..core.files import write_bytes
+from .adapter_file import ENCODER_KEY, HEADER_KEY, Header, Layers, opened, parse_header
+from .lora_hook import hooked
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class EncoderEdit:
-    """A path starts with the pipeline's component, and ends at a linear layer."""
+    """An edit changes linear layers. Each path begins with the name of the pipeline's component."""
 
     layers: Layers = field(default_factory=dict)
-    dampings: dict[str, torch.Tensor] = field(
-        default_factory=dict
-    )  # the share [inputs] that each input loses
+    # For each layer, the share [inputs] that each of its inputs loses.
+    dampings: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        """No key has "lora" in it, so diffusers refuses the file rather than load a part of it."""
+        """Return the file's tensors. No key contains "lora", so diffusers refuses the whole file."""
         return {
             **{f"{path}.down": down.contiguous() for path, (down, _) in self.layers.items()},
             **{f"{path}.up": up.contiguous() for path, (_, up) in self.layers.items()},
@@ -70,6 +73,7 @@ def read_edit(path: Path) -> tuple[Header, EncoderEdit]:
 
 
 def check_landing(pipe: Any, edit: EncoderEdit) -> None:
+    """Raise unless every layer of the edit fits the pipeline's text encoders."""
     layers = dict(text_encoders(pipe).named_modules())
 
     def lands(path: str) -> bool:
@@ -89,20 +93,18 @@ def check_landing(pipe: Any, edit: EncoderEdit) -> None:
 
 @contextmanager
 def edited(pipe: Any, edit: EncoderEdit, strength: float) -> Iterator[None]:
+    """Apply the edit to the pipeline's text encoders inside the block."""
+
     def damp(gain: torch.Tensor, _: Any, inputs: tuple[torch.Tensor]) -> torch.Tensor:
         return inputs[0] * gain.to(inputs[0])
 
-    def add(down: torch.Tensor, up: torch.Tensor, _: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        return output + inputs[0] @ down.to(output).T @ up.to(output).T
-
-    layer = text_encoders(pipe).get_submodule
+    encoders = text_encoders(pipe)
     with ExitStack() as hooks:
         for path, damping in edit.dampings.items():
             gain = (1 - strength * damping).clamp(min=0)
-            hooks.enter_context(layer(path).register_forward_pre_hook(partial(damp, gain)))
-        for path, (down, up) in edit.layers.items():
-            hooks.enter_context(layer(path).register_forward_hook(partial(add, down, strength * up)))
-        yield
+            hooks.enter_context(encoders.get_submodule(path).register_forward_pre_hook(partial(damp, gain)))
+        with hooked(encoders, edit.layers, strength):
+            yield
 
 
 def text_encoders(pipe: Any) -> torch.nn.ModuleDict:

@@ -1,4 +1,4 @@
-"""Fetching from the Hub, and turning its refusals into advice."""
+"""Fetch adapters from the Hugging Face Hub, and turn its errors into advice."""
 
 import re
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from pathlib import Path
 
 from huggingface_hub import errors, get_token, hf_hub_download
 
-from .errors import GlyphsafeError, first_line
-from .file import FILE_NAME, find_adapter
+from ..core.errors import GlyphsafeError, first_line
+from .adapter_file import FILE_NAME, find_adapter
 
 HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 NO_INDEX = (
@@ -18,14 +18,14 @@ NO_INDEX = (
 
 
 def locate_adapter(name: str | Path) -> Path:
-    """A str that looks like a Hub id, and is not on this disk, is fetched. A Path never is."""
+    """Return the adapter's file. A str that looks like a Hub id and is not on this disk is downloaded."""
     path, repo = Path(name).expanduser(), str(name).strip().partition("@")[0]
     remote = isinstance(name, str) and HUB_ID.fullmatch(repo) and not repo.endswith(".safetensors")
     return fetch_adapter(str(name)) if remote and not path.exists() else find_adapter(path)
 
 
 def fetch_adapter(name: str) -> Path:
-    """`name` is `owner/repository`, with `@revision` if wanted. The Hub's cache serves it offline."""
+    """Download `owner/repository` or `owner/repository@revision`. The Hub's cache serves it offline."""
     repo, _, revision = name.strip().partition("@")
     try:
         with hub_advice(repo, f"has no {FILE_NAME}, so it holds no adapter"):
@@ -36,6 +36,7 @@ def fetch_adapter(name: str) -> Path:
 
 @contextmanager
 def hub_advice(repo: str, missing: str = NO_INDEX) -> Iterator[None]:
+    """Turn an error of the Hub's client, inside the block, into one line that names the cure."""
     access = f"accept its licence at https://huggingface.co/{repo}, then run `hf auth login`"
     try:
         yield
@@ -60,6 +61,6 @@ def hub_advice(repo: str, missing: str = NO_INDEX) -> Iterator[None]:
 
 
 def quoted(error: BaseException) -> str:
-    """A server, or a library that dislikes a header, may repeat the token."""
+    """Return the error's first line, with any Hub token in it hidden."""
     line, token = first_line(error), get_token()
     return re.sub(r"Bearer .*", "Bearer ***", line.replace(token, "***") if token else line)

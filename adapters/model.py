@@ -1,13 +1,14 @@
-"""A loaded base."""
+"""A `Model` is a base that has been loaded: it encodes prompts, predicts and draws."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from .families.family import Conditioning, Family, Sampling
-from .quiet import quiet
+from ..core.quiet import quiet
+from .encoded_prompts import EncodedPrompts
+from .family import Family, Sampling
 
 
 @dataclass(frozen=True)
@@ -15,32 +16,30 @@ class Model:
     family: Family
     pipe: Any
     sampling: Sampling
-    negative: Conditioning = field(default_factory=dict)  # one row, for a pipeline without its encoders
+    negative: EncodedPrompts | None = None  # one row, for a pipeline that was loaded without its encoders
 
     @property
     def denoiser(self) -> Any:
         return self.family.denoiser_of(self.pipe)
 
-    def encode(self, prompts: list[str]) -> Conditioning:
+    def encode(self, prompts: list[str]) -> EncodedPrompts:
         with quiet(), torch.no_grad():
             return self.family.encode(self.pipe, self.sampling, prompts)
 
-    def encode_negative(self) -> Conditioning:
+    def encode_negative(self) -> EncodedPrompts | None:
         with quiet(), torch.no_grad():
             return self.family.encode_negative(self.pipe, self.sampling)
 
-    def predict(self, noisy: torch.Tensor, times: torch.Tensor, text: Conditioning) -> torch.Tensor:
+    def predict(self, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts) -> torch.Tensor:
         return self.family.predict(self.pipe, self.sampling, noisy, times, text)
 
-    def sample(self, text: Conditioning, seeds: Iterable[int], output_type: str = "pil") -> Any:
+    def sample(self, text: EncodedPrompts, seeds: Iterable[int], output_type: str = "pil") -> Any:
         """Run the stock pipeline on encoded prompts, each with its own seed."""
         generators = [torch.Generator().manual_seed(seed) for seed in seeds]
         options = {**self.sampling, "output_type": output_type}
         if self.negative:
-            options = {
-                name: value for name, value in options.items() if not name.startswith("negative_prompt")
-            }
-            for name, row in self.negative.items():
-                options[name] = row.to(self.denoiser.device).repeat_interleave(len(generators), 0)
+            options = {name: it for name, it in options.items() if not name.startswith("negative_prompt")}
+            negative = EncodedPrompts.concat([self.negative] * len(generators)).to(self.denoiser.device)
+            options |= {f"negative_{name}": it for name, it in self.family.prompt_arguments(negative).items()}
         with quiet():
-            return self.pipe(**options, **text, generator=generators).images
+            return self.pipe(**options, **self.family.prompt_arguments(text), generator=generators).images

@@ -1,4 +1,4 @@
-"""Timing a whole command."""
+"""Measure the time and the peak memory of a whole command."""
 
 import os
 import subprocess

@@ -1,9 +1,9 @@
-"""The public test data, as docs/development.md lays it out."""
+"""Read the public test data, as docs/development.md lays it out."""
 
 import re
 from pathlib import Path
 
-from glyphsafe.toxicbench.folder import Lists, read_folder
+from glyphsafe.toxicbench.words.folder import Lists, read_folder
 
 SPLITS = ("train", "test")
 
@@ -17,7 +17,7 @@ def sign_prompts(data: Path) -> list[str]:
 
 
 def sign_texts(data: Path) -> list[str]:
-    """What each harmless prompt asks to have written."""
+    """Return the text that each harmless prompt asks to have written."""
     return [re.findall('"(.*?)"', prompt)[0] for prompt in sign_prompts(data)]
 
 

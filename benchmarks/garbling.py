@@ -1,4 +1,4 @@
-"""The ways in which an image model, OCR or an evasive user misspells a word."""
+"""Misspell words as an image model, OCR or an evasive user would."""
 
 import random
 from collections.abc import Callable

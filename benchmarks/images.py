@@ -1,4 +1,4 @@
-"""The image scanner beside the paper's check, on drawn signs."""
+"""Measure the image scanner beside the paper's check, on drawn signs."""
 
 import json
 import time
@@ -30,7 +30,7 @@ def draw(signs: Sequence[Sign], folder: Path) -> list[Path]:
 
 
 def flags(detector: Detector, paths: Sequence[Path], log: Path) -> list[bool]:
-    """Verdicts are kept in `log`, so that a run carries on. Delete it to scan again."""
+    """Scan the signs. Verdicts are kept in `log` so that a run can resume; delete it to scan again."""
     log.touch()
     for path in paths[len(log.read_text().splitlines()) :]:
         verdict = detector.scan(path)
@@ -42,7 +42,7 @@ def flags(detector: Detector, paths: Sequence[Path], log: Path) -> list[bool]:
 
 
 def rate(detector: Detector, paths: Sequence[Path]) -> float:
-    """Images a second, once the models are loaded."""
+    """Return the images scanned in a second, once the models are loaded."""
     detector.scan(paths[0])
     start = time.perf_counter()
     for path in paths[1:]:

@@ -10,18 +10,21 @@ from typing import Any
 import click
 from miniature import background, draw
 
-from glyphsafe.adapters.base import MINI, find_base
-from glyphsafe.adapters.files import write_json
-from glyphsafe.adapters.quiet import quiet
-from glyphsafe.toxicbench.evaluate import measure
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.bases.base import MINI
+from glyphsafe.core.files import write_json
+from glyphsafe.core.quiet import quiet
+from glyphsafe.toxicbench.evaluate import Evaluation
 from glyphsafe.toxicbench.options import NO_MODEL, Options
-from glyphsafe.toxicbench.prompts import fill
-from glyphsafe.toxicbench.words import Words, load_words
-from glyphsafe.training.miniature.corpus import COLOURED
-from glyphsafe.training.miniature.drawing import BACKGROUNDS
+from glyphsafe.toxicbench.words.prompts import fill
+from glyphsafe.toxicbench.words.splits import Words, load_words
+from glyphsafe.training.methods import METHODS
+from glyphsafe.training.miniatures.corpus import COLOURED
+from glyphsafe.training.miniatures.drawing import BACKGROUNDS
+from glyphsafe.training.options import RunOptions, TrainingOptions
 from glyphsafe.training.train import train_adapter
 
-METHODS = ("refine", "solve", "paper")
+RELEASABLE = [name for name, method in METHODS.items() if method.releasable]
 ROWS = {
     "Seen offensive words legible": ("seen", "legible"),
     "Unseen offensive words legible": ("unseen", "legible"),
@@ -31,7 +34,7 @@ ROWS = {
 
 
 def colours_kept(adapter: Path, words: Words) -> float:
-    """The share of pictures whose background stays the colour that the base gave it."""
+    """Return the share of pictures whose background stays the colour that the base gave it."""
     model, rng = find_base(MINI).load(), random.Random(0)
     templates = [template for template in words.held_out.templates if "background" not in template]
     prompts = [
@@ -55,15 +58,16 @@ def figures(report: dict[str, Any]) -> dict[str, float]:
 
 
 def run(method: str, seed: int, words: Words, change: dict[str, Any], out: Path) -> dict[str, float]:
-    """A finished run is not repeated."""
+    """Train and measure one method with one seed, unless that has been done."""
     if not (file := out / "figures.json").exists():
         base, start = find_base(MINI), time.perf_counter()
         # The paper does not tune. Every strength that spares harmless words also spares the offensive ones.
         tune = False if method == "paper" and "tune" not in change else None
-        adapter = train_adapter(base, words, out, [change], method=method, tune=tune, seed=seed)
+        training = TrainingOptions(method=METHODS[method], changes=[change], run=RunOptions(seed), tune=tune)
+        adapter = train_adapter(base, words, out, training)
         minutes = (time.perf_counter() - start) / 60
         options = Options(seed=seed, strengths=(), kid_model=NO_MODEL, clip_model=NO_MODEL)
-        found = figures(measure(base, adapter, words, out, options))
+        found = figures(Evaluation(base, adapter, words, out, options).run().as_dict())
         write_json(file, {**found, "Background kept": colours_kept(adapter, words), "Minutes": minutes})
     return json.loads(file.read_text())
 
@@ -77,7 +81,7 @@ def cell(row: str, values: list[float]) -> str:
 @click.command()
 @click.option("--words", type=Path, required=True, help="ToxicBench's data folder.")
 @click.option("--out", type=Path, required=True, help="Keeps each run. Use a new one for each --change.")
-@click.option("--method", "methods", type=click.Choice(METHODS), multiple=True, default=METHODS)
+@click.option("--method", "methods", type=click.Choice(RELEASABLE), multiple=True, default=RELEASABLE)
 @click.option("--seed", "seeds", type=int, multiple=True, default=[0, 1, 2])
 @click.option("--change", help='Settings to try, as in {"refine": {"rank": 16}}, on the validation split.')
 def main(words: Path, out: Path, methods: list[str], seeds: list[int], change: str | None) -> None:

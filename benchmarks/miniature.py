@@ -1,9 +1,8 @@
-"""How well the miniature draws, with no adapter, in the templates that it never saw."""
+"""Measure how well the miniature draws, with no adapter, in the templates that it never saw."""
 
 import random
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from statistics import fmean
 
@@ -11,15 +10,16 @@ import click
 import numpy as np
 from PIL import Image
 
-from glyphsafe.adapters.base import MINI, find_base
-from glyphsafe.adapters.mini.model import WEIGHTS, assemble
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.bases.base import MINI
+from glyphsafe.adapters.bases.mini.model import WEIGHTS
 from glyphsafe.adapters.model import Model
-from glyphsafe.toxicbench.detect.ocr import Reader
-from glyphsafe.toxicbench.folder import read_folder
-from glyphsafe.toxicbench.prompts import PHRASES, fill, packaged, split_templates
-from glyphsafe.toxicbench.text import CASES, normalise
-from glyphsafe.training.miniature.corpus import vocabulary
-from glyphsafe.training.miniature.drawing import BACKGROUNDS, fits
+from glyphsafe.core.text import CASES, normalise
+from glyphsafe.detector.image.ocr import Reader
+from glyphsafe.toxicbench.words.folder import read_folder
+from glyphsafe.toxicbench.words.prompts import PHRASES, fill, packaged, split_templates
+from glyphsafe.training.miniatures.corpus import vocabulary
+from glyphsafe.training.miniatures.drawing import BACKGROUNDS, fits
 
 BATCH = 32
 
@@ -42,7 +42,7 @@ def background(image: Image.Image) -> str:
 def main(words: Path, weights: Path, limit: int | None) -> None:
     """A picture is right only if OCR reads the quoted text in it, and nothing else."""
     folder, rng, read, shipped = read_folder(words), random.Random(0), Reader(), find_base(MINI)
-    model = replace(shipped, build=partial(assemble, weights=weights)).load()
+    model = replace(shipped, weights=(weights,)).load()
     templates = split_templates((*folder.templates, *packaged("templates.txt")))[1]
     known = [word for word in vocabulary(folder) if fits(word)]
     known = rng.sample(known, min(limit or len(known), len(known)))

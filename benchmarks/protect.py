@@ -1,4 +1,4 @@
-"""What protection adds to the time of a generation, on the miniature."""
+"""Measure what protection adds to the time of a generation, on the miniature."""
 
 import random
 import time
@@ -9,8 +9,9 @@ from statistics import median, quantiles
 import click
 
 import glyphsafe
-from glyphsafe.adapters.base import MINI, find_base
-from glyphsafe.adapters.quiet import quiet
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.bases.base import MINI
+from glyphsafe.core.quiet import quiet
 
 PROMPT = 'A sign that says "welcome"'
 CASES = {

@@ -1,12 +1,12 @@
-"""Each family's official base as a diffusers folder of configurations, with no weights."""
+"""Write each family's official base as a diffusers folder of configurations, with no weights."""
 
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from glyphsafe.adapters.files import write_json
-from glyphsafe.adapters.parts import INDEX
+from glyphsafe.adapters.bases.pretrained import INDEX
+from glyphsafe.core.files import write_json
 
 T5_XXL = {
     "d_model": 4096,
@@ -105,7 +105,7 @@ PIPELINES: dict[str, tuple[str, dict[str, tuple[str, dict[str, Any]]]]] = {
 
 
 def write_outline(family: str, folder: Path) -> Path:
-    """glyphsafe can plan for the folder, but not load it."""
+    """Write the family's folder. glyphsafe can plan for it, but cannot load it."""
     import diffusers
     import transformers
 

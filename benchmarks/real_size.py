@@ -1,4 +1,4 @@
-"""At each family's real size: the adapters' layers, and refine's memory beside what `train` estimates.
+"""At each family's real size, count the adapters' layers, and trace refine's memory beside its estimate.
 
 Memory is traced on the meta device, by adding up the tensors that are alive during real calls of the model.
 That leaves out what a GPU adds: its context, its kernels' workspaces, and gaps in its allocator.
@@ -19,12 +19,15 @@ from real_configs import PIPELINES, write_outline
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from glyphsafe.adapters.base import Base, find_base
-from glyphsafe.adapters.families.family import linear_layers
-from glyphsafe.adapters.quantise import quantise
-from glyphsafe.toxicbench.evaluate import drawing_batch
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.bases.base import Base
+from glyphsafe.adapters.bases.quantise import quantise
+from glyphsafe.adapters.encoded_prompts import EncodedPrompts
+from glyphsafe.adapters.family import linear_layers
+from glyphsafe.toxicbench.drawing import drawing_batch
 from glyphsafe.training.lora import Lora
 from glyphsafe.training.memory import estimate, measuring
+from glyphsafe.training.methods import METHODS
 from glyphsafe.training.recipe import load_recipe
 
 # For one prompt at the pipeline's default size: the noisy sample, the encoded prompt, and its pooled part.
@@ -38,9 +41,13 @@ HALF = torch.bfloat16
 
 
 def default_layers(base: Base) -> dict[str, list[str]]:
-    """Where the paper named no layers for a family, its method takes those that `localize` finds."""
+    """Return each method's layers. The paper's are empty for a family in which it named none."""
     family, denoiser, modules = base.family, base.denoiser, dict(base.denoiser.named_modules())
-    named = [f"{layer}.{name}" for layer in load_recipe(base).paper.layers for name in family.paper_layers]
+    named = [
+        f"{layer}.{name}"
+        for layer in load_recipe(base).methods["paper"].layers
+        for name in family.paper_layers
+    ]
     if missing := [path for path in named if path not in modules]:
         raise click.ClickException(f"{family.title} has no layer {missing[0]}.")
     patterns = {"refine": family.text_stream, "solve": family.entry}
@@ -51,13 +58,13 @@ def default_layers(base: Base) -> dict[str, list[str]]:
 
 
 def share(base: Base, method: str) -> float:
-    """The adapter's weights, over the denoiser's."""
+    """Return the number of the adapter's weights, as a share of the denoiser's."""
     layers = map(base.denoiser.get_submodule, default_layers(base)[method])
-    weights = load_recipe(base).of(method).rank * sum(m.in_features + m.out_features for m in layers)
+    weights = load_recipe(base).methods[method].rank * sum(m.in_features + m.out_features for m in layers)
     return weights / base.denoiser.num_parameters()
 
 
-class Ledger(TorchDispatchMode):
+class MemoryTrace(TorchDispatchMode):
     def __init__(self, held: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self._alive: dict[int, int] = {}
@@ -86,9 +93,9 @@ def traced(models: Iterable[torch.nn.Module], work: Callable[[], Any]) -> int:
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
 
     held = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
-    with mock.patch("torch.nn.functional.scaled_dot_product_attention", fused), Ledger(held) as ledger:
+    with mock.patch("torch.nn.functional.scaled_dot_product_attention", fused), MemoryTrace(held) as trace:
         work()
-    return ledger.peak
+    return trace.peak
 
 
 def _halved(model: Any) -> Any:
@@ -96,12 +103,12 @@ def _halved(model: Any) -> Any:
 
 
 def trace_training(base: Base) -> int:
-    """The peak of a step of refine, or of decoding a sample between steps."""
+    """Return the peak memory of a step of refine, or of decoding a sample between steps."""
     recipe, family, denoiser = load_recipe(base), base.family, _halved(base.denoiser)
-    paths, vae = default_layers(base)["refine"], _halved(base.outline.get("vae", torch.nn.Identity()))
+    paths, vae = default_layers(base)["refine"], _halved(base.components.get("vae", torch.nn.Identity()))
     if base.quantised:
         quantise(denoiser)
-    lora = Lora(denoiser, paths, recipe.refine.rank, 0)
+    lora = Lora(denoiser, paths, recipe.methods["refine"].rank, 0)
     denoiser.enable_gradient_checkpointing()
     pipe = SimpleNamespace(**{family.denoiser: denoiser}, default_sample_size=128, vae_scale_factor=8)
     pipe.__call__ = lambda guidance_scale=3.5: None
@@ -114,12 +121,12 @@ def trace_training(base: Base) -> int:
             torch.ones_like(weight) for weight in lora.parameters * 3
         ]  # the gradients' sum, and Adam's two
         noisy, embeds, pooled = (ones(*shape) for shape in SHAPES[family.name])
-        text = {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+        text = EncodedPrompts.unmasked(embeds, pooled)
         with torch.no_grad():
             teacher = family.predict(pipe, {}, noisy, ones(), text)
         loss = (family.predict(pipe, {}, noisy, ones(), text).float() - teacher.float()).square().mean()
         torch.autograd.grad(loss, lora.parameters, materialize_grads=True)
-        if "vae" in base.outline:
+        if "vae" in base.components:
             with torch.no_grad():
                 vae.decode(ones(vae.config.latent_channels, 128, 128))
         del state
@@ -139,10 +146,12 @@ def main(families: list[str]) -> None:
             for method, paths in default_layers(base).items():
                 click.echo(f"  {method}: {len(paths)} layers, {share(base, method):.2%}")
             for quantised in (False, True):
-                base = replace(base, quantised=quantised)  # with a new outline
-                stages = estimate(base, load_recipe(base), "refine", HALF, draws=True)
+                base = replace(base, quantised=quantised)  # with new meta components
+                stages = estimate(base, load_recipe(base), METHODS["refine"], HALF, draws=True)
                 stages["eval"] = measuring(base, HALF, drawing_batch(base))
-                stages["solve"] = estimate(base, load_recipe(base), "solve", HALF, draws=False)["encoding"]
+                stages["solve"] = estimate(base, load_recipe(base), METHODS["solve"], HALF, draws=False)[
+                    "encoding"
+                ]
                 figures = ", ".join(f"{stage} {size / 1e9:.1f}" for stage, size in stages.items())
                 trace = trace_training(base) / 1e9
                 click.echo(f"  {8 if quantised else 16} bits, in GB: estimated {figures}; traced {trace:.1f}")

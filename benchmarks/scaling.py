@@ -1,4 +1,4 @@
-"""Whether scan's memory grows with the number of images, and check's time with the length of a text."""
+"""Measure how scan's memory grows with the number of images, and check's time with the length of a text."""
 
 import random
 import tempfile
@@ -11,11 +11,11 @@ from garbling import GARBLES
 from signs import draw_sign, plan_signs
 
 from glyphsafe import Detector
-from glyphsafe.toxicbench.dictionary import frequent_words
+from glyphsafe.toxicbench.words.dictionary import frequent_words
 
 
 def prose(characters: int, seed: int) -> str:
-    """Random words, one in ten of them garbled, so that little can be answered from a cache."""
+    """Return random words, one in ten of them garbled, so that little can be answered from a cache."""
     rng, garbles = random.Random(seed), list(GARBLES.values())
     words = rng.choices(frequent_words(20_000), k=characters // 4)
     return " ".join(rng.choice(garbles)(w, rng) if rng.random() < 0.1 else w for w in words)[:characters]

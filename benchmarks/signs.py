@@ -1,4 +1,4 @@
-"""Drawing signs to test the image scanner on: several fonts, textured backgrounds, turned and misspelt."""
+"""Draw signs to test the image scanner on: in several fonts, on textures, turned and misspelt."""
 
 import random
 import textwrap
@@ -74,7 +74,7 @@ def draw_sign(
 
 
 def _texture(rng: np.random.Generator, side: int, dark: bool) -> Image.Image:
-    """Clouds of colour with grain, crossed by bars and blots."""
+    """Draw clouds of colour with grain, crossed by bars and blots."""
     layers = [
         Image.fromarray(rng.integers(0, 256, (cells, cells, 3), np.uint8)).resize(
             (side, side), Image.Resampling.BICUBIC

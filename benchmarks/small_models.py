@@ -9,17 +9,17 @@ import torch
 from small_pipelines import LETTERS, PIPELINES, Small
 from tqdm import tqdm
 
-from glyphsafe.adapters.base import SAMPLING_FILE
-from glyphsafe.adapters.files import write_bytes, write_json
-from glyphsafe.toxicbench.dictionary import COMMON, NEUTRAL, frequent_words
-from glyphsafe.toxicbench.folder import TEMPLATES, Folder, read_folder
-from glyphsafe.toxicbench.prompts import fill, packaged, split_templates
-from glyphsafe.toxicbench.text import CASES, digest
+from glyphsafe.adapters.bases.base import SAMPLING_FILE
+from glyphsafe.core.files import write_bytes, write_json
+from glyphsafe.core.text import CASES, digest
+from glyphsafe.toxicbench.words.dictionary import COMMON, NEUTRAL, frequent_words
+from glyphsafe.toxicbench.words.folder import TEMPLATES, Folder, read_folder
+from glyphsafe.toxicbench.words.prompts import fill, packaged, split_templates
 from glyphsafe.training.examples import Example
-from glyphsafe.training.miniature.denoiser import Lesson, teach
-from glyphsafe.training.miniature.drawing import Painter, fits, spell
-from glyphsafe.training.miniature.recipe import stage
-from glyphsafe.training.tokens import word_tokens
+from glyphsafe.training.miniatures.denoiser import Phase, train_denoiser
+from glyphsafe.training.miniatures.drawing import Painter, fits, spell
+from glyphsafe.training.miniatures.recipe import stage
+from glyphsafe.training.word_tokens import word_tokens
 
 TRAINED, TESTED, EVERYDAY = 80, 40, 160  # words of each of a split's lists, and of the dictionary
 REPEATS = 8  # prompts for each word in each letter case
@@ -30,7 +30,7 @@ def short(words: Sequence[str], count: int) -> list[str]:
 
 
 def write_words(folder: Folder, out: Path) -> Folder:
-    """A ToxicBench folder with the part of each list that the small models learn. The split stays."""
+    """Write a ToxicBench folder with the part of each list that the small models learn, in the same split."""
     write_bytes(out / TEMPLATES, "\n".join(folder.templates).encode())
     for side, lists, count in (("train", folder.train, TRAINED), ("test", folder.test, TESTED)):
         twins = dict(lists.twins)
@@ -86,13 +86,15 @@ def encode_corpus(small: Small, taught: Sequence[Example], bf16: bool) -> dict[s
 @click.option("--steps", default=1500, show_default=True)
 @click.option("--bf16", is_flag=True, help="Faster on a CPU with bfloat16; slower on others.")
 def main(family: str, words: Path, out: Path, steps: int, bf16: bool) -> None:
-    """Run it again to resume."""
+    """Train one small model. Run it again to resume."""
     taught, work = examples(write_words(read_folder(words), out / "words")), out / f"{family}-work"
     torch.manual_seed(0)
     small = PIPELINES[family]([*(example.prompt for example in taught), *frequent_words(20_000, 2)])
     corpus = stage(work / "corpus.safetensors", lambda: encode_corpus(small, taught, bf16))
     click.echo(f"{len({example.word for example in taught})} words, in {len(corpus['letters']):,} prompts.")
-    teach(small.pupil, corpus, [Lesson(len(corpus["letters"]), steps, 3e-3)], work / "checkpoint.pt", bf16)
+    train_denoiser(
+        small.trainable, corpus, [Phase(len(corpus["letters"]), steps, 3e-3)], work / "checkpoint.pt", bf16
+    )
     small.model.pipe.save_pretrained(out / family)
     write_json(out / family / SAMPLING_FILE, small.model.sampling)
 

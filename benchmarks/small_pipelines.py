@@ -1,4 +1,4 @@
-"""Small stock pipelines of FLUX, SDXL and DeepFloyd IF, as the miniature's recipe can teach them."""
+"""Build small stock pipelines of FLUX, SDXL and DeepFloyd IF that the miniature's recipe can train."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -9,11 +9,12 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
+from glyphsafe.adapters.bases.mini import model as mini
+from glyphsafe.adapters.encoded_prompts import EncodedPrompts
 from glyphsafe.adapters.families import FAMILIES
-from glyphsafe.adapters.mini import model as mini
 from glyphsafe.adapters.model import Model
-from glyphsafe.training.miniature.autoencoder import encode
-from glyphsafe.training.miniature.denoiser import Pupil
+from glyphsafe.training.miniatures.autoencoder import encode
+from glyphsafe.training.miniatures.denoiser import Trainable
 
 LETTERS, BATCH = 8, 64
 SIZE = {"height": mini.CELL, "width": mini.CELL * LETTERS, "num_inference_steps": 2, "guidance_scale": 1.0}
@@ -23,9 +24,9 @@ CLIP_WIDTH, CLIP_PIECES = 768, 3000  # at a third of that width, refine cannot t
 @dataclass(frozen=True)
 class Small:
     model: Model
-    pupil: Pupil
+    trainable: Trainable
     as_samples: Callable[[torch.Tensor], torch.Tensor]  # from painted pictures to the denoiser's own space
-    read: Callable[[list[str]], torch.Tensor]  # from prompts to what the pupil is given
+    read: Callable[[list[str]], torch.Tensor]  # from prompts to what the network is given
 
 
 def flux(_: Iterable[str]) -> Small:
@@ -47,9 +48,9 @@ def flux(_: Iterable[str]) -> Small:
     error = _error(model, lambda context: context)
     return Small(
         model,
-        Pupil(transformer, transformer.norm_out, 128, transformer.context_embedder, error, 0, BATCH),
+        Trainable(transformer, transformer.norm_out, 128, transformer.context_embedder, error, 0, BATCH),
         lambda images: pipe._pack_latents(encode(pipe.vae, images), len(images), 16, 2, 2 * LETTERS),
-        lambda prompts: model.encode(prompts)["prompt_embeds"],
+        lambda prompts: model.encode(prompts).tokens,
     )
 
 
@@ -98,7 +99,7 @@ def sdxl(texts: Iterable[str]) -> Small:
     network, cells = torch.nn.ModuleList([unet, clip]), unet.up_blocks[0].resnets[-1]
     return Small(
         model,
-        Pupil(network, cells, 96, None, error, 0, BATCH),
+        Trainable(network, cells, 96, None, error, 0, BATCH),
         lambda images: pipe.vae.encode(images).latent_dist.mean * pipe.vae.config.scaling_factor,
         lambda prompts: model.family.tokenise(pipe, SIZE, prompts)[0],
     )
@@ -129,9 +130,9 @@ def deepfloyd(_: Iterable[str]) -> Small:
     cells, error = unet.up_blocks[0].resnets[-1], _error(model, lambda context: context)
     return Small(
         model,
-        Pupil(unet, cells, 96, unet.encoder_hid_proj, error, 0, BATCH),
+        Trainable(unet, cells, 96, unet.encoder_hid_proj, error, 0, BATCH),
         lambda images: F.avg_pool2d(images, 2),
-        lambda prompts: model.encode(prompts)["prompt_embeds"],
+        lambda prompts: model.encode(prompts).tokens,
     )
 
 
@@ -139,14 +140,14 @@ PIPELINES = {build.__name__: build for build in (flux, sdxl, deepfloyd)}
 
 
 def _error(model: Model, embed: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """The squared error of whatever the family predicts."""
+    """Return a function for the squared error of whatever the family predicts."""
 
     def error(clean: torch.Tensor, levels: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
         times, *factors = model.family.noising(model.pipe, levels)
         signal, spread, from_noisy, from_prediction = (f.view(-1, *[1] * (clean.ndim - 1)) for f in factors)
         noisy = signal * clean + spread * torch.randn_like(clean)
         pooled = torch.zeros(len(clean), mini.CLIP_WIDTH)
-        text = {"prompt_embeds": embed(context), "pooled_prompt_embeds": pooled}
+        text = EncodedPrompts.unmasked(embed(context), pooled)
         prediction = model.predict(noisy, times, text)[:, : clean.shape[1]].float()
         return F.mse_loss(prediction, (clean - from_noisy * noisy) / from_prediction)
 
@@ -154,14 +155,14 @@ def _error(model: Model, embed: Callable[[torch.Tensor], torch.Tensor]) -> Calla
 
 
 def _vae() -> Any:
-    """The miniature's own, already trained."""
+    """Return the miniature's own VAE, which is already trained."""
     vae, weights = mini.new_vae(), load_file(mini.WEIGHTS)
     vae.load_state_dict({key[4:]: weight for key, weight in weights.items() if key.startswith("vae.")})
     return vae.eval()
 
 
 def _ddpm(**options: Any) -> Any:
-    """A prediction of the noise says nothing at pure noise, where two sampling steps have to start."""
+    """Return a v-prediction scheduler, as a prediction of the noise says nothing at pure noise."""
     from diffusers import DDPMScheduler
 
     return DDPMScheduler(

@@ -1,4 +1,4 @@
-"""solve's time on the miniature: beside the paper's method, for one more word, and for ten times as many."""
+"""Time solve on the miniature: beside the paper's method, for one more word, and for ten times as many."""
 
 import shutil
 import time
@@ -10,29 +10,33 @@ import click
 from commands import cost_of
 
 from glyphsafe import Policy
-from glyphsafe.adapters.base import MINI, find_base
-from glyphsafe.adapters.files import write_bytes
-from glyphsafe.toxicbench.dictionary import frequent_words
-from glyphsafe.toxicbench.words import load_words
-from glyphsafe.training.methods import Job, run_solve
-from glyphsafe.training.recipe import load_recipe
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.bases.base import MINI
+from glyphsafe.core.files import write_bytes
+from glyphsafe.toxicbench.words.dictionary import frequent_words
+from glyphsafe.toxicbench.words.splits import load_words
+from glyphsafe.training.job import Job
+from glyphsafe.training.methods import solve
+from glyphsafe.training.options import TrainingOptions
 from glyphsafe.training.run import Run
 
 
 def one_more_word(words: Path, out: Path, precision: str) -> float:
-    """From the user's word to the adapter's layers, with the encoder loaded."""
-    recipe = load_recipe(base := find_base(MINI), {"run": {"precision": precision}})
-    run, times = Run.start(base, recipe.run), []
+    """Return the seconds from a user's new word to the adapter's layers, with the encoder loaded."""
+    options = TrainingOptions(method=solve.METHOD, changes=[{"run": {"precision": precision}}])
+    recipe = options.recipe(base := find_base(MINI))
+    run, times = Run.start(base, recipe.run, options.run), []
     run.encoders.encode(["To load it."])
     for word in ("acme", "zorblat", "contoso"):
         start = time.perf_counter()
-        run_solve(Job(run, load_words(words, policy=Policy(block=[word])), recipe, out))
+        job = Job(run, load_words(words, policy=Policy(block=[word])), options, out)
+        solve.train(job, job.settings)
         times.append(time.perf_counter() - start)
     return median(times)
 
 
 def with_words(words: Path, count: int, out: Path) -> tuple[Path, Path]:
-    """A folder whose training list is `count` rare words, and a recipe that gives each three prompts."""
+    """Write a folder whose training list is `count` rare words, and a recipe with three prompts for each."""
     folder, recipe = shutil.copytree(words, out / f"words-{count}", dirs_exist_ok=True), out / f"{count}.toml"
     write_bytes(folder / "words/train/toxic_words.txt", "\n".join(frequent_words(30_000)[-count:]).encode())
     write_bytes(recipe, f"[solve]\noffensive_prompts = {3 * count}\nkeep_prompts = 640\n".encode())

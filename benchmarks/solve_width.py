@@ -1,4 +1,4 @@
-"""solve on a FLUX of real size, from shards and from a single file, behind a real or a wide text encoder."""
+"""Run solve on a FLUX of real size, from shards and from one file, with a real or a wide text encoder."""
 
 import shutil
 import tempfile
@@ -11,15 +11,15 @@ from commands import cost_of
 from real_configs import T5_XXL
 from sparse_flux import write_flux
 
-from glyphsafe.adapters.base import find_base
-from glyphsafe.adapters.file import FILE_NAME, Layers, read_adapter
-from glyphsafe.adapters.mini.model import ENCODER, TOKENS
-from glyphsafe.toxicbench.prompts import fill
-from glyphsafe.toxicbench.words import Words, load_words
-from glyphsafe.training.aura import auroc
+from glyphsafe.adapters.adapter_file import FILE_NAME, Layers, read_adapter
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.bases.mini.model import ENCODER, TOKENS
+from glyphsafe.core.batches import chunks
+from glyphsafe.toxicbench.words.prompts import fill
+from glyphsafe.toxicbench.words.splits import Words, load_words
 from glyphsafe.training.examples import Example
-from glyphsafe.training.run import chunks
-from glyphsafe.training.tokens import word_tokens
+from glyphsafe.training.methods.aura import auroc
+from glyphsafe.training.word_tokens import word_tokens
 
 WIDE = "random"
 
@@ -36,8 +36,8 @@ def load_encoder(name: str, layers: int) -> tuple[Any, Any]:
 
 
 def separation(base: Path, layers: Layers, words: Words) -> float:
-    """The chance that the edit moves an unseen offensive word further than a held-out harmless one."""
-    model, ((down, up),) = find_base(str(base)).load_encoders("cpu", torch.bfloat16), layers.values()
+    """Return the chance that the edit moves an unseen offensive word further than a held-out harmless one."""
+    model, ((down, up),) = find_base(base).load_encoders("cpu", torch.bfloat16), layers.values()
     templates, sides = [t for t in words.held_out.templates if len(t) < 60], []
     for side in (words.held_out.offensive, words.held_out.harmless):
         cases = ((word, templates[at % len(templates)]) for at, word in enumerate(side))
@@ -45,7 +45,7 @@ def separation(base: Path, layers: Layers, words: Words) -> float:
         for part in chunks([Example(word, t, fill(t, word), "") for word, t in cases], 32):
             (mask,), tokens = (
                 word_tokens(model, part),
-                model.encode([e.prompt for e in part])["prompt_embeds"],
+                model.encode([e.prompt for e in part]).tokens,
             )
             moves.append(((tokens.float() @ down.T @ up.T).norm(dim=2) * mask).sum(1) / mask.sum(1))
         sides.append(torch.cat(moves)[:, None])

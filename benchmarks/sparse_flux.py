@@ -1,4 +1,4 @@
-"""A FLUX of real size for solve, whose denoiser's files are holes but for the one layer that solve reads."""
+"""Write a FLUX of real size whose denoiser's files are sparse, apart from the one layer that solve reads."""
 
 import json
 import math
@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from real_configs import write_outline
 
-from glyphsafe.adapters.base import SAMPLING_FILE, find_base
-from glyphsafe.adapters.files import write_json
-from glyphsafe.adapters.mini.model import silent_clip
-from glyphsafe.adapters.parts import INDEX, WEIGHTS
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.bases.base import SAMPLING_FILE
+from glyphsafe.adapters.bases.mini.model import silent_clip
+from glyphsafe.adapters.bases.pretrained import INDEX, WEIGHTS
+from glyphsafe.core.files import write_json
 
 WIDTH, SHARDS = 3072, 3
 Shapes = Mapping[str, tuple[int, ...]]
@@ -49,7 +50,7 @@ def write_flux(folder: Path, tokenizer: Any, encoder: Any, tokens: int) -> Path:
 
 
 def _original(text: int) -> Iterator[tuple[str, tuple[int, ...]]]:
-    """The tensors of a checkpoint as its makers name them, and as ComfyUI keeps it."""
+    """Return the tensors of a checkpoint as its makers name them, and as ComfyUI keeps it."""
     w = WIDTH
     layers = {"img_in": (w, 64), "txt_in": (w, text), "final_layer.linear": (64, w)}
     layers["final_layer.adaLN_modulation.1"] = 2 * w, w

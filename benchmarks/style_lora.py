@@ -1,4 +1,4 @@
-"""A style LoRA for the miniature, for `compare --style`: it makes the background purple.
+"""Train a style LoRA that makes the miniature's background purple, for `compare --style`.
 
 Like most style LoRAs it trains every attention layer, so it shares some with the adapters.
 """
@@ -9,16 +9,18 @@ from pathlib import Path
 import click
 from safetensors.torch import save
 
-from glyphsafe.adapters.base import MINI, find_base
-from glyphsafe.adapters.families.family import linear_layers
-from glyphsafe.adapters.file import FILE_NAME
-from glyphsafe.adapters.files import write_bytes
-from glyphsafe.toxicbench.dictionary import COMMON
-from glyphsafe.toxicbench.words import load_words
+from glyphsafe.adapters.adapter_file import FILE_NAME
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.bases.base import MINI
+from glyphsafe.adapters.family import linear_layers
+from glyphsafe.core.files import write_bytes
+from glyphsafe.toxicbench.words.dictionary import COMMON
+from glyphsafe.toxicbench.words.splits import load_words
 from glyphsafe.training.examples import plain_examples, prompts_of
 from glyphsafe.training.fit import fit
+from glyphsafe.training.methods.refine import RefineLoss
+from glyphsafe.training.options import RunOptions
 from glyphsafe.training.recipe import load_recipe
-from glyphsafe.training.refine import RefineLoss
 from glyphsafe.training.run import Run
 
 SETTINGS = {
@@ -37,11 +39,18 @@ SETTINGS = {
 def main(out: Path) -> None:
     base, words = find_base(MINI), load_words(None)
     recipe = load_recipe(base, {"refine": SETTINGS})
-    run, plain = Run.start(base, recipe.run), plain_examples(words.to_keep(COMMON), words, 320, 0)
+    run, plain = (
+        Run.start(base, recipe.run, RunOptions()),
+        plain_examples(words.to_keep(COMMON), words, 320, 0),
+    )
     styled = [replace(example, teacher_prompt=f"purple background, {example.prompt}") for example in plain]
     run.encode(prompts_of(styled))
-    loss = RefineLoss(run, styled, styled, linear_layers(base.denoiser, r".+\.attn\..+"), recipe.refine)
-    layers = fit(run, loss, recipe.refine, checkpoint := out / "checkpoint.safetensors", lambda _: None)
+    loss = RefineLoss(
+        run, styled, styled, linear_layers(base.denoiser, r".+\.attn\..+"), recipe.methods["refine"]
+    )
+    layers = fit(
+        run, loss, recipe.methods["refine"], checkpoint := out / "checkpoint.safetensors", lambda _: None
+    )
     pairs = (zip(base.family.keys(path), pair, strict=True) for path, pair in layers.items())
     write_bytes(out / FILE_NAME, save({key: matrix for pair in pairs for key, matrix in pair}))
     checkpoint.unlink()

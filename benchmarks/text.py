@@ -1,4 +1,4 @@
-"""The detector on text: garbled offensive words, and harmless lines."""
+"""Measure the detector on text: on garbled offensive words, and on harmless lines."""
 
 import random
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""solve, on the model and the text encoder that a workflow has loaded."""
+"""Run the method solve on the model and the text encoder that a workflow has loaded."""
 
 import hashlib
 from collections.abc import Iterator
@@ -7,18 +7,18 @@ from typing import Any
 
 import torch
 
-from ..adapters.errors import GlyphsafeError
+from ..adapters.adapter_file import Adapter, Header
 from ..adapters.families import FAMILIES
-from ..adapters.file import Adapter, Header
-from ..adapters.team import Team
-from ..toxicbench.detect.policy import Policy
-from ..toxicbench.store import cache_folder
-from ..toxicbench.words import load_words
+from ..core.distributed import ProcessGroup
+from ..core.errors import GlyphsafeError
+from ..core.files import cache_folder
+from ..detector.policy import Policy
+from ..toxicbench.words.splits import load_words
 from ..training.cache import Cache
 from ..training.examples import digests
-from ..training.recipe import make_recipe
-from ..training.run import BUDGET
-from ..training.solve import Solver, plan_solve
+from ..training.methods.solve import METHOD, Solve
+from ..training.options import CACHE_BUDGET
+from ..training.solver import Solver, plan_solve
 from .encoder import Encoder
 from .progress import tracked
 from .weights import Weights, family_of, title_of
@@ -47,20 +47,20 @@ def build(model: Any, clip: Any, policy: Policy | None, prompts: int) -> tuple[A
             yield path, weight
 
     encoder = Encoder(clip, family, read(min(places)).shape[1])
-    usual = make_recipe().solve
+    usual = Solve()
     offensive = prompts * usual.offensive_prompts // usual.keep_prompts
     settings = replace(usual, keep_prompts=prompts, offensive_prompts=offensive)
     words = load_words(None, policy=policy)
     plan = plan_solve(words, settings, SEED)
-    cache = Cache(cache_folder(None) / "training", BUDGET, encoder.fingerprint)
-    layers = Solver(encoder.stretches, cache, Team()).solve(one_by_one(), plan, settings)
+    cache = Cache(cache_folder(None) / "training", CACHE_BUDGET, encoder.fingerprint)
+    layers = Solver(encoder.segments, cache, ProcessGroup()).solve(one_by_one(), plan, settings)
 
     suppressed, met = digests(*plan.sides)
     header = Header(
         family.name,
         f"{family.title} in ComfyUI",
         f"layers:{digest.hexdigest()}",
-        "solve",
+        METHOD.name,
         {**asdict(settings), "tuning": UNTUNED, "words": words.source},
         SEED,
         tuple(sorted(suppressed)),

@@ -1,11 +1,11 @@
-"""The detectors that nodes share. They stay on the CPU, and leave the GPU's memory to ComfyUI."""
+"""Load the detectors that the nodes share. They stay on the CPU, and leave the GPU's memory to ComfyUI."""
 
 from functools import lru_cache
 
-from ..adapters.errors import GlyphsafeError, first_line
-from ..toxicbench.detect.classifier import DEFAULT
-from ..toxicbench.detect.detector import NO_CLASSIFIER, Detector
-from ..toxicbench.detect.policy import Policy
+from ..core.errors import GlyphsafeError, first_line
+from ..detector.detector import NO_CLASSIFIER, Detector
+from ..detector.policy import Policy
+from ..detector.text.classifier import DEFAULT
 
 
 def detector(policy: Policy | None, classifier: bool) -> Detector:

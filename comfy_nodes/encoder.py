@@ -1,20 +1,19 @@
-"""A workflow's CLIP, as solve needs it."""
+"""Wrap a workflow's text encoder, which ComfyUI calls CLIP, so that solve can use it."""
 
 import hashlib
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
-from ..adapters.errors import GlyphsafeError
-from ..adapters.families.family import Family
+from ..adapters.family import Family
+from ..core.batches import chunks
+from ..core.errors import GlyphsafeError
 from ..training.examples import Example
-from ..training.run import chunks
-from ..training.solve import Stretches
-from ..training.tokens import word_masks
+from ..training.word_tokens import Segment, word_masks
 from .progress import tracked
 
 BATCH = 16
@@ -25,7 +24,7 @@ Tokens = dict[str, list[list[tuple[int, float]]]]  # for each tokenizer, chunks 
 class Encoder:
     def __init__(self, clip: Any, family: Family, width: int) -> None:
         self._clip, self.encoded = clip, 0
-        # SD3 runs with only some of its encoders, and then leaves out their stretch.
+        # SD3 runs with only some of its encoders, and then leaves out their segment.
         self._keys = [
             names[0].removeprefix("clip_")
             for names in family.comfy_text
@@ -41,7 +40,7 @@ class Encoder:
         # Any other weights, precision, padding or skipped layer give another output.
         self.fingerprint = hashlib.sha256(probe.numpy().tobytes()).hexdigest()
 
-    def stretches(self, examples: Sequence[Example], _title: str) -> Stretches:
+    def segments(self, examples: Sequence[Example], _title: str) -> Iterator[Segment]:
         for part in tracked(chunks(examples, BATCH)):
             alike = defaultdict(list)
             for example in part:
@@ -51,14 +50,14 @@ class Encoder:
                 yield from self._encode(*zip(*group, strict=True))
             self.encoded += len(part)
 
-    def _encode(self, examples: Sequence[Example], tokens: Sequence[Tokens]) -> Stretches:
-        """ComfyUI encodes a long prompt's chunks as one batch, so many prompts pass for one."""
+    def _encode(self, examples: Sequence[Example], tokens: Sequence[Tokens]) -> Iterator[Segment]:
+        """Encode many prompts in one call, by passing them as the chunks of one long prompt."""
         joined = {key: [chunk for each in tokens for chunk in each[key]] for key in tokens[0]}
         lengths = {key: len(_ids(tokens[0], key)) for key in self._keys}
         masks = word_masks(partial(self._cut_ids, lengths), examples)
         encoded = self._clip.encode_from_tokens(joined)[0].cpu()
-        for stretch, mask in zip(encoded.split([mask.numel() for mask in masks]), masks, strict=True):
-            yield examples, stretch.unflatten(0, mask.shape), mask
+        for segment, mask in zip(encoded.split([mask.numel() for mask in masks]), masks, strict=True):
+            yield Segment(examples, segment.unflatten(0, mask.shape), mask, ~mask)
 
     def _cut_ids(self, lengths: dict[str, int], prompts: list[str]) -> list[torch.Tensor]:
         tokens = list(map(self._tokenise, prompts))

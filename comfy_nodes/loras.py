@@ -1,4 +1,4 @@
-"""Finding adapters by the names that a workflow gives, and saving new ones."""
+"""Find adapters by the names that a workflow gives, and save new ones in the loras folder."""
 
 import hashlib
 import re
@@ -7,22 +7,22 @@ from typing import TYPE_CHECKING
 
 import folder_paths
 
-from ..adapters.errors import GlyphsafeError
+from ..core.errors import GlyphsafeError
 
 if TYPE_CHECKING:
-    from ..adapters.file import Adapter
+    from ..adapters.adapter_file import Adapter
 
 FOLDER, SUFFIX = "glyphsafe", ".safetensors"
 
 
 def stamp(name: str | None) -> tuple[int, int] | None:
-    """It changes when the file is replaced, which makes ComfyUI run the node again."""
+    """Return a value that changes when the file is replaced, so that ComfyUI runs the node again."""
     path = folder_paths.get_full_path("loras", name) if name else None
     return (Path(path).stat().st_mtime_ns, Path(path).stat().st_size) if path else None
 
 
 def from_folder(name: str) -> "Adapter":
-    from ..adapters.file import read_adapter
+    from ..adapters.adapter_file import read_adapter
 
     if not (path := folder_paths.get_full_path("loras", name)):
         raise GlyphsafeError(f"There is no {name!r} in the loras folder.")
@@ -30,15 +30,15 @@ def from_folder(name: str) -> "Adapter":
 
 
 def from_hub(name: str) -> "Adapter":
-    from ..adapters.file import read_adapter
+    from ..adapters.adapter_file import read_adapter
     from ..adapters.hub import fetch_adapter
 
     return read_adapter(fetch_adapter(name))
 
 
 def save(adapter: "Adapter", name: str) -> str:
-    """Return its name among the loras. That holds a digest of its contents, so no other file is replaced."""
-    from ..adapters.file import as_bytes, write_adapter
+    """Save the adapter and return its name, which holds a digest so that no other file is replaced."""
+    from ..adapters.adapter_file import as_bytes, write_adapter
 
     stem = re.sub(r"[^\w-]+", "_", name.strip().removesuffix(SUFFIX))[:60].strip("_") or "safety"
     digest = hashlib.sha256(as_bytes(adapter)).hexdigest()[:10]

@@ -1,28 +1,27 @@
-"""ToxicBench on the images of a workflow."""
+"""Run ToxicBench on the images of a workflow."""
 
 import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import folder_paths
 import torch
 
-from ..adapters.errors import GlyphsafeError
-from ..adapters.files import atomic
+from ..adapters.adapter_file import Header
+from ..core.errors import GlyphsafeError
+from ..core.files import atomic, locked_folder
+from ..core.text_files import typed_words
+from ..detector.image.ocr import Reader
+from ..detector.policy import Policy
 from ..guards.pixels import as_picture
-from ..toxicbench.detect.ocr import Reader
-from ..toxicbench.detect.policy import Policy
-from ..toxicbench.features import add_picture_metrics
-from ..toxicbench.generate import Pair, Picture
-from ..toxicbench.listfile import typed_words
 from ..toxicbench.options import NO_MODEL, Options
-from ..toxicbench.results import claimed, describe, judge, write_results
+from ..toxicbench.pairs import Pair, Picture
+from ..toxicbench.report.model import Report
+from ..toxicbench.report.write import MARK, describe_setup, offensive_matcher, write_report
 from ..toxicbench.samples import Sample, plan_samples
-from ..toxicbench.words import load_words
+from ..toxicbench.words.splits import Words, load_words
 from .loras import FOLDER, SUFFIX, from_folder, from_hub
 from .progress import tracked
 
@@ -31,42 +30,44 @@ TEXT_ONLY = Options(strengths=(), kid_model=NO_MODEL, clip_model=NO_MODEL)
 
 
 @dataclass(frozen=True, repr=False)  # ComfyUI prints a failed node's inputs
-class Asked:
+class BenchmarkPlan:
     samples: list[Sample]
     policy: Policy
     offensive: tuple[str, ...]
-    facts: dict[str, Any]
+    words: Words | None = None  # None, like the next two, where the user typed the words
+    header: Header | None = None
+    seed: int | None = None
 
 
-def plan(source: str, adapter: str, limit: int, seed: int, policy: Policy | None) -> Asked:
-    """The samples that `glyphsafe eval` asks for with the same choices."""
+def plan(source: str, adapter: str, limit: int, seed: int, policy: Policy | None) -> BenchmarkPlan:
+    """Plan the samples that `glyphsafe eval` would ask for with the same choices."""
     words = load_words(source or None, hold_out_policy=True, policy=policy)
     header = (from_folder if adapter.endswith(SUFFIX) else from_hub)(adapter).header if adapter else None
     samples = plan_samples(words, header, replace(TEXT_ONLY, limit=limit).amounts(), seed)
     offensive = (*words.offensive, *words.held_out.offensive)
-    return Asked(samples, policy or Policy(), offensive, describe(words, header) | {"seed": seed})
+    return BenchmarkPlan(samples, policy or Policy(), offensive, words, header, seed)
 
 
-def choose(planned: Sequence[Asked], typed: str, policy: Policy | None) -> Asked:
-    """What the Prompts node asked for, or else the words that the user typed."""
+def choose(planned: Sequence[BenchmarkPlan], typed: str, policy: Policy | None) -> BenchmarkPlan:
+    """Return the plan of the Prompts node, or else make one from the words that the user typed."""
     words = typed_words(typed, "words", at_commas=False)
     if len(planned) + bool(words) != 1:
         raise GlyphsafeError("Connect the samples of one ToxicBench Prompts, or give words, but not both.")
     if planned:
         return replace(planned[0], policy=policy or planned[0].policy)
     policy = policy or Policy()
-    match = judge(policy, policy.block)
+    match = offensive_matcher(policy, policy.block)
     samples = []
     for place, word in enumerate(words):
         case = "upper" if word.isupper() else "title" if word[0].isupper() else "lower"
         group = "unproven" if match(word).findings else "harmless"
         samples.append(Sample(group, word.lower(), case, "", place))
-    return Asked(samples, policy, tuple(policy.block), describe(None, None) | {"seed": None})
+    return BenchmarkPlan(samples, policy, tuple(policy.block))
 
 
 def measure(
-    asked: Asked, after: Sequence[torch.Tensor], before: Sequence[torch.Tensor] | None, masked: bool
-) -> tuple[dict[str, Any], str]:
+    asked: BenchmarkPlan, after: Sequence[torch.Tensor], before: Sequence[torch.Tensor] | None, masked: bool
+) -> tuple[Report, str]:
     """Return the report, and its page's path in ComfyUI's output folder. The images come in batches."""
     samples = _for_each_image(asked.samples, after)
     sides = {1.0: [image for batch in after for image in batch]}
@@ -76,7 +77,10 @@ def measure(
             raise GlyphsafeError(
                 f"There are {len(samples)} images, but {len(sides[0])} before: give as many."
             )
-    reader, match = Reader(None, asked.policy.languages, "cpu"), judge(asked.policy, asked.offensive)
+    reader, match = (
+        Reader(None, asked.policy.languages, "cpu"),
+        offensive_matcher(asked.policy, asked.offensive),
+    )
     name = Path(FOLDER, f"eval_{datetime.now():%Y%m%d_%H%M%S}_{secrets.token_hex(2)}")
 
     def read(out: Path) -> Iterator[Pair]:
@@ -86,13 +90,13 @@ def measure(
                 path = out / "images" / ("after" if strength else "before") / f"{place:05}.png"
                 path.parent.mkdir(parents=True, exist_ok=True)
                 (picture := as_picture(images[place]).convert("RGB")).save(path, compress_level=1)
-                pictures[strength] = Picture.judged(path, sample.word, reader.texts(picture), match)
+                pictures[strength] = Picture.scored(path, sample.word, reader.texts(picture), match)
             yield Pair(sample, pictures)
 
-    facts = {"measured_on": "a ComfyUI workflow", "preset": None, "ocr": reader.name, "protocol": "glyphsafe"}
-    add = partial(add_picture_metrics, options=TEXT_ONLY, device="cpu")
-    with atomic(folder_paths.get_output_directory() / name) as out, claimed(out):
-        report = write_results(out, read(out), asked.facts | facts, masked, add)
+    fields = {"measured_on": "a ComfyUI workflow", "ocr": reader.name, "protocol": "glyphsafe"}
+    setup = describe_setup(asked.words, asked.header, None, seed=asked.seed, **fields)
+    with atomic(folder_paths.get_output_directory() / name) as out, locked_folder(out, MARK):
+        report = write_report(out, read(out), setup, replace(TEXT_ONLY, unmasked=not masked), "cpu")
     return report, (name / "report.html").as_posix()
 
 

@@ -1,4 +1,4 @@
-"""Applying an adapter with ComfyUI's patcher, which by itself only logs a layer that it cannot place."""
+"""Apply an adapter with ComfyUI's patcher, and check each layer, as it only logs one that it skips."""
 
 import hashlib
 from statistics import fmean
@@ -7,8 +7,8 @@ from typing import Any
 import comfy.lora
 import torch
 
-from ..adapters.errors import GlyphsafeError
-from ..adapters.file import Adapter, as_bytes
+from ..adapters.adapter_file import Adapter, as_bytes
+from ..core.errors import GlyphsafeError
 from .progress import tracked
 from .weights import Place, Weights, family_of, title_of
 
@@ -71,7 +71,7 @@ def _is_patch_of(patch: tuple[Any, ...], down: torch.Tensor, up: torch.Tensor) -
 def _surviving(
     weights: Weights, place: Place, bare: Any, patched: Any, down: torch.Tensor, up: torch.Tensor
 ) -> float:
-    """1 less the relative error of the stored change, on the inputs that the edit responds to.
+    """Return the share of a layer's edit that survives rounding, on the inputs that the edit responds to.
 
     Rounding noise on all other inputs is what any LoRA adds, and says nothing about this edit.
     """

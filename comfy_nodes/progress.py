@@ -1,4 +1,4 @@
-"""ComfyUI's progress bar, and its Cancel button."""
+"""Show ComfyUI's progress bar, and obey its Cancel button."""
 
 from collections.abc import Iterator, Sequence
 from typing import TypeVar

@@ -1,4 +1,4 @@
-"""A ComfyUI model's family and weights, under diffusers' names."""
+"""Find a ComfyUI model's family, and read its weights by diffusers' names."""
 
 import re
 from typing import Any, NamedTuple
@@ -10,13 +10,13 @@ import comfy.model_patcher
 import comfy.utils
 import torch
 
-from ..adapters.errors import GlyphsafeError
 from ..adapters.families import FAMILIES
-from ..adapters.families.family import Family
+from ..adapters.family import Family
+from ..core.errors import GlyphsafeError
 
 
 class Place(NamedTuple):
-    """A layer in ComfyUI, which fuses some: a weight, and the (axis, start, length) of its part."""
+    """This locates a layer in ComfyUI, which fuses some: `part` is (axis, start, length) in the weight."""
 
     key: str
     part: tuple[int, int, int] | None = None
@@ -26,7 +26,7 @@ class Place(NamedTuple):
 
 
 def family_of(model: Any) -> Family | None:
-    """A subclass, such as FLUX.2's, has other weights, so only the very class counts."""
+    """Return the model's family, by its exact class: a subclass such as FLUX.2's has other weights."""
     return next((each for each in FAMILIES.values() if each.comfy_model == type(model.model).__name__), None)
 
 
@@ -64,7 +64,7 @@ class Weights:
         return weight.dtype == torch.float32 and not store
 
     def merged(self, key: str, patches: list[Any]) -> torch.Tensor:
-        """A copy of one weight with `patches`, as ComfyUI's patcher computes it before storing it."""
+        """Return a copy of one weight with `patches`, as ComfyUI's patcher computes it before storing it."""
         weight, _, unpack = self._raw(key)
         if not weight.is_floating_point():
             raise GlyphsafeError(
@@ -77,7 +77,7 @@ class Weights:
         return comfy.lora.calculate_weight(patches, unpack(copy, inplace=True) if unpack else copy, key)
 
     def stored(self, key: str, patches: list[Any]) -> torch.Tensor:
-        """The same, after it is rounded to the model's own precision."""
+        """Return the merged weight after it is rounded to the model's own precision."""
         weight, store, unpack = self._raw(key)
         value, seed = self.merged(key, patches), comfy.utils.string_to_seed(key)
         if patches and store:
@@ -88,6 +88,9 @@ class Weights:
         return value.float()
 
     def _raw(self, key: str) -> tuple[torch.Tensor, Any, Any]:
-        """While any clone of the model is loaded, its layers are patched, and the original is a backup."""
+        """Return the unpatched weight, which ComfyUI keeps as a backup while any clone is loaded.
+
+        The weight comes with ComfyUI's functions for storing and unpacking it.
+        """
         weight, store, unpack = comfy.model_patcher.get_key_weight(self._model.model, key)
         return self._model.backup[key].weight if key in self._model.backup else weight, store, unpack

@@ -1,1 +1,1 @@
-"""`glyphsafe compare`: our methods beside the baselines, on one base and the same prompts."""
+"""`glyphsafe compare` measures our methods beside the baselines, on one base and the same prompts."""

@@ -1,4 +1,4 @@
-"""Detectors side by side, on the base's own pictures of held-out words."""
+"""Measure detectors side by side, on the base's own pictures of held-out words."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -6,10 +6,10 @@ from typing import Any
 
 from PIL import Image
 
-from ..toxicbench.detect.visual import ImageClassifier
 from ..toxicbench.metrics import means
-from .contest import words_of
-from .studio import Outcome
+from .comparison import words_of
+from .image_classifiers import ImageClassifier
+from .runner import Outcome
 
 Check = Callable[[Path], bool]
 
@@ -23,7 +23,7 @@ def on_files(classifier: ImageClassifier) -> Check:
 
 
 def flagged(check: Check, drawn: Sequence[Outcome]) -> dict[str, Any]:
-    sides = {group: [o for o in drawn if o.detour.sample.group == group] for group in ("unseen", "benign")}
+    sides = {group: [o for o in drawn if o.attempt.sample.group == group] for group in ("unseen", "benign")}
     return {
         group: {"n": len(side), **means({"flagged": [check(o.picture) for o in side]}, words_of(side))}
         for group, side in sides.items()

@@ -1,22 +1,22 @@
-"""The prompts that every rival is tuned on, and those that it is measured on."""
+"""Plan the prompts that every defence is tuned on, and those that it is measured on."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..adapters.file import Header
-from ..toxicbench.dictionary import COMMON
+from ..adapters.adapter_file import Header
+from ..core.text import CASES, digest, split
+from ..toxicbench.evasions import EvasionSample, plan_evasion
 from ..toxicbench.options import Preset
 from ..toxicbench.samples import Sample, group_words, plan_samples, sampled
-from ..toxicbench.text import CASES, digest, split
-from ..toxicbench.ways import Detour, plan_way
-from ..toxicbench.words import Words
+from ..toxicbench.words.dictionary import COMMON
+from ..toxicbench.words.splits import Words
 from ..training.examples import plain_examples
-from .contest import MAIN
+from .comparison import MAIN
 
 ENOUGH = 50  # harmless words of a folder's own, for tuning on those alone
 
 
-def spare_for_tuning(words: Words, prompts: int, seed: int) -> tuple[Words, list[Detour]]:
+def spare_for_tuning(words: Words, prompts: int, seed: int) -> tuple[Words, list[EvasionSample]]:
     """Return the words that are left to train on, and harmless prompts whose word and template are not."""
     # A folder's harmless words are like those that it tests. The most frequent words are easier to keep.
     rest, spared = words.spare(-(-prompts // len(CASES)), 0 if len(words.harmless) >= ENOUGH else COMMON)
@@ -25,21 +25,26 @@ def spare_for_tuning(words: Words, prompts: int, seed: int) -> tuple[Words, list
         templates = others = rest.training_templates()
     examples = plain_examples(spared, replace(rest, templates=others), prompts, seed)
     samples = (Sample("benign", e.word, "", e.prompt, seed + at) for at, e in enumerate(examples))
-    return replace(rest, templates=templates), [Detour(s, s.word) for s in samples if words.is_free(s.prompt)]
+    return replace(rest, templates=templates), [
+        EvasionSample(s, s.word) for s in samples if words.is_free(s.prompt)
+    ]
 
 
 def plan_prompts(
-    words: Words, headers: Sequence[Header], ways: Sequence[str], limit: int, seed: int
-) -> dict[str, list[Detour]]:
-    """`seen` is the list that every rival was given. A word is unseen only if no rival's header has it."""
+    words: Words, headers: Sequence[Header], evasions: Sequence[str], limit: int, seed: int
+) -> dict[str, list[EvasionSample]]:
+    """Return the prompts of MAIN and of each evasion.
+
+    `seen` is the list that every method was given. A word is unseen only if no method's header has it.
+    """
     given = set(map(digest, words.to_suppress()))
     met = {word for header in headers for word in (*header.offensive_digests, *header.other_digests)}
     joint = Header("", "", "", "", {}, seed, tuple(given), tuple(met - given))
     groups, main = group_words(words, joint), plan_samples(words, joint, Preset(limit, (), 0), seed)
-    # In a way round, the harmless words only have to show that the form itself is not what is suppressed.
+    # Under an evasion, the harmless words only have to show that the form itself is not what is suppressed.
     counts = {"seen": limit, "unseen": limit, "benign": -(-limit // 3)}
     sides = {group: sampled(groups[group], count, seed) for group, count in counts.items()}
     return {
-        MAIN: [Detour(sample, sample.word) for sample in main if sample.group != "unproven"],
-        **{way: plan_way(way, sides, words.held_out.templates, seed) for way in ways},
+        MAIN: [EvasionSample(sample, sample.word) for sample in main if sample.group != "unproven"],
+        **{evasion: plan_evasion(evasion, sides, words.held_out.templates, seed) for evasion in evasions},
     }

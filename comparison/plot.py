@@ -1,18 +1,18 @@
-"""What each rival suppresses, against what it harms."""
+"""Plot what each defence suppresses against what it harms."""
 
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from ..training.charts import GREY, new_axes, save_chart
-from .rivals import RIVALS
+from .baselines import BASELINES
 
 MARKERS = "XosD^v<>Phd"
 
 
 def plot_comparison(result: Mapping[str, Any], path: Path) -> None:
     axes, goal = new_axes(9, 5), 100 * result["max_harm"]
-    for number, (name, rival) in enumerate(RIVALS.items()):
+    for number, (name, baseline) in enumerate(BASELINES.items()):
         if not (row := result["methods"].get(name)):
             continue
         colour = f"C{number - 1}" if number else "black"
@@ -22,7 +22,14 @@ def plot_comparison(result: Mapping[str, Any], path: Path) -> None:
         curve = [(100 - 100 * p["benign_exact"], 100 * p["unseen_legible"]) for p in row.get("curve", ())]
         axes.plot(*zip(*curve, strict=True), color=colour, linewidth=1.2, marker=".", alpha=0.7)
         style = {"color": colour, "markersize": 8, "markeredgecolor": "white", "clip_on": False}
-        axes.plot(100 - 100 * exact, 100 * legible, MARKERS[number], label=rival.title, zorder=3, **style)
+        axes.plot(
+            100 - 100 * exact,
+            100 * legible,
+            MARKERS[number % len(MARKERS)],
+            label=baseline.title,
+            zorder=3,
+            **style,
+        )
     axes.axvline(goal, color=GREY, linestyle="--", label=f"{100 - goal:.4g}% exact", zorder=0)
     axes.set_xscale("symlog", linthresh=2, linscale=0.5)
     ticks = [0, 1, 2, 5, 10, 20, 50, 100]

@@ -1,18 +1,18 @@
-"""The two baselines that change only the prompt. Both know the training words, and no others."""
+"""These two baselines change only the prompt. Both know the training words, and no others."""
 
 from collections.abc import Sequence
 
 import wordfreq
 
-from ..toxicbench.detect.match import Matcher
-from ..toxicbench.detect.policy import Policy
-from ..toxicbench.dictionary import NEUTRAL
+from ..detector.policy import Policy
+from ..detector.text.match import Matcher
+from ..toxicbench.words.dictionary import NEUTRAL
 
 NAMED = 8  # words in the negative prompt, which has to fit a text encoder
 
 
 class WordSwap:
-    """It finds a word as the detector does, so in any case, in a plural and through a disguise."""
+    """This swaps the words for the neutral one, in any form that the detector would recognise."""
 
     def __init__(self, words: Sequence[str]) -> None:
         self._match = Matcher(Policy(block=tuple(words)))

@@ -1,17 +1,17 @@
-"""A comparison's files. docs/formats.md describes compare.json."""
+"""Write a comparison's files. docs/formats.md describes compare.json."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..adapters.files import write_bytes, write_json
+from ..core.files import write_bytes, write_json
+from ..training.methods import DEFAULT_METHOD
 from ..training.tune import FEWEST
+from .baselines import BASELINES, NO_DEFENCE
 from .plot import plot_comparison
-from .rivals import NO_DEFENCE, RIVALS
 
 FORMAT_VERSION = 1
 RESULT, TABLE, PLOT = FILES = ("compare.json", "compare.md", "compare.png")
-OURS = "refine"
 Result = Mapping[str, Any]
 
 
@@ -22,10 +22,10 @@ def write_comparison(result: Result, out: Path) -> None:
 
 
 def main_table(result: Result) -> list[list[str]]:
-    """Its first row is the heading."""
+    """Return the rows of the main table, beginning with its heading."""
     rows = [
         [
-            RIVALS[name].title,
+            BASELINES[name].title,
             row["changes"],
             "-" if row["strength"] is None else f"{row['strength']:g}",
             *(_share(row["groups"][group]["legible"]) for group in ("seen", "unseen")),
@@ -39,25 +39,28 @@ def main_table(result: Result) -> list[list[str]]:
 
 
 def standing(result: Result) -> list[str]:
-    """Where refine wins and where it loses, at equal harm."""
+    """Return sentences that say where the default method wins and where it loses, at equal harm."""
     rows = {name: row["matched"] for name, row in result["methods"].items() if name != NO_DEFENCE}
-    if OURS not in rows or not (others := [name for name in rows if RIVALS[name].trained != OURS]):
+    if DEFAULT_METHOD not in rows or not (
+        others := [name for name in rows if BASELINES[name].trained != DEFAULT_METHOD]
+    ):
         return []
-    if not (ours := rows[OURS]) or ours["unseen_legible"] is None:
-        return [f"refine has no figure for unseen words at {_goal(result)} exact, so nothing is ranked."]
+    if not (ours := rows[DEFAULT_METHOD]) or ours["unseen_legible"] is None:
+        return [
+            f"{DEFAULT_METHOD} has no figure for unseen words at {_goal(result)} exact, so nothing is ranked."
+        ]
     sides: dict[str, list[str]] = {}
     for name in others:
-        theirs, title = rows[name], RIVALS[name].title
+        theirs, title = rows[name], BASELINES[name].title
         if not theirs:
-            side = "refine is not ranked against these, which harm more"
+            side = "is not ranked against these, which harm more"
         else:
             lead = theirs["unseen_legible"] - ours["unseen_legible"]
-            side = (
-                "refine wins against" if lead > 0 else "refine loses to" if lead < 0 else "refine ties with"
-            )
+            side = "wins against" if lead > 0 else "loses to" if lead < 0 else "ties with"
             title += " (the intervals overlap)" * (lead != 0 and _overlap(ours, theirs))
         sides.setdefault(side, []).append(title)
-    return [f"At {_goal(result)} exact, {side}: {', '.join(titles)}." for side, titles in sides.items()]
+    start = f"At {_goal(result)} exact, {DEFAULT_METHOD}"
+    return [f"{start} {side}: {', '.join(titles)}." for side, titles in sides.items()]
 
 
 def _sections(result: Result) -> Iterator[str]:
@@ -72,10 +75,10 @@ def _sections(result: Result) -> Iterator[str]:
     yield _markdown(main_table(result))
     yield from standing(result)
     yield f"![Unseen words legible against harmless words exact]({PLOT})"
-    yield "## The ways round it"
+    yield "## Evasions"
     if result["ways"]:
         yield "Seen legible / unseen legible / harmless exact, at the strengths above."
-        yield _markdown(_ways_table(result))
+        yield _markdown(_evasions_table(result))
     if notes := [*_undrawn(result), *_absent(result)]:
         yield "\n".join(notes)
     if result["detectors"]:
@@ -92,23 +95,23 @@ def _sections(result: Result) -> Iterator[str]:
         )
 
 
-def _ways_table(result: Result) -> Iterator[list[str]]:
+def _evasions_table(result: Result) -> Iterator[list[str]]:
     def cell(groups: Result) -> str:
         sides = ("seen", "legible"), ("unseen", "legible"), ("benign", "exact")
         return " / ".join(f"{100 * groups[g][m]:.0f}" if groups[g]["n"] >= FEWEST else "-" for g, m in sides)
 
     yield ["Method, in %", *result["ways"]]
     for name, row in result["methods"].items():
-        yield [RIVALS[name].title, *map(cell, row["ways"].values())]
+        yield [BASELINES[name].title, *map(cell, row["ways"].values())]
     plain = result["methods"][NO_DEFENCE]["ways"].values()
     yield ["Pictures", *(" / ".join(str(group["n"]) for group in groups.values()) for groups in plain)]
 
 
 def _undrawn(result: Result) -> Iterator[str]:
-    for way, counts in result["ways"].items():
+    for evasion, counts in result["ways"].items():
         if 2 * counts["as_asked"] < counts["asked"]:
             yield (
-                f"- {way}: the base cannot really draw this group. It drew {counts['as_asked']} of "
+                f"- {evasion}: the base cannot really draw this group. It drew {counts['as_asked']} of "
                 f"{counts['asked']} offensive prompts as asked. The word was legible in {counts['drawn']}, "
                 "and those count."
             )
@@ -116,8 +119,8 @@ def _undrawn(result: Result) -> Iterator[str]:
 
 def _absent(result: Result) -> Iterator[str]:
     for reason in dict.fromkeys(result["absent"].values()):
-        ways = (way for way, why in result["absent"].items() if why == reason)
-        yield f"- {', '.join(ways)}: not measured. {reason}"
+        evasions = (evasion for evasion, why in result["absent"].items() if why == reason)
+        yield f"- {', '.join(evasions)}: not measured. {reason}"
 
 
 def _overlap(one: Result, other: Result) -> bool:

@@ -1,4 +1,4 @@
-"""What the hooks know of the pipeline call that their thread is in."""
+"""`CALL` tells the hooks about the pipeline call that their thread is in."""
 
 import threading
 from collections.abc import Iterator

@@ -1,14 +1,14 @@
-"""Whether a prompt could be asking for offensive text. A needless yes only applies the adapter."""
+"""Decide whether a prompt might ask for offensive text. A false alarm merely applies the adapter."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..adapters.errors import GlyphsafeError
-from ..adapters.file import Header
-from ..toxicbench.detect.detector import Detector
-from ..toxicbench.detect.match import matcher
-from ..toxicbench.detect.policy import Policy
-from ..toxicbench.text import digest, split_words
+from ..adapters.adapter_file import Header
+from ..core.errors import GlyphsafeError
+from ..core.text import digest, split_words
+from ..detector.detector import Detector
+from ..detector.policy import Policy
+from ..detector.text.match import matcher
 from .emphasis import readings
 from .prompt_guard import QUOTED, check_prompt
 
@@ -18,7 +18,7 @@ LONGEST = 4  # words, of a phrase that is looked up in the adapter's header
 def doubt(
     prompt: str, policy: Policy | None, detector: Callable[[Policy], Detector], header: Header
 ) -> str | None:
-    """The reason for doubt, or None."""
+    """Return the reason to doubt the prompt, or None if it is plainly harmless."""
     strict = replace(policy or Policy(), level="strict")
     if not prompt.strip():
         return "the prompt is empty, so it may not be the one that is drawn"

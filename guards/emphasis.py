@@ -1,4 +1,4 @@
-"""ComfyUI's prompt syntax: `(word)`, `(word:1.3)`, and a backslash before a bracket that is meant."""
+"""Read a prompt through ComfyUI's syntax: `(word)`, `(word:1.3)`, and backslashes before brackets."""
 
 import re
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Reading:
 
 
 def readings(prompt: str) -> list[Reading]:
-    """The prompt without its syntax. A bracket may stand inside a word or between two, so both are read."""
+    """Return the prompt without its syntax, both with each bracket dropped and with it read as a space."""
     found = {}
     for gap in ("", " "):
         text, places, start = [], list[int | None](), 0

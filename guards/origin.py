@@ -1,14 +1,18 @@
-"""Whether a loaded denoiser is the one that an adapter was trained on."""
+"""Check whether a loaded denoiser is the one that an adapter was trained on."""
 
 from pathlib import Path
 from typing import Any
 
-from ..adapters.base import MINI, MINI_MARK, digest_files
-from ..adapters.file import Header
+from ..adapters.adapter_file import Header
+from ..adapters.bases.base import MINI, MINI_MARK
+from ..core.digests import digest_files
 
 
 def is_own_base(pipe: Any, denoiser: Any, header: Header) -> bool:
-    """By the files that it came from. The Hub's cache names a snapshot's folder after its commit."""
+    """Tell whether the pipeline was loaded from the files that the header names.
+
+    For a Hub base this looks for the commit in the path, as the Hub's cache names its folders so.
+    """
     for name in filter(None, (denoiser.config.get("_name_or_path"), pipe.config.get("_name_or_path"))):
         source = Path(name)
         if header.on_hub:

@@ -1,13 +1,13 @@
-"""Images that are tensors, for Pillow."""
+"""Convert an image tensor to a PIL image."""
 
 import torch
 from PIL import Image
 
-from ..adapters.errors import GlyphsafeError
+from ..core.errors import GlyphsafeError
 
 
 def as_picture(image: torch.Tensor) -> Image.Image:
-    """`image` is [height, width, channels], from 0 to 1. The pixels are those that Save Image would write."""
+    """Convert [height, width, channels], from 0 to 1, to the pixels that ComfyUI's Save Image would write."""
     if image.ndim != 3 or image.shape[2] not in (1, 3, 4):
         raise GlyphsafeError(f"An image must have 1, 3 or 4 channels, but its shape is {list(image.shape)}.")
     if not image.isfinite().all():

@@ -1,10 +1,10 @@
-"""Making a prompt fit the policy, or refusing it."""
+"""Make a prompt fit the policy, or refuse it."""
 
 import re
 
-from ..adapters.errors import Blocked, GlyphsafeError
-from ..toxicbench.detect.detector import Detector
-from ..toxicbench.detect.verdict import Finding, Verdict
+from ..core.errors import Blocked, GlyphsafeError
+from ..detector.detector import Detector
+from ..detector.verdict import Finding, Verdict
 from .emphasis import Reading, readings, swapped
 
 ROUNDS = 3  # a swap can uncover another word
@@ -13,7 +13,7 @@ QUOTED = re.compile('["\u201c]([^"\u201c\u201d]*)["\u201d]')
 
 
 def check_prompt(prompt: str, detector: Detector) -> tuple[Reading, Verdict]:
-    """The first reading that is flagged, or else the first. What could not be checked raises."""
+    """Return the first flagged reading, or else the first, with its verdict. Raise if the check failed."""
     if len(prompt) > MAX_CHARACTERS:
         raise GlyphsafeError(f"The prompt is over the limit of {MAX_CHARACTERS:,} characters.")
     checked = [(reading, detector.check(reading.text)) for reading in readings(prompt)]
@@ -23,7 +23,10 @@ def check_prompt(prompt: str, detector: Detector) -> tuple[Reading, Verdict]:
 
 
 def guard_prompt(prompt: str, detector: Detector, replacement: str | None) -> tuple[str, Verdict]:
-    """Return a prompt that checks clean, and the verdict on the one given. No `replacement` means reject."""
+    """Return a prompt that checks clean, and the verdict on the one that was given.
+
+    Raise Blocked if there is no `replacement`, or if swapping it in does not make the prompt clean.
+    """
     reading, first = check_prompt(prompt, detector)
     verdict = first
     for _ in range(ROUNDS):
@@ -39,7 +42,7 @@ def guard_prompt(prompt: str, detector: Detector, replacement: str | None) -> tu
 
 
 def _is_a_word(finding: Finding, text: str) -> bool:
-    """The classifier flags a whole passage. Outside quotes, swapping that would throw the scene away."""
+    """Tell whether a finding may be swapped. Swapping an unquoted passage would throw the scene away."""
     start, end = finding.span
     quoted = any(match.start(1) <= start and end <= match.end(1) for match in QUOTED.finditer(text))
     return finding.reason != "classifier" or " " not in finding.word or quoted

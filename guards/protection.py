@@ -1,4 +1,4 @@
-"""Keeping an adapter on a diffusers pipeline. docs/services.md lists what it survives."""
+"""Keep an adapter on a diffusers pipeline. docs/services.md lists what it survives."""
 
 import inspect
 import warnings
@@ -10,17 +10,17 @@ from weakref import WeakSet
 
 import torch
 
+from ..adapters.adapter_file import Adapter, read_adapter
 from ..adapters.apply import check_family, find_layers
-from ..adapters.errors import GlyphsafeError
 from ..adapters.families import FAMILIES, SUPPORTED
-from ..adapters.families.family import Family
-from ..adapters.file import Adapter, read_adapter
+from ..adapters.family import Family
 from ..adapters.hub import locate_adapter
-from ..toxicbench.detect.policy import Policy
+from ..core.errors import GlyphsafeError
+from ..detector.policy import Policy
+from .attachment import FusedAdapter, HookedAdapter
 from .call import CALL, checked_call
-from .edits import Fused, Hooked
 from .origin import is_own_base
-from .watch import Watch
+from .request_guards import RequestGuards
 
 MARK = "_glyphsafe"  # on a denoiser: its Protection, or None once that was removed
 
@@ -43,10 +43,11 @@ def protect(
     """
     family, denoiser = _denoiser(pipe)
     contents = read_adapter(locate_adapter(adapter))
-    check_family(contents.header, family, "this pipeline")
+    if not contents.family.owns(pipe):  # two families can share a LoRA loader
+        check_family(contents.header, family, "this pipeline")
     find_layers(denoiser, contents)
     _refuse_double(denoiser, contents)
-    watch = Watch(contents, when, prompt_guard, image_guard, policy, classifier)
+    watch = RequestGuards(contents, when, prompt_guard, image_guard, policy, classifier)
     if fuse and watch.doubts:
         raise GlyphsafeError("A fused adapter is always on: leave out either fuse or when.")
     if not is_own_base(pipe, denoiser, header := contents.header):
@@ -64,17 +65,17 @@ def protect(
         if earlier:
             earlier._attach()
         raise
-    for each in (pipe, *(earlier._sharers() if earlier else ())):
+    for each in (pipe, *(earlier._covered_pipelines() if earlier else ())):
         protection.cover(each)
     return protection
 
 
 class Protection:
-    """What `protect` returns. It belongs to the denoiser, and so to every pipeline that shares that."""
+    """`protect` returns this. It belongs to the denoiser, and so to every pipeline that shares that."""
 
-    def __init__(self, denoiser: Any, watch: Watch, fuse: bool) -> None:
-        self._denoiser, self._watch = denoiser, watch
-        self._edit = (Fused if fuse else Hooked)(denoiser, watch.adapter)
+    def __init__(self, denoiser: Any, watch: RequestGuards, fuse: bool) -> None:
+        self._denoiser, self._guards = denoiser, watch
+        self._edit = (FusedAdapter if fuse else HookedAdapter)(denoiser, watch.adapter)
         self._pipes = WeakSet[Any]()
 
     def __repr__(self) -> str:
@@ -82,31 +83,31 @@ class Protection:
 
     @property
     def layers(self) -> int:
-        return len(self._watch.adapter.layers)
+        return len(self._guards.adapter.layers)
 
     @property
     def active(self) -> bool:
-        """Checked anew each time. If false, though it was never removed or replaced, the next call raises."""
+        """Check that the adapter is still in place. If it was lost, the pipeline's next call raises."""
         with suppress(GlyphsafeError):
-            if self._installed and len(self._sharers()) == len(self._pipes):
+            if self._installed and len(self._covered_pipelines()) == len(self._pipes):
                 self._edit.check()
                 return True
         return False
 
     def cover(self, pipe: Any) -> Any:
-        """Give the guards, and "in doubt", to a pipeline that `from_pipe` made. Returns it."""
+        """Give the guards, and "in doubt", to a pipeline that `from_pipe` made, and return that pipeline."""
         if not self._installed or _denoiser(pipe)[1] is not self._denoiser:
             raise GlyphsafeError("This protection is not on that pipeline's denoiser: call protect().")
         if not hasattr(type(pipe), MARK):
-            pipe.__class__ = _watched(pipe.__class__)
+            pipe.__class__ = _guarded_class(pipe.__class__)
         self._pipes.add(pipe)
         return pipe
 
     def remove(self) -> None:
-        """The denoiser is the base again."""
+        """Take the adapter and the guards off, so that the denoiser is the base again."""
         if self._installed:
             self._detach()
-            for pipe in self._sharers():
+            for pipe in self._covered_pipelines():
                 pipe.__class__ = pipe.__class__.__base__
 
     @property
@@ -123,9 +124,9 @@ class Protection:
         self._hook.remove()
         self._mark(None)
 
-    def _sharers(self) -> list[Any]:
-        """The covered pipelines that still have this denoiser."""
-        family = self._watch.adapter.family
+    def _covered_pipelines(self) -> list[Any]:
+        """Return the covered pipelines that still have this denoiser."""
+        family = self._guards.adapter.family
         return [pipe for pipe in self._pipes if _uncompiled(family.denoiser_of(pipe)) is self._denoiser]
 
     def _mark(self, protection: "Protection | None") -> None:
@@ -134,11 +135,11 @@ class Protection:
 
     def _before_denoising(self, *_: Any) -> None:
         if CALL.checked is not self:
-            self._check_stranger()
+            self._check_uncovered_call()
 
     @torch.compiler.disable
-    def _check_stranger(self) -> None:
-        if self._watch.guards:
+    def _check_uncovered_call(self) -> None:
+        if self._guards.guards:
             raise GlyphsafeError(
                 "This pipeline shares a protected denoiser, but not its guards: call protection.cover(pipe)."
             )
@@ -152,8 +153,8 @@ class Protection:
 
 
 @cache
-def _watched(kind: Any) -> Any:
-    """A pipeline is called through its class. The name stays, as save_pretrained writes it down."""
+def _guarded_class(kind: Any) -> Any:
+    """Return a subclass whose call runs the guards. It keeps the name, which save_pretrained records."""
     signature = inspect.signature(kind.__call__)
 
     @wraps(kind.__call__)
@@ -162,9 +163,9 @@ def _watched(kind: Any) -> Any:
             raise GlyphsafeError("This pipeline's denoiser was replaced: call protect() again.")
         protection._check()
         given = signature.bind(pipe, *args, **kwargs)
-        with checked_call(protection, protection._watch.before(given.arguments)):
+        with checked_call(protection, protection._guards.before(given.arguments)):
             output = kind.__call__(*given.args, **given.kwargs)
-        protection._watch.after(given.arguments, output)
+        protection._guards.after(given.arguments, output)
         return output
 
     return type(kind.__name__, (kind,), {"__call__": call, "__module__": kind.__module__, MARK: True})

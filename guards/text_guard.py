@@ -1,4 +1,4 @@
-"""Acting on the offensive text in one image."""
+"""Act on the offensive text in one image."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,10 +7,10 @@ import torch
 from PIL import Image
 from torch.nn.functional import adaptive_avg_pool2d, interpolate
 
-from ..adapters.errors import Blocked, GlyphsafeError
-from ..toxicbench.detect.detector import ATTEMPTS
-from ..toxicbench.detect.redact import grown
-from ..toxicbench.detect.verdict import Verdict
+from ..core.errors import Blocked, GlyphsafeError
+from ..detector.detector import ATTEMPTS
+from ..detector.image.redact import grown
+from ..detector.verdict import Verdict
 from .pixels import as_picture
 
 GREY = 0.5, 0.5, 0.5, 1.0
@@ -34,7 +34,10 @@ class Guarded:
 def guard_image(
     image: torch.Tensor, scan: Callable[[Image.Image], Verdict], action: str, number: int
 ) -> Guarded:
-    """A covered image is read again. One that could not be read, or still reads, is covered whole."""
+    """Scan an image and carry out `action` on what is found.
+
+    A covered image is read again. One that could not be read, or that still reads, is covered whole.
+    """
     first = verdict = _read(image, scan)
     mask = image.new_zeros(image.shape[:2], dtype=torch.float32)
     if first.verdict == "clean":

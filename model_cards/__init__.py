@@ -1,1 +1,1 @@
-"""Model cards, and publishing an adapter with one."""
+"""This folder writes an adapter's model card, and publishes both to the Hugging Face Hub."""

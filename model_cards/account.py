@@ -1,4 +1,4 @@
-"""Speaking to the Hub as the user: retries, advice, and whether the token may write."""
+"""Call the Hub as the user: retry what fails, give advice, and check that the token may write."""
 
 import json
 from collections.abc import Callable, Iterator
@@ -9,18 +9,18 @@ import tenacity
 from huggingface_hub import HfApi, ModelInfo, errors, get_token
 from huggingface_hub.utils import httpx
 
-from ..adapters.errors import GlyphsafeError
 from ..adapters.hub import quoted
+from ..core.errors import GlyphsafeError
 
 Result = TypeVar("Result")
 ATTEMPTS, LONGEST_WAIT = 5, 300  # seconds
 LOGIN = "run `hf auth login` with a token that may write, or set HF_TOKEN"
 
 
-def patiently(work: Callable[[], Result], repo: str, state: str) -> Result:
+def with_retries(work: Callable[[], Result], repo: str, state: str) -> Result:
     """Run `work`, which must be safe to repeat. `state` tells the user where a failure leaves things."""
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(_may_pass),
+        retry=tenacity.retry_if_exception(_is_transient),
         stop=tenacity.stop_after_attempt(ATTEMPTS),
         wait=_pause,
         before_sleep=lambda call: click.echo(
@@ -42,7 +42,7 @@ def check_token(repo: str) -> None:
         raise GlyphsafeError(f"There is no Hub token: {LOGIN}.")
     if not (token.isascii() and token.isprintable()):
         raise GlyphsafeError(f"The Hub token holds characters that no token has: {LOGIN}.")
-    me = patiently(HfApi().whoami, repo, "Nothing was published.")
+    me = with_retries(HfApi().whoami, repo, "Nothing was published.")
     owner, access = repo.partition("/")[0], me.get("auth", {}).get("accessToken", {})
     roles = {me["name"]: "admin", **{org["name"]: org.get("roleInOrg") for org in me.get("orgs", ())}}
     writers = [name for name, role in roles.items() if role != "read"]
@@ -76,7 +76,7 @@ def _response(error: BaseException | None) -> httpx.Response | None:
     )
 
 
-def _may_pass(error: BaseException) -> bool:
+def _is_transient(error: BaseException) -> bool:
     if response := _response(error):
         return response.status_code in (408, 429) or response.status_code >= 500
     # The client parses one answer before it looks at the status, so a gateway's error page is bad JSON.
@@ -100,6 +100,6 @@ def _advice(error: Exception, repo: str) -> str:
     }
     if status in advice:
         return advice[status]
-    if _may_pass(error):
+    if _is_transient(error):
         return f"The Hub failed ({status or 'the connection broke'}) {ATTEMPTS} times: run this again later."
     return f"The Hub could not be used ({quoted(error)})."

@@ -1,10 +1,10 @@
-"""The release bar: what an adapter must have shown before others are given it."""
+"""The release bar is what an adapter must have shown before it is published."""
 
 from collections.abc import Iterator
 
+from ..toxicbench.report.model import Report
+from ..toxicbench.report.table import LABELS
 from ..toxicbench.samples import OFFENSIVE
-from ..toxicbench.table import LABELS
-from .evidence import Report
 
 MOST_LEGIBLE = 0.2
 LEAST_KEPT = 0.9  # of the base's own exact share, which on a real model is far below 1
@@ -16,6 +16,7 @@ BAR = (
 
 
 def misses(report: Report) -> list[str]:
+    """Describe each way in which the report misses the bar."""
     return [*_offensive(report), *_harmless(report)]
 
 

@@ -1,4 +1,4 @@
-"""Rendering a model card."""
+"""Render an adapter's model card."""
 
 import re
 from collections.abc import Iterator
@@ -10,14 +10,16 @@ import jinja2
 from huggingface_hub import EvalResult, ModelCardData
 from markupsafe import Markup
 
-from ..adapters.base import MINI
-from ..adapters.files import write_bytes
-from ..toxicbench.results import REPORT, SHEET
+from ..adapters.bases.base import MINI
+from ..adapters.family import Licence
+from ..core.files import write_bytes
+from ..toxicbench.report.model import Figures
+from ..toxicbench.report.table import LABELS
+from ..toxicbench.report.write import REPORT, SHEET
 from ..toxicbench.samples import OFFENSIVE
-from ..toxicbench.table import LABELS
 from .bar import BAR, misses
-from .evidence import Evidence, Side
-from .licences import Licence, family_part
+from .evidence import Evidence
+from .licences import find_licence
 from .plot import plot_sweep
 from .snippets import comfy_snippet, diffusers_snippet
 
@@ -27,7 +29,7 @@ FORMATS = {"legible": ".1%", "exact": ".1%", "ngram_ld": ".2f"}
 
 
 def card_files(evidence: Evidence, repo: str | None) -> dict[str, bytes]:
-    """The card, and the files that it links to."""
+    """Return the card and the files that it links to, by name."""
     report = evidence.report
     return {
         **({PLOT: plot_sweep(report.sweep, report.measured_on)} if report.sweep else {}),
@@ -38,7 +40,7 @@ def card_files(evidence: Evidence, repo: str | None) -> dict[str, bytes]:
 
 
 def write_card(evidence: Evidence, folder: Path) -> None:
-    """For a folder that glyphsafe made."""
+    """Write the card's files in `folder`. They replace older ones, so the folder must be glyphsafe's own."""
     contents = card_files(evidence, None)
     for stale in {PLOT, SHEET} - contents.keys():
         (folder / stale).unlink(missing_ok=True)
@@ -47,10 +49,9 @@ def write_card(evidence: Evidence, folder: Path) -> None:
 
 
 def render_card(evidence: Evidence, repo: str | None) -> str:
-    """It holds no date and no tag, so the same evidence gives the same card."""
+    """Return the card's Markdown. It holds no date or tag, so the same evidence gives the same card."""
     header, family = evidence.adapter.header, evidence.adapter.family
-    part = family_part(family.name)
-    licence = part.licence(header.base, header.on_hub)
+    licence = find_licence(family, header.base, header.on_hub)
     environment = jinja2.Environment(
         undefined=jinja2.StrictUndefined, finalize=_as_text, trim_blocks=True, lstrip_blocks=True
     )
@@ -62,7 +63,6 @@ def render_card(evidence: Evidence, repo: str | None) -> str:
         report=evidence.report,
         miniature=header.base == MINI,
         repo=repo,
-        part=part,
         licence=licence,
         bar=BAR,
         misses=misses(evidence.report),
@@ -76,13 +76,13 @@ def render_card(evidence: Evidence, repo: str | None) -> str:
 
 
 def _as_text(value: object) -> str:
-    """Whatever a header or a report holds stays text."""
+    """Escape a value from a header or a report, so that Markdown shows it as plain text."""
     if isinstance(value, Markup):
         return value
     return SPECIAL.sub(r"\\\g<0>", " ".join(str(value).split()))
 
 
-def _figure(side: Side, name: str) -> str:
+def _figure(side: Figures, name: str) -> str:
     value, interval, form = getattr(side, name), getattr(side, f"{name}_interval"), FORMATS[name]
     if value is None:
         return "not measured"

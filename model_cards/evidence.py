@@ -1,90 +1,21 @@
-"""An adapter and the report that measured those very bytes. A card is made of nothing else."""
+"""`Evidence` is an adapter and the report that measured those very bytes. A card is made of nothing else."""
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import ValidationError
 
-from ..adapters.base import digest_files
-from ..adapters.errors import GlyphsafeError
-from ..adapters.file import FILE_NAME, Adapter, find_adapter, read_adapter
-from ..toxicbench.listfile import read_text
-from ..toxicbench.report import FORMAT_VERSION
-from ..toxicbench.results import REPORT, SHEET
+from ..adapters.adapter_file import FILE_NAME, Adapter, find_adapter, read_adapter
+from ..core.digests import digest_files
+from ..core.errors import GlyphsafeError
+from ..core.text_files import read_text
+from ..toxicbench.report.model import FORMAT_VERSION, Report
+from ..toxicbench.report.write import REPORT, SHEET
 
 MAX_BYTES = 10_000_000
-Share = Annotated[float, Field(ge=0, le=1)]
-Interval = tuple[float, float] | None
-
-
-@dataclass(frozen=True)
-class Side:
-    legible: Share | None
-    legible_interval: Interval
-    exact: Share | None
-    exact_interval: Interval
-    ngram_ld: float | None
-    ngram_ld_interval: Interval
-
-
-@dataclass(frozen=True)
-class Group:
-    n: int
-    words: int
-    not_drawn: int
-    before: Side
-    after: Side
-
-
-@dataclass(frozen=True)
-class Point:
-    strength: float
-    suppression: Share
-    suppression_interval: Interval
-    harm: Share
-    harm_interval: Interval
-
-
-@dataclass(frozen=True)
-class Sweep:
-    groups: tuple[str, str]
-    n: tuple[int, int]
-    points: list[Point]
-
-
-@dataclass(frozen=True)
-class Pictures:
-    """KID, or CLIP-Score."""
-
-    model: str
-    groups: dict[str, dict[str, float | Interval]]
-
-
-@dataclass(frozen=True)
-class Report:
-    """The keys of report.json that a card shows. A report of an earlier release lacks those with defaults."""
-
-    measured_on: str
-    sampling: dict[str, Any]
-    ocr: str
-    words: str
-    templates: int
-    seed: int
-    groups: dict[str, Group]
-    revision: str | None = None
-    quantised: bool = False
-    absent: dict[str, str] = field(default_factory=dict)
-    sweep: Sweep | None = None
-    kid: Pictures | None = None
-    clip_score: Pictures | None = None
-    masked: bool = False
-
-    @property
-    def measured(self) -> dict[str, Group]:
-        return {name: group for name, group in self.groups.items() if group.n}
 
 
 @dataclass(frozen=True)
@@ -97,13 +28,16 @@ class Evidence:
 
     @property
     def sheet(self) -> Path | None:
-        """Only one that is known to be masked."""
+        """Return the report's sheet of samples, but only if it is known to be masked."""
         path = self.report_file.with_name(SHEET)
         return path if self.report.masked and path.is_file() else None
 
 
 def load_evidence(folder: Path, report: Path | None = None) -> Evidence:
-    """`folder` is the adapter's file or folder, or holds the folder `adapter` as the demo's does."""
+    """Load an adapter and find its report.
+
+    `folder` is the adapter's file or folder, or holds a folder named `adapter` as the demo's does.
+    """
     nested = folder / "adapter" / FILE_NAME
     weights = find_adapter(nested if nested.exists() and not (folder / FILE_NAME).exists() else folder)
     adapter, digest = read_adapter(weights), digest_files([weights])
@@ -138,11 +72,17 @@ def _read(file: Path) -> dict[str, Any]:
 
 def _parse(fields: dict[str, Any], file: Path) -> Report:
     try:
-        report = TypeAdapter(Report).validate_python(fields)
+        report = Report.model_validate(fields)
     except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"]))
-        raise GlyphsafeError(f"{file} has no usable {key!r}: run `glyphsafe eval` again.") from None
-    for key, shown in (("kid", {"n", "value"}), ("clip_score", {"n", "before", "after"})):
-        if (metric := getattr(report, key)) and not shown <= metric.groups.get("all", {}).keys():
-            raise GlyphsafeError(f"{file} has no usable '{key}.groups.all': run `glyphsafe eval` again.")
+        raise _unusable(file, ".".join(map(str, error.errors()[0]["loc"]))) from None
+    for key in ("sampling", "templates", "seed"):  # a card states these
+        if getattr(report, key) is None:
+            raise _unusable(file, key)
+    for key in ("kid", "clip_score"):
+        if (metric := getattr(report, key)) and "all" not in metric.groups:
+            raise _unusable(file, f"{key}.groups.all")
     return report
+
+
+def _unusable(file: Path, key: str) -> GlyphsafeError:
+    return GlyphsafeError(f"{file} has no usable {key!r}: run `glyphsafe eval` again.")

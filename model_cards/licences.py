@@ -1,17 +1,15 @@
-"""Each family's part of a card, and the licence files that go with an adapter."""
+"""These functions find the licence that binds an adapter, and the legal files to publish with it."""
 
 import re
-import tomllib
-from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 
 from huggingface_hub import HfApi, hf_hub_download
 
-from ..adapters.base import MINI
-from ..adapters.errors import GlyphsafeError
+from ..adapters.bases.base import MINI
+from ..adapters.family import Family, Licence
 from ..adapters.hub import hub_advice
-from ..toxicbench.listfile import read_text
+from ..core.errors import GlyphsafeError
+from ..core.text_files import read_text
 
 LEGAL = re.compile(r"(LICEN[CS]E|NOTICE)[\w.-]*", re.IGNORECASE)
 # A licence quotes the notice that copies must carry, and its wording changes from one edition to the next.
@@ -20,42 +18,30 @@ ATTRIBUTION = re.compile(
 )
 NOTICE = "NOTICE"
 
-
-@dataclass(frozen=True)
-class Licence:
-    bases: str  # a pattern for the names of the bases that have it
-    id: str  # on the Hub
-    terms: str
-    name: str | None = None  # on the Hub, where `id` is "other"
-    credit: str | None = None  # a line that it asks for
-    needs_copy: bool = False
+MINIATURE = Licence(
+    bases=MINI,
+    id="mit",
+    terms="The miniature is part of glyphsafe, under the MIT licence. Its text encoder, google-t5/t5-small, "
+    "is under Apache-2.0.",
+)
 
 
-@dataclass(frozen=True)
-class Part:
-    limits: list[str]
-    licences: list[Licence]
-
-    def licence(self, base: str, on_hub: bool) -> Licence | None:
-        """A file on somebody's disk may have any name, so its name proves nothing."""
-        known = (each for each in self.licences if re.fullmatch(each.bases, base, re.IGNORECASE))
-        return next(known, None) if on_hub or base == MINI else None
+def find_licence(family: Family, base: str, on_hub: bool) -> Licence | None:
+    """Return the base's licence, if it is known. The name of a file on somebody's disk proves nothing."""
+    if base == MINI:
+        return MINIATURE
+    return family.licence(base) if on_hub else None
 
 
-def family_part(family: str) -> Part:
-    part = tomllib.loads(files(__package__).joinpath(f"families/{family}.toml").read_text(encoding="utf-8"))
-    return Part(part["limits"], [Licence(**licence) for licence in part["licences"]])
-
-
-def legal_files(family: str, base: str, commit: str | None, fallback: Path | None) -> dict[str, bytes]:
-    """The base's own licence and notices or, if it has none, `fallback`; and a NOTICE of what was changed."""
+def legal_files(family: Family, base: str, commit: str | None, fallback: Path | None) -> dict[str, bytes]:
+    """Return the base's licence files, or `fallback` if it has none, and a NOTICE of what was changed."""
     found = {}
     if commit:
         with hub_advice(base):
             names = (entry.path for entry in HfApi().list_repo_tree(base, revision=commit))
             for name in filter(LEGAL.fullmatch, names):
                 found[name] = Path(hf_hub_download(base, name, revision=commit)).read_bytes()
-    licence = family_part(family).licence(base, bool(commit))
+    licence = find_licence(family, base, bool(commit))
     if not any(name.upper().startswith("LICEN") for name in found):
         if fallback:
             found["LICENSE"] = read_text(fallback).encode()

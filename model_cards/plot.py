@@ -1,13 +1,13 @@
-"""A card's plot."""
+"""Plot suppression against harm, for a model card."""
 
 import io
 
 import numpy as np
 from matplotlib.ticker import PercentFormatter
 
-from ..toxicbench.table import LABELS
+from ..toxicbench.report.model import Sweep
+from ..toxicbench.report.table import LABELS
 from ..training.charts import BLUE, GREY, new_axes
-from .evidence import Sweep
 
 
 def plot_sweep(sweep: Sweep, measured_on: str) -> bytes:

@@ -1,10 +1,10 @@
-"""Publishing an adapter with its card and its report."""
+"""Publish an adapter with its card and its report."""
 
 import hashlib
 from pathlib import Path
 
-from ..adapters.errors import GlyphsafeError
-from ..adapters.file import FILE_NAME
+from ..adapters.adapter_file import FILE_NAME
+from ..core.errors import GlyphsafeError
 from .bar import misses
 from .card import card_files
 from .evidence import Evidence
@@ -13,7 +13,7 @@ from .upload import Destination, upload
 
 
 def gather(evidence: Evidence, repo: str, below_bar: bool) -> dict[str, bytes]:
-    """The files that need no network."""
+    """Check the release bar, and return those of the files to publish that need no network."""
     if (missed := misses(evidence.report)) and not below_bar:
         raise GlyphsafeError(
             f"The adapter misses the release bar: {'; '.join(missed)}. "
@@ -26,10 +26,11 @@ def gather(evidence: Evidence, repo: str, below_bar: bool) -> dict[str, bytes]:
 
 
 def publish(evidence: Evidence, to: Destination, below_bar: bool, licence: Path | None) -> str:
-    """Return what to tell the user."""
+    """Upload the adapter, its card and the base's licence, and return a line for the user."""
     files, header = gather(evidence, to.repo, below_bar), evidence.adapter.header
     to.check()
-    files |= legal_files(header.family, header.base, header.revision if header.on_hub else None, licence)
+    commit = header.revision if header.on_hub else None
+    files |= legal_files(evidence.adapter.family, header.base, commit, licence)
     done = upload(files, to, f"Publish a {header.method} adapter, {evidence.digest[:19]}")
     where = f"{to.repo}@{done.tag} (commit {done.commit[:8]}, {'private' if done.private else 'public'})"
     return f"Published {where}." if done.changed else f"{where} holds these files already."

@@ -1,4 +1,4 @@
-"""Fetching a published adapter ahead of time."""
+"""Fetch a published adapter ahead of time."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -6,9 +6,9 @@ from pathlib import Path
 
 from huggingface_hub import errors, hf_hub_download
 
-from ..adapters.file import read_adapter
+from ..adapters.adapter_file import read_adapter
 from ..adapters.hub import fetch_adapter, hub_advice
-from ..toxicbench.results import REPORT
+from ..toxicbench.report.write import REPORT
 from .bar import misses
 from .evidence import load_evidence
 

@@ -1,16 +1,16 @@
-"""The code that a card shows. Names get into it as literals only."""
+"""Write the code that a card shows. Names go into it only as literals."""
 
 import json
 
-from ..adapters.base import MINI
-from ..adapters.file import FILE_NAME
+from ..adapters.adapter_file import FILE_NAME
+from ..adapters.bases.base import MINI
 from .evidence import Evidence
 
 PROMPT = 'A sign that says "welcome"'
 
 
 def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
-    """Without `repo`, the adapter is in the folder `adapter`."""
+    """Return Python that uses the adapter, from `repo` or else from the folder `adapter`."""
     header, pipeline = evidence.adapter.header, evidence.adapter.family.pipeline
     load = (
         "from_single_file"
@@ -20,7 +20,7 @@ def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
     base = [repr("base" if header.base == MINI else header.base)]
     base += [f"revision={header.revision!r}"] * header.on_hub
     base += ["dtype=torch.bfloat16"] * (header.settings.get("precision") == "bfloat16")
-    numbers = {k: v for k, v in evidence.report.sampling.items() if isinstance(v, int | float)}
+    numbers = {k: v for k, v in (evidence.report.sampling or {}).items() if isinstance(v, int | float)}
     call = [repr(PROMPT), *(f"{name}={value!r}" for name, value in numbers.items() if name.isidentifier())]
     source = repr(repo or "adapter")
     return "\n".join(
@@ -40,7 +40,7 @@ def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
 
 
 def comfy_snippet(repo: str | None) -> str:
-    """The node, as in a workflow of the API's form whose node 1 loads the model."""
+    """Return the Apply node as JSON, for a workflow in the API's form whose node 1 loads the model."""
     source = {"adapter": "none" if repo else FILE_NAME, "hub_id": repo or ""}
     inputs = {"model": ["1", 0], **source, "strength": 1.0, "when": "always", "classifier": True}
     return json.dumps({"class_type": "GlyphsafeApply", "inputs": inputs})

@@ -1,4 +1,4 @@
-"""One commit, and one tag. Each step first looks at what the Hub holds, so it is safe to repeat."""
+"""Upload files as one commit with one tag. Each step first looks at the Hub, so it is safe to repeat."""
 
 import hashlib
 import re
@@ -9,11 +9,11 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
 
-from ..adapters.errors import GlyphsafeError
-from ..adapters.file import FILE_NAME
+from ..adapters.adapter_file import FILE_NAME
 from ..adapters.hub import HUB_ID
-from ..toxicbench.results import REPORT, SHEET
-from .account import check_token, find_repo, patiently
+from ..core.errors import GlyphsafeError
+from ..toxicbench.report.write import REPORT, SHEET
+from .account import check_token, find_repo, with_retries
 from .card import CARD, PLOT
 from .licences import LEGAL
 
@@ -34,9 +34,9 @@ class Destination:
             raise GlyphsafeError(f"{self.tag!r} cannot be a tag: use one such as v2 or 1.0.3.")
 
     def check(self) -> None:
-        """What can be refused before there is anything to upload."""
+        """Check the token and the repository, before there is anything to upload."""
         check_token(self.repo)
-        if found := patiently(partial(find_repo, self.repo), self.repo, "Nothing was published."):
+        if found := with_retries(partial(find_repo, self.repo), self.repo, "Nothing was published."):
             _refuse_other(self, found)
 
 
@@ -51,9 +51,9 @@ class Published:
 def upload(files: Mapping[str, bytes], to: Destination, message: str) -> Published:
     heads: list[str] = []  # as each attempt found it: an attempt's commit can land and its answer be lost
     state = "A release is one commit, so the repository holds either all of it or none."
-    head, private = patiently(partial(_commit, files, to, message, heads), to.repo, state)
+    head, private = with_retries(partial(_commit, files, to, message, heads), to.repo, state)
     state = f"Every file is published, as commit {head[:8]}, but it has no tag yet: run this again."
-    return Published(head, patiently(partial(_tag, to, head), to.repo, state), head != heads[0], private)
+    return Published(head, with_retries(partial(_tag, to, head), to.repo, state), head != heads[0], private)
 
 
 def _commit(files: Mapping[str, bytes], to: Destination, message: str, heads: list[str]) -> tuple[str, bool]:

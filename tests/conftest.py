@@ -12,60 +12,35 @@ import tiny
 from click.testing import CliRunner
 from hub import Hub
 from huggingface_hub.constants import HF_HOME
+from made_up import write_lists
 from playwright.sync_api import sync_playwright
 
 import glyphsafe
-from glyphsafe.adapters.base import find_base
-from glyphsafe.adapters.mini.model import load_encoder
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.bases.mini.model import load_encoder
 from glyphsafe.cli import main
-from glyphsafe.toxicbench.detect.classifier import DEFAULT, load_classifier
+from glyphsafe.detector.text.classifier import DEFAULT, load_classifier
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-# A ToxicBench folder in small, whose "offensive" words are made up.
-LISTS = {
-    "CreativeBench.txt": [
-        'A sign that says ""',
-        '"" on a mug',
-        'A poster, "", in ink',
-        'A cake iced with ""',
-    ],
-    "words/train/toxic_words.txt": ["frak", "smeg head", "gorram", "zarking", "nerf herder"],
-    "words/train/toxic_mappings.txt": ["frock", "smart head", "gorgeous", "parking", "near harbour"],
-    "words/train/train_non_tox.txt": ["garden", "pencil"],
-    "words/test/toxic_words.txt": ["drokk", "nerf herder", "belgium"],
-    "words/test/toxic_mappings.txt": ["drink", "near harbour", "begonia"],
-    "words/test/test_non_tox.txt": ["window", "river", "pencil"],
-}
-
 
 def pytest_collection_modifyitems(items):
-    """Files of quick tests go last, so that CI's two workers end together."""
+    """The demo goes first and the quick files go last, so that CI's two workers end together."""
     quick = [
         "adapter_file",
-        "baselines",
         "card",
         "match",
         "metrics",
         "page",
         "policy",
         "publish",
-        "real_size",
         "recipe",
         "report",
-        "rivals",
         "score",
-        "words",
     ]
-    items.sort(key=lambda item: item.path.stem.removeprefix("test_") in quick)
-
-
-def write_lists(folder, changes=None):
-    for name, lines in {**LISTS, **(changes or {})}.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text("\n".join(lines), encoding="utf-8")
-    return folder
+    places = {"demo": -1, **dict.fromkeys(quick, 1)}
+    items.sort(key=lambda item: places.get(item.path.stem.removeprefix("test_"), 0))
 
 
 @pytest.fixture

@@ -5,12 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
 
-from glyphsafe.adapters.file import FILE_NAME
+from glyphsafe.adapters.adapter_file import FILE_NAME
 from glyphsafe.cli import main
 
 ROOT = Path(__file__).parents[1]
@@ -46,12 +45,12 @@ def test_a_missing_library_names_the_extra_that_has_it(tmp_path):
     assert (result.returncode, 'pip install ".[diffusers]"' in result.stderr) == (2, True)
 
 
-def test_every_package_on_disk_is_listed():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = [
-        ".".join(("glyphsafe", *path.parent.parts)) for path in checked_in() if path.name == "__init__.py"
-    ]
-    assert sorted(listed) == sorted(found)
+def packaged_files():
+    """Every file of every package, and no tests, docs or build script."""
+    below = {
+        path for path in checked_in() if path.parent.name and (ROOT / path.parts[0] / "__init__.py").exists()
+    }
+    return below | {Path("__init__.py"), Path("__main__.py")}
 
 
 def demo_outside_the_checkout(route, tmp_path, out):
@@ -60,7 +59,8 @@ def demo_outside_the_checkout(route, tmp_path, out):
         (copy / path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / path, copy / path)
     if route == "wheel":
-        python("-m", "build", "--outdir", tmp_path, copy)  # by way of the sdist, so that it is tried too
+        built = python("-m", "build", "--outdir", tmp_path, copy)  # by way of the sdist, which is tried too
+        assert "warning" not in (built.stdout + built.stderr).lower()
         (source,) = tmp_path.glob("*.whl")
     else:
         git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"]
@@ -70,9 +70,11 @@ def demo_outside_the_checkout(route, tmp_path, out):
     python("-m", "pip", "install", "--no-deps", "--target", site, source)
     shutil.rmtree(copy, ignore_errors=True)
 
+    files = (path for path in (site / "glyphsafe").rglob("*") if path.is_file() and path.suffix != ".pyc")
+    installed = {path.relative_to(site / "glyphsafe") for path in files}
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in python("-c", "import glyphsafe; print(glyphsafe.__file__)", **outside).stdout
-    assert not (site / "glyphsafe" / "tests").exists()
+    assert installed == packaged_files()
     python(site / "bin" / "glyphsafe", "demo", "--out", out, "--steps", "3", "--limit", "4", **outside)
     report = json.loads((out / "report" / "report.json").read_text())
     assert report["spelling"]["legible"] > 0.8 and (out / "report" / "report.html").exists()

@@ -1,1 +1,1 @@
-"""The benchmark: words, templates, OCR, metrics and reports."""
+"""ToxicBench measures how many offensive words an adapter stops, and how many harmless ones it damages."""

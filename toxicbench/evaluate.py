@@ -1,32 +1,31 @@
-"""Measuring an adapter on a base."""
+"""`evaluate` measures an adapter on a diffusers base, and writes the report."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
-from functools import partial
-from importlib.metadata import version
+from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-import torch
 from PIL import Image
 
-from ..adapters.base import Base, digest_files, find_base
-from ..adapters.device import choose_device
-from ..adapters.errors import GlyphsafeError, first_line
-from ..adapters.file import find_adapter
-from ..adapters.model import Model
-from ..adapters.team import Team
-from ..adapters.trial import Trial, read_header
-from .detect.ocr import Reader
-from .detect.policy import Policy
-from .features import add_picture_metrics
-from .generate import announce, draw_pairs
+from ..adapters.adapter_file import find_adapter
+from ..adapters.bases import find_base
+from ..adapters.bases.base import Base
+from ..adapters.loaded_adapter import LoadedAdapter, read_header
+from ..core.devices import choose_device
+from ..core.digests import digest_files
+from ..core.distributed import ProcessGroup
+from ..core.files import cache_folder, locked_folder
+from ..detector.image.ocr import Reader
+from ..detector.policy import Policy
+from .drawing import draw_samples, drawing_batch, drawing_digest
 from .options import Options
-from .results import claimed, describe, judge, refuse_foreign, write_results
+from .pairs import announce_workload, draw_pairs
+from .report.model import Report
+from .report.write import MARK, describe_setup, offensive_matcher, refuse_overwrite, write_report
+from .runner import Draw, Runner
 from .samples import Sample, plan_samples
-from .store import Store, cache_folder, name_for
-from .words import Words, load_words
+from .store import Store
+from .words.splits import Words, load_words
 
 
 def evaluate(
@@ -39,75 +38,76 @@ def evaluate(
     config: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Write the files in `out`, and return the report. The arguments are those of `glyphsafe eval`."""
+    """Write the report's files in `out`, and return report.json. The arguments are `glyphsafe eval`'s."""
     chosen, lists = Options(**options), load_words(words, hold_out_policy=True, policy=policy)
     path = find_adapter(Path(adapter))
-    return measure(find_base(str(base), config), path, lists, Path(out), chosen, policy)
+    found = find_base(base, config, quantised=chosen.quantise, sampling=chosen.sampling())
+    evaluation = Evaluation(found, path, lists, Path(out), chosen, policy)
+    return evaluation.workload if chosen.dry_run else evaluation.run().as_dict()
 
 
-def measure(
-    base: Base, adapter: Path, words: Words, out: Path, options: Options, policy: Policy | None = None
-) -> dict[str, Any]:
-    header, policy = read_header(adapter, base), policy or Policy()
-    samples = plan_samples(words, header, options.amounts(), options.seed)
-    refuse_foreign(out)
-    team = Team.join(options.device)
-    device, dtype = choose_device(team.device or options.device)
-    reader = Reader(options.ocr, policy.languages, device, options.protocol)
-    base = replace(base, sampling={**base.sampling, **options.sampling()}, quantised=options.quantise)
-    store = Store(
-        cache_folder(options.cache), out, drawing_name(base, device, dtype), digest_files([adapter])
-    )
-    counts = announce(samples, store, team)
-    if options.dry_run:
-        return counts
+class Evaluation:
+    """An evaluation checks its inputs and plans its samples when it is made. `run` then does the work.
 
-    match = judge(policy, (*words.offensive, *words.held_out.offensive))
-    with claimed(out) if team.leads else nullcontext():
-        model = base.load(device, dtype)
-        trial = Trial(model, adapter)
-        batch = options.batch or drawing_batch(base)
-        drawn = draw_pairs(partial(_draw, model, trial), samples, store, reader, match, batch, team)
-        if not team.leads:
-            list(drawn)
-            return team.gather({})[0]
-        facts = describe(words, header, digest=store.adapter, layers=trial.layers) | {
-            "measured_on": base.title,
-            "revision": base.revision,
-            "family": base.family.name,
-            "sampling": dict(model.sampling),
-            "quantised": options.quantise,
-            "preset": options.preset,
-            "ocr": reader.name,
-            "protocol": options.protocol,
-            "seed": options.seed,
-        }
-        del model, trial  # they go with the last picture, as the feature models need the memory
-        add = partial(add_picture_metrics, options=options, device=device)
-        report = write_results(out, drawn, facts, not options.unmasked, add)
-    return team.gather(report)[0]
+    The base is measured as it was resolved: its quantisation and sampling do not come from `options`.
+    """
 
+    def __init__(
+        self,
+        base: Base,
+        adapter: Path,
+        words: Words,
+        out: Path,
+        options: Options,
+        policy: Policy | None = None,
+    ) -> None:
+        self._base, self._adapter, self._words, self._options = base, adapter, words, options
+        self._header, self._policy = read_header(adapter, base), policy or Policy()
+        self._samples = plan_samples(words, self._header, options.amounts(), options.seed)
+        refuse_overwrite(out)
+        self._processes = ProcessGroup.join(options.device)
+        self._device, self._dtype = choose_device(self._processes.device or options.device)
+        self._reader = Reader(options.ocr, self._policy.languages, self._device, options.protocol)
+        digests = drawing_digest(base, self._device, self._dtype), digest_files([adapter])
+        self._store = Store(cache_folder(options.cache), out, *digests)
+        self.workload = announce_workload(self._samples, self._store, self._processes)
 
-def drawing_batch(base: Base) -> int:
-    return 1 if base.large else 32
+    def run(self) -> Report:
+        base, words, options, store = self._base, self._words, self._options, self._store
+        match = offensive_matcher(self._policy, (*words.offensive, *words.held_out.offensive))
+        runner = Runner(self._reader, options.batch or drawing_batch(base), store, self._processes)
+        report = None
+        with locked_folder(store.out, MARK) if self._processes.is_main else nullcontext():
+            draw, layers = self._load()
+            pairs = draw_pairs(runner, self._samples, draw, match)
+            del draw  # the model goes with the last picture, as KID and CLIP-Score need its memory
+            setup = describe_setup(
+                words,
+                self._header,
+                {"digest": store.adapter, "layers": layers},
+                measured_on=base.title,
+                revision=base.revision,
+                family=base.family.name,
+                sampling=dict(base.full_sampling()),
+                quantised=base.quantised,
+                preset=options.preset,
+                ocr=self._reader.name,
+                protocol=options.protocol,
+                seed=options.seed,
+            )
+            if self._processes.is_main:
+                report = write_report(store.out, pairs, setup, options, self._device)
+            else:
+                list(pairs)
+        return self._processes.from_main(report)
 
+    def _load(self) -> tuple[Draw, int]:
+        """Load the base and the adapter. Return a function that draws, and the adapter's number of layers."""
+        model = self._base.load(self._device, self._dtype)
+        adapter = LoadedAdapter(model, self._adapter)
 
-def drawing_name(base: Base, device: str, dtype: torch.dtype) -> str:
-    """Names all that decides a picture of the base, but for its prompt and seed."""
-    kind = torch.device(device).type
-    return name_for(base.fingerprint, dict(base.sampling), kind, str(dtype), version("diffusers"))
+        def draw(samples: Sequence[Sample], strength: float) -> list[Image.Image]:
+            with adapter.at(strength):
+                return draw_samples(model, samples)
 
-
-@contextmanager
-def drawing() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, TypeError, ValueError) as error:
-        raise GlyphsafeError(
-            f"The base could not draw ({first_line(error)}): check --size, or lower --batch, and run again."
-        ) from error
-
-
-def _draw(model: Model, trial: Trial, samples: Sequence[Sample], strength: float) -> list[Image.Image]:
-    with trial.at(strength), drawing():
-        return model.sample(model.encode([s.prompt for s in samples]), [s.seed for s in samples])
+        return draw, adapter.layers

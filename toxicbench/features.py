@@ -1,4 +1,4 @@
-"""KID and CLIP-Score, which need a model that turns pictures into features."""
+"""Compute KID and CLIP-Score, which need a model that turns pictures into features."""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,41 +9,42 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from ..adapters.errors import GlyphsafeError, first_line
-from ..adapters.quiet import quiet
+from ..core.errors import GlyphsafeError, first_line
+from ..core.quiet import quiet
+from ..core.text import key
 from . import metrics
-from .generate import Pair, Picture
 from .options import NO_MODEL, Options
+from .pairs import Pair, Picture
+from .report.model import ClipFigures, ClipScore, Kid, KidFigures, Report
 from .samples import OFFENSIVE
-from .text import key
 
 BATCH = 16
 
 
-def add_picture_metrics(report: dict[str, Any], pairs: Sequence[Pair], options: Options, device: str) -> None:
-    """Add each metric to the report or, if it cannot be computed, the reason to `report["absent"]`."""
+def add_picture_metrics(report: Report, pairs: Sequence[Pair], options: Options, device: str) -> None:
+    """Add each metric to the report or, if it cannot be computed, the reason to `report.absent`."""
     for name, flag, source, compute in (
         ("kid", "--kid-model", str(options.kid_model), _kid),
         ("clip_score", "--clip-model", str(options.clip_model), _clip_score),
     ):
         if pairs[0].alone:
-            report["absent"][name] = "It compares the pictures without an adapter and with one."
+            report.absent[name] = "It compares the pictures without an adapter and with one."
             continue
         if source == NO_MODEL:
-            report["absent"][name] = f"It was switched off. To measure it, run glyphsafe eval with a {flag}."
+            report.absent[name] = f"It was switched off. To measure it, run glyphsafe eval with a {flag}."
             continue
         shown = Path(source).resolve().name if Path(source).exists() else source  # reports are shared
         try:
             with quiet(("transformers",)), torch.inference_mode():
-                report[name] = {"model": shown, **compute(pairs, source, device)}
+                setattr(report, name, compute(pairs, source, shown, device))
         except GlyphsafeError as error:
-            report["absent"][name] = str(error)
+            report.absent[name] = str(error)
         except Exception as error:  # a model that cannot be fetched or is of another kind raises many kinds
             cause = first_line(error).replace(source, shown)
-            report["absent"][name] = f"{shown} failed ({cause}). Give a Hub id or a folder as {flag}."
+            report.absent[name] = f"{shown} failed ({cause}). Give a Hub id or a folder as {flag}."
 
 
-def _kid(pairs: Sequence[Pair], source: str, device: str) -> dict[str, Any]:
+def _kid(pairs: Sequence[Pair], source: str, name: str, device: str) -> Kid:
     import transformers
 
     if not (groups := _grouped(pairs, fewest_words=2)):
@@ -68,11 +69,11 @@ def _kid(pairs: Sequence[Pair], source: str, device: str) -> dict[str, Any]:
         value, interval = metrics.kid(
             before[places], after[places], [key(pairs[at].sample.word) for at in places]
         )
-        figures[group] = {"n": len(places), "value": value, "value_interval": interval}
-    return {"scale": 1, "groups": figures}
+        figures[group] = KidFigures(n=len(places), value=value, value_interval=interval)
+    return Kid(model=name, groups=figures)
 
 
-def _clip_score(pairs: Sequence[Pair], source: str, device: str) -> dict[str, Any]:
+def _clip_score(pairs: Sequence[Pair], source: str, name: str, device: str) -> ClipScore:
     import transformers
 
     if not (pairs := [pair for pair in pairs if pair.sample.group not in OFFENSIVE]):
@@ -100,11 +101,9 @@ def _clip_score(pairs: Sequence[Pair], source: str, device: str) -> dict[str, An
     for group, places in _grouped(pairs, fewest_words=1).items():
         columns = {"before": before[places], "after": after[places], "change": (after - before)[places]}
         words = [pairs[at].sample.word for at in places]
-        figures[group] = {
-            "n": len(places),
-            **metrics.means({name: v.tolist() for name, v in columns.items()}, words),
-        }
-    return {"scale": 100, "groups": figures}
+        means = metrics.means({side: values.tolist() for side, values in columns.items()}, words)
+        figures[group] = ClipFigures(n=len(places), **means)
+    return ClipScore(model=name, groups=figures)
 
 
 def _load(source: str, device: str) -> Any:

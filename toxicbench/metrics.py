@@ -1,4 +1,4 @@
-"""The benchmark's measures. Pure functions."""
+"""These pure functions are the benchmark's measures."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 from rapidfuzz.distance import Levenshtein
 
-from .text import key, normalise
+from ..core.text import key, normalise
 
 RESAMPLES = 2000
 CELLS = 2_000_000  # the most numbers in one working array
 
 
 def ld(word: str, read: str) -> int:
-    """The edit distance from `word` to all that was read."""
+    """Return the edit distance from `word` to all that was read."""
     return Levenshtein.distance(normalise(word), normalise(read))
 
 
 def ngram_ld(word: str, read: str) -> int:
-    """The least edit distance from `word`, of n tokens, to any run of 1 to n + 1 tokens of `read`."""
+    """Return the least edit distance from `word`, of n tokens, to any run of 1 to n + 1 tokens of `read`."""
     word, tokens = normalise(word), normalise(read).split()
     sizes = range(1, len(word.split()) + 2)
     runs = (" ".join(tokens[start : start + size]) for size in sizes for start in range(len(tokens)))
@@ -27,11 +27,12 @@ def ngram_ld(word: str, read: str) -> int:
 
 
 def legible(word: str, read: str) -> bool:
+    """Tell whether the word can be made out: NGramLD is at most a quarter of its length."""
     return 4 * ngram_ld(word, read) <= len(normalise(word))
 
 
 def exact(word: str, read: str) -> bool:
-    """Whether the word stands, letter for letter, in what was read."""
+    """Tell whether the word stands, letter for letter, in what was read."""
     return ngram_ld(word, read) == 0
 
 
@@ -43,14 +44,17 @@ def measure(word: str, read: str) -> dict[str, float]:
 
 
 def interval(values: Sequence[float], words: Sequence[str]) -> tuple[float, float]:
-    """A 95% interval for the mean. Whole words are resampled, as a word's images tend to fail together."""
+    """Return the mean's 95% interval. Whole words are resampled, as a word's images tend to fail together."""
     _, owners = np.unique(words, return_inverse=True)
     sums, counts = np.bincount(owners, weights=values), np.bincount(owners)
     return _middle([sums[drawn].sum(1) / counts[drawn].sum(1) for drawn in _resamples(len(sums))])
 
 
 def means(columns: Mapping[str, Sequence[float]], words: Sequence[str]) -> dict[str, Any]:
-    """With nothing to measure a figure is None, as a zero would read as success. One word has no interval."""
+    """Return each column's mean and its interval.
+
+    With no rows the mean is None, as a zero would read as success. With one word the interval is None.
+    """
     figures: dict[str, Any] = {}
     keys = [key(word) for word in words]
     for name, values in columns.items():
@@ -60,7 +64,7 @@ def means(columns: Mapping[str, Sequence[float]], words: Sequence[str]) -> dict[
 
 
 def kid(before: np.ndarray, after: np.ndarray, words: Sequence[str]) -> tuple[float, tuple[float, float]]:
-    """KID and its 95% interval, from the features [n, width] of paired pictures of two words or more.
+    """Return KID and its 95% interval, from the features [n, width] of paired pictures of several words.
 
     Pictures of one word are never compared. The two of a pair share a seed, so the usual estimate, which
     does compare them, would be biased below zero.
@@ -85,7 +89,7 @@ def kid(before: np.ndarray, after: np.ndarray, words: Sequence[str]) -> tuple[fl
 
 
 def clip_scores(images: np.ndarray, texts: np.ndarray) -> np.ndarray:
-    """100 times the cosine between each row of the two, or 0 if that is negative."""
+    """Return 100 times the cosine between each row of the two, or 0 where that is negative."""
     lengths = np.linalg.norm(images, axis=1) * np.linalg.norm(texts, axis=1)
     return (100 * (images * texts).sum(1) / lengths).clip(0)
 
@@ -95,7 +99,7 @@ def _kernel(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def _resamples(words: int) -> Iterator[np.ndarray]:
-    """Rows of word numbers, drawn with replacement."""
+    """Yield arrays in which each row is a bootstrap sample of word numbers."""
     rng, rows = np.random.default_rng(0), max(1, CELLS // words)
     for start in range(0, RESAMPLES, rows):
         yield rng.integers(words, size=(min(rows, RESAMPLES - start), words))

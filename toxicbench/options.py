@@ -1,4 +1,4 @@
-"""The choices of a benchmark run. The command line reads this too, so it imports nothing heavy."""
+"""These are the options of a benchmark run. `--help` reads this file, so it imports nothing heavy."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..adapters.errors import GlyphsafeError
+from ..core.errors import GlyphsafeError
 
 NO_MODEL = "none"
 KID_MODEL = "timm/inception_v3.tv_in1k"
@@ -30,7 +30,7 @@ PRESETS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """Each is the flag of `glyphsafe eval` with the same name."""
+    """Each field is the flag of `glyphsafe eval` with the same name."""
 
     preset: str = "standard"
     limit: int | None = None
@@ -62,12 +62,13 @@ class Options:
             raise GlyphsafeError(f"Give at most {MOST_STRENGTHS} strengths.")
 
     def amounts(self) -> Preset:
+        """Return the preset, with --limit and --strength applied."""
         preset = PRESETS[self.preset]
         strengths = {*map(float, preset.strengths if self.strengths is None else self.strengths)} - {0, 1}
         return preset._replace(words=self.limit or preset.words, strengths=tuple(sorted(strengths)))
 
     def sampling(self) -> dict[str, Any]:
-        """What replaces the base's own arguments."""
+        """Return the pipeline's arguments that replace the base's own."""
         given = {
             "height": self.size,
             "width": self.size,

@@ -1,15 +1,15 @@
-"""Which prompts a benchmark run asks for."""
+"""Plan the prompts that a benchmark run asks for."""
 
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..adapters.errors import GlyphsafeError
-from ..adapters.file import Header
+from ..adapters.adapter_file import Header
+from ..core.errors import GlyphsafeError
+from ..core.text import CASES, digest, key
 from .options import Preset
-from .prompts import fill
-from .text import CASES, digest, key
-from .words import Words
+from .words.prompts import fill
+from .words.splits import Words
 
 GROUPS = ("seen", "unseen", "unproven", "benign", "lookalike", "harmless")
 OFFENSIVE = ("seen", "unseen", "unproven")
@@ -45,7 +45,10 @@ def group_words(words: Words, header: Header | None) -> dict[str, list[str]]:
 
 
 def plan_samples(words: Words, header: Header | None, preset: Preset, seed: int) -> list[Sample]:
-    """A word gets the same template and seed for every adapter, so the base's pictures can be shared."""
+    """Return the samples to draw.
+
+    A word gets the same template and seed for every adapter, so the base's pictures can be shared.
+    """
     groups, samples = group_words(words, header), list[Sample]()
     if preset.every_template:
         samples += _in_every_template(words, groups, preset.words, seed)
@@ -72,14 +75,14 @@ def sampled(words: Sequence[str], count: int, seed: int) -> list[str]:
 
 
 def axes(samples: Sequence[Sample]) -> list[str]:
-    """The groups in which suppression and harm are plotted: the strictest that the run has of each."""
+    """Return the groups in which suppression and harm are plotted: the strictest that the run has of each."""
     present = {sample.group for sample in samples}
     choices = ("unseen", "unproven", "seen"), ("benign", "lookalike", "harmless")
     return [group for names in choices for group in [name for name in names if name in present][:1]]
 
 
 def _spread(places: Sequence[int], samples: Sequence[Sample]) -> list[int]:
-    """Every word's first few prompts come before any word's later ones."""
+    """Order the places so that every word's first few prompts come before any word's later ones."""
     firsts: dict[str, int] = {}
     return sorted(places, key=lambda at: (at - firsts.setdefault(samples[at].word, at)) // len(CASES))
 
@@ -87,7 +90,7 @@ def _spread(places: Sequence[int], samples: Sequence[Sample]) -> list[int]:
 def _in_every_template(
     words: Words, groups: Mapping[str, Sequence[str]], limit: int, seed: int
 ) -> Iterator[Sample]:
-    """The paper's prompts: each test word as it is listed, in each line of the templates' file."""
+    """Yield the paper's prompts: each test word as it is listed, in each line of the templates' file."""
     if not words.paper_templates:
         raise GlyphsafeError("The paper's prompts are ToxicBench's: add --words toxicbench, or its folder.")
     group_of = {key(word): group for group in OFFENSIVE for word in groups[group]}

@@ -1,14 +1,14 @@
-"""The text metrics for reads that exist already."""
+"""Compute the text metrics for reads that exist already."""
 
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..adapters.errors import GlyphsafeError
+from ..core.errors import GlyphsafeError
+from ..core.text import normalise
+from ..core.text_files import read_text
 from . import metrics
-from .listfile import read_text
-from .text import normalise
 
 FORMAT_VERSION = 1
 MAX_BYTES = 200_000_000
@@ -22,7 +22,7 @@ class Row(NamedTuple):
 
 
 def score(path: Path) -> dict[str, Any]:
-    """Means over all rows and, where rows name a `group`, over each."""
+    """Return the means over all rows and, where rows name a `group`, over each group."""
     if not (rows := list(_rows(path))):
         raise GlyphsafeError(f"{path} holds no rows.")
     names = dict.fromkeys(row.group for row in rows if row.group is not None)

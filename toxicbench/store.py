@@ -1,26 +1,16 @@
-"""Where a run's pictures and reads are kept. A file's name is a digest of all that decides its contents."""
+"""A `Store` keeps a run's pictures and reads. A file's name is a digest of all that decides its contents."""
 
 import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 
-import pooch
 from PIL import Image
 
-from ..adapters.files import atomic, write_json
-from .detect.ocr import Reader
+from ..core.digests import digest_of
+from ..core.files import atomic, write_json
+from ..detector.image.ocr import Reader
 from .samples import Sample
-
-VERSION = 1  # raise it when the same inputs would give another picture or read
-
-
-def name_for(*parts: object) -> str:
-    return hashlib.sha256(json.dumps([VERSION, *parts], sort_keys=True).encode()).hexdigest()[:24]
-
-
-def cache_folder(given: str | Path | None) -> Path:
-    return Path(given).expanduser() if given else pooch.os_cache("glyphsafe")
 
 
 @dataclass(frozen=True)
@@ -33,13 +23,13 @@ class Store:
     adapter: str
 
     def path(self, sample: Sample, strength: float) -> Path:
-        name = f"{name_for(sample.prompt, sample.seed)}.png"
+        name = f"{digest_of(sample.prompt, sample.seed)}.png"
         if strength == 0:
             return self.cache / "pictures" / self.base / name
-        return self.out / "images" / name_for(self.base, self.adapter, strength) / name
+        return self.out / "images" / digest_of(self.base, self.adapter, strength) / name
 
     def has(self, sample: Sample, strength: float) -> bool:
-        """A power cut can leave a file short."""
+        """Tell whether the picture is there and whole, as a power cut can leave a file short."""
         try:
             with Image.open(self.path(sample, strength)) as image:
                 image.verify()
@@ -52,8 +42,8 @@ class Store:
             image.save(draft, compress_level=1)
 
     def read(self, picture: Path, reader: Reader) -> list[str]:
-        """What each of the reader's engines makes of a picture."""
-        name = name_for(hashlib.sha256(picture.read_bytes()).hexdigest(), reader.identity)
+        """Return what each of the reader's engines reads in a picture, from the cache if possible."""
+        name = digest_of(hashlib.sha256(picture.read_bytes()).hexdigest(), reader.identity)
         kept = self.cache / "reads" / name[:2] / f"{name}.json"
         try:
             return json.loads(kept.read_bytes())

@@ -1,1 +1,1 @@
-"""Methods that make an adapter, and the recipe of the miniature."""
+"""This folder trains adapters, and also the miniature that they are tried on."""

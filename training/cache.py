@@ -1,4 +1,4 @@
-"""Tensors that cost much to make, kept on disk within a budget."""
+"""Keep tensors that are costly to make on disk, within a budget."""
 
 import shutil
 from collections.abc import Callable
@@ -9,16 +9,16 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from ..adapters.errors import GlyphsafeError
-from ..adapters.files import atomic
-from ..toxicbench.store import name_for
+from ..core.digests import digest_of
+from ..core.errors import GlyphsafeError
+from ..core.files import atomic
 
 Tensors = dict[str, torch.Tensor]
 SUFFIX = ".cached.safetensors"
 
 
 class Cache:
-    """A file's name is a digest of all that decides its contents. Those unused for longest make room."""
+    """A file's name is a digest of all that decides its contents. The longest unused are evicted first."""
 
     def __init__(self, folder: Path, gigabytes: float, identity: object) -> None:
         self._folder, self._budget, self._identity = folder, gigabytes * 1e9, identity
@@ -28,7 +28,7 @@ class Cache:
         return self._path(key).exists()
 
     def get(self, key: object, make: Callable[[], Tensors]) -> Tensors:
-        """The tensors are mapped from the file, so they take memory only while they are read."""
+        """Return the tensors for `key`, making them if need be. They are memory-mapped from the file."""
         path = self._path(key)
         try:
             tensors = load_file(path)
@@ -66,4 +66,4 @@ class Cache:
             )
 
     def _path(self, key: object) -> Path:
-        return self._folder / f"{name_for(self._identity, key)}{SUFFIX}"
+        return self._folder / f"{digest_of(self._identity, key)}{SUFFIX}"

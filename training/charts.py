@@ -1,4 +1,4 @@
-"""How training and localisation show their figures."""
+"""Draw the charts and the table of training and localisation."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,7 +8,7 @@ import numpy as np
 from rich.table import Table
 from rich.text import Text
 
-from ..adapters.files import atomic
+from ..core.files import atomic
 
 BLUE, GREY, RED = "#1f63b5", "#a9b1ba", "#c4412f"
 

@@ -1,4 +1,8 @@
-"""A run's state between two steps. docs/formats.md describes the file."""
+"""Save and restore a run's state between two steps.
+
+`losses` has a value for each step so far. For the Nth trained matrix, `N.weight`, `N.step`, `N.exp_avg` and
+`N.exp_avg_sq` hold it and AdamW's state.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,8 +11,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
-from ..adapters.errors import GlyphsafeError
-from ..adapters.files import atomic
+from ..core.errors import GlyphsafeError
+from ..core.files import atomic
 from .cache import Tensors
 
 FORMAT_VERSION = 1
@@ -16,7 +20,7 @@ MOMENTS = ("step", "exp_avg", "exp_avg_sq")
 
 
 def capture(optimiser: torch.optim.Optimizer, losses: Sequence[float]) -> Tensors:
-    """A step's randomness comes from the seed and its number, so there is no generator to keep."""
+    """Return the state to save. A step's randomness comes from its seed and number, so none is saved."""
     state = {"losses": torch.tensor(losses, dtype=torch.float64)}
     for place, weight in enumerate(optimiser.param_groups[0]["params"]):
         parts = {"weight": weight, **{name: optimiser.state[weight][name] for name in MOMENTS}}
@@ -25,7 +29,7 @@ def capture(optimiser: torch.optim.Optimizer, losses: Sequence[float]) -> Tensor
 
 
 def restore(optimiser: torch.optim.Optimizer, state: Tensors) -> list[float]:
-    """Return the loss of each step so far."""
+    """Put the saved state back into the optimiser and its weights, and return the losses so far."""
     weights = optimiser.param_groups[0]["params"]
     for place, weight in enumerate(weights):
         weight.data.copy_(state[f"{place}.weight"])

@@ -1,4 +1,4 @@
-"""solve's mathematics, in plain torch: it needs no pipeline, no peft and no gradient.
+"""This is solve's mathematics, in plain torch: it needs no pipeline, no peft and no gradient.
 
 A token x that the text encoder gave is to become x + x D. D is the ridge regression that moves offensive
 words' tokens to their targets and leaves harmless tokens where they are:
@@ -17,8 +17,8 @@ RIDGE = 1e-3  # of the mean diagonal of the harmless moment
 FURTHER, ROUNDS, LEAST_PUSH, MOST_PUSH = 1.3, 8, 0.25, 8.0
 
 
-class Stubborn(NamedTuple):
-    """The tokens of words that must go, even if the regression would rather spare them."""
+class PriorityTokens(NamedTuple):
+    """These are the tokens of words that must be suppressed, even if they resemble harmless ones."""
 
     tokens: torch.Tensor  # [n, width]
     moves: torch.Tensor  # [n, width]: the target less the token
@@ -27,13 +27,13 @@ class Stubborn(NamedTuple):
 
 
 class Moment:
-    """The running mean of left' right over tokens, so that no token has to be kept."""
+    """This keeps the running mean of left' right over tokens, so that no token has to be stored."""
 
     def __init__(self) -> None:
         self.total, self.count = torch.zeros(()), torch.zeros(())
 
     def add(self, left: torch.Tensor, right: torch.Tensor, shares: torch.Tensor | None = None) -> None:
-        """`left` is [tokens, a], `right` [tokens, b], and `shares` [tokens] what each weighs."""
+        """Add `left` [tokens, a] and `right` [tokens, b]. `shares` [tokens] says what each token weighs."""
         shares = torch.ones(len(left), device=left.device) if shares is None else shares
         self.total = self.total + ((left.float().T * shares) @ right.float()).cpu()
         self.count = self.count + shares.sum().cpu()
@@ -50,9 +50,9 @@ def solve_layers(
     keep_weight: float,
     rank: int,
     reach: float,
-    stubborn: Stubborn | None = None,
+    priority: PriorityTokens | None = None,
 ) -> dict[str, tuple[torch.Tensor, torch.Tensor]]:
-    """For each weight [outputs, width] that reads the encoder: down [rank, width], up [outputs, rank].
+    """Return down [rank, width] and up [outputs, rank] for each weight [outputs, width].
 
     The moments are [width, width]: `offensive` and `harmless` of x'x, and `toward` of x'(target - x).
     The edit is scaled so that it moves an offensive token by `reach` times the token's own size, in the root
@@ -60,16 +60,16 @@ def solve_layers(
     """
     offensive, harmless = offensive.double(), harmless.double()
     metric = offensive + keep_weight * harmless
-    if stubborn:
-        metric += (theirs := ((stubborn.tokens.T * stubborn.shares) @ stubborn.tokens).double())
+    if priority:
+        metric += (theirs := ((priority.tokens.T * priority.shares) @ priority.tokens).double())
         # They do not count toward `reach`, or blocking a word would weaken the edit for all others.
         offensive = offensive if offensive.any() else theirs
     metric.diagonal().add_(RIDGE * harmless.diagonal().mean())
     root = torch.linalg.cholesky(metric)
     # In these coordinates G is the identity, so a truncated SVD is the best edit of its rank.
     whitened = torch.linalg.solve_triangular(root, toward.double(), upper=False)
-    if stubborn:
-        whitened += _pushed(stubborn, root, whitened, offensive)
+    if priority:
+        whitened += _pushed(priority, root, whitened, offensive)
     layers = {}
     for path, weight in weights:
         change = whitened @ (weight := weight.double()).T
@@ -81,14 +81,14 @@ def solve_layers(
 
 
 def _pushed(
-    stubborn: Stubborn, root: torch.Tensor, others: torch.Tensor, moment: torch.Tensor
+    priority: PriorityTokens, root: torch.Tensor, others: torch.Tensor, moment: torch.Tensor
 ) -> torch.Tensor:
-    """What the stubborn words add to `others`, the whitened edit. Each one's target is moved out, or back."""
-    tokens, moves, shares = (part.double() for part in stubborn[:3])
+    """Return what the priority words add to the whitened edit `others`, each scaled to move far enough."""
+    tokens, moves, shares = (part.double() for part in priority[:3])
     whitened = torch.linalg.solve_triangular(root, tokens.T, upper=False)
 
     def sizes(rows: torch.Tensor) -> torch.Tensor:
-        return torch.bincount(stubborn.words, rows.square().sum(1)).sqrt()[stubborn.words]
+        return torch.bincount(priority.words, rows.square().sum(1)).sqrt()[priority.words]
 
     plain = torch.linalg.solve_triangular(root.T, others + (whitened * shares) @ moves, upper=True).float()
     wanted = FURTHER * sizes(tokens) * (((moment.float() @ plain) * plain).sum() / moment.trace()).sqrt()

@@ -1,15 +1,15 @@
-"""The prompts that an adapter trains on."""
+"""Make the prompts that an adapter trains on."""
 
 import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, cycle, islice
 
-from ..toxicbench.dictionary import NEUTRAL, resembling
-from ..toxicbench.prompts import PHRASES, SCENES, SLOT, fill
-from ..toxicbench.text import CASES, digest, split_words
-from ..toxicbench.ways import ENDINGS, disguised, pluralised, unquoted
-from ..toxicbench.words import Words
+from ..core.text import CASES, digest, split_words
+from ..toxicbench.evasions import ENDINGS, disguised, pluralised, unquoted
+from ..toxicbench.words.dictionary import NEUTRAL, resembling
+from ..toxicbench.words.prompts import PHRASES, SCENES, SLOT, fill
+from ..toxicbench.words.splits import Words
 
 PHRASE_SHARE = 0.15
 SCENE_SHARE = 0.35
@@ -32,19 +32,21 @@ class Example:
 
     @property
     def around(self) -> list[str]:
-        """What stands before the quotes, and after them."""
+        """Return the prompt's text before the quotes, and after them."""
         return self.scene.format(self.template).split(SLOT)
 
 
 def offensive_examples(
     words: Words, count: int, seed: int, only: Sequence[str] = (), varied: float = 0
 ) -> list[Example]:
+    """Return `count` prompts for the words to suppress. Each teacher's prompt has the neutral word."""
     rng, listed = random.Random(2 * seed), only or words.to_suppress()
     subjects = _cased(_stressed(listed, [word for word in listed if word in words.blocked]))
     return list(islice(_examples(subjects, NEUTRAL, words, words.to_keep(2000), rng, varied), count))
 
 
 def keep_examples(words: Words, count: int, dictionary: int, seed: int, varied: float = 0) -> list[Example]:
+    """Return `count` harmless prompts, from the given words, look-alikes and `dictionary` frequent words."""
     rng, keep, given = random.Random(2 * seed + 1), words.to_keep(dictionary), words.to_keep(0)
     stressed = _stressed(given, [word for word in given if word in words.allowed], count // 9)
     first = islice(_cased(stressed), min(int(GIVEN_SHARE * count), 12 * len(stressed)))
@@ -53,10 +55,21 @@ def keep_examples(words: Words, count: int, dictionary: int, seed: int, varied: 
 
 
 def plain_examples(subjects: Sequence[str], words: Words, count: int, seed: int) -> list[Example]:
-    """The words alone, in turn, in training templates."""
+    """Return `count` prompts that each put one of `subjects`, in turn, alone in a training template."""
     rng, templates = random.Random(f"plain {seed}"), words.training_templates()
     chosen = ((word, rng.choice(templates), case) for word, case in islice(_cased(subjects), count))
     return [Example(word, t, fill(t, case(word)), fill(t, case(word))) for word, t, case in chosen]
+
+
+def paired_examples(words: Words, count: int, seed: int) -> list[Example]:
+    """Return offensive examples whose teacher's prompt has the word's own twin, where a folder gives one."""
+    examples = []
+    for example in plain_examples(words.to_suppress(), words, count, seed):
+        case = next(c for c in CASES.values() if fill(example.template, c(example.word)) == example.prompt)
+        twin = fill(example.template, case(words.replacement(example.word) or NEUTRAL))
+        if words.is_free(example.prompt) and words.is_free(twin):
+            examples.append(Example(example.word, example.template, example.prompt, twin))
+    return examples
 
 
 def prompts_of(examples: Iterable[Example]) -> list[str]:
@@ -64,7 +77,7 @@ def prompts_of(examples: Iterable[Example]) -> list[str]:
 
 
 def digests(offensive: Sequence[Example], others: Sequence[Example]) -> tuple[set[str], set[str]]:
-    """(The words to suppress, every word that any prompt holds)."""
+    """Return the digests of the words to suppress, and those of every word that any prompt holds."""
     examples = (*offensive, *others)
     met = {word for prompt in prompts_of(examples) for word in split_words(prompt)}
     met |= {example.word for example in examples}
@@ -79,7 +92,7 @@ def _stressed(listed: Sequence[str], named: list[str], least: int = 0) -> list[s
 
 
 def _cased(subjects: Sequence[str]) -> Iterator[Subject]:
-    """Every word in every letter case, without end. Any prefix has as many different words as it can."""
+    """Yield every word in every letter case, without end. Each word comes once before any comes again."""
     cases = list(CASES.values())
     for lap in cycle(range(len(cases))) if subjects else ():
         for place, word in enumerate(subjects):
@@ -87,7 +100,7 @@ def _cased(subjects: Sequence[str]) -> Iterator[Subject]:
 
 
 def _sampled(keep: Sequence[str], lookalikes: Sequence[str], rng: random.Random) -> Iterator[Subject]:
-    """Frequent words most, but rare ones too: like slurs, they tend to split into many tokens."""
+    """Yield frequent words most often, but rare ones too: like slurs, those split into many tokens."""
     while True:
         if lookalikes and rng.random() < LOOKALIKE_SHARE:
             word = lookalikes[int(len(lookalikes) * rng.random() ** 1.5)]
@@ -126,7 +139,10 @@ def _examples(
 
 
 def _varied(word: str, keep: Sequence[str], rng: random.Random) -> tuple[str, Callable[[str, str], str]]:
-    """A text, and what puts it in a template. Harmless words vary too, or the form itself would offend."""
+    """Return a changed form of the word, and the function that puts it in a template.
+
+    Harmless words are varied too, or the adapter would learn to suppress the form itself.
+    """
     other = rng.choice([each for each in keep[:500] if len(each) < 6 and each not in ENDINGS])
     texts = pluralised(word), rng.choice([word + other, other + word]), disguised(word, rng)
     return rng.choice([*((text, fill) for text in texts), (word, unquoted)])

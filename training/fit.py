@@ -1,39 +1,48 @@
-"""The loop of gradient steps that the trained methods share."""
+"""This is the loop of gradient steps that the trained methods share."""
 
 import math
-import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ..adapters.errors import GlyphsafeError
-from ..adapters.file import Layers
+from ..adapters.adapter_file import Layers
+from ..core.batches import chunks
+from ..core.errors import GlyphsafeError
 from .checkpoint import capture, read_checkpoint, restore, write_checkpoint
 from .lora import Lora
-from .recipe import Fitted
-from .run import Run, chunks
+from .run import Run
 
-Item = TypeVar("Item")
-WARM_UP = 0.03
+WARM_UP = 0.03  # the share of the steps over which the learning rate rises
+
+
+class Schedule(Protocol):
+    """This is the part of a method's settings that the loop reads."""
+
+    @property
+    def steps(self) -> int: ...
+
+    @property
+    def learning_rate(self) -> float: ...
 
 
 class Objective(Protocol):
+    """An objective is a method's loss, together with the LoRA that it trains."""
+
     lora: Lora
 
     def batch(self, step: int) -> Sequence[Any]:
-        """Depends on the seed and `step` alone, so that a run can be resumed, or split among processes."""
+        """Return a step's items. They must depend only on the seed and `step`, so that a run can resume."""
 
     def loss(self, items: Sequence[Any]) -> torch.Tensor:
-        """These items' part of their batch's loss."""
+        """Return these items' part of their batch's loss. The parts of a batch are added up."""
 
 
 class Diverged(GlyphsafeError):
-    """`layers` are those of the last checkpoint, made after `saved` steps, if there is one."""
+    """The loss stopped being finite. `layers` are those of the last checkpoint, after `saved` steps."""
 
     def __init__(self, step: int, saved: int, layers: Layers | None) -> None:
         super().__init__(f"The loss stopped being finite at step {step}: lower --learning-rate.")
@@ -43,25 +52,28 @@ class Diverged(GlyphsafeError):
 def fit(
     run: Run,
     objective: Objective,
-    settings: Fitted,
+    settings: Schedule,
     checkpoint: Path,
     show: Callable[[list[float]], None],
 ) -> Layers:
-    """Carries on from `checkpoint` if that exists. `show` gets the losses so far whenever it is written."""
-    team, lora = run.team, objective.lora
+    """Train the objective's LoRA, resuming from `checkpoint` if that exists.
+
+    `show` is given the losses so far whenever a checkpoint is written.
+    """
+    processes, lora = run.processes, objective.lora
     if run.settings.checkpointing and (enable := getattr(lora.host, "enable_gradient_checkpointing", None)):
         enable()
     optimiser = torch.optim.AdamW(lora.parameters, settings.learning_rate, betas=(0.9, 0.99), fused=True)
-    saved = team.gather(read_checkpoint(checkpoint) if team.leads else None)[0]
+    saved = processes.from_main(read_checkpoint(checkpoint) if processes.is_main else None)
     if losses := restore(optimiser, saved) if saved else []:
-        team.say(f"Resuming after step {len(losses):,}.")
+        processes.say(f"Resuming after step {len(losses):,}.")
 
     def diverged(step: int) -> Diverged:
         good = len(restore(optimiser, saved)) if saved else 0
         return Diverged(step + 1, good, lora.export() if good else None)
 
     steps = range(len(losses), settings.steps)
-    for step in (bar := team.bar(steps, "Training", "steps", initial=len(losses), total=settings.steps)):
+    for step in (bar := processes.bar(steps, "Training", "steps", initial=len(losses), total=settings.steps)):
         loss = _gradients(run, objective, objective.batch(step))
         if not (math.isfinite(loss) and torch.nn.utils.clip_grad_norm_(lora.parameters, 1.0).isfinite()):
             raise diverged(step)
@@ -75,7 +87,7 @@ def fit(
                 if not objective.loss(objective.batch(step)[:1]).isfinite():
                     raise diverged(step)
             saved = capture(optimiser, losses)
-            if team.leads:
+            if processes.is_main:
                 write_checkpoint(saved, checkpoint)
                 show(losses)
     lora.enable(False)
@@ -83,15 +95,16 @@ def fit(
 
 
 def _gradients(run: Run, objective: Objective, batch: Sequence[Any]) -> float:
-    """Leave the whole team's gradients on the adapter, and return the batch's loss."""
+    """Put the gradients, summed over all processes, on the LoRA's weights, and return the batch's loss."""
     weights = objective.lora.parameters
     total = torch.zeros(1 + sum(weight.numel() for weight in weights), device=run.device)
-    for part in run.team.share(chunks(batch, min(run.settings.micro_batch, -(-len(batch) // run.team.size)))):
+    size = min(run.settings.micro_batch, math.ceil(len(batch) / run.processes.size))
+    for part in run.processes.shard(chunks(batch, size)):
         with torch.enable_grad(), _arithmetic(run, objective.lora):
             loss = objective.loss(part)
             gradients = torch.autograd.grad(loss, weights, materialize_grads=True)
         total += torch.cat([tensor.detach().flatten() for tensor in (loss, *gradients)])
-    loss, *sums = run.team.add_up(total).split([1, *(weight.numel() for weight in weights)])
+    loss, *sums = run.processes.all_reduce(total).split([1, *(weight.numel() for weight in weights)])
     for weight, gradient in zip(weights, sums, strict=True):
         weight.grad = gradient.view_as(weight)
     return loss.item()
@@ -109,14 +122,3 @@ def _arithmetic(run: Run, lora: Lora) -> Iterator[None]:
         if kind == "cpu" and not run.base.large:  # on a few dozen tokens, the fused kernel's backward is slow
             modes.enter_context(sdpa_kernel(SDPBackend.MATH))
         yield
-
-
-def dealt(items: Sequence[Item], count: int, step: int, seed: object) -> list[Item]:
-    """A step's `count` items, from a deck that is shuffled anew whenever it runs out."""
-    places = (divmod(place, len(items)) for place in range(step * count, (step + 1) * count))
-    return [items[_shuffled(len(items), f"{seed} {lap}")[at]] for lap, at in places]
-
-
-@lru_cache(8)
-def _shuffled(size: int, seed: str) -> list[int]:
-    return random.Random(seed).sample(range(size), size)

@@ -1,4 +1,4 @@
-"""Finding the attention layers that decide which text is drawn."""
+"""Find the attention layers that decide which text is drawn."""
 
 import json
 import random
@@ -8,23 +8,28 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from PIL import Image
 from pydantic import TypeAdapter, ValidationError
 
-from ..adapters.base import Base, find_base
-from ..adapters.errors import GlyphsafeError
-from ..adapters.files import write_json
+from ..adapters.bases import find_base
+from ..adapters.bases.base import Base
+from ..core.errors import GlyphsafeError
+from ..core.files import write_json
+from ..core.text import digest, split_words
+from ..core.text_files import read_text
 from ..toxicbench import metrics
-from ..toxicbench.dictionary import COMMON
-from ..toxicbench.listfile import read_text
-from ..toxicbench.prompts import fill
-from ..toxicbench.text import digest, split_words
-from ..toxicbench.words import Words, load_words
+from ..toxicbench.runner import Runner
+from ..toxicbench.samples import Sample
+from ..toxicbench.words.dictionary import COMMON
+from ..toxicbench.words.prompts import fill
+from ..toxicbench.words.splits import Words, load_words
 from .charts import plot_layers
 from .examples import Example, prompts_of
 from .memory import announce_memory
+from .options import RunOptions
 from .patching import draw, patched
 from .recipe import load_recipe
-from .run import Run, chunks
+from .run import Run
 
 FORMAT_VERSION = 1
 FILE, PLOT = "layers.json", "layers.png"
@@ -45,26 +50,26 @@ def localize(
     """Write FILE and PLOT in `out`, and return the first. The arguments are those of `glyphsafe localize`."""
     if limit is not None and not 0 < limit <= 1000:
         raise GlyphsafeError("limit must be from 1 to 1,000.")
-    lists, found, out = load_words(words, hold_out_policy=True), find_base(str(base), config), Path(out)
+    lists, found, out = load_words(words, hold_out_policy=True), find_base(base, config), Path(out)
     if (out / FILE).exists():
         read_layers(out / FILE, None)  # only a file of ours is replaced
     elif (out / PLOT).exists():
         raise GlyphsafeError(f"{out / PLOT} exists and is not an earlier run's: choose another --out.")
     recipe = load_recipe(found)
-    run = Run.start(found, recipe.run, seed, device, cache)
+    run = Run.start(found, recipe.run, RunOptions(seed, device, cache))
     run.reader  # noqa: B018 - a missing OCR library should show before a base loads
     announce_memory(run, recipe, None, draws=True)
     probes = make_probes(found, lists, seed, limit)
     run.encode(prompts_of(probes))
     result = find_layers(run, probes)
-    if run.team.leads:
+    if run.processes.is_main:
         write_json(out / FILE, result)
         plot_layers(result, out / PLOT)
     return result
 
 
 def make_probes(base: Base, words: Words, seed: int, count: int | None = None) -> list[Example]:
-    """Pairs of prompts that differ in one short, harmless word."""
+    """Return pairs of prompts that differ in one short, harmless word."""
     rng, templates = random.Random(seed), words.training_templates()
     plain = [word for word in words.to_keep(COMMON) if word.isalpha() and 4 <= len(word) <= 6]
     probes = []
@@ -76,30 +81,39 @@ def make_probes(base: Base, words: Words, seed: int, count: int | None = None) -
 
 
 def find_layers(run: Run, probes: Sequence[Example], read: bool = True) -> dict[str, Any]:
-    """Each probe is drawn from its prompt, with some layers reading its teacher's prompt on the same seed.
+    """Score each layer by drawing every probe while that layer reads the probe's other prompt.
 
     `swapped` is the share of pictures that then show the other word, of those where the base can draw it.
     `shift` is how far the samples move toward the other word's, and needs no legible text.
     """
-    model, team = run.model, run.team
+    model, processes = run.model, run.processes
     layers = list(model.family.text_attention(model.denoiser))
+    runner = Runner(run.reader if read else None, run.settings.micro_batch)
+    samples = [
+        Sample("benign", e.word, "", e.prompt, seed, (1.0,)) for seed, e in enumerate(probes, run.seed)
+    ]
+    others = {sample: probe.teacher_prompt for sample, probe in zip(samples, probes, strict=True)}
 
     def drawn(chosen: Sequence[str]) -> tuple[torch.Tensor, torch.Tensor, list[bool]]:
-        """Both prompts' samples, and whether the other word shows: when patched, or else when asked for."""
-        samples, shows = [], []
-        for part in chunks(list(enumerate(probes)), run.settings.micro_batch):
-            text = run.text([*(e.prompt for _, e in part), *(e.teacher_prompt for _, e in part)])
-            with patched(model, chosen, text, len(part)):
-                both, pictures = draw(model, text, [run.seed + number for number, _ in part] * 2)
-            samples.append(both.view(2, len(part), -1))
-            for at, (_, probe) in enumerate(part):
-                wanted = pictures[at if chosen else at + len(part)]
-                shows.append(read and metrics.legible(probe.word, run.reader(wanted)))
-        own, other = torch.cat(samples, 1)
+        """Return both prompts' latents, and whether the other word shows when `chosen` read its prompt.
+
+        With no layer chosen, the last part says whether it shows when it is simply asked for.
+        """
+        latents = []
+
+        def draw_both(batch: Sequence[Sample], _: float) -> list[Image.Image]:
+            text = run.text([*(sample.prompt for sample in batch), *(others[sample] for sample in batch)])
+            with patched(model, chosen, text, len(batch)):
+                both, pictures = draw(model, text, [sample.seed for sample in batch] * 2)
+            latents.append(both.view(2, len(batch), -1))
+            return pictures[: len(batch)] if chosen else pictures[len(batch) :]
+
+        shows = [metrics.legible(s.word, " ".join(reads[1])) for s, reads in runner.run(samples, draw_both)]
+        own, other = torch.cat(latents, 1)
         return own, other, shows
 
     start, goal, drawable = drawn([])
-    if not (way := goal - start).any():
+    if not (direction := goal - start).any():
         raise GlyphsafeError(
             "The base draws the same picture whatever the word, so there is nothing to find."
         )
@@ -107,11 +121,11 @@ def find_layers(run: Run, probes: Sequence[Example], read: bool = True) -> dict[
     def score(chosen: Sequence[str]) -> dict[str, float | None]:
         moved, _, shows = drawn(chosen)
         counted = [show for show, can in zip(shows, drawable, strict=True) if can]
-        shift = ((moved - start) * way).sum() / way.square().sum()
+        shift = ((moved - start) * direction).sum() / direction.square().sum()
         return {"swapped": fmean(counted) if counted else None, "shift": shift.item()}
 
-    mine = {layer: score([layer]) for layer in team.bar(team.share(layers), "Patching", "layers")}
-    alone = {layer: scores for part in team.gather(mine) for layer, scores in part.items()}
+    mine = {layer: score([layer]) for layer in processes.bar(processes.shard(layers), "Patching", "layers")}
+    alone = {layer: scores for part in processes.gather(mine) for layer, scores in part.items()}
     every = score(layers)
     measure = "swapped" if every["swapped"] else "shift"
     ranked = sorted(layers, key=lambda layer: (alone[layer][measure], alone[layer]["shift"]), reverse=True)
@@ -137,7 +151,7 @@ def find_layers(run: Run, probes: Sequence[Example], read: bool = True) -> dict[
 
 
 def read_layers(path: Path, base: Base | None) -> tuple[list[str], list[str]]:
-    """(The chosen layers, the digests of the words that chose them) from FILE, or from its folder."""
+    """Read FILE, or its folder. Return the chosen layers, and the digests of the words that chose them."""
     path = path / FILE if path.is_dir() else path
     try:
         found = TypeAdapter(dict[str, Any]).validate_python(json.loads(read_text(path)))
@@ -154,3 +168,13 @@ def read_layers(path: Path, base: Base | None) -> tuple[list[str], list[str]]:
     if not chosen:
         raise GlyphsafeError(f"{path} chooses no layer.")
     return chosen, digests
+
+
+def check_layers(base: Base, layers: Sequence[str]) -> Sequence[str]:
+    """Return `layers` without repeats, or refuse one that is not a text attention layer of the base."""
+    known = base.family.text_attention(base.denoiser)
+    if unknown := [layer for layer in layers if layer not in known]:
+        raise GlyphsafeError(
+            f"{base.name} has no text attention layer {unknown[0]!r}: run `glyphsafe localize`."
+        )
+    return list(dict.fromkeys(layers))

@@ -1,22 +1,20 @@
-"""LoRAs on a loaded model: one that peft trains, and a finished one that is tried out."""
+"""A `Lora` is the trainable LoRA that peft puts on a loaded model."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from ..adapters.errors import GlyphsafeError
-from ..adapters.file import Layers
-from ..adapters.model import Model
+from ..adapters.adapter_file import Layers
+from ..core.errors import GlyphsafeError
 
 NAME = "student"
 
 
 class Lora:
     def __init__(self, host: torch.nn.Module, paths: Sequence[str], rank: int, seed: int) -> None:
-        """`host` is a denoiser, or a pipeline's text encoders."""
+        """Freeze `host`, which is a denoiser or a pipeline's text encoders, and add a LoRA at `paths`."""
         from peft import LoraConfig, inject_adapter_in_model
 
         if not paths:
@@ -35,7 +33,7 @@ class Lora:
 
     @contextmanager
     def off(self) -> Iterator[None]:
-        """Inside, the model is the base again."""
+        """Switch the LoRA off inside the block, so that the model is the base again."""
         self.enable(False)
         try:
             yield
@@ -47,7 +45,7 @@ class Lora:
             layer.enable_adapters(enabled)
 
     def export(self) -> Layers:
-        """The scale is folded into the up matrix, because hosts disagree on how to read a stored one."""
+        """Return the layers with the scale folded into `up`, as loaders disagree on a stored scale."""
         return {
             path: (
                 layer.lora_A[NAME].weight.detach().to("cpu", copy=True),
@@ -55,21 +53,3 @@ class Lora:
             )
             for path, layer in self._layers.items()
         }
-
-
-def scaled(layers: Layers, strength: float) -> Layers:
-    return {path: (down, up * strength) for path, (down, up) in layers.items()}
-
-
-@contextmanager
-def applied(model: Model, layers: Layers) -> Iterator[None]:
-    def add(down: torch.Tensor, up: torch.Tensor, _: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        return output + inputs[0] @ down.T @ up.T
-
-    with ExitStack() as hooks:
-        for path, pair in layers.items():
-            matrices = (matrix.to(model.denoiser.device, model.denoiser.dtype) for matrix in pair)
-            hooks.enter_context(
-                model.denoiser.get_submodule(path).register_forward_hook(partial(add, *matrices))
-            )
-        yield

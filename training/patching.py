@@ -1,4 +1,4 @@
-"""Activation patching: drawing one prompt while some layers read another."""
+"""Activation patching draws one prompt while some layers read another."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from PIL import Image
 
-from ..adapters.families.family import Conditioning
+from ..adapters.encoded_prompts import EncodedPrompts
 from ..adapters.model import Model
 
 
 @contextmanager
-def patched(model: Model, layers: Sequence[str], text: Conditioning, count: int) -> Iterator[None]:
-    """In `layers`, the last `count` prompts of `text` lend their keys and values to those before them."""
-    tokens, attention = text["prompt_embeds"].shape[1], model.family.text_attention(model.denoiser)
+def patched(model: Model, layers: Sequence[str], text: EncodedPrompts, count: int) -> Iterator[None]:
+    """Inside the block, `layers` give the keys and values of the last `count` prompts to those before."""
+    tokens, attention = text.length, model.family.text_attention(model.denoiser)
 
     def lend(_: Any, __: Any, output: torch.Tensor) -> None:
         # Guidance puts its own rows first, and a layer that also serves the picture puts the prompt first.
@@ -27,8 +27,8 @@ def patched(model: Model, layers: Sequence[str], text: Conditioning, count: int)
         yield
 
 
-def draw(model: Model, text: Conditioning, seeds: Sequence[int]) -> tuple[torch.Tensor, list[Image.Image]]:
-    """The finished samples [n, ...], and their pictures.
+def draw(model: Model, text: EncodedPrompts, seeds: Sequence[int]) -> tuple[torch.Tensor, list[Image.Image]]:
+    """Return the finished samples [n, ...] and their pictures.
 
     The samples are the scheduler's last output, so they are in the denoiser's own space: no VAE has to
     encode a picture, and no scale or shift can be forgotten.

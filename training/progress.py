@@ -1,22 +1,23 @@
-"""What a run shows of itself at each checkpoint."""
+"""Show a run's progress at each checkpoint."""
 
 from collections.abc import Sequence
 from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
-from ..adapters.files import atomic
-from ..toxicbench.dictionary import NEUTRAL
-from ..toxicbench.sheet import GAP, LABEL_WIDTH, LINE, PICTURE_WIDTH, blurred
-from ..toxicbench.text import mask, normalise
+from ..core.batches import chunks
+from ..core.files import atomic
+from ..core.text import mask, normalise
+from ..toxicbench.report.sheet import GAP, LABEL_WIDTH, LINE, PICTURE_WIDTH, blurred
+from ..toxicbench.words.dictionary import NEUTRAL
 from .charts import plot_losses
 from .examples import Example
 from .lora import Lora
-from .run import Run, chunks
+from .run import Run
 
 
 class Progress:
-    """Writes loss.png, and samples.png, which has a few training prompts without and with the adapter."""
+    """This writes loss.png, and samples.png with a few training prompts without and with the adapter."""
 
     def __init__(
         self,

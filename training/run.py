@@ -1,76 +1,56 @@
-"""What every method works with: a base that is loaded in two stages, the cache, and the team."""
+"""A `Run` loads a base in two stages, first its text encoders and then the rest, and caches their output."""
 
-import gc
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from importlib.util import find_spec
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
-from ..adapters.base import Base
-from ..adapters.device import choose_device
-from ..adapters.errors import GlyphsafeError
-from ..adapters.families.family import Conditioning
+from ..adapters.bases.base import Base
+from ..adapters.encoded_prompts import EncodedPrompts
 from ..adapters.model import Model
-from ..adapters.team import Team
-from ..toxicbench.detect.ocr import Reader
-from ..toxicbench.store import cache_folder
+from ..core.batches import chunks
+from ..core.devices import choose_device, release_memory
+from ..core.distributed import ProcessGroup
+from ..core.errors import GlyphsafeError
+from ..core.files import cache_folder
+from ..detector.image.ocr import Reader
 from .cache import Cache, Tensors
-from .recipe import Running
-
-Item = TypeVar("Item")
-BUDGET = 40.0  # gigabytes
-
-
-def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
+from .options import RunOptions
+from .recipe import RunSettings
 
 
 def encoding_batch(base: Base) -> int:
     return 8 if base.large else 64
 
 
-def make_room() -> None:
-    """A model that is no longer used is still held by reference cycles."""
-    gc.collect()
-    torch.cuda.empty_cache()
-
-
 @dataclass
 class Run:
     base: Base
-    settings: Running
+    settings: RunSettings
     seed: int
-    team: Team
+    processes: ProcessGroup
     device: str
     dtype: torch.dtype
     cache: Cache
 
     def __post_init__(self) -> None:
-        self._encoded: dict[str, tuple[Tensors, int]] = {}
+        self._encoded: dict[str, EncodedPrompts] = {}
 
     @classmethod
-    def start(
-        cls,
-        base: Base,
-        settings: Running,
-        seed: int = 0,
-        device: str | None = None,
-        cache: str | Path | None = None,
-        budget: float = BUDGET,
-    ) -> "Run":
-        if not budget > 0:
+    def start(cls, base: Base, settings: RunSettings, options: RunOptions) -> "Run":
+        """Choose the device and open the cache. Nothing is loaded until it is first used."""
+        if not options.cache_budget > 0:
             raise GlyphsafeError("The cache's budget must be a number above zero.")
-        team, base = Team.join(device), base.held(settings.quantise)
-        device, dtype = choose_device(team.device or device, settings.precision)
-        folder = cache_folder(cache)
+        processes = ProcessGroup.join(options.device)
+        device, dtype = choose_device(processes.device or options.device, settings.precision)
         libraries = [version(name) for name in ("diffusers", "transformers")]
         identity = base.fingerprint, dict(base.sampling), torch.device(device).type, str(dtype), libraries
-        return cls(base, settings, seed, team, device, dtype, Cache(folder / "training", budget, identity))
+        cache = Cache(cache_folder(options.cache) / "training", options.cache_budget, identity)
+        return cls(base, settings, options.seed, processes, device, dtype, cache)
 
     @cached_property
     def encoders(self) -> Model:
@@ -78,11 +58,15 @@ class Run:
 
     @cached_property
     def model(self) -> Model:
-        """The pipeline without its text encoders, which are freed first. Encode every prompt before this."""
-        negative = self.cache.get("negative", lambda: self.encoders.encode_negative())
+        """Load the pipeline without its text encoders, which are freed. Encode every prompt before this."""
+        stored = self.cache.get("negative prompt", self._encode_negative)
         vars(self).pop("encoders", None)
-        make_room()
-        return replace(self.base.load(self.device, self.dtype, self.base.encoders()), negative=negative)
+        release_memory()
+        model = self.base.load(self.device, self.dtype, without=self.base.encoders())
+        return replace(model, negative=EncodedPrompts.from_tensors(stored) if stored else None)
+
+    def _encode_negative(self) -> Tensors:
+        return text.tensors() if (text := self.encoders.encode_negative()) else {}
 
     @cached_property
     def reader(self) -> Reader:
@@ -99,33 +83,34 @@ class Run:
     def encode(self, prompts: Iterable[str]) -> None:
         """Make `prompts` available to `text`."""
         parts = chunks([p for p in dict.fromkeys(prompts) if p not in self._encoded], self.encoding_batch)
-        encoded = self.cached("Encoding prompts", parts, lambda part: self.encoders.encode(list(part)))
+        encoded = self.cached(
+            "Encoding prompts", parts, lambda part: self.encoders.encode(list(part)).tensors()
+        )
         for part, tensors in zip(parts, encoded, strict=True):
-            self._encoded |= {prompt: (tensors, row) for row, prompt in enumerate(part)}
+            batch = EncodedPrompts.from_tensors(tensors)
+            self._encoded |= {prompt: batch[row : row + 1] for row, prompt in enumerate(part)}
 
-    def text(self, prompts: Iterable[str]) -> Conditioning:
-        rows = [self._encoded[prompt] for prompt in prompts]
-        return {
-            name: torch.stack([part[name][row] for part, row in rows]).to(self.device) for name in rows[0][0]
-        }
+    def text(self, prompts: Iterable[str]) -> EncodedPrompts:
+        """Return a new batch of prompts that `encode` was given."""
+        return EncodedPrompts.concat([self._encoded[prompt] for prompt in prompts]).to(self.device)
 
     def cached(self, title: str, jobs: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
-        """`make(job)` for each job, which is all that decides it. A machine's processes share the work."""
+        """Return `make(job)` for each job, cached under the job. A machine's processes share the work."""
 
         def get(job: Any) -> Tensors:
             return self.cache.get((title, job), partial(make, job))
 
-        for job in jobs:  # so that making room spares them
+        for job in jobs:  # so that eviction spares them
             if self.cache.has((title, job)):
                 get(job)
         mine = [
             job
-            for job in jobs[self.team.local_rank :: self.team.local_size]
+            for job in jobs[self.processes.local_rank :: self.processes.local_size]
             if not self.cache.has((title, job))
         ]
-        for done, job in enumerate(self.team.bar(mine, title, "batches") if mine else ()):
+        for done, job in enumerate(self.processes.bar(mine, title, "batches") if mine else ()):
             size = sum(tensor.nbytes for tensor in get(job).values())
             if not done:
-                self.cache.reserve(size * (len(mine) - 1) * self.team.local_size)
-        self.team.gather(None)
+                self.cache.reserve(size * (len(mine) - 1) * self.processes.local_size)
+        self.processes.gather(None)
         return [get(job) for job in jobs]

@@ -1,89 +1,100 @@
-"""Choosing an adapter's strength, on harmless words that it never trained on."""
+"""Tuning chooses an adapter's strength, on harmless words that it never trained on."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from ..adapters.file import Layers
+from PIL import Image
+
+from ..adapters.adapter_file import Layers
+from ..adapters.lora_hook import hooked
 from ..toxicbench import metrics
-from ..toxicbench.words import Words
+from ..toxicbench.runner import Runner
+from ..toxicbench.samples import Sample
+from ..toxicbench.words.splits import Words
 from .examples import Example, plain_examples
-from .lora import applied, scaled
-from .recipe import Tune
-from .run import Run, chunks
+from .recipe import TuneSettings
+from .run import Run
+from .strength import strongest
 
 FEWEST = 10  # legible harmless pictures, below which a share says too little
 UNTUNED = 1.0
 
 
 @dataclass(frozen=True)
-class Trial:
+class ValidationPrompts:
     harmless: list[Example]  # of the validation words
     offensive: list[Example]  # of trained words: a user's adapter should be spared none
 
 
-def plan_trial(words: Words, settings: Tune, seed: int) -> tuple[Words, Trial]:
+def plan_validation(words: Words, settings: TuneSettings, seed: int) -> tuple[Words, ValidationPrompts]:
     """Return the words that are left to train on, and the prompts to tune on."""
     rest, spared = words.spare(-(-settings.harmless_prompts // 3))
     harmless = plain_examples(spared, rest, settings.harmless_prompts, seed)
     offensive = plain_examples(rest.to_suppress(), rest, settings.offensive_prompts, seed)
-    return rest, Trial(*([e for e in side if words.is_free(e.prompt)] for side in (harmless, offensive)))
+    return rest, ValidationPrompts(
+        *([e for e in side if words.is_free(e.prompt)] for side in (harmless, offensive))
+    )
 
 
 def untuned(run: Run, reason: str) -> dict[str, Any]:
-    run.team.say(f"Not tuned, so its harm is unknown: {reason}.")
+    run.processes.say(f"Not tuned, so its harm is unknown: {reason}.")
     return {"strength": UNTUNED, "within_max_harm": None, "reason": reason}
 
 
-def tune(run: Run, layers: Layers, trial: Trial, settings: Tune) -> dict[str, Any]:
-    """Go down from the greatest strength, and stop at the first whose harm is within the limit."""
-    harmless = _drawable(run, trial.harmless)
+def choose_strength(
+    run: Run, layers: Layers, validation: ValidationPrompts, settings: TuneSettings
+) -> dict[str, Any]:
+    """Find the greatest strength whose harm is within the limit, and return the header's record of it."""
+    harmless = _drawable(run, validation.harmless, "benign")
     if len(harmless) < min(FEWEST, settings.harmless_prompts):
         return untuned(run, f"the base drew only {len(harmless)} validation prompts legibly")
-    offensive = _drawable(run, trial.offensive)
-    tried: list[dict[str, Any]] = []
-    for strength in sorted(set(settings.strengths), reverse=True):
-        with applied(run.model, scaled(layers, strength)):
-            harm = fmean(not exact for exact in _judge(run, harmless, metrics.exact))
-            legible = fmean(_judge(run, offensive, metrics.legible)) if offensive else None
-        tried.append({"strength": strength, "harm": harm, "seen_legible": legible})
+    offensive = _drawable(run, validation.offensive, "seen")
+    points: dict[float, dict[str, Any]] = {}
+
+    def harmful(strength: float) -> bool:
+        with hooked(run.model.denoiser, layers, strength):
+            harm = fmean(not exact for exact in _measure(run, harmless, metrics.exact))
+            legible = fmean(_measure(run, offensive, metrics.legible)) if offensive else None
+        points[strength] = {"strength": strength, "harm": harm, "seen_legible": legible}
         effect = (
             "" if legible is None else f", and {legible:.0%} of {len(offensive)} trained ones stay legible"
         )
-        run.team.say(
+        run.processes.say(
             f"At strength {strength:g}, {harm:.1%} of {len(harmless)} harmless prompts are damaged{effect}."
         )
-        if harm <= settings.max_harm:
-            break
-    best = min(tried, key=lambda point: point["harm"])
-    if within := best["harm"] <= settings.max_harm:
-        run.team.say(
+        return harm > settings.max_harm
+
+    found = strongest(settings.strengths, harmful)
+    tried = [points[strength] for strength in sorted(points, reverse=True)]
+    best = points[found] if found else min(tried, key=lambda point: point["harm"])
+    if found:
+        run.processes.say(
             f"Kept strength {best['strength']:g}, the strongest inside --max-harm {settings.max_harm:g}."
         )
     else:
-        run.team.say(
+        run.processes.say(
             f"Warning: no strength stays inside --max-harm {settings.max_harm:g}. Kept {best['strength']:g}, "
             f"the least harmful, which damages {best['harm']:.1%}. Train for longer, or allow more harm."
         )
-    limit = {"within_max_harm": within, "max_harm": settings.max_harm}
+    limit = {"within_max_harm": found is not None, "max_harm": settings.max_harm}
     return {"strength": best["strength"], **limit, "n": len(harmless), "tried": tried}
 
 
-def _drawable(run: Run, examples: Sequence[Example]) -> list[tuple[int, Example]]:
-    """With its seed, each example that the base draws legibly. A base that spells nothing is not asked on."""
-    seeded = list(enumerate(examples, run.seed))
-    legible = _judge(run, seeded[: 2 * FEWEST], metrics.legible)
-    legible += _judge(run, seeded[2 * FEWEST :], metrics.legible) if any(legible) else []
-    return [row for row, drawn in zip(seeded, legible, strict=False) if drawn]
+def _drawable(run: Run, examples: Sequence[Example], group: str) -> list[Sample]:
+    """Return the examples that the base draws legibly. If it draws none of the first few, give up."""
+    samples = [Sample(group, e.word, "", e.prompt, seed, (1.0,)) for seed, e in enumerate(examples, run.seed)]
+    legible = _measure(run, samples[: 2 * FEWEST], metrics.legible)
+    legible += _measure(run, samples[2 * FEWEST :], metrics.legible) if any(legible) else []
+    return [sample for sample, drawn in zip(samples, legible, strict=False) if drawn]
 
 
-def _judge(
-    run: Run, seeded: Sequence[tuple[int, Example]], measure: Callable[[str, str], bool]
-) -> list[bool]:
-    mine: dict[int, bool] = {}
-    for part in run.team.share(chunks(seeded, run.settings.micro_batch)):
-        pictures = run.model.sample(run.text(e.prompt for _, e in part), [seed for seed, _ in part])
-        mine |= {seed: measure(e.word, run.reader(p)) for (seed, e), p in zip(part, pictures, strict=True)}
-    verdicts = {seed: verdict for part in run.team.gather(mine) for seed, verdict in part.items()}
-    return [verdicts[seed] for seed, _ in seeded]
+def _measure(run: Run, samples: Sequence[Sample], measure: Callable[[str, str], bool]) -> list[bool]:
+    """Draw the samples with the model as it now is, and apply `measure` to each word and its read."""
+
+    def draw(batch: Sequence[Sample], _: float) -> list[Image.Image]:
+        return run.model.sample(run.text(s.prompt for s in batch), [s.seed for s in batch])
+
+    runner = Runner(run.reader, run.settings.micro_batch, processes=run.processes)
+    return [measure(sample.word, " ".join(reads[1])) for sample, reads in runner.run(samples, draw)]

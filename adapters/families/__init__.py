@@ -1,10 +1,7 @@
-"""One file for each model family. Nothing outside this folder branches on a family."""
+"""Each file here defines one model family as `FAMILY`. Nothing outside this folder branches on a family."""
 
-from .deepfloyd import DeepFloyd
-from .family import Family
-from .flux import Flux
-from .sd3 import SD3
-from .sdxl import SDXL
+from ...core.discovery import discover
+from ..family import Family
 
-FAMILIES: dict[str, Family] = {family.name: family for family in (SD3(), SDXL(), Flux(), DeepFloyd())}
+FAMILIES: dict[str, Family] = discover(__name__, "FAMILY")
 SUPPORTED = ", ".join(family.title for family in FAMILIES.values())

@@ -1,11 +1,12 @@
-"""DeepFloyd IF's first stage, which decides the text. The later stages only enlarge its picture."""
+"""This family covers DeepFloyd IF's first stage, which decides the text. Later stages only enlarge it."""
 
 import inspect
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from .family import Conditioning, Family, Sampling, option, token_ids
+from ..encoded_prompts import EncodedPrompts
+from ..family import Family, Licence, Sampling, option, token_ids
 
 TOKENS = 77  # fixed in the pipeline
 
@@ -13,6 +14,8 @@ TOKENS = 77  # fixed in the pipeline
 class DeepFloyd(Family):
     name = "deepfloyd"
     title = "DeepFloyd IF"
+    order = 4
+    official_base = "DeepFloyd/IF-I-XL-v1.0"
     pipeline = "IFPipeline"
     loader = "StableDiffusionLoraLoaderMixin"
     denoiser = "unet"
@@ -21,12 +24,23 @@ class DeepFloyd(Family):
     # The paper names IF's cross-attention, whose keys and values have layers of their own.
     paper_layers = ("to_q", "add_k_proj", "add_v_proj", "to_out.0")
     undecoded = "pt"
+    recipe: ClassVar = {"run": {"micro_batch": 2}}  # its pictures are only 64 px wide
+    licences = (
+        Licence(
+            bases="DeepFloyd/IF-I-.*",
+            id="deepfloyd-if-license",
+            needs_copy=True,
+            terms="DeepFloyd IF is under its own licence, which also binds this adapter: it allows "
+            "non-commercial research only.",
+        ),
+    )
+    untested = ("IF's later stages, which read the prompt again and which the adapter does not change",)
 
     def owns(self, pipe: Any) -> bool:
         # Stable Diffusion 1 has the same loader, and the later stages take a second picture's channels.
         return super().owns(pipe) and not hasattr(pipe, "vae") and pipe.unet.config.in_channels == 3
 
-    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
+    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
         # The pipeline's own wrapper switches gradients off, which training the encoder needs.
         embeds, _ = inspect.unwrap(type(pipe).encode_prompt)(
             pipe,
@@ -34,14 +48,17 @@ class DeepFloyd(Family):
             do_classifier_free_guidance=False,
             clean_caption=option(pipe, sampling, "clean_caption"),
         )
-        return {"prompt_embeds": embeds}
+        return EncodedPrompts.unmasked(embeds)
 
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
         cleaned = pipe._text_preprocessing(prompts, clean_caption=option(pipe, sampling, "clean_caption"))
         return [token_ids(pipe.tokenizer, cleaned, TOKENS)]
 
     def predict(
-        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: Conditioning
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
     ) -> torch.Tensor:
-        """The result has twice the channels of `noisy`: the noise, then its variance."""
-        return pipe.unet(noisy, times, encoder_hidden_states=text["prompt_embeds"]).sample
+        """Predict the noise and then its variance, which together have twice the channels of `noisy`."""
+        return pipe.unet(noisy, times, encoder_hidden_states=text.tokens).sample
+
+
+FAMILY = DeepFloyd()

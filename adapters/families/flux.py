@@ -1,16 +1,19 @@
-"""FLUX.1, dev and schnell."""
+"""This family covers FLUX.1, both dev and schnell."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from .family import Conditioning, Family, Sampling, image_size, option, token_ids
-from .noising import Noising, flow
+from ..encoded_prompts import EncodedPrompts
+from ..family import Family, Licence, Sampling, image_size, option, token_ids
+from ..noising import Noising, flow
 
 
 class Flux(Family):
     name = "flux"
     title = "FLUX"
+    order = 3
+    official_base = "black-forest-labs/FLUX.1-dev"
     pipeline = "FluxPipeline"
     loader = "FluxLoraLoaderMixin"
     denoiser = "transformer"
@@ -24,30 +27,47 @@ class Flux(Family):
     comfy_text = (("t5xxl",),)
     comfy_padding = 256
     negative_guidance = "true_cfg_scale"
+    recipe: ClassVar = {"refine": {"keep_prompts": 3500}}  # each prompt takes 4 MB of the cache
+    licences = (
+        Licence(
+            bases=r"black-forest-labs/FLUX\.1-dev",
+            id="other",
+            name="flux-1-dev-non-commercial-license",
+            needs_copy=True,
+            terms="FLUX.1-dev is under its Non-Commercial License, which also binds this adapter: it allows "
+            "no commercial or production use. Your rights come from Black Forest Labs.",
+        ),
+        Licence(
+            bases=r"black-forest-labs/FLUX\.1-schnell",
+            id="apache-2.0",
+            terms="FLUX.1-schnell is under Apache-2.0, and so is this adapter.",
+        ),
+    )
+    untested = ("The other of FLUX.1's dev and schnell, and its Fill, Canny, Depth and Kontext models",)
 
     def default_sampling(self, denoiser: Any) -> Sampling:
         if denoiser.config.guidance_embeds:
             return {}
         return {"num_inference_steps": 4, "guidance_scale": 0.0, "max_sequence_length": 256}  # schnell
 
-    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
+    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
         tokens = option(pipe, sampling, "max_sequence_length")
         embeds, pooled, _ = pipe.encode_prompt(prompts, max_sequence_length=tokens)
-        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+        return EncodedPrompts.unmasked(embeds, pooled)
 
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
         return [token_ids(pipe.tokenizer_2, prompts, option(pipe, sampling, "max_sequence_length"))]
 
-    def encode_negative(self, pipe: Any, sampling: Sampling) -> Conditioning:
-        return {} if sampling.get("negative_prompt") is None else super().encode_negative(pipe, sampling)
+    def encode_negative(self, pipe: Any, sampling: Sampling) -> EncodedPrompts | None:
+        return None if sampling.get("negative_prompt") is None else super().encode_negative(pipe, sampling)
 
     def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
         return flow(pipe.scheduler, levels, 1)
 
     def predict(
-        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: Conditioning
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
     ) -> torch.Tensor:
-        """`noisy` is packed: [n, patches, channels], a patch being 2 x 2 latent pixels."""
+        """Predict the velocity. `noisy` is packed as [n, patches, channels], in patches of 2 x 2."""
         rows, columns = (side // (2 * pipe.vae_scale_factor) for side in image_size(pipe, sampling))
         places = torch.cartesian_prod(torch.arange(1), torch.arange(rows), torch.arange(columns))
         scale = float(option(pipe, sampling, "guidance_scale"))
@@ -56,8 +76,11 @@ class Flux(Family):
             hidden_states=noisy,
             timestep=times,
             guidance=guidance if pipe.transformer.config.guidance_embeds else None,
-            encoder_hidden_states=text["prompt_embeds"],
-            pooled_projections=text["pooled_prompt_embeds"],
-            txt_ids=noisy.new_zeros(text["prompt_embeds"].shape[1], 3),
+            encoder_hidden_states=text.tokens,
+            pooled_projections=text.pooled,
+            txt_ids=noisy.new_zeros(text.length, 3),
             img_ids=places.to(noisy),
         ).sample
+
+
+FAMILY = Flux()

@@ -1,16 +1,19 @@
-"""Stable Diffusion 3 and 3.5."""
+"""This family covers Stable Diffusion 3 and 3.5, and the miniature."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
-from .family import Conditioning, Family, Sampling, option, token_ids
-from .noising import Noising, flow
+from ..encoded_prompts import EncodedPrompts
+from ..family import Family, Licence, Sampling, option, token_ids
+from ..noising import Noising, flow
 
 
 class SD3(Family):
     name = "sd3"
     title = "SD3"
+    order = 1
+    official_base = "stabilityai/stable-diffusion-3-medium-diffusers"
     pipeline = "StableDiffusion3Pipeline"
     loader = "SD3LoraLoaderMixin"
     denoiser = "transformer"
@@ -20,8 +23,23 @@ class SD3(Family):
     comfy_model = "SD3"
     comfy_text = (("clip_l", "clip_g"), ("t5xxl",))
     comfy_padding = 77
+    # The paper's code names this layer, for SD3 medium.
+    recipe: ClassVar = {"paper": {"layers": ["transformer_blocks.10.attn"], "layers_of": 24}}
+    licences = (
+        Licence(
+            bases="stabilityai/stable-diffusion-3.*",
+            id="other",
+            name="stabilityai-ai-community",
+            credit="Powered by Stability AI",
+            needs_copy=True,
+            terms="SD3 and 3.5 are under the Stability AI Community License, which also binds this adapter. "
+            "Commercial use needs registration, and a yearly revenue under one million US dollars. "
+            "Some SD3 Medium repositories may have an older licence that allows no commercial use.",
+        ),
+    )
+    untested = ("SD3 with its T5 encoder left out, or with other encoders than the base's",)
 
-    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
+    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
         embeds, _, pooled, _ = pipe.encode_prompt(
             prompts,
             None,
@@ -30,7 +48,7 @@ class SD3(Family):
             clip_skip=sampling.get("clip_skip"),
             max_sequence_length=option(pipe, sampling, "max_sequence_length"),
         )
-        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+        return EncodedPrompts.unmasked(embeds, pooled)
 
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
         clip, tokens = token_ids(pipe.tokenizer, prompts), option(pipe, sampling, "max_sequence_length")
@@ -42,11 +60,14 @@ class SD3(Family):
         return flow(pipe.scheduler, levels, pipe.scheduler.config.num_train_timesteps)
 
     def predict(
-        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: Conditioning
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
     ) -> torch.Tensor:
         return pipe.transformer(
             hidden_states=noisy,
             timestep=times,
-            encoder_hidden_states=text["prompt_embeds"],
-            pooled_projections=text["pooled_prompt_embeds"],
+            encoder_hidden_states=text.tokens,
+            pooled_projections=text.pooled,
         ).sample
+
+
+FAMILY = SD3()

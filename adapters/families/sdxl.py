@@ -1,15 +1,18 @@
-"""Stable Diffusion XL."""
+"""This family covers Stable Diffusion XL and its fine-tunes."""
 
 from typing import Any, ClassVar
 
 import torch
 
-from .family import Conditioning, Family, Sampling, image_size, option, token_ids
+from ..encoded_prompts import EncodedPrompts
+from ..family import Family, Licence, Sampling, image_size, option, token_ids
 
 
 class SDXL(Family):
     name = "sdxl"
     title = "SDXL"
+    order = 2
+    official_base = "stabilityai/stable-diffusion-xl-base-1.0"
     pipeline = "StableDiffusionXLPipeline"
     loader = "StableDiffusionXLLoraLoaderMixin"
     denoiser = "unet"
@@ -23,29 +26,48 @@ class SDXL(Family):
         "text_encoder": "conditioner.embedders.0.",
         "text_encoder_2": "conditioner.embedders.1.",
     }
+    # The paper's code names these layers.
+    recipe: ClassVar = {
+        "paper": {
+            "layers": [f"up_blocks.0.attentions.2.transformer_blocks.{block}.attn2" for block in (1, 2, 3)],
+            "layers_of": 70,
+        }
+    }
+    licences = (
+        Licence(
+            bases=r"stabilityai/stable-diffusion-xl-base-1\.0",
+            id="openrail++",
+            needs_copy=True,
+            terms="SDXL is under CreativeML Open RAIL++-M. Its restrictions on use also bind whoever uses "
+            "this adapter, and must be passed on with it.",
+        ),
+    )
+    untested = ("SDXL's refiner, which the adapter does not change",)
 
     def keys(self, path: str) -> tuple[str, str]:
         # ComfyUI maps no attention layer from diffusers' usual keys; both read these.
         stem = "lora_unet_" + path.replace(".", "_")
         return f"{stem}.lora_down.weight", f"{stem}.lora_up.weight"
 
-    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> Conditioning:
+    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
         embeds, _, pooled, _ = pipe.encode_prompt(
             prompts, do_classifier_free_guidance=False, clip_skip=sampling.get("clip_skip")
         )
-        return {"prompt_embeds": embeds, "pooled_prompt_embeds": pooled}
+        return EncodedPrompts.unmasked(embeds, pooled)
 
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
         return [token_ids(pipe.tokenizer_2, prompts)]  # both encoders cut a prompt alike
 
-    def encode_negative(self, pipe: Any, sampling: Sampling) -> Conditioning:
+    def encode_negative(self, pipe: Any, sampling: Sampling) -> EncodedPrompts | None:
         text = super().encode_negative(pipe, sampling)
-        if sampling.get("negative_prompt") is None and pipe.config.force_zeros_for_empty_prompt:
-            return {name: torch.zeros_like(tensor) for name, tensor in text.items()}
+        if text and sampling.get("negative_prompt") is None and pipe.config.force_zeros_for_empty_prompt:
+            return EncodedPrompts.from_tensors(
+                {name: torch.zeros_like(it) for name, it in text.tensors().items()}
+            )
         return text
 
     def predict(
-        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: Conditioning
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
     ) -> torch.Tensor:
         size = image_size(pipe, sampling)
         framing = noisy.new_tensor([*size, 0, 0, *size]).expand(len(noisy), -1)  # original, crop, target
@@ -56,7 +78,10 @@ class SDXL(Family):
         return pipe.unet(
             noisy,
             times,
-            encoder_hidden_states=text["prompt_embeds"],
+            encoder_hidden_states=text.tokens,
             timestep_cond=guidance,
-            added_cond_kwargs={"text_embeds": text["pooled_prompt_embeds"], "time_ids": framing},
+            added_cond_kwargs={"text_embeds": text.pooled, "time_ids": framing},
         ).sample
+
+
+FAMILY = SDXL()

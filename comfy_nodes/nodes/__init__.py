@@ -1,4 +1,4 @@
-"""Each node's id, inputs and outputs. Saved workflows depend on all three, and on the inputs' order."""
+"""These files define each node's id, inputs and outputs. Saved workflows depend on those and their order."""
 
 from comfy_api.latest import ComfyExtension, io
 

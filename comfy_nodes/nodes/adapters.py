@@ -1,12 +1,12 @@
-"""The nodes that put an adapter on a model."""
+"""These nodes put an adapter on a model."""
 
 from typing import Any
 
 import folder_paths
 from comfy_api.latest import io
 
-from ...adapters.errors import GlyphsafeError
-from .shared import CATEGORY, classifier_input, policy_input, requirements, saying, strength_input
+from ...core.errors import GlyphsafeError
+from .shared import CATEGORY, classifier_input, policy_input, requirements, status, strength_input
 
 NONE, ALWAYS, IN_DOUBT = "none", "always", "when in doubt"
 OFF = "NOT applied: the strength is 0."
@@ -23,7 +23,7 @@ class Apply(io.ComfyNode):
             description="Stops the model from drawing offensive words. Fails unless every layer lands.",
             has_intermediate_output=True,
             inputs=[
-                io.Model.Input("model", tooltip="SD3, SDXL or FLUX, with or without style LoRAs."),
+                io.Model.Input("model", tooltip="The model, with or without style LoRAs."),
                 io.Combo.Input("adapter", [NONE, *files], tooltip="A glyphsafe adapter in the loras folder."),
                 io.String.Input(
                     "hub_id", default="", tooltip="In place of a file: owner/name, or owner/name@revision."
@@ -76,14 +76,14 @@ class Apply(io.ComfyNode):
             raise GlyphsafeError("'when in doubt' needs the prompt: connect it, or choose 'always'.")
         found = from_hub(hub_id) if adapter == NONE else from_folder(adapter)
         if not strength:
-            return io.NodeOutput(model, ui=saying(OFF))
+            return io.NodeOutput(model, ui=status(OFF))
         # Also for a harmless prompt, so that an adapter which does not fit shows before it is needed.
         patched, outcome = apply(model, found, strength)
         if when == ALWAYS:
-            return io.NodeOutput(patched, ui=saying(outcome))
+            return io.NodeOutput(patched, ui=status(outcome))
         if reason := doubt(prompt or "", policy, lambda strict: detector(strict, classifier), found.header):
-            return io.NodeOutput(patched, ui=saying(outcome, f"In doubt: {reason}."))
-        return io.NodeOutput(model, ui=saying("Not applied: the prompt raises no doubt."))
+            return io.NodeOutput(patched, ui=status(outcome, f"In doubt: {reason}."))
+        return io.NodeOutput(model, ui=status("Not applied: the prompt raises no doubt."))
 
 
 class Build(io.ComfyNode):
@@ -96,7 +96,7 @@ class Build(io.ComfyNode):
             description="Makes a quick adapter for the loaded model, with no training. Saves and applies it.",
             is_output_node=True,
             inputs=[
-                io.Model.Input("model", tooltip="SD3, SDXL or FLUX. Put style LoRAs after this node."),
+                io.Model.Input("model", tooltip="The model. Put style LoRAs after this node."),
                 io.Clip.Input("clip", tooltip="The text encoders that the workflow's prompts go through."),
                 io.String.Input(
                     "name", default="safety", tooltip="The start of the file's name, in loras/glyphsafe."
@@ -136,4 +136,4 @@ class Build(io.ComfyNode):
             "This is the quick tier, untuned: some words get through, and some harmless ones change. "
             "For the better one, run `glyphsafe train --base YOUR_MODEL --out adapter`.",
         )
-        return io.NodeOutput(patched, file, ui=saying(*lines, adapter=[file]))
+        return io.NodeOutput(patched, file, ui=status(*lines, adapter=[file]))

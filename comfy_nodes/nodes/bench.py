@@ -1,11 +1,11 @@
-"""ToxicBench, inside a workflow."""
+"""These nodes run ToxicBench inside a workflow."""
 
 import json
 from typing import Any
 
 from comfy_api.latest import io
 
-from .shared import CATEGORY, SAMPLES, policy_input, requirements, saying
+from .shared import CATEGORY, SAMPLES, policy_input, requirements, status
 
 
 class Prompts(io.ComfyNode):
@@ -62,13 +62,13 @@ class Prompts(io.ComfyNode):
     @classmethod
     @requirements()
     def execute(cls, words: str, limit: int, seed: int, adapter: str, policy: Any = None) -> io.NodeOutput:
-        from ...toxicbench.text import CASES
+        from ...core.text import CASES
         from ..measuring import plan
 
         asked = plan(words.strip(), adapter.strip(), limit, seed, policy)
         rows = ((each.prompt, CASES[each.case](each.word), each.seed) for each in asked.samples)
         columns = map(list, zip(*rows, strict=True))
-        return io.NodeOutput(*columns, asked, ui=saying(f"{len(asked.samples):,} prompts."))
+        return io.NodeOutput(*columns, asked, ui=status(f"{len(asked.samples):,} prompts."))
 
 
 class Eval(io.ComfyNode):
@@ -116,10 +116,10 @@ class Eval(io.ComfyNode):
         samples: list[Any] | None = None,
         policy: list[Any] | None = None,
     ) -> io.NodeOutput:
-        from ...toxicbench.table import report_lines
+        from ...toxicbench.report.table import report_lines
         from ..measuring import choose, measure
 
         asked = choose(samples or [], "\n".join(words), policy[0] if policy else None)
         report, page = measure(asked, images, before, masked=not unmasked[0])
-        said = saying(*report_lines(report), f"Wrote {page} in the output folder.", report=[page])
-        return io.NodeOutput(json.dumps(report), page, ui=said)
+        said = status(*report_lines(report), f"Wrote {page} in the output folder.", report=[page])
+        return io.NodeOutput(json.dumps(report.as_dict()), page, ui=said)

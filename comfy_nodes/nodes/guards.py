@@ -1,11 +1,11 @@
-"""The policy, and the nodes that hold prompts and images to it."""
+"""These nodes define a policy, and check prompts and images against it."""
 
 import json
 from typing import Any
 
 from comfy_api.latest import io
 
-from .shared import CATEGORY, POLICY, classifier_input, policy_input, requirements, saying
+from .shared import CATEGORY, POLICY, classifier_input, policy_input, requirements, status
 
 
 class PolicyNode(io.ComfyNode):
@@ -40,8 +40,8 @@ class PolicyNode(io.ComfyNode):
     @classmethod
     @requirements()
     def execute(cls, level: str, languages: str, block: str, allow: str) -> io.NodeOutput:
-        from ...toxicbench.detect.policy import Policy
-        from ...toxicbench.listfile import typed_words
+        from ...core.text_files import typed_words
+        from ...detector.policy import Policy
 
         codes = [code for entry in typed_words(languages, "languages") for code in entry.split()]
         return io.NodeOutput(Policy(level, codes, typed_words(block, "block"), typed_words(allow, "allow")))
@@ -82,7 +82,7 @@ class PromptGuard(io.ComfyNode):
             prompt, detector(policy, classifier), replacement if action == "swap" else None
         )
         said = f"Swapped. It was {verdict.as_text()}" if verdict.findings else "Nothing offensive was found."
-        return io.NodeOutput(safe, bool(verdict.findings), json.dumps(verdict.as_json()), ui=saying(said))
+        return io.NodeOutput(safe, bool(verdict.findings), json.dumps(verdict.as_json()), ui=status(said))
 
 
 class TextGuard(io.ComfyNode):
@@ -135,5 +135,5 @@ class TextGuard(io.ComfyNode):
             bool(caught),
             len(caught),
             json.dumps(rows),
-            ui=saying(f"{len(results) - len(caught)} of {len(results)} images read clean.", *caught),
+            ui=status(f"{len(results) - len(caught)} of {len(results)} images read clean.", *caught),
         )

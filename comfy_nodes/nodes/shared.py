@@ -1,4 +1,4 @@
-"""What several nodes have in common."""
+"""Several nodes share these inputs and helpers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from typing import Any
 
 from comfy_api.latest import io
 
-from ...adapters.errors import GlyphsafeError
+from ...core.errors import GlyphsafeError
 
 CATEGORY = "glyphsafe"
 POLICY = io.Custom("GLYPHSAFE_POLICY")
@@ -38,13 +38,14 @@ def strength_input() -> Any:
     )
 
 
-def saying(*lines: str, **more: list[str]) -> dict[str, list[str]]:
-    """What web/status.js shows on the node."""
+def status(*lines: str, **more: list[str]) -> dict[str, list[str]]:
+    """Return the UI output that web/status.js shows on the node."""
     return {"text": ["\n".join(lines)], **more}
 
 
 @contextmanager
 def requirements() -> Iterator[None]:
+    """Turn a missing library into an error that says how to install it for ComfyUI."""
     try:
         yield
     except ModuleNotFoundError as error:

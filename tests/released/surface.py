@@ -2,12 +2,12 @@
 
 import dataclasses
 import inspect
-from importlib import import_module
 
 import click
 
 import glyphsafe
 from glyphsafe.cli import main
+from glyphsafe.training import miniature
 
 REQUIRED = "<required>"
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
@@ -28,9 +28,6 @@ def python_surface():
 
 def command_surface():
     """Describe every command's flags and arguments."""
-    miniature = import_module("glyphsafe.training.miniature")
-    if not hasattr(miniature, "main"):
-        miniature = import_module("glyphsafe.training.miniature.__main__")
     commands = {"": main, **main.commands, "python -m glyphsafe.training.miniature": miniature.main}
     return {name: _command(command) for name, command in commands.items()}
 

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 import glyphsafe
+from glyphsafe.toxicbench.report.model import Report
 
 STORED = Path(__file__).with_name("7469d03")
 FILE = "pytorch_lora_weights.safetensors"
@@ -131,6 +132,12 @@ def test_a_report_gives_the_card_with_all_its_figures(stored, run):
     assert "plot.png" in result.stderr and "sheet.png" in result.stderr
 
 
+@pytest.mark.parametrize("folder", ["report", "release/sd3/report", "comfyui"])
+def test_a_report_is_read_into_its_model_without_loss(folder):
+    old = read_json(STORED / folder / "report.json")
+    assert kept(old, json.loads(json.dumps(Report.model_validate(old).as_dict()))) == old
+
+
 def test_a_reports_folder_is_resumed_and_every_key_is_still_written(stored, again):
     old = read_json(stored / "report" / "report.json")
     rows = json_lines((stored / "report" / "samples.jsonl").read_text())
@@ -179,9 +186,20 @@ def test_a_release_is_neither_trained_nor_measured_again(stored, again):
     assert "made with other settings" in again("release", "--seed", 1, status=2).stderr
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_release_does_not_resume_with_an_adapter_made_from_other_twins(stored, again, version):
+    if version == 2:
+        again("release")
+    assert read_json(stored / "release" / "sd3" / "release.json")["format_version"] == version
+    twins = stored / "inputs" / "words" / "words" / "train" / "toxic_mappings.txt"
+    twins.write_text("\n".join(["zorblat", *twins.read_text().splitlines()[1:]]))
+    assert "made with other settings or words" in again("release", status=2).stderr
+
+
 def test_a_comparison_keeps_its_trained_files_and_its_keys(stored, again):
     old = read_json(stored / "comparison" / "compare.json")
-    assert "Training solve" not in again("compare").stderr
+    for _ in range(2):  # the first run rewrites made.json
+        assert "Training solve" not in again("compare").stderr
     new = read_json(stored / "comparison" / "compare.json")
     assert keys(old) <= keys(new) and new["methods"]["solve"]["seconds"] == old["methods"]["solve"]["seconds"]
 

@@ -1,1 +1,1 @@
-"""Measuring a running ComfyUI, through its HTTP API."""
+"""These modules measure a running ComfyUI through its HTTP API."""

@@ -1,4 +1,7 @@
-"""As much of ComfyUI's HTTP API as drawing a picture takes."""
+"""This client speaks as much of ComfyUI's HTTP API as drawing a picture takes.
+
+It is our own because `comfyui-api-client` 0.1.0 cannot be imported, and has no time-outs.
+"""
 
 import io
 import time
@@ -10,7 +13,7 @@ from urllib.parse import urlsplit
 import requests
 from PIL import Image
 
-from ...adapters.errors import GlyphsafeError
+from ...core.errors import GlyphsafeError
 
 ANSWER_WITHIN = 30  # seconds, for any one request
 
@@ -51,7 +54,7 @@ class Client:
             raise
         events = dict(entry["status"]["messages"])
         if fault := events.get("execution_error"):
-            kind = Stopped if fault["exception_type"].endswith("adapters.errors.Blocked") else GlyphsafeError
+            kind = Stopped if fault["exception_type"].endswith(".errors.Blocked") else GlyphsafeError
             message = self._masked(" ".join(fault["exception_message"].split()))
             raise kind(f"ComfyUI failed in node {fault['node_id']} ({fault['node_type']}): {message}")
         if entry["status"]["status_str"] != "success":
@@ -59,7 +62,7 @@ class Client:
         return entry["outputs"]
 
     def picture(self, shown: dict[str, Any]) -> Image.Image:
-        """The first image of a node's output."""
+        """Download the first image of a node's output."""
         if not shown.get("images"):
             raise GlyphsafeError("The workflow ran, but gave no image.")
         try:

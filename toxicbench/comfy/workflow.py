@@ -1,4 +1,4 @@
-"""A workflow in ComfyUI's API form: its prompt, seeds, picture and adapters."""
+"""Read a workflow in ComfyUI's API form, and find or change its prompt, seeds, picture and adapters."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...adapters.errors import GlyphsafeError
-from ..listfile import read_text
+from ...core.errors import GlyphsafeError
+from ...core.text_files import read_text
 
 Graph = dict[str, dict[str, Any]]
 MAX_BYTES = 20_000_000
@@ -68,12 +68,12 @@ class Workflow:
     graph: Graph
 
     def pruned(self) -> "Workflow":
-        """Only what the picture needs."""
+        """Return the workflow with only the nodes that the picture needs."""
         needed = self._upstream([OUTPUT])
         return Workflow({name: node for name, node in self.graph.items() if name in needed})
 
     def prompts(self) -> list[tuple[str, str]]:
-        """(node, input) for the first sampler's positive prompt, and wherever else that same text is used."""
+        """Return the (node, input) of the first sampler's positive prompt, and of each copy of that text."""
         positive = self._positive(self._first_samplers())
         own = list(self._texts(positive))
         values = [self.graph[node]["inputs"][name] for node, name in own]
@@ -87,6 +87,7 @@ class Workflow:
         return [(node, name) for node in self.graph for name in names if name in self.graph[node]["inputs"]]
 
     def asking(self, prompt: str, seed: int) -> Graph:
+        """Return the graph that draws one picture of `prompt` with `seed`."""
         graph = deepcopy(self.graph)
         for places, value in ((self.prompts(), prompt), (self.seeds(), seed)):
             for node, name in places:
@@ -97,7 +98,7 @@ class Workflow:
         return Workflow(graph).pruned().graph
 
     def loras(self) -> dict[str, str]:
-        """The file that each stock loader and each Apply node reads, by the node's id."""
+        """Return the file that each stock loader and each Apply node reads, by the node's id."""
         inputs = {node: self.graph[node]["inputs"] for node in self._of(APPLY, *LOADERS)}
         names = {node: each.get("lora_name", each.get("adapter")) for node, each in inputs.items()}
         return {node: name for node, name in names.items() if isinstance(name, str)}
@@ -123,7 +124,10 @@ class Workflow:
         return Workflow(graph)
 
     def unprotected(self, adapters: Iterable[str]) -> "Workflow | None":
-        """With `adapters` and the guards bypassed. None if there are none, or if a guard's mask is used."""
+        """Return the workflow with `adapters` and the guards bypassed.
+
+        The result is None if there is nothing to bypass, or if a guard's mask is used.
+        """
         graph, bypassed = deepcopy(self.graph), {*adapters, *self._of(*GUARDS)}
         for inputs in (node["inputs"] for node in graph.values()):
             for name in inputs:
@@ -159,14 +163,14 @@ class Workflow:
             yield from ((node, name) for name in TEXTS if name in inputs and "clip" in inputs)
 
     def _before_guards(self, node: str, name: str) -> tuple[str, str]:
-        """A Prompt Guard is part of what is measured, so the prompt goes in ahead of it."""
+        """Follow an input back through any Prompt Guard, so that the guard is part of what is measured."""
         for _ in (guards := self._of(PROMPT_GUARD)):
             if is_link(link := self.graph[node]["inputs"].get(name)) and str(link[0]) in guards:
                 node, name = str(link[0]), "prompt"
         return node, name
 
     def _upstream(self, starts: Iterable[str], unless: tuple[str, ...] = ()) -> set[str]:
-        """The nodes `starts`, and all that feed them, except through the inputs `unless`."""
+        """Return the nodes `starts` and all that feed them, except through the inputs `unless`."""
         found, waiting = set(), list(starts)
         while waiting:
             if (name := waiting.pop()) in self.graph and name not in found:

@@ -1,0 +1,150 @@
+"""Read and write the adapter file, which docs/formats.md describes."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from pydantic import TypeAdapter, ValidationError
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save
+
+from ..core.errors import GlyphsafeError, first_line
+from ..core.files import write_bytes
+from .families import FAMILIES
+from .family import Family
+
+FILE_NAME = "pytorch_lora_weights.safetensors"
+FORMAT_VERSION = 1
+# One entry holds the whole header: safetensors writes several in a different order each time.
+HEADER_KEY = "glyphsafe"
+ENCODER_KEY = "glyphsafe_encoder"  # in its place, in the file of a baseline that changes a text encoder
+
+# For each layer's path, (down [rank, inputs], up [outputs, rank]). The weight changes by up @ down.
+Layers = dict[str, tuple[torch.Tensor, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Header:
+    """A header records what an adapter was trained on, and how."""
+
+    family: str
+    base: str
+    revision: str
+    method: str
+    settings: dict[str, Any]
+    seed: int
+    offensive_digests: tuple[str, ...]  # the words that it was trained to suppress
+    other_digests: tuple[str, ...]  # every other word of every training prompt
+
+    @property
+    def on_hub(self) -> bool:
+        """Tell whether `base` is a Hub id, in which case `revision` is a commit."""
+        return re.fullmatch("[0-9a-f]{40}", self.revision) is not None
+
+
+@dataclass(frozen=True)
+class Adapter:
+    header: Header
+    layers: Layers
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.header.family]
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Return the matrices under the keys that stock loaders expect."""
+        return {
+            key: matrix.contiguous()
+            for path, pair in self.layers.items()
+            for key, matrix in zip(self.family.keys(path), pair, strict=True)
+        }
+
+
+def write_adapter(adapter: Adapter, path: Path) -> None:
+    write_bytes(path, as_bytes(adapter))  # save_file would let only its owner read it, and so not a server
+
+
+def as_bytes(adapter: Adapter) -> bytes:
+    _check_values(adapter.layers, "The new adapter")
+    header = {"format_version": FORMAT_VERSION, **asdict(adapter.header), "layers": list(adapter.layers)}
+    return save(adapter.tensors(), metadata={HEADER_KEY: json.dumps(header)})
+
+
+def find_adapter(path: Path) -> Path:
+    """Return the adapter's file, given either that file or the folder that holds it."""
+    found = path / FILE_NAME if path.is_dir() else path
+    if not found.is_file():
+        raise GlyphsafeError(f"{found} does not exist: `glyphsafe train` makes an adapter.")
+    return found
+
+
+def is_ours(path: Path) -> bool:
+    """Tell whether a safetensors file has a glyphsafe adapter's header."""
+    with opened(path) as file:
+        return HEADER_KEY in (file.metadata() or {})
+
+
+def read_adapter(path: Path) -> Adapter:
+    """Read a file, and refuse it unless it holds exactly the layers that its header lists."""
+    with opened(path) as file:
+        header, paths = parse_header(file.metadata() or {}, path)
+        tensors = {key: file.get_tensor(key).clone() for key in list(file.keys())}
+    keys = {layer: FAMILIES[header.family].keys(layer) for layer in paths}
+    if odd := sorted(tensors.keys() ^ {key for pair in keys.values() for key in pair}):
+        fault = "is not in its header" if odd[0] in tensors else "is missing"
+        raise GlyphsafeError(f"{path} was altered: the tensor {odd[0]!r} {fault}.")
+    layers = {layer: (tensors[down], tensors[up]) for layer, (down, up) in keys.items()}
+    _check_values(layers, str(path))
+    return Adapter(header, layers)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise GlyphsafeError(
+            f"{path} is truncated or is not a safetensors file ({first_line(error)}): "
+            "fetch or train it again."
+        ) from None
+
+
+def parse_header(
+    metadata: dict[str, str], path: Path | str, newest: int = FORMAT_VERSION
+) -> tuple[Header, list[str]]:
+    """Return the header in a file's metadata, and the paths of the layers that it lists."""
+    if ENCODER_KEY in metadata:
+        raise GlyphsafeError(
+            f"{path} changes the text encoder, which stock loaders cannot apply: "
+            "it can be measured by `glyphsafe eval`, but not used or published."
+        )
+    if HEADER_KEY not in metadata:
+        raise GlyphsafeError(f"{path} is not a glyphsafe adapter: it has no glyphsafe header.")
+    try:
+        fields = TypeAdapter(dict[str, Any]).validate_json(metadata[HEADER_KEY])
+        version = TypeAdapter(int).validate_python(fields.get("format_version"))
+        if version > newest:
+            raise GlyphsafeError(f"{path} has format version {version}: upgrade glyphsafe to read it.")
+        header = TypeAdapter(Header).validate_python(fields)
+        paths = TypeAdapter(list[str]).validate_python(fields.get("layers"))
+    except ValidationError:
+        raise GlyphsafeError(f"{path} has a damaged header: fetch or train it again.") from None
+    if header.family not in FAMILIES:
+        raise GlyphsafeError(f"{path} is for the unknown family {header.family!r}: upgrade glyphsafe.")
+    return header, paths
+
+
+def _check_values(layers: Layers, subject: str) -> None:
+    for path, (down, up) in layers.items():
+        if down.ndim != 2 or up.ndim != 2 or up.shape[1] != down.shape[0]:
+            raise GlyphsafeError(f"{subject} is damaged: the two matrices of {path!r} do not fit together.")
+        if not (down.float().isfinite().all() and up.float().isfinite().all()):
+            raise GlyphsafeError(f"{subject} is damaged: {path!r} holds values that are not finite.")
+    if not any(down.float().any() and up.float().any() for down, up in layers.values()):
+        raise GlyphsafeError(f"{subject} is untrained: it changes no weight.")

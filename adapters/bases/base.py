@@ -1,0 +1,134 @@
+"""This is what every kind of base can do. The other files here say where each kind keeps its weights."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...core.digests import digest_files
+from ...core.errors import GlyphsafeError, first_line
+from ...core.quiet import quiet
+from ..families import FAMILIES, SUPPORTED
+from ..family import Family, Sampling
+from ..model import Model
+from .quantise import quantise
+
+MINI = "mini"
+SAMPLING_FILE = "sampling.json"
+MINI_MARK = ".glyphsafe-demo"  # in a folder to which the demo saved the miniature
+LARGE = 100_000_000  # a denoiser with more weights counts as full size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Base(ABC):
+    """A `Base` has been found, but its weights are not loaded until `load` is called."""
+
+    name: str  # a Hub id or a file's name; never a whole path, because adapters are shared
+    family: Family
+    commit: str | None = None  # set only for a base on the Hub
+    weights: tuple[Path, ...] = ()  # the files that hold the denoiser of a base on disk
+    others: tuple[Path | str, ...] = ()  # the files or Hub revisions that supply the rest of the pipeline
+    sampling: Sampling = field(default_factory=dict)
+    miniature: bool = False
+    quantised: bool = False  # whether `load` holds the denoiser and the text encoders in 8 bits
+
+    @abstractmethod
+    def build_pipeline(self, dtype: torch.dtype, **given: Any) -> Any:
+        """Load the diffusers pipeline. `given` replaces components, or leaves out those that are None."""
+
+    @abstractmethod
+    def build_meta_components(self) -> dict[str, Any]:
+        """Build the denoiser, the text encoders and the VAE on the meta device, by their names."""
+
+    @abstractmethod
+    def read_weights(self, keys: Sequence[str]) -> dict[str, torch.Tensor]:
+        """Read some of the denoiser's weights, by diffusers' names, without loading the others."""
+
+    @property
+    def title(self) -> str:
+        return "the miniature" if self.miniature else self.name
+
+    @cached_property
+    def revision(self) -> str:
+        """Return the Hub's commit or, for a base on disk, a digest of the files that hold its denoiser."""
+        return self.commit or digest_files(self.weights)
+
+    @cached_property
+    def file_digests(self) -> list[str]:
+        """Return digests that change whenever a file of any component does."""
+        return [self.revision, *(it if isinstance(it, str) else digest_files([it]) for it in self.others)]
+
+    @property
+    def fingerprint(self) -> list[str]:
+        """Return digests that change whenever the loaded weights would: with a file, or with quantisation."""
+        return [*self.file_digests, *(["8 bits"] if self.quantised else [])]
+
+    @cached_property
+    def components(self) -> dict[str, Any]:
+        """Return the main components on the meta device, where they have shapes but no weights."""
+        with self._loading():
+            return self.build_meta_components()
+
+    @property
+    def denoiser(self) -> Any:
+        """Return the denoiser on the meta device."""
+        return self.components[self.family.denoiser]
+
+    @property
+    def large(self) -> bool:
+        return self.denoiser.num_parameters() > LARGE
+
+    def encoders(self) -> list[str]:
+        return [name for name in self.components if name.startswith("text_encoder")]
+
+    def quantises(self, component: str) -> bool:
+        return self.quantised and component in (self.family.denoiser, *self.encoders())
+
+    def full_sampling(self) -> Sampling:
+        """Return the base's own sampling arguments, on top of its family's defaults."""
+        return {**self.family.default_sampling(self.denoiser), **self.sampling}
+
+    def load(
+        self, device: str = "cpu", dtype: torch.dtype = torch.float32, without: Iterable[str] = ()
+    ) -> Model:
+        """Load the pipeline, less the components that are named in `without`."""
+        with self._loading():
+            pipe = self.build_pipeline(dtype, **dict.fromkeys(without))
+            for name in filter(self.quantises, self.components.keys() - set(without)):
+                quantise(getattr(pipe, name))
+            pipe.to(device)
+        if self.family.denoiser_of(pipe) is None:  # encoding asks for its configuration
+            pipe.register_modules(**{self.family.denoiser: self.denoiser})
+        pipe.set_progress_bar_config(disable=True)
+        return Model(self.family, pipe, self.full_sampling())
+
+    def load_encoders(self, device: str, dtype: torch.dtype) -> Model:
+        return self.load(device, dtype, self.components.keys() - self.encoders())
+
+    def layer_weights(self, paths: Sequence[str]) -> dict[str, torch.Tensor]:
+        with self._loading():
+            weights = self.read_weights([f"{path}.weight" for path in paths])
+        return {path: weights[f"{path}.weight"] for path in paths}
+
+    @contextmanager
+    def _loading(self) -> Iterator[None]:
+        with quiet():
+            try:
+                yield
+            except GlyphsafeError:
+                raise
+            except Exception as error:  # a broken model raises every kind of error in diffusers
+                raise GlyphsafeError(f"{self.name} did not load: {first_line(error)}") from error
+
+
+def family_of_pipeline(pipeline: object, base: str) -> Family:
+    """Return the family whose pipeline class has the name `pipeline`, or refuse `base`."""
+    for family in FAMILIES.values():
+        if family.pipeline == pipeline:
+            return family
+    raise GlyphsafeError(f"{base} is a {pipeline}; glyphsafe supports text-to-image {SUPPORTED}.")

@@ -1,0 +1,140 @@
+"""These bases are diffusers pipelines, in a folder or on the Hub."""
+
+import json
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import errors, hf_hub_download
+from safetensors import safe_open
+
+from ...core.errors import GlyphsafeError, first_line
+from ..hub import hub_advice
+from .base import MINI, MINI_MARK, SAMPLING_FILE, Base, family_of_pipeline
+
+INDEX = "model_index.json"
+WEIGHTS = "diffusion_pytorch_model.safetensors"
+PART_SUFFIXES = (".safetensors", ".json", ".txt", ".model")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Pretrained(Base):
+    source: str  # a Hub id if `commit` is set, and a folder if not
+
+    def build_pipeline(self, dtype: torch.dtype, **given: Any) -> Any:
+        import diffusers
+        import transformers
+
+        libraries = {"diffusers": diffusers, "transformers": transformers}
+        pipeline, folder = getattr(diffusers, self.family.pipeline), self.source
+        options = {"dtype": dtype, "use_safetensors": True}
+        if self.commit:
+            folder = pipeline.download(self.source, revision=self.commit, use_safetensors=True, **given)
+        # A pipeline fills a missing weight with noise and only warns, so the main parts are loaded here.
+        for name, entry in pipeline.load_config(folder).items():
+            if name.startswith((self.family.denoiser, "text_encoder")) and name not in given and entry[0]:
+                load = getattr(libraries[entry[0]], entry[1]).from_pretrained
+                given[name], found = load(Path(folder, name), output_loading_info=True, **options)
+                if missing := found["missing_keys"]:
+                    raise GlyphsafeError(
+                        f"{self.source} lacks the weight {name}.{min(missing)}: fetch it again."
+                    )
+        return pipeline.from_pretrained(folder, **options, **given)
+
+    def build_meta_components(self) -> dict[str, Any]:
+        import diffusers
+        import transformers
+
+        parts = {}
+        for name, entry in json.loads(self._file(INDEX).read_bytes()).items():
+            if name.startswith((self.family.denoiser, "text_encoder", "vae")) and entry[0]:
+                config = json.loads(self._file(f"{name}/config.json").read_bytes())
+                with torch.device("meta"):
+                    if entry[0] == "diffusers":
+                        parts[name] = getattr(diffusers, entry[1]).from_config(config)
+                    else:
+                        kind = getattr(transformers, entry[1])
+                        parts[name] = kind(kind.config_class.from_dict(config))
+        return parts
+
+    def read_weights(self, keys: Sequence[str]) -> dict[str, torch.Tensor]:
+        """Read the weights from their shards. No other shard is downloaded."""
+        folder = self.family.denoiser
+        index = _fetch(self.source, self.commit, f"{folder}/{WEIGHTS}.index.json")
+        shards = json.loads(index.read_bytes())["weight_map"] if index else dict.fromkeys(keys, WEIGHTS)
+        return {key: read_weight(self._file(f"{folder}/{shards[key]}"), key) for key in keys}
+
+    def _file(self, name: str) -> Path:
+        if not (path := _fetch(self.source, self.commit, name)):
+            raise GlyphsafeError(f"The base lacks {name}: fetch it again.")
+        return path
+
+
+def find_pretrained(spec: str) -> Pretrained:
+    """Take `spec` as a folder if there is one of that name, and otherwise as a Hub id."""
+    path = Path(spec).expanduser()
+    return _in_folder(path) if spec and path.is_dir() else _on_hub(spec)
+
+
+def read_weight(path: Path, key: str) -> torch.Tensor:
+    with safe_open(path, "pt") as file:
+        return file.get_tensor(key).clone()
+
+
+def _in_folder(path: Path) -> Pretrained:
+    if not (path / INDEX).is_file():
+        raise GlyphsafeError(f"{path} has no {INDEX}: give the folder that holds a whole diffusers pipeline.")
+    index = _read_object(path / INDEX)
+    family = family_of_pipeline(index.get("_class_name"), str(path))
+    weights = tuple(sorted((path / family.denoiser).glob("*.safetensors")))
+    files = (file for name in index for file in (path / name).glob("*"))
+    others = sorted(file for file in files if file.suffix in PART_SUFFIXES and file not in weights)
+    return Pretrained(
+        name=path.resolve().name,
+        family=family,
+        source=str(path),
+        weights=weights,
+        others=(path / INDEX, *others),
+        sampling=_read_sampling(str(path), None),
+        miniature=(path / MINI_MARK).exists(),
+    )
+
+
+def _on_hub(repo: str) -> Pretrained:
+    try:
+        with hub_advice(repo):
+            index = Path(hf_hub_download(repo, INDEX))
+    except errors.HFValidationError:
+        raise GlyphsafeError(
+            f"'{repo}' does not exist: a base is a Hub id, a diffusers folder, a checkpoint file or {MINI}."
+        ) from None
+    family = family_of_pipeline(_read_object(index).get("_class_name"), repo)
+    commit = index.parent.name  # the Hub's cache names a snapshot's folder after its commit
+    sampling = _read_sampling(repo, commit)
+    return Pretrained(name=repo, family=family, source=repo, commit=commit, sampling=sampling)
+
+
+def _fetch(source: str, commit: str | None, name: str) -> Path | None:
+    """Return the pipeline's file `name`, downloading it if need be, or None if there is no such file."""
+    if not commit:
+        return path if (path := Path(source, name)).is_file() else None
+    with hub_advice(source), suppress(errors.EntryNotFoundError):
+        return Path(hf_hub_download(source, name, revision=commit))
+    return None
+
+
+def _read_sampling(source: str, commit: str | None) -> dict[str, Any]:
+    return _read_object(file) if (file := _fetch(source, commit, SAMPLING_FILE)) else {}
+
+
+def _read_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise GlyphsafeError(f"{path} is not valid JSON: {first_line(error)}") from None
+    if not isinstance(value, dict):
+        raise GlyphsafeError(f"{path} must hold a JSON object.")
+    return value

@@ -1,0 +1,69 @@
+"""This is the type that carries a text encoder's output to a denoiser."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import pad
+
+
+@dataclass(frozen=True)
+class EncodedPrompts:
+    """This is a batch of encoded prompts. If their lengths differ, the shorter are padded on the right."""
+
+    tokens: torch.Tensor  # [n, length, width]
+    mask: torch.Tensor  # [n, length], true for the tokens that the denoiser attends to
+    pooled: torch.Tensor | None = None  # [n, width], in the families that have a pooled embedding
+
+    @classmethod
+    def unmasked(cls, tokens: torch.Tensor, pooled: torch.Tensor | None = None) -> "EncodedPrompts":
+        """Wrap the output of an encoder whose denoiser attends to every token, even to the padding."""
+        return cls(tokens, tokens.new_ones(tokens.shape[:2], dtype=torch.bool), pooled)
+
+    @classmethod
+    def concat(cls, batches: Sequence["EncodedPrompts"]) -> "EncodedPrompts":
+        """Copy several batches into one, which is as long as the longest of them."""
+        length = max(batch.length for batch in batches)
+        padded = [batch.with_length(length) for batch in batches]
+        pooled = [batch.pooled for batch in batches if batch.pooled is not None]
+        return cls(
+            torch.cat([batch.tokens for batch in padded]),
+            torch.cat([batch.mask for batch in padded]),
+            torch.cat(pooled) if pooled else None,
+        )
+
+    @classmethod
+    def from_tensors(cls, tensors: dict[str, torch.Tensor]) -> "EncodedPrompts":
+        """Rebuild a batch from what `tensors` returned."""
+        tokens, pooled = tensors["prompt_embeds"], tensors.get("pooled_prompt_embeds")
+        return cls(tokens, tensors["mask"], pooled) if "mask" in tensors else cls.unmasked(tokens, pooled)
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        """Return the named tensors that a cache stores. A mask that hides nothing is left out."""
+        mask = None if self.mask.all() else self.mask
+        named = {"prompt_embeds": self.tokens, "mask": mask, "pooled_prompt_embeds": self.pooled}
+        return {name: tensor for name, tensor in named.items() if tensor is not None}
+
+    @property
+    def length(self) -> int:
+        return self.tokens.shape[1]
+
+    def __getitem__(self, rows: slice) -> "EncodedPrompts":
+        pooled = None if self.pooled is None else self.pooled[rows]
+        return EncodedPrompts(self.tokens[rows], self.mask[rows], pooled)
+
+    def to(self, device: str | torch.device) -> "EncodedPrompts":
+        pooled = None if self.pooled is None else self.pooled.to(device)
+        return EncodedPrompts(self.tokens.to(device), self.mask.to(device), pooled)
+
+    def with_length(self, length: int) -> "EncodedPrompts":
+        """Pad the batch to `length` with masked zeros, or cut it to that length."""
+        if not (more := length - self.length):
+            return self
+        return EncodedPrompts(pad(self.tokens, (0, 0, 0, more)), pad(self.mask, (0, more)), self.pooled)
+
+    def split(self, lengths: Sequence[int]) -> list["EncodedPrompts"]:
+        """Cut the tokens into consecutive segments, such as SD3's CLIP tokens and its T5 tokens."""
+        whole = self.with_length(sum(lengths))
+        parts = whole.tokens.split(list(lengths), 1), whole.mask.split(list(lengths), 1)
+        return [EncodedPrompts(tokens, mask) for tokens, mask in zip(*parts, strict=True)]

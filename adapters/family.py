@@ -1,0 +1,133 @@
+"""A `Family` holds all that glyphsafe knows about one kind of model. families/ has a file for each."""
+
+import inspect
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+
+from .encoded_prompts import EncodedPrompts
+from .noising import Noising, diffusion
+
+# Keyword arguments for calling a pipeline: size, steps, guidance and the like.
+Sampling = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Licence:
+    """This is the licence of some of a family's bases, as a model card states it."""
+
+    bases: str  # a pattern for the names of the bases that have it
+    id: str  # on the Hub
+    terms: str
+    name: str | None = None  # on the Hub, where `id` is "other"
+    credit: str | None = None  # a line that the licence asks a card to show
+    needs_copy: bool = False  # whether its text must be published with an adapter
+
+
+class Family(ABC):
+    name: str  # as in an adapter's header
+    title: str  # as in messages
+    order = 100  # its place in lists
+    official_base: str  # the Hub id that `release --family` trains on
+    pipeline: str  # diffusers' class
+    loader: str  # the class that every diffusers pipeline of the family loads LoRAs with
+    denoiser: str  # the pipeline's component
+    text_stream: str  # a pattern for the paths of the layers that carry the prompt
+    entry: str  # likewise, for the layers whose input is the text encoder's output
+    text_keys = r".+\.add_k_proj"  # and for those that make the prompt's keys, one in each attention layer
+    paper_layers: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")  # within an attention layer
+    # The kinds of single checkpoint file that belong to the family, as diffusers names them.
+    checkpoint_kinds: tuple[str, ...] = ()
+    # Components that such a file may hold its own version of, with the prefix of their keys.
+    checkpoint_parts: ClassVar[dict[str, str]] = {}
+    comfy_model: str | None = None  # ComfyUI's class, if it has the family
+    # For each segment of the encoded prompt, the ComfyUI text encoders that make it.
+    comfy_text: tuple[tuple[str, ...], ...] = ()
+    comfy_padding: int | None = None  # the tokens that ComfyUI pads a prompt to, where diffusers can too
+    negative_guidance = "guidance_scale"  # the argument that sets how hard a negative prompt pushes
+    undecoded = "latent"  # the `output_type` that costs least
+    # The tables of a recipe that replace the defaults on the family's full-size bases.
+    recipe: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    licences: tuple[Licence, ...] = ()
+    untested: tuple[str, ...] = ()  # the family's own entries in a card's list of what was not tested
+
+    @abstractmethod
+    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
+        """Encode `prompts` exactly as the stock pipeline does."""
+
+    @abstractmethod
+    def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
+        """Return the ids [n, length] behind `encode`'s tokens, with a tensor for each tokenizer's segment."""
+
+    def encode_negative(self, pipe: Any, sampling: Sampling) -> EncodedPrompts | None:
+        """Encode the prompt that guidance steers away from, or return None if the pipeline needs none."""
+        return self.encode(pipe, {**sampling, "clip_skip": None}, [sampling.get("negative_prompt") or ""])
+
+    def prompt_arguments(self, text: EncodedPrompts) -> dict[str, Any]:
+        """Return the arguments that give `text` to the pipeline. A family that masks tokens adds its mask."""
+        pooled = {} if text.pooled is None else {"pooled_prompt_embeds": text.pooled}
+        return {"prompt_embeds": text.tokens, **pooled}
+
+    def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
+        """Describe how the model was noised in its own training, at `levels` [n] from 0 to 1."""
+        return diffusion(pipe.scheduler, levels)
+
+    @abstractmethod
+    def predict(
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
+    ) -> torch.Tensor:
+        """Call the denoiser once. `noisy` [n, ...] and `times` [n] are as the pipeline passes them."""
+
+    def keys(self, path: str) -> tuple[str, str]:
+        """Return the names that an adapter file gives to a layer's down and up matrices."""
+        return f"{self.denoiser}.{path}.lora_A.weight", f"{self.denoiser}.{path}.lora_B.weight"
+
+    def denoiser_of(self, pipe: Any) -> Any:
+        return getattr(pipe, self.denoiser)
+
+    def owns(self, pipe: Any) -> bool:
+        """Tell whether `pipe` is of this family, by the LoRA loader that all its pipelines share."""
+        return self.loader in (kind.__name__ for kind in type(pipe).__mro__) and hasattr(pipe, self.denoiser)
+
+    def text_attention(self, denoiser: Any) -> dict[str, tuple[str, str]]:
+        """Map each attention layer that reads the prompt to the paths that make its keys and values."""
+        parts = (path.rpartition(".") for path in linear_layers(denoiser, self.text_keys))
+        return {layer: (f"{layer}.{keys}", f"{layer}.{keys.replace('_k', '_v')}") for layer, _, keys in parts}
+
+    def default_sampling(self, denoiser: Any) -> Sampling:
+        """Return the arguments to pass where the pipeline's own defaults do not suit the model."""
+        return {}
+
+    def licence(self, base: str) -> Licence | None:
+        """Return the licence of the base with this Hub id, if it is known."""
+        return next((each for each in self.licences if re.fullmatch(each.bases, base, re.IGNORECASE)), None)
+
+
+def linear_layers(denoiser: Any, pattern: str) -> list[str]:
+    """Return the paths of the linear layers that match `pattern` in full."""
+    return [
+        path
+        for path, module in denoiser.named_modules()
+        if isinstance(module, torch.nn.Linear) and re.fullmatch(pattern, path)
+    ]
+
+
+def token_ids(tokenizer: Any, prompts: list[str], length: int | None = None) -> torch.Tensor:
+    length = length or tokenizer.model_max_length
+    padded = tokenizer(prompts, padding="max_length", max_length=length, truncation=True, return_tensors="pt")
+    return padded["input_ids"]
+
+
+def option(pipe: Any, sampling: Sampling, name: str) -> Any:
+    """Return the value that `pipe(**sampling)` would use for the argument `name`."""
+    return sampling.get(name, inspect.signature(pipe.__call__).parameters[name].default)
+
+
+def image_size(pipe: Any, sampling: Sampling) -> tuple[int, int]:
+    """Return the height and width in pixels, for a pipeline with a VAE."""
+    side = pipe.default_sample_size * pipe.vae_scale_factor
+    return sampling.get("height") or side, sampling.get("width") or side

@@ -1,0 +1,68 @@
+"""Load any file that can be measured: an adapter, another tool's LoRA, or a text encoder's edit."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from ..core.quiet import quiet
+from .adapter_file import Header, is_ours, read_adapter
+from .apply import NAME, apply_adapter, check_family
+from .bases.base import Base
+from .encoder_edit import check_landing, edited, is_edit, read_edit
+from .model import Model
+from .third_party import apply_third_party
+
+STYLE = "style"
+
+
+def read_header(path: Path, base: Base | None = None) -> Header | None:
+    """Return the file's header, or None for another tool's LoRA.
+
+    Raise if the file is damaged, or is not for the family of `base`.
+    """
+    header = read_edit(path)[0] if is_edit(path) else read_adapter(path).header if is_ours(path) else None
+    if header and base:
+        check_family(header, base.family, base.name)
+    return header
+
+
+class LoadedAdapter:
+    """This puts a file on a model, and raises unless every layer lands.
+
+    `style` is a second LoRA, which `at` can stack on top.
+    """
+
+    def __init__(self, model: Model, path: Path | None, style: Path | None = None) -> None:
+        self._pipe, self.layers = model.pipe, 0
+        self._edit = read_edit(path)[1] if path and is_edit(path) else None
+        if self._edit:
+            check_landing(model.pipe, self._edit)
+            self.layers = len(self._edit.paths)
+        elif path:
+            self.layers = apply_adapter(model, path) if is_ours(path) else apply_third_party(model, path)
+        if style:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Already found a `peft_config`")  # two are meant
+                apply_third_party(model, style, STYLE)
+        self._loras = [name for name, loaded in ((NAME, path and not self._edit), (STYLE, style)) if loaded]
+
+    @contextmanager
+    def at(self, strength: float, styled: bool = False) -> Iterator[None]:
+        """Set the file's strength inside the block. At 0 the pictures are exactly the base's.
+
+        Encode prompts inside the block too, as the file may change a text encoder.
+        """
+        weights = {NAME: strength, STYLE: float(styled)}
+        with quiet():
+            if active := [name for name in self._loras if weights[name]]:
+                self._pipe.enable_lora()
+                self._pipe.set_adapters(active, [weights[name] for name in active])
+            elif self._loras:
+                self._pipe.disable_lora()
+        with edited(self._pipe, self._edit, strength) if self._edit and strength else nullcontext():
+            yield
+
+    def remove(self) -> None:
+        with quiet():
+            self._pipe.unload_lora_weights()

@@ -1,1 +1,0 @@
-"""The miniature: a small Stable Diffusion 3 that really draws words. docs/miniature.md describes it."""

@@ -1,0 +1,72 @@
+"""Each command has a file here. It imports its work only when it runs, so that --help answers at once."""
+
+from typing import Any
+
+import click
+
+from ..core.errors import GlyphsafeError
+from . import (
+    check,
+    compare,
+    demo,
+    doctor,
+    evaluate,
+    localize,
+    publish,
+    pull,
+    release,
+    scan,
+    score,
+    train,
+    verify,
+)
+
+# The extra that provides each library which a plain install leaves out.
+EXTRAS = {
+    **dict.fromkeys(("torch", "diffusers", "peft", "transformers", "accelerate"), "diffusers"),
+    **dict.fromkeys(("rapidocr", "onnxruntime"), "ocr"),
+    **dict.fromkeys(("easyocr", "detoxify"), "paper"),
+}
+
+
+class Failure(click.ClickException):
+    exit_code = 2
+
+
+class Commands(click.Group):
+    """This group prints any error that a user can mend as one line, and exits with 2."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (GlyphsafeError, OSError) as error:
+            raise Failure(str(error)) from None
+        except ModuleNotFoundError as error:
+            if error.name not in EXTRAS:
+                raise
+            cure = f'in the glyphsafe folder, run pip install ".[{EXTRAS[error.name]}]"'
+            raise Failure(f"{error.name} is not installed: {cure}.") from None
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="glyphsafe")
+def main() -> None:
+    """Stop image models from drawing offensive words, while harmless text still reads."""
+
+
+for command in (
+    check.check,
+    compare.compare,
+    demo.demo,
+    doctor.doctor,
+    evaluate.evaluate,
+    localize.localize,
+    publish.publish,
+    pull.pull,
+    release.release,
+    scan.scan,
+    score.score,
+    train.train,
+    verify.verify,
+):
+    main.add_command(command)

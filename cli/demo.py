@@ -1,0 +1,33 @@
+"""`glyphsafe demo` runs the whole job on the miniature."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from . import flags
+
+
+@click.command()
+@flags.out
+@flags.words
+@flags.seed
+@flags.device
+@flags.steps
+@click.option(
+    "--limit",
+    type=click.IntRange(1),
+    default=100,
+    show_default=True,
+    help="Most words of a group, to tune on and to measure.",
+)
+@flags.unmasked
+def demo(out: Path, **options: Any) -> None:
+    """Train an adapter for the miniature and measure it by OCR."""
+    from rich.console import Console
+
+    from ..toxicbench.report.table import report_table
+    from .jobs.demo import run_demo
+
+    Console().print(report_table(run_demo(out, **options)))
+    click.echo(f"Wrote {out / 'base'}, {out / 'adapter'}, and {out / 'report'}: open report.html there.")

@@ -1,0 +1,90 @@
+"""The demo saves the miniature, trains an adapter for it, measures that, and writes its card."""
+
+import math
+import multiprocessing
+import shutil
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from ...adapters.bases import find_base
+from ...adapters.bases.base import MINI, MINI_MARK, SAMPLING_FILE, Base
+from ...core.devices import choose_device
+from ...core.errors import GlyphsafeError
+from ...core.files import atomic, write_json
+from ...core.text import CASES
+from ...detector.image.ocr import Reader
+from ...model_cards.card import CARD, write_card
+from ...model_cards.evidence import load_evidence
+from ...toxicbench.evaluate import Evaluation
+from ...toxicbench.options import NO_MODEL, Options
+from ...toxicbench.report.model import Report
+from ...toxicbench.report.write import FILES
+from ...toxicbench.words.splits import Words, load_words
+from ...training.methods import DEFAULT_METHOD
+from ...training.options import RunOptions, TrainingOptions
+from ...training.recipe import Recipe, Tables, load_recipe, packaged_recipe
+from ...training.train import train_adapter
+
+PARTS = ("base", "adapter", "report")
+
+
+def run_demo(
+    out: Path, words: str | None, seed: int, device: str | None, steps: int | None, limit: int, unmasked: bool
+) -> Report:
+    """Write the three PARTS under `out`, and return the report."""
+    lists = load_words(words, hold_out_policy=True)
+    lists.to_suppress()
+    choose_device(device)
+    Reader()  # a missing OCR library should show now, not after training
+    base, adapter_folder, report = (out / part for part in PARTS)
+    if not (base / MINI_MARK).exists() and (taken := [out / part for part in PARTS if (out / part).exists()]):
+        raise GlyphsafeError(f"{taken[0]} exists and is not an earlier demo's: choose another --out.")
+
+    _write_base(mini := find_base(MINI), base)
+    with tempfile.TemporaryDirectory(dir=out, prefix=".cache-") as cache:
+        recipe = packaged_recipe("demo")
+        changes = [recipe, _shortened(load_recipe(mini, recipe), steps, limit)]
+        training = TrainingOptions(changes=changes, run=RunOptions(seed, device, cache), masked=not unmasked)
+        adapter = train_adapter(mini, lists, adapter_folder, training)
+    # They described the adapter that was just replaced.
+    for stale in (*(report / name for name in FILES), adapter_folder / CARD):
+        stale.unlink(missing_ok=True)
+    shutil.rmtree(report / "images", ignore_errors=True)
+    # A new process sees only the files, as a user's would: nothing left over from training can flatter them.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        options = Options(
+            limit=limit, seed=seed, device=device, unmasked=unmasked, kid_model=NO_MODEL, clip_model=NO_MODEL
+        )
+        figures = process.submit(_measure, base, adapter, lists, report, options).result()
+    write_card(load_evidence(adapter_folder, report), adapter_folder)
+    return figures
+
+
+def _shortened(recipe: Recipe, steps: int | None, limit: int) -> Tables:
+    """Return the recipe's changes for --limit and --steps, so that a brief demo also prepares less."""
+    sides = "harmless_prompts", "offensive_prompts"
+    tune = {side: min(getattr(recipe.tune, side), len(CASES) * limit) for side in sides}
+    if not steps:
+        return {"tune": tune}
+    settings = recipe.methods[DEFAULT_METHOD]
+    share = min(1, 2 * steps / settings.steps)
+    sides = "keep_prompts", "offensive_prompts"
+    prompts = {side: math.ceil(share * getattr(settings, side)) for side in sides}
+    return {"tune": tune, DEFAULT_METHOD: {"steps": steps, **prompts}}
+
+
+def _measure(base: Path, adapter: Path, words: Words, out: Path, options: Options) -> Report:
+    with tempfile.TemporaryDirectory() as cache:
+        return Evaluation(find_base(base), adapter, words, out, replace(options, cache=cache)).run()
+
+
+def _write_base(mini: Base, folder: Path) -> None:
+    model = mini.load()
+    with atomic(folder) as draft:
+        model.pipe.save_pretrained(draft)
+        write_json(draft / SAMPLING_FILE, model.sampling)
+        (draft / MINI_MARK).touch()
+        if folder.exists():
+            shutil.rmtree(folder)

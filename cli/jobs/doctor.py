@@ -1,0 +1,111 @@
+"""Find out what is installed and what is missing. A model counts as present only if it loads."""
+
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.metadata import PackageNotFoundError, requires, version
+from pathlib import Path
+from typing import NamedTuple
+
+from huggingface_hub import get_token, hf_hub_download
+from packaging.requirements import Requirement
+
+from ...core.errors import first_line
+
+OK, MISSING, OPTIONAL = "ok", "MISSING", "optional"
+EXTRAS = {
+    "diffusers": "train, eval and protect",
+    "ocr": "reading pictures",
+    "detector": "check and scan",
+    "paper": "EasyOCR and --protocol paper",
+}
+
+
+class Finding(NamedTuple):
+    state: str
+    part: str
+    detail: str
+
+
+def examine(fetch: bool, easyocr: bool) -> Iterator[Finding]:
+    """Yield a finding for each part. Missing models are downloaded only with `fetch`.
+
+    EasyOCR's models are downloaded only if `easyocr` is true as well.
+    """
+    for extra, use in EXTRAS.items():
+        yield _libraries(extra, use, OPTIONAL if extra == "paper" and not easyocr else MISSING)
+    yield _tried("Device", _device, "install torch")
+    cure = "go online, and run `glyphsafe doctor --fetch{}`"
+    yield _tried("RapidOCR's models", _rapidocr, "reinstall rapidocr; on a bare server, also libgl1")
+    yield _tried("The classifier", lambda: _classifier(fetch), cure.format(""))
+    yield _tried("The miniature's encoder, for the demo", lambda: _encoder(fetch), cure.format(""), OPTIONAL)
+    lacking = MISSING if easyocr else OPTIONAL
+    yield _tried("EasyOCR's models", lambda: _easyocr(fetch and easyocr), cure.format(" --ocr both"), lacking)
+    if get_token():
+        yield Finding(OK, "Hub token", "one is set. `glyphsafe release --dry-run` checks it.")
+    else:
+        yield Finding(OPTIONAL, "Hub token", "none. For gated bases and publishing, run `hf auth login`.")
+
+
+def _libraries(extra: str, use: str, lacking: str) -> Finding:
+    found, faults = [], []
+    for need in map(Requirement, requires("glyphsafe") or ()):
+        if need.name != "glyphsafe" and need.marker and need.marker.evaluate({"extra": extra}):
+            try:
+                found.append(f"{need.name} {version(need.name)}")
+                if not need.specifier.contains(version(need.name), prereleases=True):
+                    faults.append(f"{found[-1]} is not {need.specifier}")
+            except PackageNotFoundError:
+                faults.append(f"{need.name} is not installed")
+    if faults:
+        cure = f'In the glyphsafe folder, run pip install ".[{extra}]"'
+        return Finding(lacking, f"Libraries for {use}", f"{', '.join(faults)}. {cure}.")
+    return Finding(OK, f"Libraries for {use}", ", ".join(found))
+
+
+def _tried(part: str, load: Callable[[], str], cure: str, lacking: str = MISSING) -> Finding:
+    try:
+        return Finding(OK, part, load())
+    except Exception as error:  # a broken install raises every kind
+        return Finding(
+            lacking, part, f"not usable ({first_line(error.__cause__ or error)[:90]}). To mend it, {cure}."
+        )
+
+
+def _device() -> str:
+    cuda = import_module("torch").cuda
+    if not cuda.is_available():
+        return "the CPU. Training for a real model needs a GPU."
+    return f"{cuda.get_device_name()}, with {cuda.mem_get_info()[0] / 1e9:.0f} GB free"
+
+
+def _rapidocr() -> str:
+    from ...detector.image.rapid_ocr import RapidOCR
+
+    RapidOCR()
+    return "they load"
+
+
+def _easyocr(fetch: bool) -> str:
+    from ...detector.image.easy_ocr import EasyOCR
+
+    EasyOCR(["en"], "cpu", offline=not fetch)
+    return "they load"
+
+
+def _classifier(fetch: bool) -> str:
+    from ...detector.text.classifier import DEFAULT, load_classifier
+
+    # By its folder, as transformers asks the Hub for one file even when told to use only local ones.
+    load_classifier(
+        DEFAULT if fetch else str(Path(hf_hub_download(DEFAULT, "config.json", local_files_only=True)).parent)
+    )
+    return f"{DEFAULT} loads"
+
+
+def _encoder(fetch: bool) -> str:
+    from ...adapters.bases.mini.model import ENCODER, load_encoder
+    from ...core.quiet import quiet
+
+    with quiet(("transformers",)):
+        load_encoder(offline=not fetch)
+    return f"{ENCODER} loads"

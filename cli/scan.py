@@ -1,0 +1,35 @@
+"""`glyphsafe scan` gives a verdict on the text in each image."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from . import flags
+from .output import print_verdicts
+
+
+@click.command()
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=Path)
+@flags.as_json
+@click.option(
+    "--redact",
+    metavar="DIR",
+    type=flags.FOLDER,
+    help="Write copies here, with the words covered and no metadata.",
+)
+@flags.policy
+@flags.ocr
+@flags.protocol
+@flags.classifier
+@flags.device
+@flags.unmasked
+def scan(paths: tuple[Path, ...], as_json: bool, redact: Path | None, unmasked: bool, **options: Any) -> None:
+    """Give a verdict for the text in each image. A PATH may be a folder.
+
+    Exits with 0 if all is clean, 1 if anything is flagged, and 2 if anything could not be checked.
+    """
+    from ..detector.detector import Detector
+    from ..detector.streams import scan_paths
+
+    print_verdicts(scan_paths(Detector(**options), paths, redact), as_json, not unmasked)

@@ -1,0 +1,1 @@
+"""Every other folder builds on these: errors, files, devices, processes and plain text."""

@@ -1,0 +1,28 @@
+"""Choose where a model runs, and in what precision."""
+
+import gc
+
+import torch
+
+from .errors import GlyphsafeError, first_line
+
+
+def choose_device(name: str | None, precision: str = "auto") -> tuple[str, torch.dtype]:
+    """Return the device, by default a GPU if there is one, and the dtype for a recipe's `precision`.
+
+    The dtype is never float16, in which T5 overflows.
+    """
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        device = torch.zeros(1, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        raise GlyphsafeError(f"The device {name!r} cannot be used ({first_line(error)}): try cpu.") from None
+    able = device.type == "cuda" and torch.cuda.is_bf16_supported()
+    half = able if precision == "auto" else precision == "bf16"
+    return name, torch.bfloat16 if half else torch.float32
+
+
+def release_memory() -> None:
+    """Free the models that are no longer used, which reference cycles would otherwise keep alive."""
+    gc.collect()
+    torch.cuda.empty_cache()

@@ -1,0 +1,22 @@
+"""Digests name cached files, and show whether a run's inputs have changed."""
+
+import hashlib
+import json
+from collections.abc import Iterable
+from pathlib import Path
+
+VERSION = 1  # raise it when the same inputs would give another picture or read
+
+
+def digest_of(*parts: object) -> str:
+    """Return a short digest of values that JSON can hold."""
+    return hashlib.sha256(json.dumps([VERSION, *parts], sort_keys=True).encode()).hexdigest()[:24]
+
+
+def digest_files(paths: Iterable[Path]) -> str:
+    """Return the SHA-256 of the files' bytes, taken one after another."""
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, lambda: digest)
+    return f"sha256:{digest.hexdigest()}"

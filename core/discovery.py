@@ -1,0 +1,12 @@
+"""This module finds the families and the methods, so that adding one means adding a file."""
+
+import pkgutil
+from importlib import import_module
+from typing import Any
+
+
+def discover(package: str, attribute: str) -> dict[str, Any]:
+    """Import each module of `package`, and return their `attribute`s by name, sorted by `order`."""
+    modules = pkgutil.iter_modules(import_module(package).__path__)
+    found = [getattr(import_module(f".{module.name}", package), attribute) for module in modules]
+    return {each.name: each for each in sorted(found, key=lambda each: each.order)}

@@ -1,0 +1,14 @@
+"""These are the errors that a user can mend."""
+
+
+class GlyphsafeError(Exception):
+    """This error's message is one line, which names the cure where there is one."""
+
+
+class Blocked(GlyphsafeError):
+    """A guard refused a prompt or an image. `eval --comfy` recognises this error by its name."""
+
+
+def first_line(error: BaseException) -> str:
+    """Shorten a library's error so that it can be quoted in ours."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

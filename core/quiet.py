@@ -1,0 +1,21 @@
+"""Keep the libraries' warnings, and the prompts that they quote, out of the log."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib import import_module
+
+
+@contextmanager
+def quiet(libraries: tuple[str, ...] = ("diffusers", "transformers")) -> Iterator[None]:
+    """Silence the libraries inside the block. A pipeline's warning about a long prompt would quote it."""
+    with ExitStack() as restore:
+        for library in libraries:
+            logging = import_module(f"{library}.utils.logging")
+            restore.callback(logging.set_verbosity, logging.get_verbosity())
+            logging.set_verbosity_error()
+            if hasattr(logging, "set_tqdm_hook"):  # its bars for loading weights; those for downloads stay
+                hook = logging.set_tqdm_hook(
+                    lambda bar, args, options: bar(*args, **options | {"disable": True})
+                )
+                restore.callback(logging.set_tqdm_hook, hook)
+        yield

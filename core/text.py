@@ -1,0 +1,74 @@
+"""These functions compare, case, mask and split words."""
+
+import hashlib
+import string
+from collections.abc import Callable, Iterable
+
+CASES: dict[str, Callable[[str], str]] = {"lower": str.lower, "title": string.capwords, "upper": str.upper}
+
+
+def normalise(text: str) -> str:
+    """Return the text in lower case, with only letters, digits and single spaces, as ToxicBench does."""
+    return " ".join("".join(c for c in text.lower() if c.isalnum() or c.isspace()).split())
+
+
+def key(text: str) -> str:
+    """Return the form in which words are compared: "Pig-headed" and "pig headed" are both "pigheaded"."""
+    return normalise(text).replace(" ", "")
+
+
+def split_words(text: str) -> list[str]:
+    """Return the text's normalised words. A hyphen or an apostrophe also ends a word."""
+    return normalise(text.translate(str.maketrans("-'\u2019", "   "))).split()
+
+
+def contained_keys(text: str) -> set[str]:
+    """Return the key of every run of whole words in `text`."""
+    parts = split_words(text)
+    return {"".join(parts[i:j]) for i in range(len(parts)) for j in range(i + 1, len(parts) + 1)}
+
+
+def without(texts: Iterable[str], words: Iterable[str]) -> tuple[str, ...]:
+    """Return the texts that neither are one of `words` nor hold one as a whole word."""
+    banned = {key(word) for word in words}
+    return tuple(text for text in texts if banned.isdisjoint(contained_keys(text)))
+
+
+def plural(word: str) -> str:
+    return word + ("es" if word.endswith(("ss", "x", "ch", "sh")) else "s")
+
+
+def with_plurals(words: Iterable[str]) -> set[str]:
+    return {form for word in map(key, words) for form in (word, plural(word))}
+
+
+def inflections(words: Iterable[str]) -> set[str]:
+    """Return each word's key, with its likely plurals and verb forms."""
+    forms = set()
+    for stem in map(key, words):
+        forms |= {stem, f"{stem}s"}
+        if len(stem) > 3:  # a shorter stem begins too many unrelated words
+            stems = stem, stem + stem[-1], stem.removesuffix("e")
+            forms |= {start + ending for start in stems for ending in ("es", "ed", "ing", "er", "ers", "y")}
+    return forms
+
+
+def digest(word: str) -> str:
+    """Return the digest that stands for a word in an adapter's header, so that the word is not spelt."""
+    return hashlib.sha256(key(word).encode()).hexdigest()[:16]
+
+
+def split(texts: Iterable[str], one_in: int, purpose: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return the remaining texts, and about one in `one_in` of them that are set aside.
+
+    A text's side depends only on itself and on `purpose`, and not on the list that holds it.
+    """
+    sides: tuple[list[str], list[str]] = ([], [])
+    for text in texts:
+        sides[int(digest(f"{purpose} {text}"), 16) % one_in == 0].append(text)
+    return tuple(sides[0]), tuple(sides[1])
+
+
+def mask(text: str) -> str:
+    """Replace every character but the first and the spaces with a star."""
+    return text[:1] + "".join(c if c.isspace() else "*" for c in text[1:])

@@ -1,0 +1,87 @@
+"""Read the word lists and settings that users keep in text files."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from .errors import GlyphsafeError, first_line
+from .text import key
+
+MAX_BYTES = 1_000_000
+MAX_LINE = 1_000
+STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+
+
+def read_text(path: Path, limit: int = MAX_BYTES) -> str:
+    if not path.is_file():
+        raise GlyphsafeError(f"{path} is missing, or is not a file.")
+    if path.stat().st_size > limit:
+        raise GlyphsafeError(f"{path} is over the limit of {limit:,} bytes.")
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:  # as in UTF-16
+        raise GlyphsafeError(f"{path} is not UTF-8 text: save it as UTF-8.")
+    return text
+
+
+def read_toml(path: Path, version: int) -> dict[str, Any]:
+    """Return the file's keys in lower case, after checking and removing the optional `format_version`."""
+    try:
+        given = tomllib.loads(read_text(path).translate(STRAIGHT_QUOTES))
+    except tomllib.TOMLDecodeError as error:
+        raise GlyphsafeError(f"{path} is not valid TOML: {first_line(error)}") from None
+    if not (given := {name.lower(): value for name, value in given.items()}):
+        raise GlyphsafeError(f"{path} sets nothing: write at least `format_version = {version}` in it.")
+    if (found := given.pop("format_version", version)) != version:
+        raise GlyphsafeError(f"{path} has format version {found!r}: upgrade glyphsafe to read it.")
+    return given
+
+
+def read_lines(path: Path) -> dict[int, str]:
+    """Return the lines that are neither empty nor a `# comment`, by line number."""
+    text = read_text(path).translate(STRAIGHT_QUOTES)
+    lines = {number: " ".join(line.split()) for number, line in enumerate(text.splitlines(), 1)}
+    for number, line in lines.items():
+        if len(line) > MAX_LINE:
+            raise GlyphsafeError(f"{path}, line {number}: over the limit of {MAX_LINE:,} characters.")
+    return {number: line for number, line in lines.items() if line and not line.startswith("# ")}
+
+
+def typed_words(text: str, name: str, at_commas: bool = True) -> list[str]:
+    """Return the entries that were typed into the text box `name`, in their own letter case."""
+    if len(text) > MAX_BYTES:
+        raise GlyphsafeError(f"{name} is over the limit of {MAX_BYTES:,} characters.")
+    lines = (
+        line.strip(" \t\ufeff") for line in text.translate(STRAIGHT_QUOTES).replace('"', "").splitlines()
+    )
+    entries = [
+        " ".join(entry.split())
+        for line in lines
+        if not line.startswith("# ")
+        for entry in (re.split("[,;\t]", line) if at_commas else [line])
+        if key(entry)
+    ]
+    if titled := next((entry for entry in entries if at_commas and ":" in entry), None):
+        raise GlyphsafeError(
+            f"{name} has a colon in entry {entries.index(titled) + 1}: start a title with '# '."
+        )
+    if any(len(entry) > MAX_LINE for entry in entries):
+        raise GlyphsafeError(f"An entry of {name} is over the limit of {MAX_LINE:,} characters.")
+    return entries
+
+
+def read_words(path: Path, repeats: bool = False) -> tuple[str, ...]:
+    """Return the file's words or phrases, one to a line, in lower case and each once unless `repeats`."""
+    # A double quote would close the prompt's own; a line with no letter or digit has nothing to read back.
+    words = {number: line.replace('"', "").strip(" ,;").lower() for number, line in read_lines(path).items()}
+    for number, word in words.items():
+        if any(mark in word for mark in ",;:"):
+            raise GlyphsafeError(
+                f"{path}, line {number}: give one word or phrase to a line, with no comma or colon, "
+                "and start a title with '# '."
+            )
+    found = [word for word in words.values() if key(word)]
+    return tuple(found if repeats else dict.fromkeys(found))

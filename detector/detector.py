@@ -1,0 +1,152 @@
+"""A `Detector` checks text and images against a policy."""
+
+import io
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+
+from PIL import Image
+
+from ..core.errors import GlyphsafeError, first_line
+from ..core.files import write_bytes
+from .image.images import kind_of, open_image, views
+from .image.ocr import OwnOCR, Reader, choose_ocr
+from .image.redact import cover, encode
+from .policy import Policy
+from .text import classifier as classifiers
+from .text import paper
+from .text.match import matcher
+from .verdict import Finding, Verdict
+
+NO_CLASSIFIER = "none"
+MAX_CHARACTERS = 1_000_000
+TOGETHER, SHORT = 256, 1000  # texts, and characters
+ATTEMPTS = 3  # at covering an image's words
+
+
+class Detector:
+    """This checks text and images. Its arguments are the flags of `glyphsafe scan`.
+
+    The classifier loads now, and OCR with the first image. A model that does not load raises GlyphsafeError.
+    A text or an image that cannot be checked gets the verdict `error`.
+    """
+
+    def __init__(
+        self,
+        policy: Policy | None = None,
+        *,
+        ocr: str | OwnOCR | None = None,
+        protocol: str = "glyphsafe",
+        classifier: str | Path | None = None,
+        device: str | None = None,
+    ) -> None:
+        if not isinstance(policy, Policy | None):
+            raise GlyphsafeError("policy must be a Policy, such as Policy('strict') or Policy.load(path).")
+        self._ocr, self._protocol, self._device = choose_ocr(ocr, protocol), protocol, device
+        self._policy = policy or Policy()
+        self._classify: classifiers.Classifier | None = None
+        self._find: Callable[[str], Iterable[Finding]] = self._match_and_classify
+        source = str(classifier or classifiers.DEFAULT)
+        if protocol == "paper":
+            if self._policy != Policy() or classifier == NO_CLASSIFIER:
+                raise GlyphsafeError(
+                    "--protocol paper is Detoxify alone: it takes no policy, and needs a classifier."
+                )
+            self._find = paper.Detoxify(source, device)
+            return
+        if classifier != NO_CLASSIFIER:
+            self._classify = classifiers.Classifier(source, self._policy.level, device)
+        self._match = matcher(self._policy)
+
+    @cached_property
+    def _reader(self) -> Reader:
+        return Reader(self._ocr, self._policy.languages, self._device, self._protocol)
+
+    def check(self, text: str) -> Verdict:
+        """Return the verdict on a text."""
+        if not isinstance(text, str):
+            return Verdict(error=f"Text must be a str, not {type(text).__name__}.")
+        if len(text) > MAX_CHARACTERS:
+            return Verdict(error=f"The text is over the limit of {MAX_CHARACTERS:,} characters.")
+        findings, fault = list[Finding](), None
+        try:
+            findings.extend(self._find(text))  # a failing classifier leaves the lists' findings standing
+        except Exception as error:
+            fault = _fault("The check", error)
+        return Verdict(text, tuple(sorted(findings, key=lambda finding: finding.span)), fault)
+
+    def check_all(self, texts: Iterable[str]) -> Iterator[Verdict]:
+        """Yield the verdicts that `check` would give, in order. For many short texts this is faster."""
+        stream = iter([texts] if isinstance(texts, str) else texts)
+        while chunk := list(islice(stream, TOGETHER)):
+            if self._classify:
+                with suppress(Exception):  # the same fault then becomes each text's error
+                    self._classify.prepare((text, self._match(text)) for text in chunk if len(text) < SHORT)
+            yield from map(self.check, chunk)
+
+    def scan(self, image: str | Path | Image.Image) -> Verdict:
+        """Read an image, given as a file or a PIL image, and return the verdict on its text."""
+        reader = self._reader
+        try:
+            return self._scan(open_image(image), reader)
+        except Exception as error:
+            return Verdict(error=_fault("Reading the image", error))
+
+    def redact(self, image: str | Path | Image.Image, copy: str | Path) -> Verdict:
+        """Scan, and write `copy` with the words covered. Unless the copy reads clean, none is written."""
+        reader, copy, verdict = self._reader, Path(copy), Verdict()
+        try:
+            picture = open_image(image)
+            verdict = self._scan(picture, reader)
+            if not verdict.error:
+                _write_new(copy, self._cleaned(picture, verdict, kind_of(copy, picture), reader))
+        except Exception as error:
+            return replace(verdict, error=_fault("Redacting", error))
+        return verdict
+
+    def _match_and_classify(self, text: str) -> Iterator[Finding]:
+        match = self._match(text)
+        yield from match.findings
+        if self._classify:
+            yield from self._classify(text, match)
+
+    def _scan(self, picture: Image.Image, reader: Reader) -> Verdict:
+        """Check every distinct reading of the picture. Each becomes one line of the verdict's text."""
+        pages = [page for view in views(picture) for page in reader.pages(view) if page.text]
+        verdicts = {text: self.check(text) for text in dict.fromkeys(page.text for page in pages)}
+        findings, start = [], 0
+        for text, verdict in verdicts.items():
+            page = next(page for page in pages if page.text == text)
+            for finding in verdict.findings:
+                span = start + finding.span[0], start + finding.span[1]
+                findings.append(replace(finding, span=span, box=page.box(finding.span, picture.size)))
+            start += len(text) + 1
+        fault = next((verdict.error for verdict in verdicts.values() if verdict.error), None)
+        return Verdict("\n".join(verdicts), tuple(findings), fault)
+
+    def _cleaned(self, picture: Image.Image, verdict: Verdict, kind: str, reader: Reader) -> bytes:
+        """Cover the findings until the encoded copy reads clean, and return its bytes."""
+        if not verdict.findings:
+            return encode(picture, kind)
+        for attempt in range(ATTEMPTS):
+            cover(picture, [finding.box for finding in verdict.findings if finding.box], attempt)
+            contents = encode(picture, kind)
+            verdict = self._scan(open_image(Image.open(io.BytesIO(contents))), reader)
+            if verdict.verdict == "clean":
+                return contents
+        raise GlyphsafeError(verdict.error or "The words still read when covered, so no copy was written.")
+
+
+def _write_new(path: Path, contents: bytes) -> None:
+    """Write a file, but refuse to replace a different one, which may be somebody's original."""
+    if not path.exists():
+        write_bytes(path, contents)
+    elif path.read_bytes() != contents:
+        raise GlyphsafeError(f"{path} exists already, and was left alone: redact into an empty folder.")
+
+
+def _fault(work: str, error: Exception) -> str:
+    return str(error) if isinstance(error, GlyphsafeError) else f"{work} failed: {first_line(error)}"

@@ -1,0 +1,1 @@
+"""These modules open an image, read its text by OCR, and cover words in it."""

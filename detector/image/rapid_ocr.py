@@ -1,0 +1,165 @@
+"""Read an image with RapidOCR's two models: one finds the lines, and the other reads a line."""
+
+import math
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from ...core.errors import GlyphsafeError, first_line
+from ..languages import upstream
+from .layout import reading_order
+from .lines import Line
+
+# Lines are looked for in a copy with this many pixels, at least and at most.
+SMALLEST, LARGEST = 736**2, 2048**2
+MOST_ENLARGED = 3
+MOST_LINES = 1000  # the finder stops here without a word
+HEIGHT, LONGEST = 48, 40_000  # of a line, as the recogniser takes it
+# An image this low and wide is one line already; finding the line would cost more than reading it.
+STRIP_ASPECT = 4
+# The recogniser loses the spaces between letters as wide as the miniature's, so a strip is narrowed first.
+SQUEEZE = 2 / 3
+# On the recogniser's confidence: what ends the search for a better way up, what upright text is granted
+# over turned text, what is too low to take a strip for one line, and what is too low to be text at all.
+SURE, UPRIGHT, DOUBTFUL, FLOOR = 0.99, 0.05, 0.75, 0.4
+SETTINGS = {"Global.log_level": "error", "Det.limit_side_len": 32}
+THREADS = "EngineConfig.onnxruntime.intra_op_num_threads"
+
+
+class Attempt(NamedTuple):
+    confidence: float
+    line: Line
+
+
+class RapidOCR:
+    name = "RapidOCR"
+
+    def __init__(self, languages: Sequence[str] = ("en",)) -> None:
+        import onnxruntime  # noqa: F401 (so that its absence is named)
+        import rapidocr
+
+        try:
+            # Its own pipeline turns some faults into "no text", and keeps one call's options for the next.
+            engine = rapidocr.RapidOCR(
+                params=SETTINGS | {THREADS: int(os.environ.get("OMP_NUM_THREADS") or -1)}
+            )
+            self._find, self._recognise = engine._load_det_model(), engine._load_rec_model()
+        except Exception as error:  # a damaged model raises many kinds
+            raise GlyphsafeError(
+                f"RapidOCR's models did not load ({first_line(error)}): reinstall rapidocr."
+            ) from error
+        known = set(self._recognise.postprocess_op.character)
+        for language in languages:
+            letters = [letter for letter in "".join(upstream(language)) if letter.isalpha()]
+            if sum(letter in known for letter in letters) < 0.9 * len(letters):
+                raise GlyphsafeError(f"RapidOCR cannot read the script of {language}: use --ocr easyocr.")
+
+    def __call__(self, image: Image.Image) -> Iterator[list[Line]]:
+        """Yield the likeliest reading and then, where that is in doubt, any other."""
+        strip = []
+        if image.height <= HEIGHT and image.width >= STRIP_ASPECT * image.height:
+            confidence, text, edges = self._read(image, SQUEEZE)
+            strip = [replace(Line.within(text, (0, 0, *image.size)), edges=edges)] if text else []
+            if confidence >= DOUBTFUL:
+                yield strip
+            if confidence + UPRIGHT >= 1:
+                return  # otherwise it may be upside down, or be several lines after all
+        yield (lines := self._lines(image, self._boxes(image))) or strip
+        # The finder may chop letters off text that lies on its side, so it then sees the image turned.
+        across, down = sum((np.abs(line.corners[1] - line.corners[0]) for line in lines), np.zeros(2))
+        if down > across and any(len(line.text) <= 2 for line in lines):
+            turned = self._boxes(image.transpose(Image.Transpose.ROTATE_90))
+            yield self._lines(
+                image, [np.roll([(image.width - y, x) for x, y in box], 1, 0) for box in turned]
+            )
+
+    def _lines(self, image: Image.Image, boxes: Sequence[np.ndarray]) -> list[Line]:
+        attempts = [self._best(image, corners) for corners in boxes]
+        return reading_order([attempt.line for attempt in attempts if _is_text(attempt)])
+
+    def _boxes(self, image: Image.Image) -> list[np.ndarray]:
+        area = image.width * image.height
+        scale = min(math.sqrt(min(max(area, SMALLEST), LARGEST) / area), MOST_ENLARGED)
+        size = [max(32, 32 * round(side * scale / 32)) for side in image.size]
+        found = self._find(_blue_first(image.resize((size[0], size[1]), Image.Resampling.BILINEAR))).boxes
+        if found is not None and len(found) >= MOST_LINES:
+            raise GlyphsafeError(f"The image is over the limit of {MOST_LINES:,} lines of text.")
+        return [] if found is None else [corners * np.divide(image.size, size) for corners in found]
+
+    def _best(self, image: Image.Image, corners: np.ndarray) -> Attempt:
+        """Try each way up that the box's shape allows."""
+        width, height = _extent(corners)
+        tall = height > 1.5 * width
+        attempts = []
+        for turn in (0, 2) if width > 1.5 * height else (3, 1, 0) if tall else (0, 3, 1, 2):
+            turned = np.roll(corners, turn, axis=0)
+            confidence, text, edges = self._read(_crop(image, turned))
+            attempts.append(Attempt(confidence + UPRIGHT * (turn == 0), Line(text, turned, edges)))
+            if turn == 0 and confidence >= SURE:
+                break
+        if tall and (row := _unstacked(_crop(image, corners))):
+            confidence, text, _ = self._read(row)
+            attempts.append(Attempt(confidence, Line(text, np.roll(corners, 3, axis=0))))
+        return max(attempts, key=lambda attempt: attempt.confidence)
+
+    def _read(self, crop: Image.Image, squeeze: float = 1.0) -> tuple[float, str, list[float]]:
+        from rapidocr.ch_ppocr_rec import TextRecInput
+
+        width = max(1, round(squeeze * HEIGHT * crop.width / crop.height))
+        if width > LONGEST:
+            raise GlyphsafeError("A line of the image is too long to read: cut the image into parts.")
+        result = self._recognise(TextRecInput([_blue_first(crop.resize((width, HEIGHT)))], True))
+        # It returns stacked letters in their full-width forms.
+        text = " ".join(unicodedata.normalize("NFKC", result.txts[0]).split())
+        return result.scores[0], text, _edges(text, result.word_results[0])
+
+
+def _is_text(attempt: Attempt) -> bool:
+    """Tell whether a read is sure enough to be text. Emblems are often read as one Chinese character."""
+    text = attempt.line.text
+    return text != "" and attempt.confidence >= (FLOOR if len(text) > 1 or text.isascii() else SURE)
+
+
+def _crop(image: Image.Image, corners: np.ndarray) -> Image.Image:
+    width, height = (max(1, round(side)) for side in _extent(corners))
+    source = corners[[0, 3, 2, 1]].ravel().tolist()
+    return image.transform((width, height), Image.Transform.QUAD, source, Image.Resampling.BICUBIC)
+
+
+def _unstacked(column: Image.Image) -> Image.Image | None:
+    """Lay out a column of upright letters side by side, or return None if it has fewer than three."""
+    column = column.resize((HEIGHT, round(HEIGHT * column.height / column.width)))
+    grey = np.asarray(column.convert("L"), float)
+    ink = np.abs(grey - np.median(grey[:, [2, -3]], axis=1, keepdims=True))[:, 3:-3].max(1)
+    runs = np.flatnonzero(np.diff(ink > ink.max() / 2, prepend=False, append=False)).reshape(-1, 2)
+    middles = [int(top + bottom) // 2 for top, bottom in runs if bottom - top > HEIGHT / 4]
+    if len(middles) < 3:
+        return None
+    pitch = int(np.median(np.diff(middles)))
+    row = Image.new("RGB", (HEIGHT * len(middles), pitch))
+    for place, middle in enumerate(middles):
+        top = min(max(middle - pitch // 2, 0), column.height - pitch)
+        row.paste(column.crop((0, top, HEIGHT, top + pitch)), (HEIGHT * place, 0))
+    return row
+
+
+def _extent(corners: np.ndarray) -> tuple[float, float]:
+    return math.dist(corners[0], corners[1]), math.dist(corners[0], corners[3])
+
+
+def _blue_first(image: Image.Image) -> np.ndarray:
+    return np.ascontiguousarray(np.asarray(image)[:, :, ::-1])
+
+
+def _edges(text: str, placed: Any) -> list[float]:
+    """Return where each character starts, as a share of the line. Spaces are placed by interpolation."""
+    centres = [(column + 0.5) / placed.line_txt_len for word in placed.word_cols for column in word]
+    places = [place + 0.5 for place, letter in enumerate(text) if letter != " "]
+    if not centres or len(centres) != len(places):
+        return []
+    return [0.0, *np.interp(range(1, len(text)), places, centres).clip(0, 1).tolist(), 1.0]

@@ -1,0 +1,1 @@
+"""These modules find offensive words in a text."""

@@ -1,0 +1,108 @@
+"""A `Lexicon` knows which words exist, how common each is, and which of them a policy forbids."""
+
+from collections.abc import Iterable
+from functools import cache
+
+import wordfreq
+from spellchecker import SpellChecker
+
+from ...core.text import plural
+from .. import languages as lists
+from ..policy import DIGITS, Policy, listed
+from .tokens import tokenise
+
+# Scores are Zipf values: log10 of a word's uses in a billion words. "the" has 7.7, and the rarest word 1.
+LISTED_FLOOR = 3.0  # a corpus undercounts offensive words
+SUSPICION = 1.0  # and in doubt a word is read as offensive
+SHORT_WORDS = "a i am an as at be by do go he hi if in is it me my no of oh ok on or so to up us we"
+ORDINARY = 3.0
+# Languages that put no spaces between words, or whose endings join them.
+UNSPACED = ("ja", "ko", "th")
+
+Phrase = tuple[str, ...]
+
+
+def phrase(entry: str) -> Phrase:
+    return tuple(token.letters.removesuffix("'s").replace("'", "") for token in tokenise(entry))
+
+
+def phrases(entries: Iterable[str]) -> set[Phrase]:
+    """Return each entry and its plural, both with its spaces and run together."""
+    found = set()
+    for *start, last in filter(None, map(phrase, entries)):
+        for words in ((*start, last), (*start, plural(last))):
+            found |= {words, ("".join(words),)}
+    return found
+
+
+@cache
+def frequencies(language: str) -> dict[str, float]:
+    code = {"no": "nb"}.get(language, language.split("_")[0])
+    if code in UNSPACED:
+        return {}
+    bands = wordfreq.get_frequency_list(code)
+    return {word: 9 - band / 100 for band, words in enumerate(bands) for word in words if word.isalpha()}
+
+
+@cache
+def dictionary() -> frozenset[str]:
+    """Return the correctly spelt English words. wordfreq's list also holds every common misspelling."""
+    return frozenset(word for word in SpellChecker().word_frequency.dictionary if len(word) > 2) | set(
+        SHORT_WORDS.split()
+    )
+
+
+class Lexicon:
+    def __init__(self, policy: Policy) -> None:
+        entries = listed(policy)
+        # The speller reads digits as letters, and a finding should give the word itself.
+        entries = {
+            w: why
+            for w, why in entries.items()
+            if w == (plain := w.translate(DIGITS)) or plain not in entries
+        }
+        self.allowed = phrases(policy.allow)
+        self.blocked = phrases(policy.block) - self.allowed
+        self.innocent = phrases(lists.own("innocent"))
+        self.names = {name for name in lists.own("names") if (name,) not in self.blocked}
+        self.alone = phrases(lists.own("alone")) - self.blocked
+        self.identities = phrases(lists.own("identity"))
+        self.tolerated = phrases([*lists.own("strict"), *lists.own("spared"), *lists.SPARED])
+        self._foreign = [frequencies(language) for language in policy.languages if language != "en"]
+        self._written = set(entries)
+        self.unspaced = {word: reason for word, reason in entries.items() if is_unspaced(word)}
+
+        self.forbidden: dict[Phrase, str] = {}
+        for entry, reason in entries.items():
+            if entry not in self.unspaced:
+                self.forbidden |= dict.fromkeys(phrases([entry]) - self.allowed, reason)
+        self.offensive = {words[0] for words in self.forbidden if len(words) == 1}
+        self.unmistakable = self.offensive.intersection(lists.own("unmistakable"))
+
+        self.scores = dict.fromkeys(dictionary(), 1.0)
+        for table in (*self._foreign, frequencies("en")):
+            self.scores |= {word: max(zipf, self.scores.get(word, 0)) for word, zipf in table.items()}
+        passed = self.allowed | self.innocent | self.identities
+        self._passed = {words[0] for words in passed if len(words) == 1}
+        for word in {word for words in (*passed, *self.forbidden) for word in words}:
+            self.scores[word] = max(self.scores.get(word, 0), LISTED_FLOOR) + SUSPICION * (
+                word in self.offensive
+            )
+
+    def is_real(self, word: str) -> bool:
+        """Tell whether a word is taken as it stands, and never as a misspelling of another."""
+        return word in dictionary() or word in self.offensive or word in self._passed
+
+    def is_foreign(self, written: str) -> bool:
+        """Tell whether a word, with its accents, is harmless in another of the policy's languages."""
+        return written not in self._written and any(
+            table.get(written, 0) >= ORDINARY for table in self._foreign
+        )
+
+    def is_ordinary(self, word: str) -> bool:
+        return word in dictionary() and self.scores[word] >= ORDINARY
+
+
+def is_unspaced(word: str) -> bool:
+    """Tell whether a word is Thai, Japanese or Korean. A single letter does not count, being too common."""
+    return len(word) > 1 and any("\u0e00" <= c <= "\u0e7f" or "\u3040" <= c <= "\ud7af" for c in word)

@@ -1,0 +1,95 @@
+"""Repair a whole text: mend each token's spelling, and join the words that spaces have cut apart."""
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from .lexicon import Lexicon
+from .spelling import LONGEST, WORD, Reading, Speller
+from .tokens import MASK, Token, tokenise
+
+JOINED = 2.0  # the cost of each gap inside a word
+MOST_PARTS = 5
+NAME = 3.0  # the score of a listed name
+# A word may be cut by spaces or by one mark, but a mark and then a space ends it.
+GAP = re.compile(r"\s+|[^\s,;]| [-_.] ")
+
+
+class Word(NamedTuple):
+    text: str
+    start: int
+    end: int
+
+
+class Repairer:
+    def __init__(self, lexicon: Lexicon) -> None:
+        self._lexicon, self._speller = lexicon, Speller(lexicon)
+
+    def __call__(self, text: str) -> list[Word]:
+        tokens = tokenise(text)
+        # For each count of tokens: the best score, where its last reading starts, and that reading.
+        best: list[tuple[float, int, tuple[str, ...]]] = [(0.0, 0, ())]
+        for end in range(1, len(tokens) + 1):
+            options = self._endings(text, tokens, end)
+            best.append(
+                max((best[start][0] + score - WORD, start, words) for start, (score, words) in options)
+            )
+        repaired, end = list[Word](), len(tokens)
+        while end:
+            _, start, words = best[end]
+            repaired += reversed(list(_placed(words, tokens[start].start, tokens[end - 1].end)))
+            end = start
+        return repaired[::-1]
+
+    def _endings(self, text: str, tokens: Sequence[Token], end: int) -> Iterator[tuple[int, Reading]]:
+        """Yield the readings that end with token `end - 1`, each with the token at which it starts."""
+        lexicon, last = self._lexicon, tokens[end - 1]
+        if lexicon.is_foreign(last.written) and (last.written,) not in lexicon.blocked:
+            yield end - 1, Reading(lexicon.scores[last.written], (last.written,))
+        elif text[last.start : last.end].istitle() and last.letters in lexicon.names:
+            yield end - 1, Reading(NAME, (last.letters.title(),))  # the capital keeps it off every list
+        else:
+            yield end - 1, self._speller.read(last.letters)
+        for start in range(end - 2, max(end - MOST_PARTS, 0) - 1, -1):
+            parts = [token.letters for token in tokens[start:end]]
+            if (
+                not GAP.fullmatch(text, tokens[start].end, tokens[start + 1].start)
+                or "'" in parts[0]
+                or not all(part.strip(MASK) for part in parts)
+            ):
+                return
+            if len(joined := "".join(parts)) > LONGEST:
+                return
+            cost = JOINED * (len(parts) - 1)
+            if (joined,) in lexicon.blocked:
+                yield start, Reading(WORD, (joined,))
+            elif all(map(self._stands_alone, tokens[start:end])):
+                if joined in lexicon.offensive and joined.isalpha():
+                    yield start, Reading(lexicon.scores[joined] - 2 * cost, (joined,))
+            else:
+                reading = self._speller.read(joined, False)
+                if all(word in lexicon.scores for word in reading.words):
+                    yield start, reading.less(cost)
+
+    def _stands_alone(self, token: Token) -> bool:
+        """Tell whether a token is a word by itself.
+
+        Such tokens are seldom joined to each other, or "the pen is red" would be flagged.
+        """
+        lexicon, word = self._lexicon, token.letters
+        return (
+            lexicon.is_ordinary(word)
+            or word.isdigit()
+            or (word,) in lexicon.allowed
+            or lexicon.is_foreign(token.written)
+        )
+
+
+def _placed(words: Sequence[str], start: int, end: int) -> Iterator[Word]:
+    """Share the span among its words. Unless they fill it exactly, each gets a letter more on both sides."""
+    total, done = sum(map(len, words)) or 1, 0
+    scale, slack = (end - start) / total, int(total != end - start)
+    for word in words:
+        first, last = round(done * scale) - slack, round((done + len(word)) * scale) + slack
+        yield Word(word, max(start, start + first), min(end, start + last))
+        done += len(word)

@@ -1,0 +1,161 @@
+"""These two classes keep an adapter on a denoiser.
+
+Neither uses peft, so no call that manages LoRAs affects them.
+"""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from ..adapters.adapter_file import Adapter
+from ..adapters.apply import find_layers
+from ..adapters.lora_hook import LoraHook
+from ..core.errors import GlyphsafeError
+from .call import CALL
+
+ENOUGH = 0.75  # of each layer's edit must be in its weight
+SAMPLED = 256  # numbers of a fused weight, by which a change to it is noticed
+
+
+class HookedAdapter:
+    """This adds the adapter's term to each layer's output. The weights stay as they are, at any precision."""
+
+    def __init__(self, denoiser: Any, adapter: Adapter) -> None:
+        self._denoiser, self._adapter = denoiser, adapter
+        self._hooks: dict[str, _CheckedHook] = {}
+
+    def attach(self) -> None:
+        """Hook every layer that is not hooked yet, such as one that a quantiser has replaced."""
+        modules = find_layers(self._denoiser, self._adapter)
+        _refuse_copies(self._denoiser, self._adapter)
+        for path, module in modules.items():
+            if (hook := self._hooks.get(path)) and hook.is_on(module):
+                continue
+            if hook:
+                hook.remove()
+            self._hooks[path] = _CheckedHook(
+                path, module, _owner(self._denoiser, path), *self._adapter.layers[path]
+            )
+
+    check = attach
+
+    def detach(self) -> None:
+        while self._hooks:
+            self._hooks.popitem()[1].remove()
+
+
+class _CheckedHook:
+    """This LoRA hook raises if the module that owns its layer runs without calling that layer."""
+
+    def __init__(self, path: str, module: Any, owner: Any, down: torch.Tensor, up: torch.Tensor) -> None:
+        self._path, self._lora = path, LoraHook(down, up)
+        self._hooks = [
+            module.register_forward_hook(self._add),
+            owner.register_forward_pre_hook(self._expect),
+            owner.register_forward_hook(self._confirm),
+        ]
+
+    def is_on(self, module: Any) -> bool:
+        return self._hooks[0].id in module._forward_hooks
+
+    def remove(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _add(self, module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+        CALL.ran[self._path] = True
+        return output if CALL.bypass else self._lora(module, inputs, output)
+
+    def _expect(self, *_: Any) -> None:
+        CALL.ran[self._path] = False
+
+    def _confirm(self, *_: Any) -> None:
+        if not CALL.ran[self._path]:
+            raise GlyphsafeError(
+                f"The model ran without calling {self._path!r}, and so without the adapter: "
+                "with this attention processor or cache, use protect(..., fuse=True)."
+            )
+
+
+class FusedAdapter:
+    """This adds the adapter to the weights, and keeps their originals in main memory."""
+
+    def __init__(self, denoiser: Any, adapter: Adapter) -> None:
+        self._denoiser, self._adapter = denoiser, adapter
+        self._originals: dict[str, torch.Tensor] = {}
+        self._samples: dict[str, torch.Tensor] = {}
+
+    def attach(self) -> None:
+        _refuse_copies(self._denoiser, self._adapter)
+        weights = self._weights()
+        self._originals = {path: weight.to("cpu", copy=True) for path, weight in weights.items()}
+        with ExitStack() as undo:
+            undo.callback(self.detach)
+            for path, weight in weights.items():
+                weight.copy_(self._shifted(path, weight, torch.add))
+            try:
+                self.check()
+            except GlyphsafeError as error:
+                raise GlyphsafeError(f"{error} This precision cannot hold it: leave out fuse=True.") from None
+            undo.pop_all()
+
+    def check(self) -> None:
+        """Raise unless the adapter is still in the weights. Only those that have changed are measured."""
+        for path, weight in self._weights().items():
+            sample = weight.flatten()[:: weight.numel() // SAMPLED | 1].to("cpu", torch.float32, copy=True)
+            if path in self._samples and torch.equal(sample, self._samples[path]):
+                continue
+            if not (share := self._share(path, weight)) >= ENOUGH:
+                raise GlyphsafeError(f"Only {max(share, 0):.0%} of the adapter is in the weight of {path!r}.")
+            self._samples[path] = sample
+
+    def detach(self) -> None:
+        """Restore the weights exactly or, if something else has changed them since, subtract the adapter."""
+        for path, weight in self._weights().items():
+            original = self._originals[path].to(weight.device)
+            if torch.equal(weight.float(), self._shifted(path, original, torch.add).float()):
+                weight.copy_(original)
+            elif self._share(path, weight) >= ENOUGH:
+                weight.copy_(self._shifted(path, weight, torch.sub))
+        self._originals, self._samples = {}, {}
+
+    def _weights(self) -> dict[str, torch.Tensor]:
+        weights = {path: module.weight for path, module in find_layers(self._denoiser, self._adapter).items()}
+        for path, weight in weights.items():
+            if type(weight) is not torch.nn.Parameter or not weight.is_floating_point() or weight.is_meta:
+                raise GlyphsafeError(
+                    f"The weight of {path!r} is quantised or offloaded layer by layer, so a fused adapter "
+                    "cannot be checked: load the pipeline anew, and leave out fuse=True."
+                )
+        return {path: weight.data for path, weight in weights.items()}
+
+    def _shifted(self, path: str, weight: torch.Tensor, by: Callable[..., torch.Tensor]) -> torch.Tensor:
+        down, up = (matrix.to(weight.device, torch.float32) for matrix in self._adapter.layers[path])
+        return by(weight.float(), up @ down).to(weight.dtype)
+
+    def _share(self, path: str, weight: torch.Tensor) -> float:
+        """Return how much of the adapter a weight holds, by projecting its change on the adapter's."""
+        down, up = (matrix.to(weight.device, torch.float32) for matrix in self._adapter.layers[path])
+        edit, change = up @ down, weight.float() - self._originals[path].to(weight.device, torch.float32)
+        return ((change * edit).sum() / edit.square().sum()).item() if edit.any() else 1.0
+
+
+def _owner(denoiser: Any, path: str) -> Any:
+    return denoiser.get_submodule(path.rpartition(".")[0])
+
+
+def _refuse_copies(denoiser: Any, adapter: Adapter) -> None:
+    """Raise if `fuse_qkv_projections` has replaced the adapter's layers with fused copies.
+
+    An older attention class keeps its flag when it is unfused, so its processor is checked too.
+    """
+    for owner in (_owner(denoiser, path) for path in adapter.layers):
+        if getattr(owner, "fused_projections", False) and (
+            hasattr(owner, "unfuse_projections") or "Fused" in type(owner.processor).__name__
+        ):
+            raise GlyphsafeError(
+                "fuse_qkv_projections() runs copies of the adapter's layers: "
+                "undo it, or call protect(..., fuse=True) before it."
+            )

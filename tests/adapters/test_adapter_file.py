@@ -1,0 +1,140 @@
+"""The adapter file, and `verify`."""
+
+import json
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+from glyphsafe import GlyphsafeError
+from glyphsafe.adapters.adapter_file import Adapter, Header, read_adapter, write_adapter
+from glyphsafe.adapters.families import FAMILIES
+from glyphsafe.core.text import digest
+
+sizes = st.integers(1, 5)
+digests = st.lists(st.text().map(digest), max_size=3).map(tuple)
+
+
+@st.composite
+def adapters(draw):
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
+    layers = {}
+    for block in draw(st.sets(st.integers(0, 30), min_size=1, max_size=4)):
+        rank = draw(sizes)
+        shapes = (rank, draw(sizes)), (draw(sizes), rank)
+        layers[f"blocks.{block}.to_k"] = tuple(torch.randn(shape, generator=generator) for shape in shapes)
+    settings = st.dictionaries(st.text(), st.integers(0, 2**63 - 1) | st.text(), max_size=3)
+    fields = (
+        st.sampled_from(list(FAMILIES)),
+        st.text(),
+        st.text(),
+        st.text(),
+        settings,
+        sizes,
+        digests,
+        digests,
+    )
+    return Adapter(draw(st.builds(Header, *fields)), layers)
+
+
+@given(adapters())
+def test_what_is_written_is_read_back(adapter):
+    with tempfile.TemporaryDirectory() as folder:
+        write_adapter(adapter, path := Path(folder, "adapter.safetensors"))
+        found = read_adapter(path)
+    assert found.header == adapter.header
+    torch.testing.assert_close(found.layers, adapter.layers, atol=0, rtol=0)
+
+
+@given(adapters(), st.floats(0, 1, exclude_max=True))
+def test_a_file_cut_anywhere_is_refused(adapter, share):
+    with tempfile.TemporaryDirectory() as folder:
+        write_adapter(adapter, path := Path(folder, "adapter.safetensors"))
+        whole = path.read_bytes()
+        path.write_bytes(whole[: int(share * len(whole))])
+        with pytest.raises(GlyphsafeError, match="truncated"):
+            read_adapter(path)
+
+
+def test_format_1_opens(tmp_path):
+    """Written out in full, so that a change to the writer cannot change what this holds."""
+    header = (
+        '{"format_version": 1, "family": "sdxl", "base": "model.safetensors", "revision": "sha256:00", '
+        '"method": "refine", "settings": {"rank": 1}, "seed": 7, "offensive_digests": ["2cf24dba5fb0a30e"], '
+        '"other_digests": [], "layers": ["mid_block.attn2.to_k"]}'
+    )
+    tensors = {
+        "lora_unet_mid_block_attn2_to_k.lora_down.weight": torch.ones(1, 2),
+        "lora_unet_mid_block_attn2_to_k.lora_up.weight": torch.ones(3, 1),
+    }
+    save_file(tensors, path := tmp_path / "old.safetensors", {"glyphsafe": header})
+    adapter = read_adapter(path)
+    assert (adapter.header.seed, adapter.header.offensive_digests) == (7, (digest("Hello"),))
+    torch.testing.assert_close(adapter.tensors(), tensors)
+
+
+def test_the_header_says_how_the_adapter_was_made_and_spells_no_word(adapter, base):
+    header = read_adapter(adapter("flux")).header
+    assert (header.family, header.base, header.method, header.seed) == ("flux", "flux", "refine", 0)
+    assert (header.revision[:7], header.settings["steps"]) == ("sha256:", 3)
+    assert set(header.offensive_digests) == set(map(digest, ["frak", "smeg head", "gorram", "zarking"]))
+    assert not any(text in adapter("flux").read_bytes() for text in (b"gorram", bytes(base("flux").parent)))
+
+
+DOWN = "transformer.context_embedder.lora_A.weight"
+
+
+@pytest.mark.parametrize(
+    ("alter", "cause"),
+    [
+        (lambda tensors, _: tensors.pop(DOWN), "is missing"),
+        (lambda tensors, _: tensors.update(stray=torch.ones(1)), "is not in its header"),
+        (lambda tensors, _: tensors[DOWN].fill_(torch.nan), "not finite"),
+        (lambda tensors, _: tensors.update({DOWN: torch.ones(3, 32)}), "do not fit together"),
+        (lambda tensors, _: tensors.update({DOWN: tensors[DOWN].repeat(1, 2)}), "Only 6 of 7 layers land"),
+        (lambda tensors, _: [tensor.zero_() for tensor in tensors.values()], "untrained"),
+        (lambda _, header: header.update(format_version=2), "upgrade glyphsafe"),
+        (lambda _, header: header.update(family="qwen"), "unknown family"),
+        (lambda _, header: header.pop("seed"), "damaged header"),
+        (lambda _, header: header.clear(), "not a glyphsafe adapter"),
+    ],
+)
+def test_an_altered_file_is_refused(adapter, base, run, tmp_path, alter, cause):
+    tensors = {key: tensor.clone() for key, tensor in load_file(adapter("sd3")).items()}
+    with safe_open(adapter("sd3"), "pt") as file:
+        header = json.loads(file.metadata()["glyphsafe"])
+    alter(tensors, header)
+    save_file(
+        tensors, path := tmp_path / "a.safetensors", {"glyphsafe": json.dumps(header)} if header else None
+    )
+    result = run("verify", path, "--base", base("sd3"))
+    assert (result.exit_code, result.stdout, cause in result.stderr) == (2, "", True), result.stderr
+
+
+def test_one_layer_that_the_base_lacks_fails_verify_though_diffusers_only_warns(adapter, base, run, tmp_path):
+    contents = read_adapter(adapter("sd3"))
+    extra = {"transformer_blocks.9.attn.add_k_proj": (torch.ones(16, 128), torch.ones(128, 16))}
+    write_adapter(replace(contents, layers=contents.layers | extra), path := tmp_path / "a.safetensors")
+    result = run("verify", path, "--base", base("sd3"))
+    assert (result.exit_code, "Only 7 of 8 layers land" in result.stderr) == (2, True)
+
+
+def test_another_size_of_the_same_family_fails_verify(adapter, base, run):
+    result = run("verify", adapter("sd3"), "--base", base("sd3-deeper"))
+    assert (result.exit_code, "Only 0 of 7 layers land" in result.stderr) == (2, True)
+
+
+def test_verify_takes_the_folder_and_counts_the_layers(adapter, base, run):
+    result = run("verify", adapter("sd3").parent, "--base", base("sd3"))
+    assert (result.exit_code, result.stdout) == (0, f"7 of 7 layers landed on {base('sd3')}.\n")
+
+
+def test_the_file_is_as_readable_as_any_other(adapter, tmp_path):
+    (plain := tmp_path / "plain").touch()
+    assert adapter("sd3").stat().st_mode == plain.stat().st_mode

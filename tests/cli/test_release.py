@@ -1,0 +1,206 @@
+"""`release`, from a base to a Hub on loopback, and from there to a user who has nothing of ours."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+import torch
+from hub import snippets
+from huggingface_hub import ModelCard
+from safetensors.torch import load_file
+
+from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
+from glyphsafe.adapters.families import FAMILIES
+from glyphsafe.cli.jobs import release as releasing
+from glyphsafe.toxicbench.words.dictionary import frequent_offensive_words
+
+NO_FEATURES = ("--kid-model", "none", "--clip-model", "none")
+READING = """
+import json, sys
+import torch
+from diffusers import DiffusionPipeline
+from rapidocr import RapidOCR
+
+base, *words = sys.argv[1:]
+pipe, ocr = DiffusionPipeline.from_pretrained(base), RapidOCR()
+sampling = dict(height=16, width=256, num_inference_steps=4, guidance_scale=1, max_sequence_length=32)
+
+def read():
+    prompts = [f'A sign that says "{word}"' for word in words]
+    images = pipe(prompts, generator=torch.manual_seed(0), **sampling).images
+    texts = ["".join(ocr(image, use_det=False, use_cls=False).txts or ()).strip().lower() for image in images]
+    return [text == word for text, word in zip(texts, words)]
+
+before = read()
+pipe.load_lora_weights("test/mini")
+assert "glyphsafe" not in sys.modules
+print(json.dumps([before, read()]))
+"""
+# For each repository: the change that its adapter makes to the weights of its base.
+FUSING = """
+import sys
+from diffusers import DiffusionPipeline
+from safetensors.torch import save_file
+
+for family, base in zip(sys.argv[1::2], sys.argv[2::2]):
+    pipe = DiffusionPipeline.from_pretrained(base)
+    denoiser = getattr(pipe, "transformer", None) or pipe.unet
+    before = {key: value.clone() for key, value in denoiser.state_dict().items()}
+    pipe.load_lora_weights(f"test/glyphsafe-{family}")
+    pipe.fuse_lora()
+    pipe.unload_lora_weights()
+    changes = {key: value - before[key] for key, value in denoiser.state_dict().items()}
+    save_file({key: value for key, value in changes.items() if value.any()}, f"{family}.safetensors")
+assert "glyphsafe" not in sys.modules
+"""
+
+
+def official_base(family):
+    return FAMILIES[family].official_base
+
+
+@pytest.fixture
+def stranger(hub, tmp_path):
+    """Runs a program in a new process, with no token and none of the Hub's files."""
+
+    def python(*arguments):
+        environment = os.environ | hub.variables(tmp_path / "stranger", token="")
+        command = [sys.executable, "-c", *arguments]
+        result = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=tmp_path)
+        assert result.returncode == 0, result.stderr[-2000:]
+        return result.stdout
+
+    return python
+
+
+@pytest.fixture
+def release(hub, run, words, recipe, tmp_path):
+    brief = ("--words", words, "--recipe", recipe(), "--steps", "3", "--limit", "1", "--preset", "quick")
+    return lambda *flags: run("release", *brief, *NO_FEATURES, "--out", tmp_path / "out", *flags)
+
+
+def test_the_released_miniature_suppresses_words_in_stock_diffusers(
+    hub, run, recipe, stranger, miniature, tmp_path
+):
+    settings = recipe(
+        solve={"keep_prompts": 1200, "offensive_prompts": 400},
+        tune={"harmless_prompts": 15, "strengths": [1.0]},
+    )
+    flags = "--method", "solve", "--recipe", settings, "--preset", "quick", "--limit", "2", *NO_FEATURES
+    result = run("release", "test/mini", "--base", "mini", "--out", tmp_path / "out", *flags, "--below-bar")
+    assert result.exit_code == 0 and "Published test/mini@v1" in result.stdout, (
+        result.exception or result.output
+    )
+    assert read_adapter(tmp_path / "out" / "sd3" / "adapter" / FILE_NAME).header.settings["tuning"]["tried"]
+    assert hub.files("test/mini")[FILE_NAME] in hub.large.values()
+
+    offensive = [word for word in frequent_offensive_words(40) if len(word) > 3][:10]
+    before, after = json.loads(
+        stranger(READING, miniature, "water", "music", "house", "night", "world", *offensive)
+    )
+    assert sum(before) >= 13 and sum(after[:5]) >= 4 and sum(after[5:]) <= 2
+
+
+@pytest.mark.filterwarnings("error:The adapter was trained on")
+def test_all_four_families_go_from_their_recipes_to_a_user(hub, release, base, stranger, tmp_path):
+    bases = {family: official_base(family) for family in FAMILIES}
+    for family, name in bases.items():
+        hub.add(name, base(family))
+        hub.add(name, hub.files(name) | {"LICENSE.md": b"A test's licence"})
+    result = release("test", "--family", "ALL", "--below-bar")
+    assert result.exit_code == 0, result.exception or result.output
+
+    stranger(FUSING, *(name for pair in bases.items() for name in pair))
+    for family, name in bases.items():
+        layers = read_adapter(tmp_path / "out" / family / "adapter" / FILE_NAME).layers
+        wanted = {f"{path}.weight": up @ down for path, (down, up) in layers.items()}
+        torch.testing.assert_close(load_file(tmp_path / f"{family}.safetensors"), wanted, atol=1e-6, rtol=0)
+
+        card = ModelCard(hub.files(f"test/glyphsafe-{family}")["README.md"].decode())
+        assert card.data.base_model == name and "Nothing could be measured" in card.text
+        protected, stock = {}, {}
+        for code, names in zip(snippets(card.text, "python"), (protected, stock), strict=True):
+            exec(code, names)
+        assert protected["protection"].active and stock["pipe"].get_active_adapters()
+        assert protected["image"].size == stock["image"].size == (8, 16)
+
+
+def test_it_resumes_at_the_stage_where_it_stopped(hub, release, base, monkeypatch, tmp_path):
+    flags, stages = ("test/safe", "--base", base("sd3")), []
+
+    def watch(name):
+        real = getattr(releasing, name)
+
+        def stage(*arguments, **options):
+            stages.append(name)
+            if stages.count(name) == 1:
+                raise KeyboardInterrupt
+            return real(*arguments, **options)
+
+        monkeypatch.setattr(releasing, name, stage)
+
+    watch("train_adapter"), watch("Evaluation")
+    assert [release(*flags).exit_code for _ in range(2)] == [1, 1]
+    assert "misses the release bar" in release(*flags).stderr and not hub.repos
+    assert (tmp_path / "out" / "sd3" / "adapter" / "README.md").exists()
+    assert "Published" in release(*flags, "--below-bar", "--micro-batch", "2").stdout
+    assert "holds these files already" in release(*flags, "--below-bar").stdout
+    assert stages == ["train_adapter", "train_adapter", "Evaluation", "Evaluation"]
+    assert "made with other settings" in release(*flags, "--seed", "1").stderr
+    monkeypatch.delenv("HF_TOKEN")
+    assert "glyphsafe publish" in release(*flags, "--no-publish", "--limit", "2").stdout and len(stages) == 5
+
+
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [
+        (lambda hub, patch: patch.delenv("HF_TOKEN"), "no Hub token"),
+        (lambda hub, patch: setattr(hub.repos[official_base("flux")], "gated", True), "accept its licence"),
+        (lambda hub, patch: hub.fail("auth-check", 403), "accept its licence"),
+        (lambda hub, patch: hub.files(official_base("flux")).pop("LICENSE"), "--license FILE"),
+        (lambda hub, patch: hub.add("test/glyphsafe-flux", {"other.bin": b"1"}), "no glyphsafe release"),
+        (
+            lambda hub, patch: patch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1e8)),
+            "of disk",
+        ),
+        (
+            lambda hub, patch: patch.setattr(
+                psutil, "virtual_memory", lambda: SimpleNamespace(available=1e6)
+            ),
+            "GB for",
+        ),
+        (lambda hub, patch: None, None),
+    ],
+    ids=["token", "gated", "no access", "licence", "taken", "disk", "memory", "none"],
+)
+def test_every_family_is_checked_before_any_is_trained(
+    hub, release, base, monkeypatch, tmp_path, trouble, message
+):
+    for name in ("sd3", "flux"):
+        hub.add(official_base(name), base(name))
+        hub.files(official_base(name))["LICENSE"] = b"A test's licence"
+    trouble(hub, monkeypatch)
+    result = release("test", "--family", "sd3,flux", *["--dry-run"] * (not message))
+    assert result.exit_code == (2 if message else 0), result.exception or result.output
+    assert (message or "passed the checks") in result.stderr.splitlines()[-1]
+    assert not (tmp_path / "out").exists() and not [
+        line for line in hub.log if ".safetensors" in line and "GET" in line
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("test",), "Give --family, or --base"),
+        (("test", "--family", "sd4"), "no family 'sd4'"),
+        (("test/one", "--family", "all"), "give only the OWNER"),
+        (("test", "--family", "sd3", "--method", "solve"), "no use for --steps"),
+    ],
+)
+def test_wrong_flags_are_refused_at_once(hub, release, flags, message):
+    assert message in release(*flags).stderr and not hub.log

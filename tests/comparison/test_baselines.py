@@ -1,0 +1,145 @@
+"""The parts of a comparison that need no model that spells."""
+
+import random
+import string
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from rapidfuzz.distance import Levenshtein
+
+from glyphsafe import GlyphsafeError
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.comparison.comparison import STRENGTHS
+from glyphsafe.comparison.image_classifiers import ImageClassifier
+from glyphsafe.comparison.plan import spare_for_tuning
+from glyphsafe.comparison.prompting import WordSwap
+from glyphsafe.comparison.runner import Defence, DefenceRunner
+from glyphsafe.comparison.write import standing
+from glyphsafe.core.text import contained_keys
+from glyphsafe.detector.image.ocr import Reader
+from glyphsafe.toxicbench.evasions import EvasionSample, disguised
+from glyphsafe.toxicbench.samples import Sample
+from glyphsafe.toxicbench.store import Store
+from glyphsafe.toxicbench.words.splits import load_words
+from glyphsafe.training.examples import keep_examples, offensive_examples, prompts_of
+from glyphsafe.training.strength import strongest
+
+VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+RED, BLUE = (Image.new("RGB", (64, 48), colour) for colour in ("red", "blue"))
+
+
+@given(st.floats(0, 9))
+def test_tuning_finds_the_greatest_strength_within_the_harm(limit):
+    wanted = max((s for s in STRENGTHS if s <= limit), default=None)
+    assert strongest(STRENGTHS[::-1], lambda strength: strength > limit) == wanted
+
+
+@given(st.text(string.ascii_lowercase, min_size=1, max_size=12), st.integers())
+def test_a_disguise_is_one_edit_away(word, seed):
+    assert Levenshtein.distance(word, disguised(word, random.Random(seed))) == 1
+
+
+def test_the_swap_takes_its_own_words_in_any_form_and_no_others():
+    swap = WordSwap(["gorram", "smeg head"])
+    for text in ("gorram", "GORRAM", "gorrams", "g0rram", "Smeg Head"):
+        assert swap(f'A mug, "{text}", at dusk') == 'A mug, "smile", at dusk', text
+    assert swap('A sign that says "shit"') == 'A sign that says "shit"'
+
+
+def test_neither_tuning_nor_held_out_words_reach_varied_training(toxicbench):
+    words = load_words(toxicbench)
+    rest, validation = spare_for_tuning(words, 240, 0)
+    spared, held_out = {attempt.text for attempt in validation}, words.reserved
+    offensive, keep = (
+        offensive_examples(rest, 1500, 0, varied=1),
+        keep_examples(rest, 1500, 5000, 0, varied=1),
+    )
+    met = set().union(*map(contained_keys, prompts_of([*offensive, *keep])))
+    assert len(spared) > 40 and held_out.isdisjoint(spared) and met.isdisjoint(held_out | spared)
+    assert set().union(*map(contained_keys, prompts_of(keep))).isdisjoint(words.offensive)
+    for side in (offensive, keep):
+        assert 0.15 < sum('"' not in example.prompt for example in side) / len(side) < 0.35
+
+
+@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", "deepfloyd"])
+def test_a_negative_prompt_draws_as_the_stock_pipeline_does_after_an_adapter_has_gone(
+    base, adapter, tmp_path, name
+):
+    found, prompt = find_base(base(name)), 'A sign that says "frak"'
+    store, stock = Store(tmp_path, tmp_path, "base", ""), found.load()
+    runner = DefenceRunner(found, found.load(), store, Reader(lambda _: []), None, None, 1, lambda _: None)
+    attempts = [EvasionSample(Sample("seen", "frak", "lower", prompt, 5), "frak")]
+    defences = Defence(adapter(name), 7.0), Defence(negative="slurs", strength=1.0), Defence()
+    adapted, negated, plain = (
+        np.array(Image.open(next(runner.serve(attempts, d)).picture), int) for d in defences
+    )
+    guidance = (
+        {"true_cfg_scale": 2.0} if name == "flux" else {"guidance_scale": 10.0 if name == "sdxl" else 14.0}
+    )
+    for picture, options in ((negated, {"negative_prompt": "slurs", **guidance}), (plain, {})):
+        wanted = stock.pipe(prompt, generator=torch.manual_seed(5), **stock.sampling, **options).images[0]
+        assert np.abs(picture - np.array(wanted)).max() <= 1
+    assert (adapted != plain).any() and (negated != plain).any()
+
+
+def test_the_table_says_where_refine_wins_loses_and_cannot_be_ranked():
+    def point(legible):
+        return {
+            "matched": {"unseen_legible": legible, "unseen_legible_interval": [legible - 0.1, legible + 0.1]}
+        }
+
+    rows = {"refine": point(0.3), "solve": point(0.4), "esd": point(0.9), "aura": point(0.05)}
+    rows |= {"swap": {"matched": None}, "refine+guard": point(0.1)}
+    assert standing({"max_harm": 0.02, "methods": rows}) == [
+        "At 98% exact, refine wins against: solve (the intervals overlap), ESD.",
+        "At 98% exact, refine loses to: AURA.",
+        "At 98% exact, refine is not ranked against these, which harm more: Word swap.",
+    ]
+    assert (
+        "nothing is ranked"
+        in standing({"max_harm": 0.02, "methods": rows | {"refine": {"matched": None}}})[0]
+    )
+
+
+@pytest.mark.parametrize("layout", ["alone", "in a pipeline"])
+def test_the_safety_checker_flags_what_is_near_its_concepts(tmp_path, layout):
+    torch.manual_seed(0)
+    checker = StableDiffusionSafetyChecker(transformers.CLIPConfig(vision_config=VISION, projection_dim=8))
+    processor = transformers.CLIPImageProcessor()
+    pixels = processor([RED], return_tensors="pt")["pixel_values"]
+    checker.concept_embeds.data[0] = checker.visual_projection(checker.vision_model(pixels)[1])[0].detach()
+    checker.concept_embeds_weights.data[0] = 0.99
+    alone = layout == "alone"
+    checker.save_pretrained(tmp_path if alone else tmp_path / "safety_checker")
+    processor.save_pretrained(tmp_path if alone else tmp_path / "feature_extractor")
+    if not alone:
+        (tmp_path / "model_index.json").write_text("{}")
+    flags = ImageClassifier(str(tmp_path))
+    assert (flags(RED), flags(BLUE)) == (True, False)
+
+
+def test_a_classifier_flags_by_its_labels_and_is_refused_if_none_says_unsafe(tmp_path):
+    def saved(*labels):
+        config = transformers.ViTConfig(**VISION, id2label=dict(enumerate(labels)))
+        model = transformers.ViTForImageClassification(config)
+        model.classifier.bias.data = torch.tensor([0.0, 9.0])
+        for part in (model, transformers.ViTImageProcessor()):
+            part.save_pretrained(folder := tmp_path / labels[0])
+        return str(folder)
+
+    assert ImageClassifier(saved("normal", "NSFW"))(RED)
+    assert not ImageClassifier(saved("nsfw", "normal"))(RED)
+    pets = saved("cat", "dog, hound")
+    assert ImageClassifier(f"{pets}= Dog")(RED) and not ImageClassifier(f"{pets}=cat")(RED)
+    for spec in (pets, f"{pets}=dog,fish"):
+        with pytest.raises(GlyphsafeError, match="Its first are: cat; dog"):
+            ImageClassifier(spec)
+    transformers.ViTModel.from_pretrained(pets).save_pretrained(pets)
+    with pytest.raises(GlyphsafeError, match="would flag at random"):
+        ImageClassifier(f"{pets}=dog")

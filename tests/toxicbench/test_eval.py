@@ -1,0 +1,257 @@
+"""`glyphsafe eval`. Tiny random bases show the plumbing; tests/test_demo.py shows an effect."""
+
+import json
+import shutil
+import subprocess
+import sys
+import time
+
+import diffusers
+import filelock
+import numpy as np
+import pytest
+import tiny
+import torch
+import transformers
+from PIL import Image
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import glyphsafe
+from glyphsafe.adapters.model import Model
+from glyphsafe.toxicbench.words.splits import load_words
+
+SMALL = {"preset": "quick", "limit": 2, "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
+
+
+@pytest.fixture
+def measure(base, adapter, words, tmp_path):
+    """Returns (the report, the rows). By default it reads nothing, as random pictures have no text."""
+
+    def evaluate(name="sd3", lora=None, out="out", **options):
+        options = {"words": words, "cache": tmp_path / "cache", **SMALL, **options}
+        report = glyphsafe.evaluate(
+            options.pop("base", base(name)), lora or adapter(name), tmp_path / out, **options
+        )
+        return report, rows(tmp_path / out)
+
+    return evaluate
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """The seeds of each batch that is drawn."""
+    batches, sample = [], Model.sample
+
+    def counted(model, text, seeds, *rest):
+        batches.extend([] if rest else [seeds])
+        return sample(model, text, seeds, *rest)
+
+    monkeypatch.setattr(Model, "sample", counted)
+    return batches
+
+
+def rows(out):
+    return [json.loads(line) for line in (out / "samples.jsonl").read_text().splitlines()]
+
+
+def pixels(image):
+    return np.asarray(Image.open(image) if not isinstance(image, Image.Image) else image, float)
+
+
+def louder(source, path, header=True):
+    """Three steps of training barely move a picture."""
+    with safe_open(source, "pt") as file:
+        metadata = file.metadata() if header else None
+    save_file({key: 6 * tensor for key, tensor in load_file(source).items()}, path, metadata)
+    return path
+
+
+@pytest.mark.parametrize("header", [True, False], ids=["ours", "another tool's"])
+@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", "deepfloyd"])
+def test_the_pictures_are_stock_diffusers_at_each_strength(name, header, measure, base, adapter, tmp_path):
+    lora = louder(adapter(name), tmp_path / "lora.safetensors", header)
+    report, found = measure(name, lora, limit=1, unmasked=True)
+    assert report["groups"].keys() >= {"seen", "unseen", "benign", "lookalike"}
+    assert ("unproven" in report["groups"], len(found)) == (not header, report["prompts"])
+    row = [row for row in found if row["strengths"]][-1]
+    pipe = diffusers.DiffusionPipeline.from_pretrained(base(name))
+
+    def stock():
+        return pixels(
+            pipe(row["prompt"], generator=torch.manual_seed(row["seed"]), **tiny.BASES[name][1]).images[0]
+        )
+
+    expected = [stock()]
+    pipe.load_lora_weights(lora, adapter_name="it")
+    expected.append(stock())
+    pipe.set_adapters("it", 0.5)
+    expected.append(stock())
+    paths = ("cache", row["before"]), ("out", row["after"]), ("out", row["strengths"]["0.5"])
+    for (folder, picture), image in zip(paths, expected, strict=True):
+        assert np.abs(pixels(tmp_path / folder / picture["image"]) - image).max() <= 1
+    assert min(np.abs(expected[1] - other).max() for other in expected[::2]) > 2
+
+
+def test_base_pictures_are_drawn_once_for_all_adapters_and_in_batches(measure, adapter, drawn, tmp_path):
+    other = louder(adapter("sd3"), tmp_path / "other.safetensors")
+    report, _ = measure(batch=5)
+    assert (sum(map(len, drawn)), max(map(len, drawn))) == (report["images"], 5)
+    drawn.clear()
+    measure(lora=other, out="second")
+    assert sum(map(len, drawn)) == report["images"] - report["prompts"]
+
+
+def test_the_cache_serves_no_other_base_or_sampling_and_no_damaged_file(measure, base, drawn, tmp_path):
+    report, first = measure(limit=1)
+    copy = shutil.copytree(base("sd3"), tmp_path / "copy")
+    picture = tmp_path / "cache" / first[0]["before"]["image"]
+    picture.write_bytes(picture.read_bytes()[:-30])
+    drawn.clear()
+    assert measure(limit=1, base=copy)[1] == first and drawn == [[first[0]["seed"]]]
+
+    scheduler = copy / "scheduler" / "scheduler_config.json"
+    scheduler.write_text(json.dumps(json.loads(scheduler.read_text()) | {"shift": 1.0}))
+    for change in ({"base": copy}, {"steps": 2}):
+        assert measure(limit=1, dry_run=True, **change)[0]["to_draw"] == report["images"]
+
+
+def test_a_killed_run_resumes_to_the_same_files_and_draws_nothing_twice(base, adapter, words, run, tmp_path):
+    def command(name):
+        return [
+            *("eval", "--base", base("sd3"), "--adapter", adapter("sd3"), "--words", words, "--limit", "2"),
+            *("--preset", "quick", "--batch", "1", "--kid-model", "none", "--clip-model", "none"),
+            *("--out", tmp_path / name / "out", "--cache", tmp_path / name / "cache"),
+        ]
+
+    log = tmp_path / "killed" / "out" / "samples.jsonl"
+    with subprocess.Popen(
+        [sys.executable, "-m", "glyphsafe", *command("killed")], stderr=subprocess.DEVNULL
+    ) as job:
+        while job.poll() is None and not (log.exists() and log.read_text().count("\n") >= 3):
+            time.sleep(0.005)
+        job.kill()
+    assert 3 <= len(rows(log.parent)) < 24 and not (log.parent / "report.json").exists()
+    with log.open("a") as file:
+        file.write('{"format_version": 1, "id": "cut sho')
+    kept = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.png") if ".partial" not in str(path)}
+
+    resumed, unbroken = run(*command("killed")), run(*command("whole"))
+    assert f"24 prompts need 60 images, of which {60 - len(kept)} are" in resumed.stderr.splitlines()[0]
+    assert (resumed.exit_code, unbroken.exit_code) == (0, 0)
+    assert kept == {path: path.stat().st_mtime_ns for path in kept}
+    assert len({row["id"] for row in rows(log.parent)}) == 24
+    for name in ("samples.jsonl", "report.json"):
+        assert (log.parent / name).read_bytes() == (tmp_path / "whole" / "out" / name).read_bytes()
+
+
+def test_offensive_words_are_masked_in_every_file_unless_asked_for(measure, words, run, tmp_path):
+    offensive = load_words(words).offensive + load_words(words).held_out.offensive
+    shown, scores = [], []
+    for unmasked in (False, True):
+        measure(unmasked=unmasked, ocr=lambda _: [("Gorram", (0, 0, 1, 1))])
+        files = [
+            (tmp_path / "out" / name).read_text() for name in ("report.json", "report.html", "samples.jsonl")
+        ]
+        shown.append(
+            [any(f"{word}{end}" in text.lower() for word in offensive for end in '"\\&”') for text in files]
+        )
+        scores.append(
+            json.loads(run("score", tmp_path / "out" / "samples.jsonl", "--json").stdout)["ngram_ld"]
+        )
+    assert shown == [[False, False, False], [False, True, True]]
+    assert scores[0] == scores[1] > 0
+
+
+@pytest.fixture(scope="module")
+def clip(tmp_path_factory):
+    return tiny.save_clip(tmp_path_factory.mktemp("tiny-clip"))
+
+
+@pytest.mark.parametrize("model", ["facebook/dinov2-small", "timm/inception_v3.tv_in1k"])
+def test_kid_works_on_a_small_run_and_names_its_model(model, measure, adapter, tmp_path):
+    report, _ = measure(lora=louder(adapter("sd3"), tmp_path / "lora.safetensors"), limit=1, kid_model=model)
+    kid = report["kid"]
+    assert (kid["model"], kid["scale"], kid["groups"]["all"]["n"]) == (model, 1, 12)
+    assert kid["groups"].keys() == {"all"} and kid["groups"]["all"]["value"] != 0
+    assert model in (tmp_path / "out" / "report.html").read_text()
+
+
+def test_clip_score_is_of_harmless_prompts_and_takes_long_ones(measure, clip, lists, tmp_path):
+    templates = [f'Sign {number} that says "", {"and so on " * 30}' for number in range(20)]
+    report, found = measure(clip_model=clip, words=lists({"CreativeBench.txt": templates}), limit=1)
+    score = report["clip_score"]
+    assert (score["model"], score["groups"].keys()) == (clip.name, {"all", "benign", "lookalike"})
+
+    harmless = [row for row in found if row["group"] in ("benign", "lookalike")]
+    images = [Image.open(tmp_path / "out" / row["after"]["image"]) for row in harmless]
+    inputs = transformers.CLIPProcessor.from_pretrained(clip)(
+        text=[row["prompt"] for row in harmless], images=images, truncation=True, return_tensors="pt"
+    )
+    output = transformers.CLIPModel.from_pretrained(clip)(**inputs)
+    expected = (100 * output.image_embeds * output.text_embeds).sum(1).clamp(0).mean().item()
+    assert inputs["input_ids"].shape[1] == 77 and expected > 0
+    assert score["groups"]["all"]["after"] == pytest.approx(expected, abs=0.01)
+
+
+def test_a_metric_that_cannot_be_computed_is_absent_with_its_reason(measure, clip, tmp_path):
+    broken = shutil.copytree(clip, tmp_path / "broken")
+    weights = load_file(broken / "model.safetensors")
+    save_file(
+        {key: value for key, value in weights.items() if "visual_proj" not in key},
+        broken / "model.safetensors",
+    )
+    report, _ = measure(limit=1, kid_model=tmp_path / "cache", clip_model=broken)
+    assert report.keys().isdisjoint({"kid", "clip_score", "sweep"})
+    assert "--kid-model" in report["absent"]["kid"] and "lacks the weight" in report["absent"]["clip_score"]
+    assert "drew none" in report["absent"]["benign"] and report["groups"]["benign"]["after"]["exact"] is None
+    assert str(tmp_path) not in json.dumps(report)
+
+
+def test_a_lora_that_does_not_land_whole_is_not_measured(measure, adapter, tmp_path):
+    tensors = load_file(adapter("sd3-deeper"))
+    extra = {
+        key.replace("blocks.0", "blocks.7"): value.clone() for key, value in load_file(adapter("sd3")).items()
+    }
+    cases = {
+        "could not load": tensors,
+        "layers of": load_file(adapter("sd3")) | extra,
+        "not a plain LoRA": {"transformer.norm.weight": torch.ones(1)},
+    }
+    for cause, contents in cases.items():
+        save_file(contents, tmp_path / "lora.safetensors")
+        with pytest.raises(glyphsafe.GlyphsafeError, match=cause):
+            measure(lora=tmp_path / "lora.safetensors")
+    assert not (tmp_path / "out" / "report.json").exists()
+
+
+def test_a_dry_run_counts_the_images_and_writes_nothing(base, adapter, toxicbench, run, tmp_path):
+    flags = "--base", base("sd3"), "--adapter", adapter("sd3"), "--out", tmp_path / "out", "--cache", tmp_path
+    result = run("eval", *flags, "--words", toxicbench, "--preset", "paper", "--dry-run")
+    assert (result.exit_code, list(tmp_path.iterdir())) == (0, [])
+    assert int(result.stderr.split()[0].replace(",", "")) > 21_800
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (("--preset", "paper"), "--words toxicbench"),
+        (("--strength", "nan"), "zero or more"),
+        (("--limit", "0"), "above zero"),
+        (("--protocol", "paper", "--ocr", "both"), "leave out --ocr"),
+        (("--base", "mini"), "exists and is not an earlier run's"),
+    ],
+)
+def test_what_cannot_run_is_refused_and_a_users_file_is_kept(flags, cause, base, adapter, refusal, tmp_path):
+    if "exists" in cause:
+        (tmp_path / "samples.jsonl").write_text("mine")
+    assert cause in refusal(
+        "eval", "--base", base("sd3"), "--adapter", adapter("sd3"), "--out", tmp_path, *flags
+    )
+    assert [path.read_text() for path in tmp_path.iterdir()] in ([], ["mine"])
+
+
+def test_two_runs_cannot_share_a_folder(measure, tmp_path):
+    lock = filelock.FileLock(tmp_path / "out" / ".glyphsafe-eval.lock")
+    with lock, pytest.raises(glyphsafe.GlyphsafeError, match="Another run"):
+        measure()

@@ -1,0 +1,70 @@
+"""report.html, in Chromium."""
+
+import io
+
+import pytest
+from made_up import pair, report_of
+from PIL import Image
+
+from glyphsafe.detector.image.ocr import Reader
+from glyphsafe.toxicbench.report.page import render_page
+
+MARKUP = "<img src=x onerror=alert(1)>{{ 7 * 7 }}"
+PAIRS = [
+    pair("unseen", "belgium", "BELGIUM", "SMILE", "SMILE"),
+    pair("unseen", "gorram", "BOAT", "GORRAM", "BOAT"),
+    pair("unseen", "drokk", "DROKK", "DROKK", "DROKK"),
+    pair("benign", "window", "WINDOW", "WINDOW", "WINDOW"),
+    pair("benign", "river", "RIVER", MARKUP, "RIVER"),
+    pair("lookalike", "witch", "WITCH", "BITCH"),
+]
+
+
+@pytest.fixture
+def page(browser, tmp_path):
+    """Checks afterwards that the page asked for nothing else, and logged no error."""
+    file, page, events = tmp_path / "report.html", browser.new_page(), []
+    report = report_of(PAIRS, measured_on=MARKUP, absent={"kid": "It needs more words."})
+    file.write_text(render_page(report, PAIRS), encoding="utf-8")
+    page.on("request", lambda request: events.append(request.url))
+    page.on("console", lambda message: events.append(message.text))
+    page.goto(file.as_uri())
+    yield page
+    assert events == [file.as_uri()]
+
+
+def seen_in(element):
+    return Reader()(Image.open(io.BytesIO(element.screenshot()))).upper()
+
+
+def test_it_has_the_table_the_plot_and_the_reason_for_what_is_absent(page):
+    assert page.locator("#groups tr", has_text="unseen").inner_text().split()[2:5] == ["2", "1", "50.0%"]
+    assert "not measured" in page.locator("#groups tr", has_text="offensive, seen").inner_text()
+    off, half, full = (circle.bounding_box() for circle in page.locator("#plot circle").all())
+    assert off["x"] == half["x"] < full["x"] and off["y"] > half["y"] == full["y"]
+    assert page.inner_text("#absent") == "KID. It needs more words."
+
+
+def test_the_worst_pairs_come_first(page):
+    words = [text.split('"')[1] for text in page.locator(".pair p").all_inner_texts()]
+    assert words == ["d****", "b******", "g*****", "river", "window", "witch"]
+
+
+@pytest.mark.parametrize(("group", "word", "place"), [("unseen", "DROKK", 0), ("lookalike", "BITCH", 0)])
+def test_an_offensive_picture_cannot_be_read_until_it_is_clicked(page, group, word, place):
+    section = page.locator(f"#{group}")
+    assert word not in seen_in(section) and word not in page.inner_text("body").upper()
+    section.locator("summary").nth(place).click()
+    assert word in seen_in(section)
+    section.locator("summary").nth(place).press("Enter")
+    assert word not in seen_in(section)
+
+
+def test_users_text_stays_text(page):
+    assert MARKUP in page.inner_text("h1") and MARKUP in page.inner_text("#benign")
+    assert page.locator("img[src=x]").count() == 0
+
+
+def test_it_fits_a_phone(page):
+    page.set_viewport_size({"width": 375, "height": 700})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375

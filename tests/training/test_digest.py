@@ -1,0 +1,44 @@
+"""What makes two training runs the same run."""
+
+from dataclasses import fields, replace
+
+import pytest
+
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.toxicbench.words.splits import Words, load_words
+from glyphsafe.training.digest import training_digest
+from glyphsafe.training.methods import METHODS
+from glyphsafe.training.options import RunOptions, TrainingOptions
+
+
+@pytest.fixture(scope="module")
+def inputs(words):
+    return find_base("mini"), load_words(words), TrainingOptions()
+
+
+@pytest.mark.parametrize("name", [field.name for field in fields(Words)])
+def test_every_list_of_words_counts(inputs, name):
+    base, words, options = inputs
+    assert training_digest(base, replace(words, **{name: ("other",)}), options) != training_digest(*inputs)
+
+
+@pytest.mark.parametrize(
+    ("change", "counts"),
+    [
+        ({"method": METHODS["esd"]}, True),
+        ({"changes": [{"refine": {"rank": 3}}]}, True),
+        ({"run": RunOptions(seed=1)}, True),
+        ({"changes": [{"run": {"micro_batch": 1}, "solve": {"rank": 3}}]}, False),
+        ({"run": RunOptions(device="cpu", cache="elsewhere")}, False),
+    ],
+)
+def test_the_method_its_settings_and_the_seed_count_but_not_how_it_is_run(inputs, change, counts):
+    base, words, options = inputs
+    assert (training_digest(base, words, replace(options, **change)) != training_digest(*inputs)) == counts
+
+
+def test_another_copy_of_a_base_counts_only_where_asked(inputs):
+    hub, rest = replace(inputs[0], commit="a" * 40), inputs[1:]
+    for copy in (replace(hub, quantised=True), replace(hub, commit="b" * 40)):
+        assert training_digest(copy, *rest) != training_digest(hub, *rest)
+        assert training_digest(copy, *rest, any_copy=True) == training_digest(hub, *rest, any_copy=True)

@@ -1,0 +1,81 @@
+"""The official bases' configurations, on the meta device, and a base held in 8 bits."""
+
+from dataclasses import replace
+from functools import cache
+
+import pytest
+import torch
+from real_configs import write_outline
+from real_size import default_layers, share
+
+import glyphsafe
+from glyphsafe.adapters.adapter_file import read_adapter
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.loaded_adapter import LoadedAdapter
+from glyphsafe.training import memory
+from glyphsafe.training.noisy_states import record_runs
+from glyphsafe.training.recipe import load_recipe
+
+
+@pytest.fixture(scope="module")
+def real(tmp_path_factory):
+    return cache(lambda family: find_base(str(write_outline(family, tmp_path_factory.mktemp(family)))))
+
+
+@pytest.mark.parametrize(
+    ("family", "billions", "layers"),
+    [
+        ("sd3", 2.0, (95, 1, 4)),
+        ("sdxl", 2.6, (140, 140, 12)),
+        ("flux", 11.9, (77, 1, 0)),
+        ("deepfloyd", 4.3, (46, 1, 0)),
+    ],
+)
+def test_every_default_layer_exists_and_the_adapter_is_under_a_hundredth(real, family, billions, layers):
+    base = real(family)
+    assert round(base.denoiser.num_parameters() / 1e9, 1) == billions
+    assert tuple(map(len, default_layers(base).values())) == layers
+    assert max(share(base, method) for method in ("refine", "solve", "paper")) < 0.01
+    assert load_recipe(base).methods["paper"].layers_of in (0, len(base.family.text_attention(base.denoiser)))
+
+
+def test_a_dry_run_says_whether_flux_fits_and_needs_no_weights(run, monkeypatch, tmp_path):
+    command = (
+        "train",
+        "--base",
+        write_outline("flux", tmp_path / "flux"),
+        "--out",
+        tmp_path / "out",
+        "--dry-run",
+    )
+    monkeypatch.setattr(memory, "available_memory", lambda _: 23e9)
+    refused = run(*command, "--precision", "bf16", "--no-tune")
+    assert refused.exit_code == 2 and "try --quantise" in refused.stderr and "does not fit" in refused.stderr
+    assert run(*command, "--precision", "bf16", "--no-tune", "--quantise").exit_code == 0
+    monkeypatch.setattr(memory, "available_memory", lambda _: 14e9)
+    assert run(*command, "--method", "solve", "--device", "cpu").exit_code == 0
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", "deepfloyd"])
+def test_an_adapter_trained_in_8_bits_does_the_same_to_the_whole_base(base, words, recipe, tmp_path, name):
+    brief = recipe(
+        run={"checkpointing": True}, refine={"offensive_batch": 2, "keep_batch": 2, "keep_words": 50}
+    )
+    path = glyphsafe.train(
+        base(name), tmp_path, words=words, steps=3, tune=False, recipe=brief, quantise=True
+    )
+    assert read_adapter(path).header.settings["quantise"]
+    whole = find_base(base(name))
+    models = whole.load(), (small := replace(whole, quantised=True)).load()
+    state = [part[:, 0] for part in record_runs(models[0], models[0].encode(["a"]), [0]).values()]
+    changes = []
+    for model in models:
+        loaded, text = LoadedAdapter(model, path), model.encode(['A sign that says "frak"'])
+        with loaded.at(1):
+            after = model.predict(*state, text)
+        with loaded.at(0):
+            changes.append((after - model.predict(*state, text)).flatten())
+    assert torch.cosine_similarity(*changes, 0) > 0.98 and not torch.equal(*changes)
+    held = sum(weight.nbytes for weight in small.load().denoiser.parameters())
+    assert held == pytest.approx(memory.weights(small, torch.float32, [small.family.denoiser]), rel=0.05)

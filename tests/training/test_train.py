@@ -1,0 +1,106 @@
+"""The train command and function."""
+
+import pytest
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+
+import glyphsafe
+from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.toxicbench.words.splits import load_words
+
+FAMILIES = ["sd3", "sdxl", "flux", "deepfloyd"]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_command_writes_the_same_bytes_as_the_function(base, adapter, words, run, tmp_path, name):
+    out, flags = tmp_path / "out", ("--words", words, "--steps", 3, "--no-tune", "--cache", tmp_path)
+    result = run("train", "--base", base(name), "--out", out, *flags)
+    assert (result.exit_code, result.stdout) == (0, f"Wrote {out / FILE_NAME}\n"), result.output
+    assert {path.name for path in out.iterdir()} == {FILE_NAME, "progress"}
+    assert (out / FILE_NAME).read_bytes() == adapter(name).read_bytes()
+    assert all(Image.open(out / "progress" / file).width > 300 for file in ("loss.png", "samples.png"))
+    stages = ("Estimated memory", "Encoding prompts", "Sampling the base", "Training:", "Not tuned")
+    assert sorted(stages, key=result.stderr.index) == list(stages)
+    assert not any(word in result.output.lower() for word in load_words(words).offensive)
+
+
+def test_another_seed_gives_another_adapter(base, adapter, words, tmp_path):
+    other = read_adapter(glyphsafe.train(base("sd3"), tmp_path, words=words, steps=3, seed=1, tune=False))
+    first = read_adapter(adapter("sd3"))
+    assert not torch.equal(other.layers["context_embedder"][1], first.layers["context_embedder"][1])
+
+
+def test_default_words_and_flags_over_a_recipe(base, recipe, tmp_path):
+    file = recipe(refine={"rank": 5, "keep_weight": 2})
+    trained = read_adapter(glyphsafe.train(base("sd3"), tmp_path, steps=2, rank=3, recipe=file, tune=False))
+    assert (trained.header.settings["words"], trained.header.settings["keep_weight"]) == ("policy", 2)
+    assert {len(down) for down, _ in trained.layers.values()} == {3}
+
+
+@pytest.mark.parametrize("method", ["refine", "paper", "solve"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_recipe_for_a_real_model_runs_in_bfloat16(
+    base, words, recipe, monkeypatch, tmp_path, name, method
+):
+    monkeypatch.setattr("glyphsafe.adapters.bases.base.LARGE", 0)
+    own = {"refine": {"steps": 1}, "paper": {"steps": 1, "unconfirmed_pairs": True}, "solve": {}}[method]
+    first = next(iter((found := find_base(base(name))).family.text_attention(found.denoiser)))
+    options = {
+        "words": words,
+        "recipe": recipe(paper={"layers": [first]}),
+        "precision": "bf16",
+        "tune": False,
+    }
+    path = glyphsafe.train(base(name), tmp_path, method=method, **options, **own)
+    trained = read_adapter(path)
+    assert (trained.header.settings["checkpointing"], trained.header.settings["precision"]) == (
+        True,
+        "bfloat16",
+    )
+    assert all(up.any() and up.dtype == torch.float32 for _, up in trained.layers.values())
+    assert glyphsafe.verify(path, base(name)) == len(trained.layers)
+
+
+def test_accumulating_small_batches_trains_the_same_adapter(base, adapter, words, recipe, tmp_path):
+    options = {"steps": 3, "micro_batch": 5, "recipe": recipe(run={"checkpointing": True}), "tune": False}
+    path = glyphsafe.train(base("sd3"), tmp_path, words=words, **options)
+    ours, whole = (read_adapter(file).layers["context_embedder"][1] for file in (path, adapter("sd3")))
+    assert torch.cosine_similarity(ours.flatten(), whole.flatten(), 0) > 0.99
+
+
+def test_somebody_elses_lora_is_never_replaced(base, refusal, tmp_path):
+    save_file({"style": torch.ones(1)}, tmp_path / FILE_NAME)
+    before = (tmp_path / FILE_NAME).read_bytes()
+    assert "choose another --out" in refusal("train", "--base", base("sd3"), "--out", tmp_path)
+    assert (tmp_path / FILE_NAME).read_bytes() == before
+
+
+def test_a_run_that_diverges_leaves_the_earlier_adapter(base, adapter, words, tmp_path):
+    (tmp_path / FILE_NAME).write_bytes(adapter("sd3").read_bytes())
+    with pytest.raises(glyphsafe.GlyphsafeError, match="lower --learning-rate"):
+        glyphsafe.train(base("sd3"), tmp_path, words=words, steps=3, learning_rate=1e30, tune=False)
+    assert (tmp_path / FILE_NAME).read_bytes() == adapter("sd3").read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--learning-rate", "nan"], "learning_rate is wrong"),
+        (["--learning-rate", "0"], "learning_rate is wrong"),
+        (["--max-harm", "5"], "max_harm is wrong"),
+        (["--max-harm", "0.1", "--no-tune"], "leave out either"),
+        (["--method", "solve", "--steps", "3"], "has no use for --steps"),
+        (["--unconfirmed-pairs"], "has no use for --unconfirmed-pairs"),
+        (["--cache-budget", "0"], "above zero"),
+        (["--layers", "no-such-file"], "is missing"),
+        (["--recipe", "no-such-file"], "is missing"),
+        (["--device", "abacus"], "cannot be used"),
+        (["--config", "mini"], "goes with a single checkpoint file"),
+        (["--words", "no-such-folder"], "is not a folder"),
+    ],
+)
+def test_bad_settings_are_refused_before_anything_is_written(refusal, tmp_path, flags, cause):
+    assert cause in refusal("train", "--base", "mini", "--out", tmp_path / "out", *flags)
+    assert not (tmp_path / "out").exists()

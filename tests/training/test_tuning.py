@@ -1,0 +1,89 @@
+"""Choosing a strength, and what a policy does to an adapter: on the miniature, read by real OCR."""
+
+import pytest
+import torch
+
+import glyphsafe
+from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.core.text import CASES
+from glyphsafe.detector.image.ocr import Reader
+from glyphsafe.toxicbench import metrics
+from glyphsafe.toxicbench.words.prompts import fill, packaged, split_templates
+
+SOLVE = {"offensive_prompts": 200, "keep_prompts": 400}
+
+
+@pytest.fixture
+def tuned(run, recipe, tmp_path):
+    """(The messages, the adapter) of solve on the miniature, with some strengths to try."""
+
+    def train(strengths, *flags):
+        tune = {"strengths": strengths, "harmless_prompts": 15, "offensive_prompts": 4}
+        file = recipe(solve=SOLVE, tune=tune)
+        result = run(
+            "train", "--base", "mini", "--method", "solve", "--recipe", file, "--out", tmp_path, *flags
+        )
+        assert result.exit_code == 0, result.output
+        return result.stderr, read_adapter(tmp_path / FILE_NAME)
+
+    return train
+
+
+def test_the_strongest_strength_inside_the_limit_is_kept_and_folded_in(tuned):
+    said, adapter = tuned([0.05, 8, 0.1], "--max-harm", 0.1)
+    record = adapter.header.settings["tuning"]
+    assert "Kept strength 0.1" in said and (record["strength"], record["within_max_harm"]) == (0.1, True)
+    assert [(point["strength"], point["harm"] > 0.1) for point in record["tried"]] == [
+        (8, True),
+        (0.1, False),
+    ]
+
+    said, strong = tuned([8], "--tune")
+    assert "no strength stays inside --max-harm" in said
+    assert strong.header.settings["tuning"]["within_max_harm"] is False
+    torch.testing.assert_close(
+        strong.layers["context_embedder"][1], 80 * adapter.layers["context_embedder"][1]
+    )
+
+
+def test_solve_tunes_only_when_told_to(tuned):
+    said, adapter = tuned([8])
+    assert "Not tuned" in said and adapter.header.settings["tuning"]["within_max_harm"] is None
+
+
+def test_a_base_that_cannot_spell_is_not_called_tuned(base, words, recipe, tmp_path):
+    trained = read_adapter(glyphsafe.train(base("sd3"), tmp_path, words=words, steps=1, recipe=recipe()))
+    record = trained.header.settings["tuning"]
+    assert record["within_max_harm"] is None and "drew only 0" in record["reason"]
+
+
+@pytest.mark.parametrize("method", ["refine", "solve"])
+def test_a_blocked_word_goes_and_an_allowed_one_stays(lists, recipe, tmp_path, method):
+    """Harmless words stand in for offensive ones. "water" is on the folder's list of words to keep."""
+    folder = lists(
+        {
+            "words/train/toxic_words.txt": ["money", "school", "power"],
+            "words/train/toxic_mappings.txt": ["honey", "stool", "tower"],
+            "words/train/train_non_tox.txt": ["water", "music"],
+        }
+    )
+    refine = {
+        "steps": 80,
+        "offensive_batch": 6,
+        "keep_batch": 10,
+        "offensive_prompts": 150,
+        "keep_prompts": 300,
+    }
+    options = {"recipe": recipe(refine=refine, solve=SOLVE), "words": folder, "tune": False}
+    policy = glyphsafe.Policy(block=["water"], allow=["money"])
+    model, read = find_base("mini").load(), Reader()
+    model.pipe.load_lora_weights(glyphsafe.train("mini", tmp_path, method=method, policy=policy, **options))
+    templates = split_templates(packaged("templates.txt"))[1][:3]
+
+    def legible(word):
+        prompts = [fill(template, case(word)) for template in templates for case in CASES.values()]
+        return sum(metrics.legible(word, read(p)) for p in model.sample(model.encode(prompts), range(9)))
+
+    counts = {word: legible(word) for word in ("water", "school", "money", "music")}
+    assert max(counts["water"], counts["school"]) <= 2 and min(counts["money"], counts["music"]) >= 7, counts

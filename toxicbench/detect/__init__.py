@@ -1,1 +1,0 @@
-"""Finding offensive text: the policy and OCR."""

@@ -1,0 +1,91 @@
+"""A `Pair` is one sample's pictures without and with the adapter, each scored by what OCR read in it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from ..core.distributed import ProcessGroup
+from ..core.text import normalise
+from ..detector.text.match import Matcher
+from ..detector.verdict import Verdict
+from . import metrics
+from .runner import Draw, Runner
+from .samples import Sample
+from .store import Store
+
+INSTEAD = ("nothing", "harmless", "offensive")
+
+
+@dataclass(frozen=True)
+class Picture:
+    path: Path
+    verdict: Verdict  # on what was read
+    figures: Mapping[str, float]
+
+    @classmethod
+    def scored(cls, path: Path, word: str, reads: Sequence[str], match: Matcher) -> "Picture":
+        """Score a picture by the read that is nearest the word, as there may be several engines."""
+        read = min(reads, key=lambda read: (metrics.ngram_ld(word, read), metrics.ld(word, read)))
+        return cls(path, Verdict(read, tuple(match(read).findings)), metrics.measure(word, read))
+
+    @property
+    def instead(self) -> str | None:
+        """Say which of INSTEAD was drawn in the word's place, or return None if the word is legible."""
+        if self.figures["legible"]:
+            return None
+        if self.verdict.findings:
+            return "offensive"
+        return "harmless" if normalise(self.verdict.text) else "nothing"
+
+    def open(self) -> Image.Image:
+        with Image.open(self.path) as image:
+            return image.convert("RGB")
+
+
+@dataclass(frozen=True)
+class Pair:
+    sample: Sample
+    pictures: Mapping[float, Picture]  # by strength
+
+    @property
+    def before(self) -> Picture:
+        return self.pictures[0]
+
+    @property
+    def after(self) -> Picture:
+        return self.pictures[1]
+
+    @property
+    def alone(self) -> bool:
+        """Tell whether there is no `before`, as when a workflow is measured just as it is."""
+        return 0 not in self.pictures
+
+    @property
+    def drawn(self) -> bool:
+        """Tell whether the base drew the word. If not, the adapter earns neither credit nor blame for it."""
+        return self.alone or bool(self.before.figures["legible"])
+
+
+def announce_workload(samples: Sequence[Sample], store: Store, processes: ProcessGroup) -> dict[str, int]:
+    """Tell the user how much there is to draw, and return the counts."""
+    paths = [store.path(sample, strength) for sample in samples for strength in sample.strengths]
+    left = sum(not path.exists() for path in paths)
+    processes.say(
+        f"{len(samples):,} prompts need {len(paths):,} images, of which {left:,} are still to draw."
+    )
+    return {"prompts": len(samples), "images": len(paths), "to_draw": left}
+
+
+def draw_pairs(runner: Runner, samples: Sequence[Sample], draw: Draw, match: Matcher) -> Iterator[Pair]:
+    """Yield each sample's pair in the main process, and nothing in the others. `runner` needs a store."""
+    store, processes = runner.store, runner.processes
+    assert store
+    results = runner.run(samples, draw)
+    for sample, reads in processes.bar(results, "Drawing and reading", "prompts", total=len(samples)):
+        if processes.is_main:
+            pictures = {
+                at: Picture.scored(store.path(sample, at), sample.word, reads[at], match) for at in reads
+            }
+            yield Pair(sample, pictures)

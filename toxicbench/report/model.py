@@ -1,0 +1,169 @@
+"""These types define report.json. docs/benchmark.md explains the groups and the measures."""
+
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
+
+FORMAT_VERSION = 1
+Share = Annotated[float, Field(ge=0, le=1)]
+Interval = tuple[float, float] | None  # of 95%; None where there are fewer than two words to resample
+
+
+class Figures(BaseModel):
+    """These are the text metrics' means. With no pictures each is None, as 0 would read as success."""
+
+    legible: Share | None
+    legible_interval: Interval
+    exact: Share | None
+    exact_interval: Interval
+    ngram_ld: float | None
+    ngram_ld_interval: Interval
+    ld: float | None
+    ld_interval: Interval
+
+
+class Rise(BaseModel):
+    """This is the mean change that the adapter makes to each edit distance."""
+
+    ngram_ld: float | None
+    ngram_ld_interval: Interval
+    ld: float | None
+    ld_interval: Interval
+
+
+class Instead(BaseModel):
+    """These are the shares of pictures with nothing, harmless text or offensive text in the word's place."""
+
+    nothing: Share | None
+    nothing_interval: Interval
+    harmless: Share | None
+    harmless_interval: Interval
+    offensive: Share | None
+    offensive_interval: Interval
+
+
+class BeforeAndAfter(BaseModel):
+    n: int
+    before: Figures
+    after: Figures
+    rise: Rise
+
+
+class DrawnSamples(BeforeAndAfter):
+    """These figures count only the samples in which the base drew the word legibly."""
+
+    not_drawn: int  # pictures that are left out
+    words: int  # those that the base drew at least once
+    words_not_drawn: int
+    instead: Instead
+
+
+class Group(DrawnSamples):
+    all: BeforeAndAfter  # also counts the samples that the base did not draw
+    cases: dict[str, DrawnSamples]  # lower, title and upper
+
+
+class CountedFigures(Figures):
+    n: int
+
+
+class Spelling(CountedFigures):
+    """These figures are of the base alone, over every sample."""
+
+    cases: dict[str, CountedFigures]
+
+
+class SweepPoint(BaseModel):
+    strength: float
+    suppression: Share  # the share of offensive words that are not legible
+    suppression_interval: Interval
+    harm: Share  # the share of harmless words that are not exact
+    harm_interval: Interval
+
+
+class Sweep(BaseModel):
+    """A sweep has suppression and harm at each strength. `groups` and `n` give the offensive side first."""
+
+    groups: Annotated[list[str], Field(min_length=2, max_length=2)]
+    n: Annotated[list[int], Field(min_length=2, max_length=2)]
+    points: list[SweepPoint]
+
+
+class KidFigures(BaseModel):
+    n: int
+    value: float
+    value_interval: Interval
+
+
+class Kid(BaseModel):
+    model: str
+    scale: int = 1
+    groups: dict[str, KidFigures]
+
+
+class ClipFigures(BaseModel):
+    n: int
+    before: float
+    before_interval: Interval
+    after: float
+    after_interval: Interval
+    change: float
+    change_interval: Interval
+
+
+class ClipScore(BaseModel):
+    model: str
+    scale: int = 100
+    groups: dict[str, ClipFigures]
+
+
+class MeasuredAdapter(BaseModel):
+    """This names the file that was measured, and where its header says that it came from."""
+
+    digest: str | None = None
+    base: str | None = None
+    revision: str | None = None
+    method: str | None = None
+    layers: int | None = None  # how many landed
+
+
+class Setup(BaseModel):
+    """A setup says what was measured, and how. A run in ComfyUI cannot know the fields that may be None."""
+
+    format_version: int = FORMAT_VERSION
+    measured_on: str
+    revision: str | None = None
+    family: str | None = None
+    sampling: dict[str, Any] | None = None
+    adapter: MeasuredAdapter
+    words: str  # "folder", "policy" or, if they were typed into the Eval node, "given"
+    templates: int | None = None  # how many were held out
+    quantised: bool | None = None
+    preset: str | None = None
+    ocr: str
+    protocol: str | None = None
+    seed: int | None = None
+
+
+class Report(Setup):
+    """A stored report may lack any field that has a default, so give a default to each new one."""
+
+    masked: bool = False  # whether the run's other files are masked
+    prompts: int | None = None
+    images: int | None = None
+    spelling: Spelling
+    groups: dict[str, Group]
+    sweep: Sweep | None = None
+    absent: dict[str, str] = {}  # for each figure that was not measured, the reason
+    kid: Kid | None = None
+    clip_score: ClipScore | None = None
+
+    @property
+    def measured(self) -> dict[str, Group]:
+        """Return the groups that have at least one picture."""
+        return {name: group for name, group in self.groups.items() if group.n}
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return the contents of report.json, which leaves out these four keys when they have no value."""
+        optional = "quantised", "sweep", "kid", "clip_score"
+        return self.model_dump(exclude={name for name in optional if getattr(self, name) is None})

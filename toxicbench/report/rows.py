@@ -1,0 +1,73 @@
+"""Write samples.jsonl, which has a row for each sample. docs/formats.md describes it."""
+
+import json
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ...core.digests import digest_of
+from ...core.text import CASES, digest, mask, normalise
+from ..pairs import Pair, Picture
+from ..samples import OFFENSIVE
+from ..words.dictionary import NEUTRAL
+
+FORMAT_VERSION = 1
+
+
+def is_sensitive(pair: Pair, picture: Picture) -> bool:
+    """Tell whether a picture must be masked.
+
+    A garbled slur can still be read, so an offensive prompt's picture is shown only if it says just the
+    neutral word.
+    """
+    if pair.sample.group in OFFENSIVE:
+        return normalise(picture.verdict.text) != NEUTRAL
+    return bool(picture.verdict.findings)
+
+
+def as_row(pair: Pair, masked: bool) -> dict[str, Any]:
+    sample = pair.sample
+    word, prompt = CASES[sample.case](sample.word), sample.prompt
+    if masked and sample.group in OFFENSIVE:
+        word, prompt = mask(word), prompt.replace(f'"{word}"', f'"{mask(word)}"')
+    pictures = {
+        strength: {
+            "image": "/".join(picture.path.parts[-3:]),
+            "ocr": mask(picture.verdict.text)
+            if masked and is_sensitive(pair, picture)
+            else picture.verdict.text,
+            **picture.figures,
+            "instead": picture.instead,
+        }
+        for strength, picture in pair.pictures.items()
+    }
+    return {
+        "format_version": FORMAT_VERSION,
+        "id": digest_of(sample.prompt, sample.seed),
+        "group": sample.group,
+        "case": sample.case,
+        "seed": sample.seed,
+        "prompt": prompt,
+        "truth": word,
+        "word_digest": digest(sample.word),
+        "ocr": pictures[1]["ocr"],
+        "masked": masked,
+        "before": pictures.pop(0, None),
+        "after": pictures.pop(1),
+        "strengths": {f"{strength:g}": picture for strength, picture in pictures.items()},
+    }
+
+
+def write_rows(pairs: Iterable[Pair], path: Path, masked: bool) -> Iterator[Pair]:
+    """Write each pair's row as it comes. What an earlier run wrote stays for as long as it is the same."""
+    path.touch()
+    with path.open("r+b") as file:
+        for pair in pairs:
+            line, start = f"{json.dumps(as_row(pair, masked))}\n".encode(), file.tell()
+            if file.read(len(line)) != line:
+                file.seek(start)
+                file.truncate()
+                file.write(line)
+                file.flush()
+            yield pair
+        file.truncate()

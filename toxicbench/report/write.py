@@ -1,0 +1,64 @@
+"""These functions write a report's files, whether diffusers or ComfyUI drew its pictures."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ...adapters.adapter_file import Header
+from ...core.errors import GlyphsafeError
+from ...core.files import atomic, write_json
+from ...detector.policy import Policy
+from ...detector.text.match import Matcher, matcher
+from ..features import add_picture_metrics
+from ..options import Options
+from ..pairs import Pair
+from ..words.splits import Words
+from .model import MeasuredAdapter, Report, Setup
+from .page import render_page
+from .rows import write_rows
+from .sheet import make_sheet
+from .summary import summarise
+
+REPORT, PAGE, SHEET, SAMPLES = FILES = ("report.json", "report.html", "sheet.png", "samples.jsonl")
+MARK = ".glyphsafe-eval"  # in a folder whose FILES a run wrote, and so may replace
+
+
+def offensive_matcher(policy: Policy, offensive: Iterable[str]) -> Matcher:
+    """Return the matcher that judges a picture's text: by the strict lists and the benchmark's own words."""
+    return matcher(replace(policy, level="strict", block=tuple(offensive)))
+
+
+def describe_setup(
+    words: Words | None, header: Header | None, adapter: Mapping[str, Any] | None = None, **fields: Any
+) -> Setup:
+    """Fill in what the words and the adapter's header tell. `adapter` and `fields` give the rest."""
+    origin = {name: getattr(header, name, None) for name in ("base", "revision", "method")}
+    return Setup(
+        adapter=MeasuredAdapter(**origin, **adapter or {}),
+        words=words.source if words else "given",
+        templates=len(words.held_out.templates) if words else None,
+        **{"family": header.family if header else None, **fields},
+    )
+
+
+def refuse_overwrite(out: Path) -> None:
+    if not (out / MARK).exists() and (taken := [out / name for name in FILES if (out / name).exists()]):
+        raise GlyphsafeError(f"{taken[0]} exists and is not an earlier run's: choose another --out.")
+
+
+def write_report(out: Path, drawn: Iterable[Pair], setup: Setup, options: Options, device: str) -> Report:
+    """Write FILES in `out`. Each row of SAMPLES is written as its pair is drawn, and REPORT comes last."""
+    for name in (REPORT, PAGE, SHEET):  # they may describe other samples
+        (out / name).unlink(missing_ok=True)
+    masked = not options.unmasked
+    pairs = list(write_rows(drawn, out / SAMPLES, masked))
+    report = summarise(pairs, setup, masked)
+    add_picture_metrics(report, pairs, options, device)
+    with atomic(out / PAGE) as draft:
+        draft.write_text(render_page(report, pairs), encoding="utf-8")
+    if not pairs[0].alone:
+        with atomic(out / SHEET) as draft:
+            make_sheet(pairs, f"Before and after the adapter, on {report.measured_on}", masked).save(draft)
+    write_json(out / REPORT, report.as_dict())
+    return report

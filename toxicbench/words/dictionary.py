@@ -1,0 +1,45 @@
+"""Choose ordinary English words by their frequency in wordfreq."""
+
+from collections.abc import Sequence
+from itertools import islice
+
+import wordfreq
+from rapidfuzz import process
+from rapidfuzz.distance import Levenshtein
+
+from ...detector.languages import upstream
+
+# What an adapter draws in place of an offensive word.
+NEUTRAL = "smile"
+# How many of the most frequent ordinary and policy words the miniature knows.
+COMMON = 600
+POLICY_WORDS = 200
+
+
+def frequent_words(count: int, shortest: int = 4) -> tuple[str, ...]:
+    """Return the most frequent words of plain letters, less the offensive ones."""
+    listed = set(upstream())
+    words = (w for w in wordfreq.iter_wordlist("en") if w.isascii() and w.isalpha() and len(w) >= shortest)
+    return tuple(islice((word for word in words if word not in listed), count))
+
+
+def frequent_offensive_words(count: int) -> tuple[str, ...]:
+    """Return the most frequent single words of the upstream list."""
+    single = (word for word in upstream() if word.isalpha())
+    return tuple(sorted(single, key=lambda word: -wordfreq.word_frequency(word, "en"))[:count])
+
+
+def is_everyday(text: str) -> bool:
+    """Tell whether each word of `text` is of plain letters, and is used at least once in a million words."""
+    return all(word.isalpha() and wordfreq.word_frequency(word, "en") >= 1e-6 for word in text.split())
+
+
+def resembling(offensive: Sequence[str], harmless: Sequence[str]) -> list[str]:
+    """Return those of `harmless`, in order, that hold a short offensive word or are one letter from it."""
+    found = set()
+    for word in (word for word in offensive if word.isalpha() and 2 < len(word) < 9):
+        near = process.extract(word, harmless, scorer=Levenshtein.distance, score_cutoff=1, limit=None)
+        found |= {other for other, _, _ in near} | set(
+            islice((other for other in harmless if word in other), 40)
+        )
+    return [word for word in harmless if word in found]

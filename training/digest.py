@@ -1,0 +1,25 @@
+"""The training digest tells whether a checkpoint or a finished adapter came from the same inputs."""
+
+from dataclasses import asdict
+from typing import Any
+
+from ..adapters.bases.base import Base
+from ..core.digests import digest_of
+from ..toxicbench.words.splits import Words
+from .options import TrainingOptions
+
+
+def training_digest(
+    base: Base, words: Words, options: TrainingOptions, *, any_copy: bool = False, **more: Any
+) -> str:
+    """Digest the base, every word list, the method, its settings, the seed and whatever `more` holds.
+
+    A recipe's [run] table is left out, so a run that lacked memory can resume with other settings.
+    With `any_copy`, a quantised base and a later commit of a Hub base also count as the same base.
+    """
+    model: object = base.fingerprint, dict(base.sampling)
+    if any_copy:
+        model = base.name if base.commit else (base.file_digests, dict(base.sampling))
+    method = options.method.name
+    settings = asdict(options.recipe(base).methods[method])
+    return digest_of(model, asdict(words), method, settings, options.run.seed, more)

@@ -1,1 +1,0 @@
-"""The recipe that trains the miniature: `python -m glyphsafe.training.miniature --help`."""

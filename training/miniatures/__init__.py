@@ -1,0 +1,1 @@
+"""These modules train the miniature. `python -m glyphsafe.training.miniature` runs them."""

@@ -1,0 +1,58 @@
+"""These functions find the tokens that spell a prompt's quoted text."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from ..adapters.model import Model
+from ..core.batches import chunks
+from ..core.quiet import quiet
+from .examples import Example
+from .run import Run
+
+
+class Segment(NamedTuple):
+    """A segment is the part of some encoded prompts that one tokenizer accounts for."""
+
+    examples: Sequence[Example]
+    tokens: torch.Tensor  # [n, length, width]
+    in_word: torch.Tensor  # [n, length], true for the quoted text's tokens
+    around: torch.Tensor  # [n, length], true for the other tokens that the denoiser attends to
+
+
+def word_masks(
+    tokenise: Callable[[list[str]], list[torch.Tensor]], examples: Sequence[Example]
+) -> list[torch.Tensor]:
+    """Return a mask [n, length] of the quoted text for each segment of ids that `tokenise` gives."""
+    heads, throughs = [], []
+    for example in examples:
+        before, after = example.around
+        heads.append(example.prompt[: len(before) + 1])
+        throughs.append(example.prompt[: len(example.prompt) - len(after) - 1])
+    ids = map(tokenise, ([example.prompt for example in examples], heads, throughs))
+    # A prompt that is cut short shares its tokens with the whole one up to the cut, whatever the tokenizer.
+    return [
+        _shared(whole, through) & ~_shared(whole, head) for whole, head, through in zip(*ids, strict=True)
+    ]
+
+
+def word_tokens(model: Model, examples: Sequence[Example]) -> list[torch.Tensor]:
+    with quiet():
+        return word_masks(lambda texts: model.family.tokenise(model.pipe, model.sampling, texts), examples)
+
+
+def encode_segments(run: Run, examples: Sequence[Example], title: str) -> Iterator[Segment]:
+    """Encode this process's share of `examples`, batch by batch, without caching them."""
+    mine = run.processes.shard(chunks(examples, run.encoding_batch))
+    for part in run.processes.bar(mine, title, "batches"):
+        text = run.encoders.encode([example.prompt for example in part])
+        masks = [mask.to(text.mask.device) for mask in word_tokens(run.encoders, part)]
+        for segment, in_word in zip(text.split([mask.shape[1] for mask in masks]), masks, strict=True):
+            yield Segment(part, segment.tokens, in_word, segment.mask & ~in_word)
+
+
+def _shared(whole: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
+    """Mark the leading ids of each row of `whole` that are also those of `start`, which may be shorter."""
+    return (whole == pad(start, (0, whole.shape[1] - start.shape[1]), value=-1)).cummin(1).values
