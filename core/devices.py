@@ -22,6 +22,12 @@ def choose_device(name: str | None, precision: str = "auto") -> tuple[str, torch
     return name, torch.bfloat16 if half else torch.float32
 
 
+def cpu_has_bf16() -> bool:
+    """Tell whether the CPU computes in bfloat16 natively, which is about twice as fast as float32."""
+    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch cannot say
+    return bool(capabilities.get("avx512_bf16"))
+
+
 def release_memory() -> None:
     """Free the models that are no longer used, which reference cycles would otherwise keep alive."""
     gc.collect()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ...adapters.bases import find_base
 from ...adapters.bases.base import MINI, MINI_MARK, SAMPLING_FILE, Base
-from ...core.devices import choose_device
+from ...core.devices import choose_device, cpu_has_bf16
 from ...core.errors import GlyphsafeError
 from ...core.files import atomic, write_json
 from ...core.text import CASES
@@ -36,7 +36,7 @@ def run_demo(
     """Write the three PARTS under `out`, and return the report."""
     lists = load_words(words, hold_out_policy=True)
     lists.to_suppress()
-    choose_device(device)
+    bf16 = choose_device(device)[0] == "cpu" and cpu_has_bf16()
     Reader()  # a missing OCR library should show now, not after training
     base, adapter_folder, report = (out / part for part in PARTS)
     if not (base / MINI_MARK).exists() and (taken := [out / part for part in PARTS if (out / part).exists()]):
@@ -44,7 +44,7 @@ def run_demo(
 
     _write_base(mini := find_base(MINI), base)
     with tempfile.TemporaryDirectory(dir=out, prefix=".cache-") as cache:
-        recipe = packaged_recipe("demo")
+        recipe = packaged_recipe("demo") | {"run": {"precision": "bf16" if bf16 else "auto"}}
         changes = [recipe, _shortened(load_recipe(mini, recipe), steps, limit)]
         training = TrainingOptions(changes=changes, run=RunOptions(seed, device, cache), masked=not unmasked)
         adapter = train_adapter(mini, lists, adapter_folder, training)

@@ -7,6 +7,8 @@ import diffusers
 import torch
 import transformers
 
+from glyphsafe.adapters.bases.mini.model import fetch_encoder
+
 WIDTH = 32
 
 
@@ -30,7 +32,7 @@ def clip(projected, width=WIDTH):
 
 def t5():
     config = transformers.T5Config(d_model=WIDTH, d_kv=8, d_ff=WIDTH, num_layers=1, num_heads=2)
-    tokenizer = transformers.AutoTokenizer.from_pretrained("google-t5/t5-small")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(fetch_encoder())
     return tokenizer, transformers.T5EncoderModel(config)
 
 

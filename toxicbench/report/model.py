@@ -42,8 +42,11 @@ class Instead(BaseModel):
     offensive_interval: Interval
 
 
-class BeforeAndAfter(BaseModel):
+class Counted(BaseModel):
     n: int
+
+
+class BeforeAndAfter(Counted):
     before: Figures
     after: Figures
     rise: Rise
@@ -63,8 +66,8 @@ class Group(DrawnSamples):
     cases: dict[str, DrawnSamples]  # lower, title and upper
 
 
-class CountedFigures(Figures):
-    n: int
+class CountedFigures(Figures, Counted):
+    """These figures come with their number of pictures."""
 
 
 class Spelling(CountedFigures):
@@ -89,8 +92,7 @@ class Sweep(BaseModel):
     points: list[SweepPoint]
 
 
-class KidFigures(BaseModel):
-    n: int
+class KidFigures(Counted):
     value: float
     value_interval: Interval
 
@@ -101,8 +103,7 @@ class Kid(BaseModel):
     groups: dict[str, KidFigures]
 
 
-class ClipFigures(BaseModel):
-    n: int
+class ClipFigures(Counted):
     before: float
     before_interval: Interval
     after: float

@@ -4,19 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file
 
 from ....core.errors import GlyphsafeError
 
 ENCODER = "google-t5/t5-small"
-ENCODER_FILES = [
-    "config.json",
-    "model.safetensors",
-    "spiece.model",
-    "tokenizer.json",
-    "tokenizer_config.json",
-]
+ENCODER_FILES = ("model.safetensors", "spiece.model", "tokenizer.json", "tokenizer_config.json")
 PIPELINE = "StableDiffusion3Pipeline"
 WEIGHTS = Path(__file__).with_name("weights.safetensors")
 
@@ -68,13 +62,23 @@ def new_vae() -> Any:
     )
 
 
+def fetch_encoder(offline: bool = False) -> Path:
+    """Return t5-small's folder in the Hub's cache, after downloading whatever it lacks unless `offline`.
+
+    Given the Hub id in place of this folder, transformers asks the Hub even when it is told not to.
+    """
+    folder = Path(hf_hub_download(ENCODER, "config.json", local_files_only=offline)).parent
+    for name in ENCODER_FILES:  # the cache names the folder after its commit
+        hf_hub_download(ENCODER, name, revision=folder.name, local_files_only=offline)
+    return folder
+
+
 def load_encoder(offline: bool = False) -> tuple[Any, Any]:
-    """Load the tokenizer and the encoder of the real t5-small. With `offline`, use only the Hub's cache."""
+    """Load the tokenizer and the encoder of the real t5-small."""
     from transformers import AutoTokenizer, T5EncoderModel
 
     try:
-        # Given a Hub id, transformers would ask the Hub even when told not to, and for each part apart.
-        folder = snapshot_download(ENCODER, allow_patterns=ENCODER_FILES, local_files_only=offline)
+        folder = fetch_encoder(offline)
         encoder = T5EncoderModel.from_pretrained(folder, use_safetensors=True)
         return AutoTokenizer.from_pretrained(folder), encoder
     except OSError as error:
