@@ -24,7 +24,8 @@ def choose_device(name: str | None, precision: str = "auto") -> tuple[str, torch
 
 def cpu_has_bf16() -> bool:
     """Tell whether the CPU computes in bfloat16 natively, which is about twice as fast as float32."""
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # an older torch cannot say
+    # An older torch lacks this function.
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(capabilities.get("avx512_bf16"))
 
 
