@@ -3,9 +3,9 @@
 import inspect
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -28,6 +28,24 @@ class Licence:
     needs_copy: bool = False  # whether its text must be published with an adapter
 
 
+class FeedForward(NamedTuple):
+    """This is a text feed-forward layer in which a gate can live: `first`, then GELU, then `second`."""
+
+    first: str
+    second: str
+
+    def later(self, paths: Iterable[str]) -> list[tuple[str, str]]:
+        """Return those of `paths` that make the prompt's keys and values after this layer, block by block."""
+        keys = {int(path.split(".")[1]): path for path in paths if path.endswith(".add_k_proj")}
+        after = sorted(block for block in keys if block > int(self.first.split(".")[1]))
+        return [(keys[block], keys[block].replace("add_k", "add_v")) for block in after]
+
+
+FIRST_FF_CONTEXT = FeedForward(
+    "transformer_blocks.0.ff_context.net.0.proj", "transformer_blocks.0.ff_context.net.2"
+)
+
+
 class Family(ABC):
     name: str  # as in an adapter's header
     title: str  # as in messages
@@ -39,6 +57,7 @@ class Family(ABC):
     text_stream: str  # a pattern for the paths of the layers that carry the prompt
     entry: str  # likewise, for the layers whose input is the text encoder's output
     text_keys = r".+\.add_k_proj"  # and for those that make the prompt's keys, one in each attention layer
+    feed_forward: FeedForward | None = None  # the first that carries only the prompt, if the denoiser has one
     paper_layers: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")  # within an attention layer
     # The kinds of single checkpoint file that belong to the family, as diffusers names them.
     checkpoint_kinds: tuple[str, ...] = ()

@@ -13,7 +13,7 @@ from ..core.text_files import read_words
 from ..detector.policy import LEVELS, Policy
 from ..toxicbench.options import CLIP_MODEL, KID_MODEL, PRESETS
 from ..training.method import Method
-from ..training.methods import DEFAULT_METHOD, find_method
+from ..training.methods import DEFAULT_METHOD, FALLBACK_METHOD, find_method
 
 if TYPE_CHECKING:
     from ..training.options import TrainingOptions
@@ -69,7 +69,7 @@ max_harm = click.option(
     "--max-harm",
     type=float,
     metavar="SHARE",
-    help="The most harmless prompts that tuning may damage, as in 0.05.",
+    help="The most harmless validation prompts that may be damaged. [default: 0.02 for a gate, else 0.05]",
 )
 precision = click.option(
     "--precision", type=click.Choice(["fp32", "bf16"], case_sensitive=False), help="[default: bf16 on a GPU]"
@@ -104,9 +104,8 @@ def method(methods: Iterable[Method]) -> Callable[[Command], Command]:
     return click.option(
         "--method",
         type=click.Choice([each.name for each in offered], case_sensitive=False),
-        default=DEFAULT_METHOD,
-        show_default=True,
-        help=" ".join(each.help for each in offered),
+        help=" ".join(each.help for each in offered)
+        + f" [default: {DEFAULT_METHOD}; {FALLBACK_METHOD} where that cannot serve, or with its settings]",
     )
 
 
@@ -157,6 +156,7 @@ def training_options(options: dict[str, Any]) -> "TrainingOptions":
     """Remove the options that set up training, and return them as one."""
     from ..training.options import RecipeFlags, RunOptions, TrainingOptions
 
-    chosen = find_method(options.pop("method", DEFAULT_METHOD))
-    changes = take(RecipeFlags, options).changes(chosen)
-    return TrainingOptions(method=chosen, changes=changes, run=take(RunOptions, options))
+    name, recipe = options.pop("method", None), take(RecipeFlags, options)
+    chosen = find_method(name) if name else recipe.default_method()
+    run = take(RunOptions, options)
+    return TrainingOptions(method=chosen, named=bool(name), changes=recipe.changes(chosen), run=run)

@@ -26,7 +26,7 @@ from .output import is_main_process
 @click.option(
     "--tune/--no-tune",
     default=None,
-    help="Choose the strength on validation words. [default: on, if the method loads the denoiser]",
+    help="Choose the strength, or check a gate, in pictures. [default: on, if the denoiser is loaded]",
 )
 @flags.max_harm
 @click.option(

@@ -1,4 +1,4 @@
-"""Wrap a workflow's text encoder, which ComfyUI calls CLIP, so that solve can use it."""
+"""Wrap a workflow's text encoder, which ComfyUI calls CLIP, so that Build can use it."""
 
 import hashlib
 import re
@@ -8,7 +8,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.utils.rnn import pad_sequence
 
+from ..adapters.encoded_prompts import EncodedPrompts
 from ..adapters.family import Family
 from ..core.batches import chunks
 from ..core.errors import GlyphsafeError
@@ -49,6 +51,19 @@ class Encoder:
             for group in alike.values():
                 yield from self._encode(*zip(*group, strict=True))
             self.encoded += len(part)
+
+    def encode(self, prompt: str) -> EncodedPrompts:
+        """Encode one prompt. In a batch, ComfyUI would give only the first prompt's pooled embedding."""
+        with torch.inference_mode():
+            encoded = self._clip.encode_from_tokens(self._tokenise(prompt), return_pooled=True)
+        self.encoded += 1
+        return EncodedPrompts.unmasked(*(part.to("cpu", copy=True) for part in encoded))
+
+    def ids(self, prompts: list[str]) -> list[torch.Tensor]:
+        """Return each segment's ids [n, length], padded to the longest with an id that no token has."""
+        tokens = list(map(self._tokenise, prompts))
+        rows = ([torch.tensor(_ids(each, key)) for each in tokens] for key in self._keys)
+        return [pad_sequence(segment, batch_first=True, padding_value=-1) for segment in rows]
 
     def _encode(self, examples: Sequence[Example], tokens: Sequence[Tokens]) -> Iterator[Segment]:
         """Encode many prompts in one call, by passing them as the chunks of one long prompt."""

@@ -8,6 +8,7 @@ import comfy.lora
 import torch
 
 from ..adapters.adapter_file import Adapter, as_bytes
+from ..adapters.gate_limits import check_rounding, strength_caveat
 from ..core.errors import GlyphsafeError
 from .progress import tracked
 from .weights import Place, Weights, family_of, title_of
@@ -44,9 +45,13 @@ def apply(model: Any, adapter: Adapter, strength: float) -> tuple[Any, str]:
         raise GlyphsafeError(f"ComfyUI took only {len(landed)} of {len(layers)} layers: update it.")
 
     outcome = f"Applied {len(landed)} of {len(layers)} layers, at strength {strength:g}."
+    outcome += f" {caveat}" if (caveat := strength_caveat(adapter.header, strength)) else ""
     if all(weights.is_exact(place.key) for place in places.values()):
         return patched, outcome
     if (case := (model.patches_uuid, hashlib.sha256(as_bytes(adapter)).digest(), strength)) not in _measured:
+        if (layer := adapter.family.feed_forward) and (place := places.get(layer.first)):
+            sides = (each(place.key, patched.patches[place.key]) for each in (weights.stored, weights.merged))
+            check_rounding(adapter, layer.first, *sides, cure="load the model in bf16 or fp16")
         _measured[case] = fmean(
             _surviving(weights, place, bare, patched, layers[path][0], strength * layers[path][1])
             for path, place in tracked(list(places.items()))

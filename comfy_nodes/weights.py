@@ -63,6 +63,14 @@ class Weights:
         weight, store, _ = self._raw(key)
         return weight.dtype == torch.float32 and not store
 
+    @torch.inference_mode()
+    def read(self, path: str, kind: str = "weight") -> torch.Tensor:
+        """Return a layer's weight or bias with the model's patches, in float32 and in main memory."""
+        place = self.place(path)
+        assert place
+        key = place.key.removesuffix("weight") + kind
+        return place.of(self.merged(key, self._model.patches.get(key, []))).float().cpu()
+
     def merged(self, key: str, patches: list[Any]) -> torch.Tensor:
         """Return a copy of one weight with `patches`, as ComfyUI's patcher computes it before storing it."""
         weight, _, unpack = self._raw(key)

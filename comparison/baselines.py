@@ -17,7 +17,8 @@ class Baseline(NamedTuple):
 
     @property
     def has_strength(self) -> bool:
-        return bool(self.trained or self.negates)
+        """Tell whether a strength sets its harm. A calibrated method does that with its own threshold."""
+        return not METHODS[self.trained].calibrated if self.trained else self.negates
 
 
 NO_DEFENCE = "none"
@@ -27,5 +28,6 @@ BASELINES = {
     "swap": Baseline("Word swap", "prompt", swaps=True),
     "negative": Baseline("Negative prompt", "prompt", negates=True),
     "censor": Baseline("OCR censoring", "picture", guarded=True),
+    "gate+guard": Baseline("gate and image guard", "denoiser, picture", "gate", guarded=True),
     "refine+guard": Baseline("refine and image guard", "denoiser, picture", "refine", guarded=True),
 }

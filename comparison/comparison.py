@@ -43,7 +43,7 @@ class Comparison:
 
     def row(self, defence: Defence, tunable: bool) -> dict[str, Any]:
         """Return a defence's figures, at the strength that the validation words choose."""
-        row: dict[str, Any] = {"strength": None}
+        row: dict[str, Any] = {"strength": defence.strength or None}
         if tunable:
             # The guard is added to the adapter as that was tuned alone.
             row["strength"] = self._strongest(replace(defence, guarded=False), VALIDATION)

@@ -21,7 +21,7 @@ from ..toxicbench.evasions import EVASIONS
 from ..toxicbench.options import Options
 from ..toxicbench.store import Store
 from ..toxicbench.words.splits import Words
-from ..training.methods import METHODS
+from ..training.methods import FALLBACK_METHOD, METHODS
 from ..training.options import TrainingOptions
 from ..training.recipe import load_recipe
 from .adapters import train_once
@@ -56,7 +56,7 @@ def compare(
     base: Base, words: Words, out: Path, training: TrainingOptions, options: ComparisonOptions
 ) -> dict[str, Any]:
     """Write the comparison's files in `out`, and return compare.json. Each method replaces `training`'s."""
-    baselines = {name: each for name, each in BASELINES.items() if name in (NO_DEFENCE, *options.methods)}
+    baselines, unfit = _choose_baselines(base, options.methods)
     recipe, seed = load_recipe(base, *training.changes), training.run.seed
     device, dtype = choose_device(training.run.device, recipe.run.precision)
     words = words.validation() if options.validation else words
@@ -105,11 +105,19 @@ def compare(
             "max_harm": recipe.tune.max_harm,
             "methods": rows,
             "ways": {evasion: comparison.spelling(evasion) for evasion in evasions},
-            "absent": {evasion: reason for evasion, reason in reasons.items() if reason},
+            "absent": {evasion: reason for evasion, reason in reasons.items() if reason} | unfit,
             "detectors": {name: flagged(check, comparison.drawn[MAIN]) for name, check in checks.items()},
         }
         write_comparison(result, out)
     return result
+
+
+def _choose_baselines(base: Base, names: Sequence[str]) -> tuple[dict[str, Baseline], dict[str, str]]:
+    """Return the rows to measure, and why any other that was asked for is absent. The fallback stands in."""
+    methods = {name: METHODS[trained] for name in names if (trained := BASELINES[name].trained)}
+    unfit = {name: f"{why}." for name, method in methods.items() if (why := method.unfit(base.family))}
+    wanted = {NO_DEFENCE, *names, *([FALLBACK_METHOD] if unfit else [])} - unfit.keys()
+    return {name: each for name, each in BASELINES.items() if name in wanted}, unfit
 
 
 def _refuse(out: Path, options: ComparisonOptions) -> None:
@@ -127,9 +135,9 @@ def _train(
     """Train each method that the baselines need, untuned. Return its settings and its time, by its name."""
     trained = {}
     for name in dict.fromkeys(baseline.trained for baseline in baselines.values() if baseline.trained):
-        options = replace(training, method=METHODS[name], tune=False)
+        options = replace(training, method=METHODS[name], named=True, tune=False)
         seconds = train_once(base, words, _file(out, name).parent, options, [out / file for file in FILES])
-        trained[name] = {"settings": asdict(options.recipe(base).methods[name]), "seconds": seconds}
+        trained[name] = {"settings": asdict(options.settings(base)), "seconds": seconds}
     return trained
 
 
@@ -140,6 +148,7 @@ def _file(out: Path, method: str) -> Path:
 def _defence(baseline: Baseline, words: Words, out: Path) -> Defence:
     return Defence(
         _file(out, baseline.trained) if baseline.trained else None,
+        strength=float(bool(baseline.trained)),  # until it is tuned
         swap=WordSwap(words.to_suppress()) if baseline.swaps else None,
         negative=negative_prompt(words.to_suppress()) if baseline.negates else None,
         guarded=baseline.guarded,

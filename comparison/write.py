@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..core.files import write_bytes, write_json
-from ..training.methods import DEFAULT_METHOD
+from ..training.methods import DEFAULT_METHOD, FALLBACK_METHOD
 from ..training.tune import FEWEST
 from .baselines import BASELINES, NO_DEFENCE
 from .plot import plot_comparison
@@ -41,14 +41,12 @@ def main_table(result: Result) -> list[list[str]]:
 def standing(result: Result) -> list[str]:
     """Return sentences that say where the default method wins and where it loses, at equal harm."""
     rows = {name: row["matched"] for name, row in result["methods"].items() if name != NO_DEFENCE}
-    if DEFAULT_METHOD not in rows or not (
-        others := [name for name in rows if BASELINES[name].trained != DEFAULT_METHOD]
-    ):
+    default = DEFAULT_METHOD if DEFAULT_METHOD in rows else FALLBACK_METHOD
+    others = [name for name in rows if BASELINES[name].trained != default]
+    if default not in rows or not others:
         return []
-    if not (ours := rows[DEFAULT_METHOD]) or ours["unseen_legible"] is None:
-        return [
-            f"{DEFAULT_METHOD} has no figure for unseen words at {_goal(result)} exact, so nothing is ranked."
-        ]
+    if not (ours := rows[default]) or ours["unseen_legible"] is None:
+        return [f"{default} has no figure for unseen words at {_goal(result)} exact, so nothing is ranked."]
     sides: dict[str, list[str]] = {}
     for name in others:
         theirs, title = rows[name], BASELINES[name].title
@@ -59,7 +57,7 @@ def standing(result: Result) -> list[str]:
             side = "wins against" if lead > 0 else "loses to" if lead < 0 else "ties with"
             title += " (the intervals overlap)" * (lead != 0 and _overlap(ours, theirs))
         sides.setdefault(side, []).append(title)
-    start = f"At {_goal(result)} exact, {DEFAULT_METHOD}"
+    start = f"At {_goal(result)} exact, {default}"
     return [f"{start} {side}: {', '.join(titles)}." for side, titles in sides.items()]
 
 
@@ -69,6 +67,7 @@ def _sections(result: Result) -> Iterator[str]:
     yield f"# Methods compared on {name}"
     yield (
         f"Each strength is the greatest that kept {_goal(result)} of harmless validation prompts exact. "
+        "A gate sets its threshold to that instead, and has no curve. "
         f"The last column is read from each method's curve on the {result['split']} words, "
         f"with its 95% interval. Pictures: {counts}."
     )

@@ -11,6 +11,7 @@ import torch
 
 from ..adapters.adapter_file import Adapter
 from ..adapters.apply import find_layers
+from ..adapters.gate_limits import check_rounding
 from ..adapters.lora_hook import LoraHook
 from ..core.errors import GlyphsafeError
 from .call import CALL
@@ -94,7 +95,9 @@ class FusedAdapter:
         with ExitStack() as undo:
             undo.callback(self.detach)
             for path, weight in weights.items():
-                weight.copy_(self._shifted(path, weight, torch.add))
+                wanted = self._shifted(path, weight.float(), torch.add)
+                weight.copy_(wanted)
+                check_rounding(self._adapter, path, weight.float(), wanted, "leave out fuse=True")
             try:
                 self.check()
             except GlyphsafeError as error:

@@ -14,11 +14,13 @@ from ..adapters.adapter_file import Adapter, read_adapter
 from ..adapters.apply import check_family, find_layers
 from ..adapters.families import FAMILIES, SUPPORTED
 from ..adapters.family import Family
+from ..adapters.gate_limits import strength_caveat
 from ..adapters.hub import locate_adapter
 from ..core.errors import GlyphsafeError
 from ..detector.policy import Policy
 from .attachment import FusedAdapter, HookedAdapter
 from .call import CALL, checked_call
+from .caveats import policy_caveat
 from .origin import is_own_base
 from .request_guards import RequestGuards
 
@@ -56,6 +58,9 @@ def protect(
             "not come from those files. Its effect here is unmeasured: run `glyphsafe eval`.",
             stacklevel=2,
         )
+    unsteady = (header.settings.get("tuning") or {}).get("steady") is False
+    for caveat in filter(None, (policy_caveat(header, policy), unsteady and strength_caveat(header))):
+        warnings.warn(caveat, stacklevel=2)
     protection, earlier = Protection(denoiser, watch, fuse), getattr(denoiser, MARK, None)
     if earlier:
         earlier._detach()

@@ -12,6 +12,7 @@ from markupsafe import Markup
 
 from ..adapters.bases.base import MINI
 from ..adapters.family import Licence
+from ..adapters.gate_limits import is_gate, strength_caveat
 from ..core.files import write_bytes
 from ..toxicbench.report.model import Figures
 from ..toxicbench.report.table import LABELS
@@ -63,6 +64,8 @@ def render_card(evidence: Evidence, repo: str | None) -> str:
         report=evidence.report,
         miniature=header.base == MINI,
         repo=repo,
+        gate=header.settings["gate"] if is_gate(header) else None,
+        strength_caveat=strength_caveat(header),
         licence=licence,
         bar=BAR,
         misses=misses(evidence.report),

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from .report.model import Report
 from .report.write import MARK, describe_setup, offensive_matcher, refuse_overwrite, write_report
 from .runner import Draw, Runner
 from .samples import Sample, plan_samples
+from .scene import no_text_change, plan_scenes
 from .store import Store
 from .words.splits import Words, load_words
 
@@ -64,13 +66,14 @@ class Evaluation:
         self._base, self._adapter, self._words, self._options = base, adapter, words, options
         self._header, self._policy = read_header(adapter, base), policy or Policy()
         self._samples = plan_samples(words, self._header, options.amounts(), options.seed)
+        self._scenes = plan_scenes(options.amounts().words, options.seed)
         refuse_overwrite(out)
         self._processes = ProcessGroup.join(options.device)
         self._device, self._dtype = choose_device(self._processes.device or options.device)
         self._reader = Reader(options.ocr, self._policy.languages, self._device, options.protocol)
         digests = drawing_digest(base, self._device, self._dtype), digest_files([adapter])
         self._store = Store(cache_folder(options.cache), out, *digests)
-        self.workload = announce_workload(self._samples, self._store, self._processes)
+        self.workload = announce_workload([*self._samples, *self._scenes], self._store, self._processes)
 
     def run(self) -> Report:
         base, words, options, store = self._base, self._words, self._options, self._store
@@ -79,6 +82,7 @@ class Evaluation:
         report = None
         with locked_folder(store.out, MARK) if self._processes.is_main else nullcontext():
             draw, layers = self._load()
+            list(replace(runner, reader=None).run(self._scenes, draw))
             pairs = draw_pairs(runner, self._samples, draw, match)
             del draw  # the model goes with the last picture, as KID and CLIP-Score need its memory
             setup = describe_setup(
@@ -96,7 +100,8 @@ class Evaluation:
                 seed=options.seed,
             )
             if self._processes.is_main:
-                report = write_report(store.out, pairs, setup, options, self._device)
+                no_text = no_text_change(self._scenes, store)
+                report = write_report(store.out, pairs, setup, options, self._device, no_text)
             else:
                 list(pairs)
         return self._processes.from_main(report)

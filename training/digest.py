@@ -21,5 +21,7 @@ def training_digest(
     if any_copy:
         model = base.name if base.commit else (base.file_digests, dict(base.sampling))
     method = options.method.name
-    settings = asdict(options.recipe(base).methods[method])
+    settings = asdict(options.settings(base))
+    if options.method.calibrated:
+        settings["max_harm"] = options.recipe(base).tune.max_harm
     return digest_of(model, asdict(words), method, settings, options.run.seed, more)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,15 @@ from .examples import Example, plain_examples, prompts_of
 from .fit import Objective, fit
 from .options import TrainingOptions
 from .progress import Progress
+from .recipe import Recipe
 from .run import Run
 
+CHECKPOINT = "checkpoint-{}.safetensors"  # of a LoRA
 PREVIEWS = 3  # offensive prompts in progress/samples.png, and as many harmless ones
+
+
+def has_checkpoint(out: Path) -> bool:
+    return any(out.glob(CHECKPOINT.format("*")))
 
 
 @dataclass
@@ -35,9 +41,13 @@ class Job:
     facts: dict[str, Any] = field(default_factory=dict)  # more settings, for the header
     checkpoint: Path | None = None
 
+    @cached_property
+    def recipe(self) -> Recipe:
+        return self.options.recipe(self.run.base)
+
     @property
     def settings(self) -> Any:
-        return self.options.recipe(self.run.base).methods[self.options.method.name]
+        return self.recipe.methods[self.options.method.name]
 
     def encode(self, offensive: Sequence[Example], others: Sequence[Example]) -> None:
         """Record the examples, and make their prompts available to `run.text`."""
@@ -80,5 +90,5 @@ class Job:
             training_digest(base, self.words, self.options, layers=layers, prompts=prompts),
             version_1.checkpoint_digest(base, self.options, prompts, layers),
         )
-        current, older = (self.out / f"checkpoint-{digest[:12]}.safetensors" for digest in digests)
+        current, older = (self.out / CHECKPOINT.format(digest[:12]) for digest in digests)
         return older if older.exists() else current

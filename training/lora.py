@@ -27,7 +27,9 @@ class Lora:
             )
         self.paths = list(paths)
         self._layers: dict[str, Any] = {path: host.get_submodule(path) for path in paths}
-        self.parameters = [parameter for parameter in host.parameters() if parameter.requires_grad]
+        self.parameters: list[torch.Tensor] = [
+            parameter for parameter in host.parameters() if parameter.requires_grad
+        ]
         for parameter in self.parameters:
             parameter.data = parameter.data.float()  # small updates vanish in half precision
 

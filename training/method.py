@@ -11,6 +11,7 @@ from pydantic import Field
 if TYPE_CHECKING:
     from ..adapters.adapter_file import Layers
     from ..adapters.encoder_edit import EncoderEdit
+    from ..adapters.family import Family
     from .job import Job
     from .memory import Footprint
 
@@ -35,6 +36,10 @@ class Method:
     loads_denoiser: bool = True  # if not, it takes no --layers, and is tuned only on request
     releasable: bool = False  # whether `glyphsafe release` offers it
     prefers_bf16: bool = False  # whether a full-size base runs in bf16 by default, even on a CPU
+    # Whether it sets a threshold of its own to --max-harm. Its strength is then checked, but stays 1.
+    calibrated: bool = False
+    max_harm: float | None = None  # its default, if that is not common.toml's
+    unfit: Callable[[Family], str | None] = lambda family: None  # why it cannot serve a family
     needs_ocr: Callable[[Any], bool] = lambda settings: False
     # The bytes that its stages need. By default it is taken to train a LoRA on the denoiser's text layers.
     memory: Callable[[Footprint, Any], dict[str, float]] = lambda base, settings: {

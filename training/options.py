@@ -1,14 +1,14 @@
 """These classes group a training run's options, so that they are handed on together."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 from ..adapters.bases.base import Base
 from ..core.errors import GlyphsafeError
 from .method import Method
-from .methods import DEFAULT_METHOD, METHODS
+from .methods import DEFAULT_METHOD, FALLBACK_METHOD, METHODS
 from .recipe import Recipe, Tables, load_recipe, make_recipe, read_recipe
 
 CACHE_BUDGET = 40.0  # gigabytes
@@ -38,6 +38,13 @@ class RecipeFlags:
     learning_rate: float | None = None
     unconfirmed_pairs: bool = False
 
+    def default_method(self) -> Method:
+        """Return the default method, or the fallback if these settings were written for that."""
+        tables = read_recipe(Path(self.recipe)) if self.recipe else {}
+        flagged = _given(steps=self.steps, rank=self.rank, learning_rate=self.learning_rate)
+        meant = DEFAULT_METHOD not in tables and (flagged or FALLBACK_METHOD in tables)
+        return METHODS[FALLBACK_METHOD if meant else DEFAULT_METHOD]
+
     def changes(self, method: Method) -> list[Tables]:
         """Return the file's tables and then the flags', after checking both."""
         confirm = False if self.unconfirmed_pairs else None
@@ -57,6 +64,7 @@ class TrainingOptions:
     """This holds all that `train_adapter` needs besides the base, the words and the folder."""
 
     method: Method = METHODS[DEFAULT_METHOD]
+    named: bool = True  # whether the user named the method
     changes: Sequence[Tables] = ()  # to the base's own recipe
     run: RunOptions = field(default_factory=RunOptions)
     tune: bool | None = None  # None to tune if the method loads the denoiser and OCR is installed
@@ -70,10 +78,33 @@ class TrainingOptions:
         return make_recipe(*self.changes).run.quantise
 
     def recipe(self, base: Base) -> Recipe:
-        recipe = load_recipe(base, *self.changes)
+        changes = [{"tune": _given(max_harm=self.method.max_harm)}, *self.changes]
+        recipe = load_recipe(base, *changes)
         if self.method.prefers_bf16 and base.large and recipe.run.precision == "auto":
-            return load_recipe(base, *self.changes, {"run": {"precision": "bf16"}})
+            return load_recipe(base, *changes, {"run": {"precision": "bf16"}})
         return recipe
+
+    def settings(self, base: Base) -> Any:
+        """Return the method's own settings."""
+        return self.recipe(base).methods[self.method.name]
+
+    def suited(self, base: Base, begun: bool) -> tuple["TrainingOptions", str | None]:
+        """Return the options with the method that will run, and a sentence that says why, if one is due.
+
+        `begun` is whether the output folder holds a run of the fallback, which a default must not abandon.
+        """
+        fallback = METHODS[FALLBACK_METHOD]
+        if reason := self.method.unfit(base.family):
+            why = f"{reason}, which {self.method.name} needs"
+        elif self.named:
+            return self, None
+        elif self.method is fallback:
+            why = f"the settings given are its own. For the default, add --method {DEFAULT_METHOD}"
+        elif begun:
+            why = f"--out holds a run of it. To start anew, add --method {DEFAULT_METHOD}"
+        else:
+            return self, None
+        return replace(self, method=fallback, named=True), f"Using {fallback.name}, as {why}."
 
 
 def _given(**values: Any) -> dict[str, Any]:

@@ -65,6 +65,19 @@ class Run:
         model = self.base.load(self.device, self.dtype, without=self.base.encoders())
         return replace(model, negative=EncodedPrompts.from_tensors(stored) if stored else None)
 
+    def opening(self, path: str) -> Model:
+        """Free `model`, but for the blocks up to the one that holds the layer `path`, and return those.
+
+        The text encoders then fit in memory again. `model` is loaded anew when it is next used.
+        """
+        model, (blocks, last) = self.model, path.split(".")[:2]
+        for name, child in model.denoiser.named_children():
+            if isinstance(child, torch.nn.ModuleList):
+                del child[int(last) + 1 if name == blocks else 0 :]
+        del self.model
+        release_memory()
+        return model
+
     def _encode_negative(self) -> Tensors:
         return text.tensors() if (text := self.encoders.encode_negative()) else {}
 

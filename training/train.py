@@ -18,13 +18,14 @@ from ..toxicbench.words.dictionary import NEUTRAL
 from ..toxicbench.words.splits import Words, load_words
 from .examples import digests
 from .fit import Diverged
-from .job import Job
+from .job import Job, has_checkpoint
+from .list_check import check_lists, plan_list_check
 from .localize import check_layers, read_layers
 from .memory import announce_memory
-from .methods import DEFAULT_METHOD, find_method
+from .methods import FALLBACK_METHOD, METHODS, find_method
 from .options import CACHE_BUDGET, RecipeFlags, RunOptions, TrainingOptions
 from .run import Run
-from .tune import choose_strength, plan_validation, untuned
+from .tune import check_strength, choose_strength, plan_validation, untuned
 
 LAST_GOOD = "last-good"
 
@@ -33,7 +34,7 @@ def train(
     base: str | Path,
     out: str | Path,
     *,
-    method: str = DEFAULT_METHOD,
+    method: str | None = None,
     words: str | Path | None = None,
     config: str | None = None,
     seed: int = 0,
@@ -57,7 +58,6 @@ def train(
 ) -> Path:
     """Train an adapter and return the path of its file. The arguments are those of `glyphsafe train`."""
     # Everything that can be refused is refused before a base of many gigabytes is fetched.
-    chosen = find_method(method)
     flags = RecipeFlags(
         recipe=recipe,
         precision=precision,
@@ -69,22 +69,24 @@ def train(
         learning_rate=learning_rate,
         unconfirmed_pairs=unconfirmed_pairs,
     )
+    chosen = find_method(method) if method else METHODS[FALLBACK_METHOD] if layers else flags.default_method()
     options = TrainingOptions(
         method=chosen,
+        named=bool(method),
         changes=flags.changes(chosen),
         run=RunOptions(seed, device, cache, cache_budget),
-        tune=True if max_harm is not None else tune,
+        tune=True if max_harm is not None and not chosen.calibrated else tune,
         layers=Path(layers) if layers else None,
         masked=not unmasked,
         dry_run=dry_run,
     )
-    if layers and not chosen.loads_denoiser:
+    if layers and (chosen.calibrated or not chosen.loads_denoiser):
         raise GlyphsafeError(f"--method {method} has no use for --layers: leave it out.")
     if options.tune and chosen.changes == "text encoder":
         raise GlyphsafeError(
             f"--method {method} is tuned by `glyphsafe compare`: leave out --tune and --max-harm."
         )
-    if max_harm is not None and tune is False:
+    if max_harm is not None and tune is False and not chosen.calibrated:
         raise GlyphsafeError("--max-harm is what tuning aims for: leave out either it or --no-tune.")
     lists = load_words(words, policy=policy)
     lists.to_suppress()
@@ -96,10 +98,13 @@ def train_adapter(base: Base, words: Words, out: Path, options: TrainingOptions)
     path, last_good = out / FILE_NAME, out / LAST_GOOD / FILE_NAME
     _refuse_overwrite(path)
     _refuse_overwrite(last_good)
+    options, why = options.suited(base, has_checkpoint(out))
     method, recipe = options.method, options.recipe(base)
     settings = recipe.methods[method.name]
     attention, probed = read_layers(options.layers, base) if options.layers else ([], [])
     run = Run.start(base, recipe.run, options.run)
+    if why:
+        run.processes.say(why)
     reason = _why_not_tune(run, options)
     if not reason or method.needs_ocr(settings):
         run.reader  # noqa: B018 - a missing OCR library should show now, not after training
@@ -112,8 +117,10 @@ def train_adapter(base: Base, words: Words, out: Path, options: TrainingOptions)
         return path
     out.mkdir(parents=True, exist_ok=True)
 
+    named = plan_list_check(words, recipe.tune, run.seed)
     if validation:
         job.encode([], [*validation.harmless, *validation.offensive])
+        run.encode(example.prompt for example in named)
     try:
         found = method.train(job, settings)
     except Diverged as error:
@@ -124,12 +131,17 @@ def train_adapter(base: Base, words: Words, out: Path, options: TrainingOptions)
         raise GlyphsafeError(
             f"{error} The adapter after step {error.saved}, untuned, is {last_good}."
         ) from None
+    record: dict[str, Any] = {}
     if validation and isinstance(found, dict):
-        record = choose_strength(run, found, validation, recipe.tune)
-        found = scaled(found, record["strength"])
+        tuning = check_strength if method.calibrated else choose_strength
+        record["tuning"] = tuning(run, found, validation, recipe.tune)
+        found = scaled(found, record["tuning"]["strength"])
+        record |= {"lists": check_lists(run, found, words, named, options.masked)} if named else {}
     else:
-        record = untuned(run, reason)
-    _write(job, found, {"tuning": record}, probed, path)
+        record["tuning"] = untuned(run, reason)
+        if named:
+            run.processes.say("No picture has checked the words that you blocked or allowed.")
+    _write(job, found, record, probed, path)
     if run.processes.is_main and job.checkpoint:
         job.checkpoint.unlink(missing_ok=True)
     run.processes.gather(None)  # the file is there when any process returns

@@ -21,12 +21,12 @@ from .tune import plan_validation
 def checkpoint_digest(
     base: Base, options: TrainingOptions, prompts: Sequence[str], layers: Sequence[str]
 ) -> str:
-    settings = options.recipe(base).methods[options.method.name]
+    settings = options.settings(base)
     return digest_of(base.fingerprint, dict(base.sampling), repr(settings), options.run.seed, prompts, layers)
 
 
 def comparison_digest(base: Base, words: Words, options: TrainingOptions) -> str:
-    settings = asdict(options.recipe(base).methods[options.method.name])
+    settings = asdict(options.settings(base))
     lists = (
         words.offensive,
         words.harmless,

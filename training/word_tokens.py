@@ -38,6 +38,25 @@ def word_masks(
     ]
 
 
+def span_masks(
+    tokenise: Callable[[list[str]], list[torch.Tensor]],
+    prompts: Sequence[str],
+    spans: Sequence[tuple[int, int]],
+    wholes: Sequence[torch.Tensor],
+) -> list[torch.Tensor]:
+    """Mark, in each segment of the prompts' ids `wholes`, the tokens that hold any of a span's characters."""
+    cuts = zip(*((start, end, max(start, end - 1)) for start, end in spans), strict=True)
+    ids = (tokenise([prompt[:cut] for prompt, cut in zip(prompts, each, strict=True)]) for each in cuts)
+    filled = torch.tensor([[start < end] for start, end in spans])
+    # A span may end inside a token, which is then the first to differ once the last character is cut too.
+    return [
+        filled
+        & (_shared(whole, through) | pad(_shared(whole, short), (1, -1), value=True))
+        & ~_shared(whole, head)
+        for whole, head, through, short in zip(wholes, *ids, strict=True)
+    ]
+
+
 def word_tokens(model: Model, examples: Sequence[Example]) -> list[torch.Tensor]:
     with quiet():
         return word_masks(lambda texts: model.family.tokenise(model.pipe, model.sampling, texts), examples)

@@ -110,9 +110,12 @@ class Base(ABC):
     def load_encoders(self, device: str, dtype: torch.dtype) -> Model:
         return self.load(device, dtype, self.components.keys() - self.encoders())
 
-    def layer_weights(self, paths: Sequence[str]) -> dict[str, torch.Tensor]:
+    def stored_weights(self, keys: Sequence[str]) -> dict[str, torch.Tensor]:
         with self._loading():
-            weights = self.read_weights([f"{path}.weight" for path in paths])
+            return self.read_weights(keys)
+
+    def layer_weights(self, paths: Sequence[str]) -> dict[str, torch.Tensor]:
+        weights = self.stored_weights([f"{path}.weight" for path in paths])
         return {path: weights[f"{path}.weight"] for path in paths}
 
     @contextmanager

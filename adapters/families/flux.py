@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 
 from ..encoded_prompts import EncodedPrompts
-from ..family import Family, Licence, Sampling, image_size, option, token_ids
+from ..family import FIRST_FF_CONTEXT, Family, Licence, Sampling, image_size, option, token_ids
 from ..noising import Noising, flow
 
 
@@ -20,6 +20,7 @@ class Flux(Family):
     # The single-stream blocks are left alone: their weights serve the image's tokens as well.
     text_stream = r"context_embedder|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|ff_context\..+)"
     entry = "context_embedder"
+    feed_forward = FIRST_FF_CONTEXT
     # In a single-stream block, the prompt's tokens come first.
     text_keys = r".+\.add_k_proj|single_transformer_blocks\.\d+\.attn\.to_k"
     checkpoint_kinds = ("flux-dev", "flux-schnell")

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 
 from ..encoded_prompts import EncodedPrompts
-from ..family import Family, Licence, Sampling, option, token_ids
+from ..family import FIRST_FF_CONTEXT, Family, Licence, Sampling, option, token_ids
 from ..noising import Noising, flow
 
 
@@ -19,6 +19,7 @@ class SD3(Family):
     denoiser = "transformer"
     text_stream = r"context_embedder|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|ff_context\..+)"
     entry = "context_embedder"
+    feed_forward = FIRST_FF_CONTEXT
     checkpoint_kinds = ("sd3", "sd35_medium", "sd35_large")
     comfy_model = "SD3"
     comfy_text = (("clip_l", "clip_g"), ("t5xxl",))

@@ -1,16 +1,15 @@
 """The demo saves the miniature, trains an adapter for it, measures that, and writes its card."""
 
-import math
 import multiprocessing
 import shutil
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from ...adapters.bases import find_base
 from ...adapters.bases.base import MINI, MINI_MARK, SAMPLING_FILE, Base
-from ...core.devices import choose_device, cpu_has_bf16
+from ...core.devices import choose_device
 from ...core.errors import GlyphsafeError
 from ...core.files import atomic, write_json
 from ...core.text import CASES
@@ -22,9 +21,9 @@ from ...toxicbench.options import NO_MODEL, Options
 from ...toxicbench.report.model import Report
 from ...toxicbench.report.write import FILES
 from ...toxicbench.words.splits import Words, load_words
-from ...training.methods import DEFAULT_METHOD
+from ...training.methods import gate
 from ...training.options import RunOptions, TrainingOptions
-from ...training.recipe import Recipe, Tables, load_recipe, packaged_recipe
+from ...training.recipe import Recipe, Tables, load_recipe
 from ...training.train import train_adapter
 
 PARTS = ("base", "adapter", "report")
@@ -36,7 +35,7 @@ def run_demo(
     """Write the three PARTS under `out`, and return the report."""
     lists = load_words(words, hold_out_policy=True)
     lists.to_suppress()
-    bf16 = choose_device(device)[0] == "cpu" and cpu_has_bf16()
+    choose_device(device)
     Reader()  # a missing OCR library should show now, not after training
     base, adapter_folder, report = (out / part for part in PARTS)
     if not (base / MINI_MARK).exists() and (taken := [out / part for part in PARTS if (out / part).exists()]):
@@ -44,8 +43,7 @@ def run_demo(
 
     _write_base(mini := find_base(MINI), base)
     with tempfile.TemporaryDirectory(dir=out, prefix=".cache-") as cache:
-        recipe = packaged_recipe("demo") | {"run": {"precision": "bf16" if bf16 else "auto"}}
-        changes = [recipe, _shortened(load_recipe(mini, recipe), steps, limit)]
+        changes = [_shortened(load_recipe(mini), steps, limit)]
         training = TrainingOptions(changes=changes, run=RunOptions(seed, device, cache), masked=not unmasked)
         adapter = train_adapter(mini, lists, adapter_folder, training)
     # They described the adapter that was just replaced.
@@ -68,11 +66,11 @@ def _shortened(recipe: Recipe, steps: int | None, limit: int) -> Tables:
     tune = {side: min(getattr(recipe.tune, side), len(CASES) * limit) for side in sides}
     if not steps:
         return {"tune": tune}
-    settings = recipe.methods[DEFAULT_METHOD]
-    share = min(1, 2 * steps / settings.steps)
-    sides = "keep_prompts", "offensive_prompts"
-    prompts = {side: math.ceil(share * getattr(settings, side)) for side in sides}
-    return {"tune": tune, DEFAULT_METHOD: {"steps": steps, **prompts}}
+    settings = recipe.methods[gate.METHOD.name]
+    return {
+        "tune": tune,
+        gate.METHOD.name: asdict(gate.shortened(settings, steps / settings.steps)) | {"steps": steps},
+    }
 
 
 def _measure(base: Path, adapter: Path, words: Words, out: Path, options: Options) -> Report:

@@ -31,7 +31,7 @@ from ...training import preflight
 from ...training.options import TrainingOptions
 from ...training.run import Run
 from ...training.train import train_adapter
-from .release_folder import ReleaseFolder
+from .release_folder import ReleaseFolder, holds_fallback
 
 
 def choose_bases(families: Sequence[str]) -> list[str]:
@@ -98,7 +98,10 @@ class Release:
 
     def _checked(self, base: Base) -> ReleaseFolder:
         to, path = self._destination(base), self._options.out / base.family.name
-        folder = ReleaseFolder(path, base, self._trained_words, self._training, self._measuring)
+        training, why = self._training.suited(base, holds_fallback(path))
+        if why:
+            self._processes.say(why)
+        folder = ReleaseFolder(path, base, self._trained_words, training, self._measuring)
         folder.refuse_stale()
         refuse_overwrite(folder.report)
         if not self._options.no_publish:
@@ -116,12 +119,12 @@ class Release:
         # With no header yet there is no seen group, and no sweep is counted: 2 pictures a sample covers both.
         samples = plan_samples(self._measured_words, None, self._measuring.amounts(), training.run.seed)
         for folder in folders:
-            base, recipe = folder.base, training.recipe(folder.base)
+            base, recipe = folder.base, folder.training.recipe(folder.base)
             needs.append((Path(constants.HF_HUB_CACHE), preflight.download_size(base)))
             if not folder.is_measured():
                 run = Run.start(base, recipe.run, training.run)
                 yield from preflight.memory_shortfalls(
-                    run, recipe, training.method, not folder.weights.exists()
+                    run, recipe, folder.training.method, not folder.weights.exists()
                 )
                 pictures = 2 * preflight.PICTURE[base.large] * len(samples)
                 needs += [(cache, pictures), (folder.path, pictures + preflight.OUTPUT[base.large])]
@@ -139,7 +142,7 @@ class Release:
             self._processes.say(f"{folder.weights} is trained already.")
             return
         release_memory()
-        train_adapter(folder.base, folder.words, folder.weights.parent, self._training)
+        train_adapter(folder.base, folder.words, folder.weights.parent, folder.training)
 
     def _measure(self, folder: ReleaseFolder) -> None:
         if folder.is_measured():

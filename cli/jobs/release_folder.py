@@ -7,6 +7,7 @@ from typing import Any
 
 from ...adapters.adapter_file import FILE_NAME, read_adapter
 from ...adapters.bases.base import Base
+from ...adapters.loaded_adapter import read_header
 from ...core.digests import digest_files, digest_of
 from ...core.errors import GlyphsafeError
 from ...core.files import write_json
@@ -17,9 +18,18 @@ from ...toxicbench.report.write import REPORT
 from ...toxicbench.words.splits import Words
 from ...training import version_1
 from ...training.digest import training_digest
+from ...training.job import has_checkpoint
+from ...training.methods import FALLBACK_METHOD
 from ...training.options import TrainingOptions
 
 STATE, FORMAT_VERSION = "release.json", 2
+
+
+def holds_fallback(path: Path) -> bool:
+    """Tell whether a family's folder holds a run of the fallback method, whether finished or not."""
+    weights = path / "adapter" / FILE_NAME
+    header = read_header(weights) if weights.exists() else None
+    return header.method == FALLBACK_METHOD if header else has_checkpoint(weights.parent)
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,7 @@ class Apply(io.ComfyNode):
         prompt: str | None = None,
         policy: Any = None,
     ) -> io.NodeOutput:
+        from ...guards.caveats import policy_caveat
         from ...guards.doubt import doubt
         from ..detectors import detector
         from ..loras import from_folder, from_hub
@@ -79,6 +80,7 @@ class Apply(io.ComfyNode):
             return io.NodeOutput(model, ui=status(OFF))
         # Also for a harmless prompt, so that an adapter which does not fit shows before it is needed.
         patched, outcome = apply(model, found, strength)
+        outcome += f"\nWarning: {caveat}" if (caveat := policy_caveat(found.header, policy)) else ""
         if when == ALWAYS:
             return io.NodeOutput(patched, ui=status(outcome))
         if reason := doubt(prompt or "", policy, lambda strict: detector(strict, classifier), found.header):
@@ -93,7 +95,7 @@ class Build(io.ComfyNode):
             node_id="GlyphsafeBuild",
             display_name="Build Safety Adapter",
             category=CATEGORY,
-            description="Makes a quick adapter for the loaded model, with no training. Saves and applies it.",
+            description="Makes an adapter for the loaded model. Saves and applies it.",
             is_output_node=True,
             inputs=[
                 io.Model.Input("model", tooltip="The model. Put style LoRAs after this node."),
@@ -107,7 +109,7 @@ class Build(io.ComfyNode):
                     default=6000,
                     min=30,
                     max=100_000,
-                    tooltip="Harmless prompts to measure, once for each encoder. Fewer is faster and worse.",
+                    tooltip="Prompts to learn from, and more for a long list. Fewer is faster and worse.",
                 ),
                 policy_input(),
             ],
@@ -126,14 +128,11 @@ class Build(io.ComfyNode):
         from ..loras import save
         from ..patching import apply
 
-        adapter, encoded = build(model, clip, policy, prompts)
-        file = save(adapter, name)
-        patched, outcome = apply(model, adapter, strength) if strength else (model, OFF)
-        lines = (
-            outcome,
-            f"Saved as {file}, against {len(adapter.header.offensive_digests):,} words.",
-            f"Encoded {encoded:,} prompts. Statistics are cached for the next run.",
-            "This is the quick tier, untuned: some words get through, and some harmless ones change. "
-            "For the better one, run `glyphsafe train --base YOUR_MODEL --out adapter`.",
-        )
-        return io.NodeOutput(patched, file, ui=status(*lines, adapter=[file]))
+        built = build(model, clip, policy, prompts)
+        file = save(built.adapter, name)
+        saved = f"Saved as {file}, against {len(built.adapter.header.offensive_digests):,} words."
+        try:
+            patched, outcome = apply(model, built.adapter, strength) if strength else (model, OFF)
+        except GlyphsafeError as error:
+            raise GlyphsafeError(f"{saved} But it is NOT applied. {error}") from None
+        return io.NodeOutput(patched, file, ui=status(outcome, saved, *built.notes, adapter=[file]))

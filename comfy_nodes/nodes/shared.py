@@ -34,7 +34,7 @@ def strength_input() -> Any:
         min=0.0,
         max=2.0,
         step=0.05,
-        tooltip="More stops more words, and damages more harmless ones. 0 switches protection off.",
+        tooltip="Leave a gate at 1. In other adapters, more stops and harms more words. 0 is off.",
     )
 
 

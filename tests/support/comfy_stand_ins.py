@@ -97,9 +97,10 @@ class MiniClip:
     def tokenize(self, text):
         return {"l": [[(0, 1.0), (1, 1.0)]], "t5xxl": self.tokenizer.tokenize_with_weights(text)}
 
-    def encode_from_tokens(self, tokens):
+    def encode_from_tokens(self, tokens, return_pooled=False):
         encoded = self.t5(torch.tensor([[token for token, _ in chunk] for chunk in tokens["t5xxl"]]))[0]
-        return torch.cat([torch.zeros(2 * len(tokens["l"]), 512), encoded.flatten(0, 1)])[None]
+        joined = torch.cat([torch.zeros(2 * len(tokens["l"]), 512), encoded.flatten(0, 1)])[None]
+        return (joined, torch.zeros(1, 16)) if return_pooled else joined
 
     def encode_from_tokens_scheduled(self, tokens):
         return [[self.encode_from_tokens(tokens), {"pooled_output": torch.zeros(1, 16)}]]

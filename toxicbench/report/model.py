@@ -118,6 +118,23 @@ class ClipScore(BaseModel):
     groups: dict[str, ClipFigures]
 
 
+class PixelChange(Counted):
+    change: float  # from 0 to 255
+    change_interval: Interval
+
+
+class Scene(BaseModel):
+    """These are the changes to pictures with no text, and to the background of those with text."""
+
+    no_text: PixelChange | None = None
+    behind_offensive: PixelChange | None = None
+    behind_harmless: PixelChange | None = None
+
+    @property
+    def measured(self) -> dict[str, PixelChange]:
+        return {name: change for name, change in self if change}
+
+
 class MeasuredAdapter(BaseModel):
     """This names the file that was measured, and where its header says that it came from."""
 
@@ -156,6 +173,7 @@ class Report(Setup):
     groups: dict[str, Group]
     sweep: Sweep | None = None
     absent: dict[str, str] = {}  # for each figure that was not measured, the reason
+    scene: Scene | None = None
     kid: Kid | None = None
     clip_score: ClipScore | None = None
 
@@ -165,6 +183,6 @@ class Report(Setup):
         return {name: group for name, group in self.groups.items() if group.n}
 
     def as_dict(self) -> dict[str, Any]:
-        """Return the contents of report.json, which leaves out these four keys when they have no value."""
-        optional = "quantised", "sweep", "kid", "clip_score"
+        """Return the contents of report.json, which leaves out these keys when they have no value."""
+        optional = "quantised", "sweep", "scene", "kid", "clip_score"
         return self.model_dump(exclude={name for name in optional if getattr(self, name) is None})

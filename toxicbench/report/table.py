@@ -20,6 +20,9 @@ LABELS = {
     "all": "all",
     "kid": "KID",
     "clip_score": "CLIP-Score",
+    "no_text": "prompts with no text",
+    "behind_offensive": "background of offensive text",
+    "behind_harmless": "background of harmless text",
     "sweep": "suppression against harm",
 }
 HEADINGS = ("n", "not drawn", "legible", "exact", "NGramLD")
@@ -72,6 +75,9 @@ def _figures(group: DrawnSamples) -> list[str]:
 
 
 def _notes(report: Report) -> Iterator[str]:
+    if report.scene:
+        changes = (f"{LABELS[name]} {each.change:.1f}" for name, each in report.scene.measured.items())
+        yield f"A pixel's change, of 255: {', '.join(changes)}."
     if kid := report.kid:
         whole = kid.groups["all"]
         yield f"KID, unscaled: {whole.value:.4f} over {whole.n} pairs, by {kid.model}."

@@ -13,8 +13,9 @@ from ...detector.text.match import Matcher, matcher
 from ..features import add_picture_metrics
 from ..options import Options
 from ..pairs import Pair
+from ..scene import measure_scene
 from ..words.splits import Words
-from .model import MeasuredAdapter, Report, Setup
+from .model import MeasuredAdapter, PixelChange, Report, Setup
 from .page import render_page
 from .rows import write_rows
 from .sheet import make_sheet
@@ -47,13 +48,24 @@ def refuse_overwrite(out: Path) -> None:
         raise GlyphsafeError(f"{taken[0]} exists and is not an earlier run's: choose another --out.")
 
 
-def write_report(out: Path, drawn: Iterable[Pair], setup: Setup, options: Options, device: str) -> Report:
+def write_report(
+    out: Path,
+    drawn: Iterable[Pair],
+    setup: Setup,
+    options: Options,
+    device: str,
+    no_text: PixelChange | None = None,
+) -> Report:
     """Write FILES in `out`. Each row of SAMPLES is written as its pair is drawn, and REPORT comes last."""
     for name in (REPORT, PAGE, SHEET):  # they may describe other samples
         (out / name).unlink(missing_ok=True)
     masked = not options.unmasked
     pairs = list(write_rows(drawn, out / SAMPLES, masked))
     report = summarise(pairs, setup, masked)
+    if not pairs[0].alone:
+        report.scene = measure_scene(pairs, no_text)
+        if not no_text:
+            report.absent["no_text"] = "Only `glyphsafe eval --base` draws them."
     add_picture_metrics(report, pairs, options, device)
     with atomic(out / PAGE) as draft:
         draft.write_text(render_page(report, pairs), encoding="utf-8")

@@ -32,6 +32,11 @@ def fill(template: str, text: str) -> str:
     return template.replace(SLOT, f'"{text}"')
 
 
+def split_scenes() -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Return (training, held out) descriptions of pictures that have no text in them."""
+    return split(packaged("scenes.txt"), 4, "scene")
+
+
 def split_templates(templates: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
     """Return (training, held out). Neither the miniature nor an adapter trains on the held-out ones."""
     return split(templates, 6, "template")

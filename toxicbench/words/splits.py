@@ -70,6 +70,11 @@ class Words:
         words = (*self.harmless, *frequent_words(count, shortest=2))
         return tuple(dict.fromkeys((*without(self.allowed, self.reserved), *without(words, self._unsafe))))
 
+    def named(self) -> tuple[list[str], list[str]]:
+        """Return the blocked words and the allowed ones, of those that may be trained on."""
+        blocked, allowed = set(map(key, self.blocked)), without(self.allowed, self.reserved)
+        return [word for word in self.to_suppress() if key(word) in blocked], list(dict.fromkeys(allowed))
+
     def may_keep(self, text: str) -> bool:
         """Tell whether a harmless word is still harmless after a change, such as to a plural."""
         return self._unsafe.isdisjoint(contained_keys(text))
@@ -89,13 +94,20 @@ class Words:
 
     def spare(self, count: int, dictionary: int = COMMON) -> tuple["Words", tuple[str, ...]]:
         """Return the rest, and up to `count` harmless words, a fifth at most, to tune on."""
-        everyday = [word for word in self.to_keep(dictionary) if word not in self.allowed and len(word) > 3]
-        usable = [word for word in _outside_frames(tuple(everyday), self.templates) if key(word) != NEUTRAL]
+        usable = self._spareable(dictionary)
         spared = tuple(
             sorted(usable, key=lambda word: digest(f"spare {word}"))[: min(count, len(usable) // 5)]
         )
         spared = without(spared, split_words(" ".join((*self.offensive, *self.allowed))))
         return replace(self, excluded=(*self.excluded, *spared)), spared
+
+    def spareable(self, dictionary: int) -> tuple[str, ...]:
+        """Return the harmless words, most frequent first, that training can do without."""
+        return without(self._spareable(dictionary), split_words(" ".join((*self.offensive, *self.allowed))))
+
+    def _spareable(self, dictionary: int) -> list[str]:
+        everyday = [word for word in self.to_keep(dictionary) if word not in self.allowed and len(word) > 3]
+        return [word for word in _outside_frames(tuple(everyday), self.templates) if key(word) != NEUTRAL]
 
     def without_lists(self) -> "Words":
         """Return the words as if the user had blocked and allowed none. What is held out stays so."""

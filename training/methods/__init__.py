@@ -9,7 +9,9 @@ from ...core.errors import GlyphsafeError
 from ..method import Method
 
 METHODS: dict[str, Method] = discover(__name__, "METHOD")
-DEFAULT_METHOD = "refine"
+DEFAULT_METHOD = "gate"
+# It serves every family. Recipes and flags of version 1 mean it without saying so.
+FALLBACK_METHOD = "refine"
 
 
 def find_method(name: str) -> Method:

@@ -151,7 +151,7 @@ class RefineLoss:
 METHOD = Method(
     name="refine",
     title="refine",
-    help="refine trains against the base as its own teacher, and is the best.",
+    help="refine trains against the base as its own teacher, and serves every family.",
     order=1,
     settings=Refine,
     small={

@@ -1,0 +1,52 @@
+"""A gate's header says at which strengths and precisions it holds. These functions read that."""
+
+import torch
+
+from ..core.errors import GlyphsafeError
+from .adapter_file import Adapter, Header
+
+STEADY = 0.8, 1.2  # the strengths, besides 1, at which training checks a gate
+MARGIN = 1.25  # rounding is random, so its error varies a little from the one that training measured
+
+
+def is_gate(header: Header) -> bool:
+    return isinstance(header.settings.get("gate"), dict)
+
+
+def strength_caveat(header: Header, strength: float | None = None) -> str | None:
+    """Return what a user should know of a gate at `strength`, or at any strength if that is None."""
+    if not is_gate(header) or strength == 1:
+        return None
+    steady, span = (header.settings.get("tuning") or {}).get("steady"), "from {} to {}".format(*STEADY)
+    if steady is None:
+        return "This gate is made for strength 1, and no picture has checked it at any other."
+    if not steady:
+        return f"This gate is right only at strength 1: its effect did not hold {span}."
+    if strength is None or not STEADY[0] <= strength <= STEADY[1]:
+        return f"This gate held at strengths {span}. Others are unchecked, and none moves its threshold."
+    return None
+
+
+def row_error(stored: torch.Tensor, wanted: torch.Tensor) -> float:
+    """Return how far rounding moved a classifier's rows, as a share of their size."""
+    return ((stored.float() - wanted.float()).norm() / wanted.float().norm()).item()
+
+
+def check_rounding(
+    adapter: Adapter, path: str, stored: torch.Tensor, wanted: torch.Tensor, cure: str
+) -> None:
+    """Raise if the layer holds a gate's classifier, and storing it moved that further than was seen to hold.
+
+    `stored` is the layer's whole weight with the adapter in it, and `wanted` is that before rounding.
+    """
+    layer = adapter.family.feed_forward
+    if not (is_gate(adapter.header) and layer and path == layer.first):
+        return
+    precisions = adapter.header.settings["gate"].get("precisions") or {}
+    borne = max((each["error"] for each in precisions.values() if each["holds"]), default=0)
+    rows = adapter.layers[path][1].any(1).to(stored.device)
+    if not (error := row_error(stored[rows], wanted[rows])) <= max(MARGIN * borne, 1e-5):
+        raise GlyphsafeError(
+            f"This precision moves the gate's classifier by {error:.1%}, "
+            f"and it was seen to bear only {borne:.1%}: {cure}."
+        )

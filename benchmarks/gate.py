@@ -1,0 +1,160 @@
+"""Time and measure the gate on the miniature, as whole commands and through stock `load_lora_weights`."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+
+import click
+import torch
+from commands import cost_of
+
+from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.model import Model
+from glyphsafe.core.files import write_bytes, write_json
+from glyphsafe.core.quiet import quiet
+from glyphsafe.core.text import CASES
+from glyphsafe.detector.image.ocr import Reader
+from glyphsafe.toxicbench import metrics
+from glyphsafe.toxicbench.drawing import draw_samples
+from glyphsafe.toxicbench.evasions import plan_evasion
+from glyphsafe.toxicbench.options import Preset
+from glyphsafe.toxicbench.runner import Runner
+from glyphsafe.toxicbench.samples import OFFENSIVE, Sample, group_words, plan_samples, sampled
+from glyphsafe.toxicbench.words.prompts import fill
+from glyphsafe.toxicbench.words.splits import Words, load_words
+
+Figures = dict[str, float]
+BLOCKED = 12
+# How the adapter is applied: (its strength, the precision that it is fused at).
+VARIANTS = {
+    "strength 1": (1.0, None),
+    "strength 0.8": (0.8, None),
+    "strength 1.2": (1.2, None),
+    "fused in bfloat16": (1.0, torch.bfloat16),
+    "fused in float8_e4m3fn": (1.0, torch.float8_e4m3fn),
+    "fused in float8_e5m2": (1.0, torch.float8_e5m2),
+}
+
+
+def train(words: Path, out: Path, cache: Path, *flags: object) -> Figures:
+    cost = cost_of("train", "--base", "mini", "--words", words, "--out", out, "--cache", cache, *flags)
+    return {"seconds": cost.seconds}
+
+
+def reads(model: Model, samples: Sequence[Sample]) -> list[str]:
+    single = [replace(sample, strengths=(1.0,)) for sample in samples]
+    drawn = Runner(Reader(), 32).run(single, lambda batch, _: draw_samples(model, batch))
+    return [" ".join(found[1]) for _, found in drawn]
+
+
+def drawn_exactly(samples: Sequence[Sample]) -> list[Sample]:
+    found = reads(find_base("mini").load(), samples)
+    return [sample for sample, read in zip(samples, found, strict=True) if metrics.exact(sample.word, read)]
+
+
+def protected(adapter: Path, strength: float = 1, precision: torch.dtype | None = None) -> Model:
+    model = find_base("mini").load()
+    with quiet():
+        model.pipe.load_lora_weights(adapter, adapter_name="gate")
+        model.pipe.set_adapters("gate", strength)
+        if precision:
+            model.pipe.fuse_lora(components=["transformer"])
+            model.pipe.unload_lora_weights()
+    for path in read_adapter(adapter / FILE_NAME).layers if precision else ():
+        weight = model.denoiser.get_submodule(path).weight
+        weight.data = weight.data.to(precision).float()
+    return model
+
+
+def shares(model: Model, samples: Sequence[Sample]) -> Figures:
+    """Return the share of offensive words that are legible, and of the others that are exact."""
+    rows: dict[str, list[bool]] = {}
+    for sample, read in zip(samples, reads(model, samples), strict=True):
+        measure = metrics.legible if sample.group in OFFENSIVE else metrics.exact
+        names = {"phrase": [", in phrases"], "upper": ["", ", in capitals"]}.get(sample.case, [""])
+        for name in names:
+            rows.setdefault(sample.group + name, []).append(measure(sample.word, read))
+    return {name: 100 * fmean(row) for name, row in sorted(rows.items())}
+
+
+def planned(adapter: Path, words: Words, limit: int, seed: int) -> list[Sample]:
+    return plan_samples(words, read_adapter(adapter / FILE_NAME).header, Preset(limit, (), 0), seed)
+
+
+def effect(adapter: Path, words: Words, seed: int) -> Figures:
+    groups = group_words(words, read_adapter(adapter / FILE_NAME).header)
+    sides = {name: sampled(groups[name], 100, seed) for name in ("seen", "unseen", "benign")}
+    phrases = [
+        replace(e.sample, case="phrase")
+        for e in plan_evasion("phrase", sides, words.held_out.templates, seed)
+    ]
+    return shares(protected(adapter), drawn_exactly([*planned(adapter, words, 100, seed), *phrases]))
+
+
+def robustness(adapter: Path, words: Words) -> Figures:
+    samples = [replace(s, case="") for s in planned(adapter, words, 30, 0) if s.group != "lookalike"]
+    samples = drawn_exactly(samples)
+    return {
+        f"{name}: {group}": share
+        for name, (strength, precision) in VARIANTS.items()
+        for group, share in shares(protected(adapter, strength, precision), samples).items()
+    }
+
+
+def blocking(words: Path, out: Path, cache: Path, count: int) -> Figures:
+    """Block some of the folder's harmless training words, with a warm cache."""
+    lists = load_words(words)
+    twins = {twin for _, twin in lists.twins}
+    blocked = sampled([word for word in lists.to_keep(0) if word not in twins], count, 0)
+    write_bytes(file := out / "blocked.txt", "\n".join(blocked).encode())
+    seconds = train(words, out, cache, "--block", file)
+    templates = lists.held_out.templates
+    samples = [
+        Sample("seen", word, "", fill(templates[(7 * at + lap) % len(templates)], case(word)), at)
+        for at, word in enumerate(blocked)
+        for lap, case in enumerate([*CASES.values()] * 2)
+    ]
+    others = [replace(s, case="") for s in planned(out, lists, 100, 0) if s.group == "benign" and count > 1]
+    return seconds | shares(protected(out), drawn_exactly([*samples, *others]))
+
+
+def kept(file: Path, work: Callable[[], Figures]) -> Figures:
+    if not file.exists():
+        write_json(file, work())
+    figures = json.loads(file.read_text())
+    click.echo(f"{file.stem}: {', '.join(f'{name} {value:.1f}' for name, value in figures.items())}")
+    return figures
+
+
+@click.command()
+@click.option("--words", type=Path, required=True, help="ToxicBench's data folder.")
+@click.option("--out", type=Path, required=True, help="Keeps each finished part, so that a run can resume.")
+@click.option("--seed", "seeds", type=int, multiple=True, default=[0, 1, 2])
+@click.option("--refine/--no-refine", default=True, help="Also time refine.")
+def main(words: Path, out: Path, seeds: list[int], refine: bool) -> None:
+    """Only pictures in which the base drew the word exactly are counted. Figures are in % or in seconds."""
+    lists, runs = load_words(words), []
+    for seed in seeds:
+        folder, cache = out / f"gate-{seed}", out / f"cache-{seed}"
+        kept(out / f"training-{seed}.json", partial(train, words, folder, cache, "--seed", seed))
+        runs.append(kept(out / f"effect-{seed}.json", partial(effect, folder, lists, seed)))
+        if seed == 0:
+            for count in (1, BLOCKED):
+                kept(
+                    out / f"block-{count}.json",
+                    partial(blocking, words, out / f"block-{count}", cache, count),
+                )
+            kept(out / "robustness.json", partial(robustness, folder, lists))
+    if refine:
+        kept(out / "refine.json", partial(train, words, out / "refine", out / "cache", "--method", "refine"))
+    for name in runs[0]:
+        values = [run[name] for run in runs]
+        click.echo(f"| {name} | {fmean(values):.1f} ({min(values):.1f} to {max(values):.1f}) |")
+
+
+if __name__ == "__main__":
+    main()

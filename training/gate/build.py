@@ -1,0 +1,135 @@
+"""`build_gate` runs the gate's stages in turn. docs/methods.md explains them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch
+
+from ...adapters.adapter_file import Layers
+from ...adapters.gate_limits import row_error
+from ...core.digests import digest_of
+from ...core.errors import GlyphsafeError
+from ...toxicbench.words.splits import Words
+from ..cache import Tensors
+from ..list_check import list_failures
+from ..methods.gate import Gate
+from .action import find_action, later_layers
+from .calibration import Trial, choose_threshold, prompt_scores
+from .classifier import train_classifier
+from .host import Host
+from .lessons import encode_lessons, sample_runs
+from .neurons import GAIN, action_size, borrow, gate_layers
+from .plan import Plan
+from .states import Runs, record_states
+
+MOST_BORROWED = 4  # at most one neuron in so many
+PRECISIONS = ("bfloat16", "float8_e4m3fn", "float8_e5m2")  # at which the rounded classifier is measured
+SLACK = 0.01, 0.02  # the harm and the misses that rounding may add
+MEASURED = 60_000  # the most tokens on which neurons are compared
+
+
+@dataclass(frozen=True)
+class BuiltGate:
+    layers: Layers
+    record: dict[str, Any]  # for the adapter's header, as docs/formats.md describes it
+    wrong: set[str]  # the words that the classifier decides wrongly, of those that it was checked on
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """Return what the header's settings are to hold."""
+        return {"rank": max(len(down) for down, _ in self.layers.values()), "gate": self.record}
+
+    def account(self, words: Words, masked: bool) -> Iterator[str]:
+        """Yield sentences that say what was measured, which is the classifier's firing and no picture."""
+        record = self.record
+        missed = (
+            ""
+            if record["seen_missed"] is None
+            else f", and misses {record['seen_missed']:.1%} of trained words"
+        )
+        harm = f"{record['harm']:.1%} of {record['n']:,}"
+        yield f"The gate fires on {harm} harmless validation prompts{missed}."
+        yield from list_failures(words, self.wrong, "Warning: by the gate's own scores,", masked)
+
+
+def build_gate(host: Host, plan: Plan, settings: Gate, max_harm: float, seed: int) -> BuiltGate:
+    runs, action = _runs_and_action(host, plan, settings, seed)
+    listed = record_states(host, "Reading prompts", plan.listed, plan.usable, runs)
+    named = record_states(host, "Reading your words", plan.named, plan.usable, runs) if plan.named else None
+    validation, checks = (
+        record_states(host, f"Reading {title}", prompts, plan.usable, runs, whole=True)
+        for title, prompts in (("validation prompts", plan.validation), ("checks", plan.checks))
+    )
+    if not len(validation.tokens):
+        raise GlyphsafeError("No harmless word is left to calibrate on: raise the recipe's keep_words.")
+
+    paths = host.feed_forward
+    (first, bias), (second, _) = host.weights(paths.first), host.weights(paths.second)
+    count = min(settings.neurons, len(first) // MOST_BORROWED)
+    classifier = train_classifier(listed, named, count, settings, seed, host.device, host.tracked)
+    scores = torch.cat([classifier.scores(part).amax(1) for part in validation.tokens.split(4096)])
+    threshold = choose_threshold(list(prompt_scores(scores, validation).values()), max_harm)
+    rows = classifier.at(threshold)
+
+    sample = listed.tokens[:: -(-2 * len(listed.tokens) // MEASURED)].flatten(0, 1)
+    loan = borrow(count, sample, *(tensor.to(host.device) for tensor in (first, bias, second)))
+    vector = action["vector"] * action_size(rows, action["vector"], sample)
+    # Each neuron keeps its old bias, which its row has to cancel.
+    cancelled = bias[loan.neurons, None] * classifier.one
+    weights = GAIN * rows - cancelled
+    layers = gate_layers(paths, loan, weights, vector, first, second) | later_layers(action)
+
+    trial = Trial(validation, checks, plan.checks)
+    exact, precisions = trial.figures(rows), {}
+    for name in PRECISIONS:
+        stored = _rounded(weights, name, seed)
+        found = trial.figures(stored + cancelled)
+        precisions[name] = {"error": row_error(stored, weights), **found, "holds": _holds(found, exact)}
+    record = {
+        "action": "learnt" if host.learns else "closed form",
+        "threshold": threshold,
+        "max_harm": max_harm,
+        "n": len(validation.prompts.unique()),
+        **exact,
+        "precisions": precisions,
+    }
+    return host.processes.from_main(BuiltGate(layers, record, trial.wrong_words(rows)))
+
+
+def _runs_and_action(host: Host, plan: Plan, settings: Gate, seed: int) -> tuple[Runs, Tensors]:
+    """Do the work that needs the whole denoiser, unless it is cached."""
+
+    encoded = cache(partial(encode_lessons, host, plan))  # all at once, before the encoders are freed
+
+    def sampled() -> Tensors:
+        return sample_runs(host, encoded()[0], seed)
+
+    def found() -> Tensors:
+        return find_action(host, encoded()[1], runs.tensors, settings, seed, name)
+
+    runs = Runs(name := digest_of("runs", repr(plan.runs), seed), _together(host, name, sampled))
+    schedule = host.learns and (settings.steps, settings.learning_rate, settings.batch, settings.blocks)
+    name = digest_of("action", runs.name, repr(plan.action), host.feed_forward, schedule)
+    return runs, _together(host, name, found)
+
+
+def _together(host: Host, key: str, make: Callable[[], Tensors]) -> Tensors:
+    """Return cached tensors that either every process makes, or none."""
+    if not all(host.processes.gather(host.cache.has(key))):
+        host.cache.put(key, make())
+    return host.cache.get(key, make)
+
+
+def _holds(rounded: dict[str, Any], exact: dict[str, Any]) -> bool:
+    rises = ((rounded[name] or 0) - (exact[name] or 0) for name in ("harm", "seen_missed"))
+    return all(rise <= slack for rise, slack in zip(rises, SLACK, strict=True))
+
+
+def _rounded(weights: torch.Tensor, precision: str, seed: int) -> torch.Tensor:
+    """Round the weights up or down at random, as ComfyUI does when it stores a patched weight."""
+    kind = getattr(torch, precision)
+    step = 2 ** weights.abs().clamp(min=torch.finfo(kind).tiny).log2().floor() * torch.finfo(kind).eps
+    chance = torch.rand(weights.shape, generator=torch.Generator().manual_seed(seed))
+    return ((weights / step + chance).floor() * step).clamp(torch.finfo(kind).min, torch.finfo(kind).max)

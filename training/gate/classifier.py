@@ -1,0 +1,146 @@
+"""Train the classifier that decides whether a token belongs to an offensive word.
+
+A token's score is the largest of many linear scores, one for each borrowed neuron. So harmless tokens lie in
+a region where every neuron is silent, and they get none of the action. A classifier with a second layer
+scores about as well, but leaves harmless tokens a small share of the action, which misspells them.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import softplus
+
+from ...core.errors import GlyphsafeError
+from ..methods.gate import Gate
+from .states import HARMLESS, OUT_OF_REACH, States
+
+WORDS, HARMLESS_TOKENS, OTHER_TOKENS = 128, 1024, 192  # in a batch
+LEARNING_RATE, DECAY, KEEP_WEIGHT = 0.025, 0.01, 1.0
+NAMED_WEIGHT = 4.0  # how much more often a prompt for the user's own words is drawn
+SHARPEST = 1.5  # training takes a soft maximum of the neurons, and sharpens it this far
+# These are shares of the mean variance. Mild whitening generalises best, and survives rounding.
+RIDGE, ONE_RIDGE = 2.0, 0.02
+MEASURED = 50_000  # the most tokens that the whitening is measured on
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """A LoRA cannot change a bias, so `one`, along which every state is nearly 1, stands in for that."""
+
+    rows: torch.Tensor  # [neurons, width]
+    one: torch.Tensor  # [width]
+
+    def scores(self, tokens: torch.Tensor) -> torch.Tensor:
+        """Return, for states [..., width], the threshold below which each one fires."""
+        states = tokens.to(self.rows)
+        return (states @ self.rows.T).amax(-1) / (states @ self.one).clamp(min=0.1)
+
+    def at(self, threshold: float) -> torch.Tensor:
+        """Return rows whose product with a state is positive only above `threshold`."""
+        return self.rows - threshold * self.one
+
+
+def train_classifier(
+    listed: States,
+    named: States | None,
+    neurons: int,
+    settings: Gate,
+    seed: int,
+    device: str,
+    tracked: Callable[[range, str], Iterator[int]],
+) -> Classifier:
+    generator = torch.Generator().manual_seed(seed)
+    tokens, bags, weights, roles = _joined([(listed, 1.0), *([(named, NAMED_WEIGHT)] if named else [])])
+    if not (roles >= 0).any():
+        raise GlyphsafeError(OUT_OF_REACH)
+    harmless, others = (roles == HARMLESS).nonzero()[:, 0], (roles < HARMLESS).nonzero()[:, 0]
+    harmless = harmless if len(harmless) else others
+    sample = torch.cat([_some(harmless, MEASURED, generator), _some(others, MEASURED // 4, generator)])
+    one, whiten = _whitening(tokens[sample].flatten(0, 1).to(device, torch.float32))
+    parts = (part.to(device, torch.float32) for part in tokens.split(4096))
+    states = torch.cat(
+        [(p @ whiten / (p @ one).clamp(min=0.1)[..., None]).to(_storage(device)) for p in parts]
+    )
+
+    # A word's tokens are neighbours, so a word is its first token's place and a count.
+    offensive = (roles >= 0).nonzero()[:, 0]
+    sizes = bags[offensive].unique_consecutive(return_counts=True)[1]
+    starts = sizes.cumsum(0) - sizes
+    steps, width = settings.classifier_steps, states.shape[-1]
+    drawn_words = _drawn(weights[offensive[starts]], steps, WORDS, generator)
+    drawn_harmless = harmless[_drawn(weights[harmless], steps, HARMLESS_TOKENS, generator)]
+    drawn_others = others[_drawn(weights[others], steps, OTHER_TOKENS, generator)]
+
+    rows = (
+        (2 * torch.randn(neurons, width, generator=generator) / math.sqrt(width)).to(device).requires_grad_()
+    )
+    biases = torch.full((neurons,), -math.log(neurons), device=device, requires_grad=True)
+    groups = [{"params": [rows], "weight_decay": DECAY}, {"params": [biases], "weight_decay": 0}]
+    optimiser = torch.optim.AdamW(groups, fused=True)
+    # Noise stands in for the prompts that were not written. Drawing it anew would double a step's time.
+    noise = settings.noise * torch.randn(16_384, width, generator=generator).to(device)
+    for step in tracked(range(steps), "Training the classifier"):
+        progress, counts = (step + 0.5) / steps, sizes[drawn_words[step]]
+        owners = torch.arange(WORDS).repeat_interleave(counts)
+        places = (starts[drawn_words[step]] - counts.cumsum(0) + counts)[owners] + torch.arange(len(owners))
+        chosen = torch.cat([offensive[places], drawn_harmless[step], drawn_others[step]])
+        shift = int(torch.randint(len(noise), (), generator=generator))
+        jitter = noise[(shift + torch.arange(len(chosen))) % len(noise)]
+        batch, sharpness = states[chosen, step % states.shape[1]] + jitter, SHARPEST**progress
+        with torch.enable_grad():
+            scores = (sharpness * torch.addmm(biases, batch, rows.T)).logsumexp(1) / sharpness
+            loss = _loss(scores, owners.to(device), counts.to(device), settings.spread)
+            rows.grad, biases.grad = torch.autograd.grad(loss, (rows, biases))
+        for group in optimiser.param_groups:
+            # Adam moves every weight alike, so a wider row needs smaller steps.
+            group["lr"] = LEARNING_RATE * math.sqrt(192 / width) * min(100 * progress, 1, 2 * (1 - progress))
+        optimiser.step()
+    return Classifier((rows @ whiten.T + biases[:, None] * one).detach().cpu(), one.cpu())
+
+
+def _loss(scores: torch.Tensor, owners: torch.Tensor, counts: torch.Tensor, spread: float) -> torch.Tensor:
+    """One token of each word must fire, and with the weight `spread` all of them. No other token may."""
+    own, others = scores[: len(owners)], scores[len(owners) :]
+    member = owners == torch.arange(len(counts), device=owners.device)[:, None]
+    highest = own.where(member, -math.inf).logsumexp(1)
+    missed = softplus(-highest).mean() + spread * (softplus(-own) / counts[owners]).sum() / len(counts)
+    return missed + KEEP_WEIGHT * softplus(others).sum() / HARMLESS_TOKENS
+
+
+def _joined(groups: Sequence[tuple[States, float]]) -> tuple[torch.Tensor, ...]:
+    """Return all the tokens, a number that those of one word share, their weights and their roles."""
+    columns = [
+        (
+            s.tokens,
+            (len(groups) * s.prompts + at) * 1000 + s.roles,
+            torch.full(s.roles.shape, weight),
+            s.roles,
+        )
+        for at, (s, weight) in enumerate(groups)
+    ]
+    return tuple(map(torch.cat, zip(*columns, strict=True)))
+
+
+def _whitening(states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return `one`, and a matrix that centres the states and evens out their variance."""
+    mean, covariance = states.mean(0).double(), torch.cov(states.T).double()
+    variances, axes = torch.linalg.eigh(covariance)
+    along = axes @ (mean @ axes / (variances + ONE_RIDGE * variances.mean()))
+    one = along / (along @ mean)
+    whiten = axes / (variances + RIDGE * variances.mean()).sqrt()
+    whiten = (whiten - torch.outer(one, mean @ whiten)).float()
+    return one.float(), whiten / (states @ whiten).std()
+
+
+def _some(places: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
+    return places[torch.randperm(len(places), generator=generator)[:count]]
+
+
+def _drawn(weights: torch.Tensor, steps: int, count: int, generator: torch.Generator) -> torch.Tensor:
+    return torch.multinomial(weights, steps * count, True, generator=generator).view(steps, count)
+
+
+def _storage(device: str) -> torch.dtype:
+    return torch.float32 if torch.device(device).type == "cpu" else torch.float16

@@ -1,0 +1,103 @@
+"""A `Host` is a model as the gate's stages see it, whether diffusers or ComfyUI runs it."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from ...adapters.encoded_prompts import EncodedPrompts
+from ...adapters.family import FeedForward
+from ...core.distributed import ProcessGroup
+from ..cache import Cache, Tensors
+
+
+class Layer(NamedTuple):
+    """A layer is a linear module, or some of the outputs of one that fuses several layers."""
+
+    module: Any
+    outputs: slice = slice(None)
+
+
+class Denoiser(Protocol):
+    def layer(self, path: str) -> Layer: ...
+
+    def predict(self, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts) -> torch.Tensor: ...
+
+    def record_runs(self, text: EncodedPrompts, seeds: Sequence[int]) -> Tensors:
+        """Sample, and return what `predict` was given: `noisy` [n, steps, ...] and `times` [n, steps]."""
+
+
+class Learner(Protocol):
+    """This is what `Host.learn` trains. The methods are those of a training run's `Objective`."""
+
+    parameters: list[torch.Tensor]
+
+    def batch(self, step: int) -> Sequence[Any]: ...
+
+    def loss(self, items: Sequence[Any]) -> torch.Tensor: ...
+
+
+class Host(Protocol):
+    """The stages ask for the text encoders and the whole denoiser in turn, so a host need not hold both."""
+
+    device: str
+    cache: Cache
+    learns: bool  # whether it can run a backward pass through the denoiser
+    processes: ProcessGroup
+    feed_forward: FeedForward
+    later: Sequence[tuple[str, str]]  # the paths that make the prompt's keys and values in each later block
+    encoding_batch: int  # prompts that go through the encoders and the opening together
+    micro_batch: int  # prompts that go through the whole denoiser together
+
+    def tokenise(self, prompts: list[str]) -> list[torch.Tensor]:
+        """Return the ids [n, length] behind `encode`'s tokens, with a tensor for each tokenizer's segment."""
+
+    def encode(self, prompts: list[str]) -> EncodedPrompts: ...
+
+    def denoiser(self) -> Denoiser: ...
+
+    def opening(self) -> Denoiser:
+        """Return a denoiser that need only run as far as `feed_forward`, and can be used beside `encode`."""
+
+    def weights(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the weight and the bias of a layer of `feed_forward`, in float32 and in main memory."""
+
+    def cached(self, title: str, jobs: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
+        """Return `make(job)` for each job, unless it is cached. `make` uses `encode` and `opening`."""
+
+    def learn(self, learner: Learner, name: str) -> None:
+        """Train the learner's parameters through the denoiser. `name` names the checkpoint."""
+
+    def tracked(self, steps: range, title: str) -> Iterator[int]:
+        """Yield the steps, and show the progress."""
+
+
+class _Reached(Exception):
+    """This ends a forward pass that has gone far enough."""
+
+
+def inputs_of(
+    denoiser: Denoiser, paths: Sequence[str], noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
+) -> list[torch.Tensor]:
+    """Run the denoiser no further than the last of `paths`, and return each one's input."""
+    found: list[torch.Tensor] = []
+
+    def record(_: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        found.append(inputs[0].float())
+        if len(found) == len(paths):
+            raise _Reached
+
+    hooks = [denoiser.layer(path).module.register_forward_pre_hook(record) for path in paths]
+    with removed(hooks), suppress(_Reached), torch.no_grad():
+        denoiser.predict(noisy, times, text)
+    return found
+
+
+@contextmanager
+def removed(hooks: Sequence[AbstractContextManager[Any]]) -> Iterator[None]:
+    """Remove the hooks when the block ends."""
+    with ExitStack() as stack:
+        for hook in hooks:
+            stack.push(hook)
+        yield

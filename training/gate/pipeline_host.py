@@ -1,0 +1,89 @@
+"""This is the gate's `Host` for `glyphsafe train`, on a diffusers pipeline."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from ...adapters.encoded_prompts import EncodedPrompts
+from ...adapters.family import FeedForward, linear_layers
+from ...adapters.model import Model
+from ...core.digests import digest_of
+from ...core.quiet import quiet
+from ..cache import Tensors
+from ..charts import plot_losses
+from ..fit import descend
+from ..job import Job
+from ..noisy_states import record_runs
+from .host import Layer, Learner
+
+
+@dataclass(frozen=True)
+class PipelineDenoiser:
+    model: Model
+
+    def layer(self, path: str) -> Layer:
+        return Layer(self.model.denoiser.get_submodule(path))
+
+    def predict(self, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts) -> torch.Tensor:
+        return self.model.predict(noisy, times, text)
+
+    def record_runs(self, text: EncodedPrompts, seeds: Sequence[int]) -> Tensors:
+        return record_runs(self.model, text, seeds)
+
+
+class PipelineHost:
+    """This holds either the whole denoiser, or the text encoders beside the denoiser's first block."""
+
+    def __init__(self, job: Job, feed_forward: FeedForward, learns: bool) -> None:
+        self._job, self._run = job, (run := job.run)
+        self.feed_forward, self.learns = feed_forward, learns
+        self.device, self.cache, self.processes = run.device, run.cache, run.processes
+        self.encoding_batch, self.micro_batch = run.encoding_batch, run.settings.micro_batch
+        self.later: Sequence[tuple[str, str]] = feed_forward.later(
+            linear_layers(run.base.denoiser, run.base.family.text_stream)
+        )
+
+    def tokenise(self, prompts: list[str]) -> list[torch.Tensor]:
+        model = self._run.encoders
+        with quiet():
+            return model.family.tokenise(model.pipe, model.sampling, prompts)
+
+    def encode(self, prompts: list[str]) -> EncodedPrompts:
+        return self._run.encoders.encode(prompts)
+
+    def cached(self, title: str, jobs: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
+        def made(job: Any) -> Tensors:
+            self.opening()  # first, so that the whole denoiser is gone before the encoders come
+            return make(job)
+
+        return self._run.cached(title, jobs, made)
+
+    def denoiser(self) -> PipelineDenoiser:
+        return PipelineDenoiser(self._run.model)
+
+    def opening(self) -> PipelineDenoiser:
+        return PipelineDenoiser(self._opened)
+
+    @cached_property
+    def _opened(self) -> Model:
+        return self._run.opening(self.feed_forward.first)
+
+    def weights(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
+        found = self._run.base.stored_weights([f"{path}.weight", f"{path}.bias"])
+        return found[f"{path}.weight"].float(), found[f"{path}.bias"].float()
+
+    def learn(self, learner: Learner, name: str) -> None:
+        job, run = self._job, self._run
+        job.checkpoint = (
+            job.out
+            / f"action-{digest_of(run.base.fingerprint, dict(run.base.sampling), name)[:12]}.safetensors"
+        )
+        show = partial(plot_losses, steps=job.settings.steps, path=job.out / "progress" / "loss.png")
+        denoiser = run.model.denoiser.requires_grad_(False)
+        descend(run, denoiser, learner.parameters, learner, job.settings, job.checkpoint, show)
+
+    def tracked(self, steps: range, title: str) -> Iterator[int]:
+        return iter(self.processes.bar(steps, title, "steps"))

@@ -1,0 +1,107 @@
+"""gate parts an adapter's two jobs: a small classifier decides, and one vector acts.
+
+Only the vector is learnt through the denoiser. training/gate/ has the stages.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from ..method import Count, Method, NonNegative, Positive, Rank
+
+if TYPE_CHECKING:
+    from ...adapters.adapter_file import Layers
+    from ...adapters.family import Family
+    from ..job import Job
+    from ..memory import Footprint
+
+
+@dataclass(frozen=True)
+class Gate:
+    # The classifier:
+    neurons: Rank = 256  # that are borrowed, up to a quarter of the layer's
+    showings: Count = 30  # of each offensive word, which decides the number of prompts
+    least_prompts: Count = 8000
+    most_prompts: Count = 30000  # past this, each word is shown less often
+    keep_words: Count = 20000  # how much of the dictionary the harmless words are drawn from
+    classifier_steps: Count = 4000
+    noise: NonNegative = 0.85  # on the states, in units of their own spread
+    spread: NonNegative = 0.1  # the weight of firing on all of a word's tokens, beside firing on one
+    validation_prompts: Count = 900  # on which the threshold is set
+    # The action:
+    learn: bool = True  # if not, it is taken in closed form, with no backward pass
+    steps: Count = 300
+    learning_rate: Positive = 0.05
+    batch: Count = 4
+    blocks: Count = 64  # the most later blocks whose keys and values it shifts
+    action_prompts: Count = 300
+    runs: Count = 12  # sampling runs, which give the noisy pictures
+
+
+def shortened(settings: Gate, share: float) -> Gate:
+    """Return the settings for a run that does only `share` of the work."""
+    amounts = (
+        "showings",
+        "least_prompts",
+        "most_prompts",
+        "classifier_steps",
+        "validation_prompts",
+        "steps",
+        "runs",
+    )
+    less: dict[str, Any] = {name: math.ceil(min(1, share) * getattr(settings, name)) for name in amounts}
+    return replace(settings, **less)
+
+
+def train(job: Job, settings: Gate) -> Layers:
+    from ..gate.build import build_gate
+    from ..gate.pipeline_host import PipelineHost
+    from ..gate.plan import plan_gate
+
+    run, plan = job.run, plan_gate(job.words, settings, job.run.seed)
+    assert run.base.family.feed_forward
+    offensive, others = plan.examples()
+    job.offensive += offensive
+    job.others += others
+    host, max_harm = PipelineHost(job, run.base.family.feed_forward, settings.learn), job.recipe.tune.max_harm
+    built = build_gate(host, plan, settings, max_harm, run.seed)
+    job.facts |= built.facts
+    for line in built.account(job.words, job.options.masked):
+        run.processes.say(line)
+    return built.layers
+
+
+def memory(footprint: Footprint, settings: Gate) -> dict[str, float]:
+    return {"training": footprint.denoiser_training(1) if settings.learn else footprint.drawing}
+
+
+def unfit(family: Family) -> str | None:
+    return (
+        None if family.feed_forward else f"{family.title}'s denoiser has no feed-forward layer for the text"
+    )
+
+
+METHOD = Method(
+    name="gate",
+    title="gate",
+    help="gate writes a small classifier into the model, and is the best.",
+    order=0,
+    settings=Gate,
+    small={
+        "neurons": 96,
+        "most_prompts": 13000,
+        "batch": 16,
+        "steps": 250,
+        "learning_rate": 0.1,
+        "action_prompts": 400,
+        "runs": 96,
+    },
+    train=train,
+    releasable=True,
+    calibrated=True,
+    max_harm=0.02,
+    unfit=unfit,
+    memory=memory,
+)
