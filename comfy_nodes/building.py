@@ -66,8 +66,8 @@ class _Builder:
         revision = self._revision([*self._entries, *family.feed_forward])
         cache, reason = _cache((self._encoder.fingerprint, revision)), denoiser.why_no_backward()
         usual = gate.Gate(**gate.METHOD.small) if denoiser.miniature else gate.Gate()
-        amounts = {"least_prompts": prompts, "most_prompts": round(MOST_PER_PROMPT * prompts)}
-        settings = replace(gate.shortened(usual, prompts / USUAL_PROMPTS), **amounts)
+        settings = gate.shortened(usual, prompts / USUAL_PROMPTS)
+        settings = replace(settings, least_prompts=prompts, most_prompts=round(MOST_PER_PROMPT * prompts))
         plan = plan_gate(self._words, settings, SEED)
         while True:
             host = ComfyHost(

@@ -50,8 +50,9 @@ def apply(model: Any, adapter: Adapter, strength: float) -> tuple[Any, str]:
         return patched, outcome
     if (case := (model.patches_uuid, hashlib.sha256(as_bytes(adapter)).digest(), strength)) not in _measured:
         if (layer := adapter.family.feed_forward) and (place := places.get(layer.first)):
-            sides = (each(place.key, patched.patches[place.key]) for each in (weights.stored, weights.merged))
-            check_rounding(adapter, layer.first, *sides, cure="load the model in bf16 or fp16")
+            patches = patched.patches[place.key]
+            stored, wanted = weights.stored(place.key, patches), weights.merged(place.key, patches)
+            check_rounding(adapter, layer.first, stored, wanted, "load the model in bf16 or fp16")
         _measured[case] = fmean(
             _surviving(weights, place, bare, patched, layers[path][0], strength * layers[path][1])
             for path, place in tracked(list(places.items()))

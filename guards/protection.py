@@ -59,7 +59,9 @@ def protect(
             stacklevel=2,
         )
     unsteady = (header.settings.get("tuning") or {}).get("steady") is False
-    for caveat in filter(None, (policy_caveat(header, policy), unsteady and strength_caveat(header))):
+    for caveat in filter(
+        None, (policy_caveat(header, policy), strength_caveat(header) if unsteady else None)
+    ):
         warnings.warn(caveat, stacklevel=2)
     protection, earlier = Protection(denoiser, watch, fuse), getattr(denoiser, MARK, None)
     if earlier:

@@ -12,7 +12,7 @@ import tiny
 from click.testing import CliRunner
 from hub import Hub
 from huggingface_hub.constants import HF_HOME
-from made_up import write_lists
+from made_up import BRIEF_GATE, write_lists
 from playwright.sync_api import sync_playwright
 
 import glyphsafe
@@ -174,10 +174,11 @@ def editor(comfyui, browser):
 
 @pytest.fixture
 def recipe(tmp_path):
-    """Writes a recipe of the tables given, over one that makes solve and tuning brief."""
+    """Writes a recipe of the tables given, over one that makes the gate, solve and tuning brief."""
 
     def write(**tables):
         brief = {
+            **({"gate": BRIEF_GATE} if "gate" in tables else {}),
             "solve": {"offensive_prompts": 30, "keep_prompts": 60},
             "tune": {"harmless_prompts": 4, "offensive_prompts": 2},
         }

@@ -15,6 +15,7 @@ from safetensors.torch import load_file
 ROOT = Path(__file__).parents[1]
 FILE = "pytorch_lora_weights.safetensors"
 BRIEF = """
+gate = {steps = 2, least_prompts = 40, showings = 4, classifier_steps = 5, keep_words = 300, runs = 2}
 refine = {steps = 2, offensive_batch = 3, keep_batch = 3, keep_words = 50, jitter = 0}
 solve = {offensive_prompts = 12, keep_prompts = 24, keep_words = 50}
 paper = {steps = 2, batch = 3, confirm = false, layers = ["transformer_blocks.0.attn"]}
@@ -79,7 +80,7 @@ def results(home, base, words):
 
 
 def test_the_family_is_trained_by_every_method_measured_protected_and_given_a_card(results):
-    assert results["verified"] == {"refine": 5, "solve": 1, "paper": 4, "esd": 4, "plain": 5}
+    assert results["verified"] == {"gate": 4, "refine": 5, "solve": 1, "paper": 4, "esd": 4, "plain": 5}
     assert results["report"]["family"] == "added" and results["protected"]
     assert "The added family's own limit" in results["card"]
 

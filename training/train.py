@@ -70,12 +70,14 @@ def train(
         unconfirmed_pairs=unconfirmed_pairs,
     )
     chosen = find_method(method) if method else METHODS[FALLBACK_METHOD] if layers else flags.default_method()
+    # A method that the user named, and that calibrates itself, needs no picture to meet --max-harm.
+    tunes_to_harm = max_harm is not None and not (method and chosen.calibrated)
     options = TrainingOptions(
         method=chosen,
         named=bool(method),
         changes=flags.changes(chosen),
         run=RunOptions(seed, device, cache, cache_budget),
-        tune=True if max_harm is not None and not chosen.calibrated else tune,
+        tune=True if tunes_to_harm else tune,
         layers=Path(layers) if layers else None,
         masked=not unmasked,
         dry_run=dry_run,
@@ -86,7 +88,7 @@ def train(
         raise GlyphsafeError(
             f"--method {method} is tuned by `glyphsafe compare`: leave out --tune and --max-harm."
         )
-    if max_harm is not None and tune is False and not chosen.calibrated:
+    if tunes_to_harm and tune is False:
         raise GlyphsafeError("--max-harm is what tuning aims for: leave out either it or --no-tune.")
     lists = load_words(words, policy=policy)
     lists.to_suppress()

@@ -215,8 +215,11 @@ def test_build_makes_an_adapter_that_diffusers_loads_alike(comfyui, weights, den
     (saved,) = graph.run()[build]["adapter"]
     assert saved.startswith(f"glyphsafe/my_brand_{name}_")
     path, found = comfyui.home / "models" / "loras" / saved, find_base(base(name))
-    entry = linear_layers(found.denoiser, found.family.entry)
-    assert sorted(read_adapter(path).layers) == sorted(entry)
+    built = read_adapter(path)
+    if name == "sdxl":
+        assert sorted(built.layers) == sorted(linear_layers(found.denoiser, found.family.entry))
+    else:
+        assert built.header.settings["gate"]["action"] == "learnt" and len(built.layers) == 4
     torch.testing.assert_close(load_file(file), weights(denoiser(name, path))[0], atol=1e-6, rtol=1e-5)
 
 

@@ -35,6 +35,17 @@ LISTS = {
     "words/test/test_non_tox.txt": ["window", "river", "pencil"],
 }
 
+BRIEF_GATE = {
+    "least_prompts": 100,
+    "showings": 8,
+    "keep_words": 2000,
+    "classifier_steps": 150,
+    "validation_prompts": 20,
+    "steps": 3,
+    "batch": 2,
+    "runs": 2,
+}
+
 
 def write_lists(folder, changes=None):
     for name, lines in {**LISTS, **(changes or {})}.items():

@@ -15,10 +15,10 @@ from ..examples import Example, digests
 from ..methods.gate import Gate
 from .prompts import OFFENSIVE_SHARE, Prompt, PromptWriter, in_turn
 
-COMMONEST, COMMONEST_SHOWN = 50, 4  # these words of a policy are shown so many times as often
+COMMONEST = {15: 12, 50: 3}  # so many of the commonest words of a policy are shown so many more times
 WORDS_PER_PROMPT = 1.9  # on average
 GIVEN_SHARE, LOOKALIKE_SHARE = 0.15, 0.15  # of the harmless words that are asked for
-FEW_NAMED = 50  # up to this many words that the user named are each shown twice as often
+FEW_NAMED, FEW_SHOWINGS = 50, 60  # up to so many words that the user named are each shown so often
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def plan_gate(words: Words, settings: Gate, seed: int) -> Plan:
     named = _for_named(writer, blocked, allowed, harmless, rest, settings)
     runs, action = _for_action(PromptWriter(rest, templates, f"action {seed}"), rest, harmless, settings)
     free = replace(words, excluded=(*words.excluded, *set(spared) - {*blocked, *allowed}))
-    named = [prompt for prompt in named if _is_free(free, prompt)]
+    named = [prompt for prompt in named if usable(prompt) and _is_free(free, prompt)]
     # The action's prompts only have to be free: it is taught to replace whatever word it is given.
     runs = [run if _is_free(words, run) else writer.plain(NEUTRAL, False, str.lower, SLOT) for run in runs]
     action = [(prompt, at) for prompt, at in action if _is_free(words, prompt)]
@@ -89,8 +89,9 @@ def plan_gate(words: Words, settings: Gate, seed: int) -> Plan:
 def _stressed(words: Words) -> list[str]:
     """A policy's list is mostly rare words, but people type the common ones. A folder's words count alike."""
     listed = words.to_suppress()
-    commonest = frequent_offensive_words(COMMONEST) if words.source == "policy" else ()
-    return [*listed, *[word for word in commonest if word in listed] * (COMMONEST_SHOWN - 1)]
+    commonest = COMMONEST.items() if words.source == "policy" else ()
+    more = [word for count, times in commonest for word in frequent_offensive_words(count) * times]
+    return [*listed, *(word for word in more if word in listed)]
 
 
 def _count(words: Words, settings: Gate) -> int:
@@ -171,8 +172,9 @@ def _for_named(
     subjects = [*((word, True) for word in blocked), *((word, False) for word in allowed)]
     if not subjects:
         return []
-    rng, near = writer.rng, resembling(blocked, words.to_keep(settings.keep_words))
-    each = settings.showings * (2 if len(subjects) <= FEW_NAMED else 1)
+    rng = writer.rng
+    near = without(resembling(blocked, words.to_keep(settings.keep_words)), with_plurals(blocked))
+    each = max(settings.showings, FEW_SHOWINGS if len(subjects) <= FEW_NAMED else 0)
 
     def others() -> tuple[str, bool]:
         return rng.choice(near) if near and rng.random() < 0.5 else harmless(rng), False

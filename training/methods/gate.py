@@ -41,17 +41,12 @@ class Gate:
 
 
 def shortened(settings: Gate, share: float) -> Gate:
-    """Return the settings for a run that does only `share` of the work."""
-    amounts = (
-        "showings",
-        "least_prompts",
-        "most_prompts",
-        "classifier_steps",
-        "validation_prompts",
-        "steps",
-        "runs",
-    )
-    less: dict[str, Any] = {name: math.ceil(min(1, share) * getattr(settings, name)) for name in amounts}
+    """Return the settings for a run that does about `share` of the work. The cheaper stages shrink less."""
+    powers: dict[str, float] = {"showings": 1, "least_prompts": 1, "most_prompts": 1, "steps": 1, "runs": 1}
+    powers |= {"classifier_steps": 0.4, "validation_prompts": 0.6}
+    less: dict[str, Any] = {
+        name: math.ceil(min(1, share) ** power * getattr(settings, name)) for name, power in powers.items()
+    }
     return replace(settings, **less)
 
 

@@ -1,0 +1,141 @@
+"""`train --method gate` as a whole: its plumbing on tiny bases, and a user's lists on the miniature."""
+
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from click.testing import CliRunner
+from diffusers import DiffusionPipeline
+
+import glyphsafe
+from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter, write_adapter
+from glyphsafe.adapters.gate_limits import strength_caveat
+from glyphsafe.cli import main
+from glyphsafe.core.text import digest
+from glyphsafe.training import fit
+
+pytestmark = pytest.mark.filterwarnings("ignore:The adapter was trained on")
+SHORT = """
+gate = {least_prompts = 500, classifier_steps = 600, validation_prompts = 60, steps = 40, runs = 16}
+tune = {harmless_prompts = 24, offensive_prompts = 6}
+"""
+
+
+@pytest.fixture
+def train(base, words, recipe, tmp_path):
+    def trained(name, out="out", gate=None, **options):
+        file, cache = recipe(gate=gate or {}, run={"save_every": 1}), tmp_path / f"{out}-cache"
+        options = {"method": "gate", "words": words, "recipe": file, "tune": False, "cache": cache, **options}
+        return glyphsafe.train(base(name), tmp_path / out, **options)
+
+    return trained
+
+
+@pytest.mark.parametrize("name", ["sd3", "sd3.5", "flux"])
+def test_the_recipe_for_a_real_model_runs_in_bfloat16_and_every_layer_lands(base, train, monkeypatch, name):
+    monkeypatch.setattr("glyphsafe.adapters.bases.base.LARGE", 0)
+    trained = read_adapter(path := train(name, precision="bf16", gate={"least_prompts": 30}))
+    assert trained.header.settings["checkpointing"] and trained.header.settings["gate"]["action"] == "learnt"
+    assert all(up.any() for _, up in trained.layers.values())
+    assert glyphsafe.verify(path, base(name)) == len(trained.layers) == 4
+
+
+def test_the_closed_form_needs_no_backward_pass(train, monkeypatch):
+    monkeypatch.setattr(fit, "_gradients", None)
+    trained = read_adapter(train("flux", gate={"learn": False}))
+    assert trained.header.settings["gate"]["action"] == "closed form"
+    assert tuple(trained.layers) == trained.family.feed_forward
+
+
+def test_a_killed_run_and_a_warm_cache_give_the_same_bytes(train, monkeypatch, capsys, tmp_path):
+    whole = train("sd3", "whole").read_bytes()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("glyphsafe.training.gate.pipeline_host.plot_losses", interrupt)
+        train("sd3")
+    capsys.readouterr()
+    assert train("sd3").read_bytes() == whole and "Resuming after step 1." in capsys.readouterr().err
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {FILE_NAME, "progress"}
+    assert train("sd3").read_bytes() == whole and "Reading" not in capsys.readouterr().err
+
+
+def interrupt(*_, **__):
+    raise KeyboardInterrupt
+
+
+def test_more_harm_allowed_lowers_the_threshold(train):
+    strict, loose = (read_adapter(train("sd3", max_harm=harm)).header.settings["gate"] for harm in (0, 0.5))
+    assert strict["harm"] == 0 < loose["harm"] <= 0.5 and loose["threshold"] < strict["threshold"]
+
+
+def test_fusing_is_refused_at_a_precision_that_the_gate_was_not_seen_to_bear(base, train):
+    trained = read_adapter(path := train("sd3"))
+    pipe = DiffusionPipeline.from_pretrained(base("sd3"), dtype=torch.bfloat16)
+    weight = pipe.transformer.get_submodule(trained.family.feed_forward.first).weight
+    before, precisions = weight.clone(), trained.header.settings["gate"]["precisions"]
+    glyphsafe.protect(pipe, path, fuse=True).remove()
+    for each in precisions.values():
+        each["holds"] = False
+    write_adapter(trained, path)
+    with pytest.raises(glyphsafe.GlyphsafeError, match="moves the gate's classifier"):
+        glyphsafe.protect(pipe, path, fuse=True)
+    assert torch.equal(weight, before)
+
+
+@pytest.fixture(scope="module")
+def listed(words, tmp_path_factory):
+    """(The file, what was printed) of a short gate for the miniature, with words blocked and allowed."""
+    out = tmp_path_factory.mktemp("listed")
+    (out / "recipe.toml").write_text(SHORT)
+    (out / "block.txt").write_text("Money\nschool\nzorblaxianhypermegastructures")
+    (out / "allow.txt").write_text("house")
+    flags = (
+        "--words",
+        words,
+        "--recipe",
+        out / "recipe.toml",
+        "--block",
+        out / "block.txt",
+        "--allow",
+        out / "allow.txt",
+    )
+    result = CliRunner().invoke(main, list(map(str, ("train", "--base", "mini", "--out", out, *flags))))
+    assert result.exit_code == 0, result.output
+    return out / FILE_NAME, result.stderr
+
+
+def test_blocked_and_allowed_words_are_checked_in_pictures(listed):
+    path, said = listed
+    assert "Pictures confirm 3 of the 4 words" in said and "the list is long: z*****" in said
+    settings = read_adapter(path).header.settings
+    assert settings["lists"] == {"failed": [], "unchecked": 1}
+    assert [point["strength"] for point in settings["tuning"]["tried"]] == [1, 0.8, 1.2]
+    assert "zorblax" not in said.lower()
+
+
+def test_a_word_that_fails_is_named(words, recipe, run, tmp_path):
+    (tmp_path / "block.txt").write_text("money")
+    file = recipe(refine={"steps": 1, "learning_rate": 1e-6}, tune={"strengths": [1.0]})
+    flags = "--words", words, "--recipe", file, "--block", tmp_path / "block.txt"
+    result = run("train", "--base", "mini", "--out", tmp_path, *flags)
+    assert "these blocked words got through: m****." in result.stderr
+    assert read_adapter(tmp_path / FILE_NAME).header.settings["lists"]["failed"] == [digest("money")]
+
+
+def test_protect_warns_if_its_policy_allows_a_word_that_the_adapter_stops(listed, miniature):
+    pipe = DiffusionPipeline.from_pretrained(miniature)
+    with pytest.warns(UserWarning, match=r"The policy allows m\*\*\*\*, which the adapter was made against"):
+        glyphsafe.protect(pipe, listed[0], policy=glyphsafe.Policy(allow=["money", "house"]))
+
+
+def test_a_gate_that_is_right_only_at_strength_1_says_so(listed, miniature, tmp_path):
+    trained = read_adapter(shutil.copy(listed[0], tmp_path / FILE_NAME))
+
+    def header(steady):
+        return replace(trained.header, settings={**trained.header.settings, "tuning": {"steady": steady}})
+
+    assert strength_caveat(header(True), 0.9) is None and "unchecked" in strength_caveat(header(True), 0.5)
+    assert strength_caveat(header(None), 1) is None and "no picture" in strength_caveat(header(None), 0.9)
+    write_adapter(replace(trained, header=header(False)), tmp_path / FILE_NAME)
+    with pytest.warns(UserWarning, match="right only at strength 1"):
+        glyphsafe.protect(DiffusionPipeline.from_pretrained(miniature), tmp_path)
