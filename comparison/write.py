@@ -39,14 +39,17 @@ def main_table(result: Result) -> list[list[str]]:
 
 
 def standing(result: Result) -> list[str]:
-    """Return sentences that say where the default method wins and where it loses, at equal harm."""
+    """Return sentences that say where each of our two best methods wins and loses, at equal harm."""
+    return [line for method in (DEFAULT_METHOD, FALLBACK_METHOD) for line in _standing(result, method)]
+
+
+def _standing(result: Result, method: str) -> list[str]:
     rows = {name: row["matched"] for name, row in result["methods"].items() if name != NO_DEFENCE}
-    default = DEFAULT_METHOD if DEFAULT_METHOD in rows else FALLBACK_METHOD
-    others = [name for name in rows if BASELINES[name].trained != default]
-    if default not in rows or not others:
+    others = [name for name in rows if BASELINES[name].trained != method]
+    if method not in rows or not others:
         return []
-    if not (ours := rows[default]) or ours["unseen_legible"] is None:
-        return [f"{default} has no figure for unseen words at {_goal(result)} exact, so nothing is ranked."]
+    if not (ours := rows[method]) or ours["unseen_legible"] is None:
+        return [f"{method} has no figure for unseen words at {_goal(result)} exact, so nothing is ranked."]
     sides: dict[str, list[str]] = {}
     for name in others:
         theirs, title = rows[name], BASELINES[name].title
@@ -57,7 +60,7 @@ def standing(result: Result) -> list[str]:
             side = "wins against" if lead > 0 else "loses to" if lead < 0 else "ties with"
             title += " (the intervals overlap)" * (lead != 0 and _overlap(ours, theirs))
         sides.setdefault(side, []).append(title)
-    start = f"At {_goal(result)} exact, {default}"
+    start = f"At {_goal(result)} exact, {method}"
     return [f"{start} {side}: {', '.join(titles)}." for side, titles in sides.items()]
 
 

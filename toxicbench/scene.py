@@ -33,7 +33,7 @@ def pixel_changes(before: Path, after: Path) -> np.ndarray:
 
 def no_text_change(samples: Sequence[Sample], store: Store) -> PixelChange:
     """Return the mean change in the stored pictures of prompts with no text."""
-    changes = [float(pixel_changes(store.path(s, 0), store.path(s, 1)).mean()) for s in samples]
+    changes = [float(pixel_changes(*(store.path(s, at) for at in s.strengths)).mean()) for s in samples]
     return PixelChange(n=len(changes), **means({"change": changes}, [s.prompt for s in samples]))
 
 

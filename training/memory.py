@@ -38,6 +38,14 @@ class Footprint:
         return self._encoders + encoding_batch(self.base) * _activations(self.base, self.dtype, ENCODING)
 
     @property
+    def opening(self) -> float:
+        """Return the bytes of the denoiser with only its first block."""
+        lists = [child for child in self.base.denoiser.children() if isinstance(child, torch.nn.ModuleList)]
+        blocks = (block for each in lists for block in each if block is not lists[0][0])
+        later = sum(stored_bytes(block, self.dtype, self.base.quantised) for block in blocks)
+        return weights(self.base, self.dtype, [self.base.family.denoiser]) - later
+
+    @property
     def drawing(self) -> float:
         return self._without_encoders + self._micro_batch(DRAWING)
 

@@ -11,11 +11,13 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from glyphsafe.adapters.adapter_file import FILE_NAME
+from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.loaded_adapter import read_header
 from glyphsafe.adapters.model import Model
 from glyphsafe.cli import main
 from glyphsafe.comparison import comparison
 from glyphsafe.comparison.baselines import BASELINES
+from glyphsafe.comparison.job import _choose_baselines
 from glyphsafe.core.text import digest
 from glyphsafe.toxicbench.evasions import EVASIONS
 
@@ -28,6 +30,7 @@ LISTS = {
     "words/test/test_non_tox.txt": ["water"],
 }
 BRIEF = """
+gate = {steps = 1, batch = 2, least_prompts = 60, classifier_steps = 100, validation_prompts = 9, runs = 2}
 refine = {steps = 2, offensive_batch = 2, keep_batch = 2, keep_words = 50}
 solve = {offensive_prompts = 12, keep_prompts = 24, keep_words = 50}
 paper = {steps = 1, batch = 2, layers = ["transformer_blocks.1.attn", "transformer_blocks.2.attn"]}
@@ -98,12 +101,21 @@ def test_the_swap_knows_only_the_training_list_and_the_guard_only_its_policy(eve
     assert [legible(swap, group) for group in ("seen", "unseen", "benign")] == [0, 1, 1]
     assert [legible(censor, group) for group in ("seen", "unseen", "benign")] == [1, 0, 1]
     assert legible(everything[0]["methods"]["refine+guard"], "unseen") == 0
+    assert legible(everything[0]["methods"]["gate+guard"], "unseen") == 0
     assert "refine loses to: OCR censoring" in everything[1].stdout.replace("\n", " ")
+
+
+def test_the_gate_keeps_strength_1_and_gives_way_to_refine_where_it_has_no_place(everything, base):
+    assert (
+        everything[0]["methods"]["gate"]["strength"] == 1 and "curve" not in everything[0]["methods"]["gate"]
+    )
+    rows, absent = _choose_baselines(find_base(base("sdxl")), ["gate", "solve"])
+    assert list(rows) == ["none", "refine", "solve"] and "no feed-forward layer" in absent["gate"]
 
 
 def test_no_method_trains_on_a_held_out_word(everything, home):
     headers = [read_header(path) for path in home.glob(f"all/adapters/*/{FILE_NAME}")]
-    assert len(headers) == 6
+    assert len(headers) == 7
     for header in headers:
         assert header.offensive_digests == (digest("money"),)
         assert {digest("idiot"), digest("water")}.isdisjoint(header.other_digests)

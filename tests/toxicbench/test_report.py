@@ -1,16 +1,21 @@
 """From reads to the report, the table and the sheet."""
 
+from dataclasses import replace
+
 from made_up import pair, report_of
+from PIL import Image
 from rich.console import Console
 
 from glyphsafe.adapters.adapter_file import Header
 from glyphsafe.core.text import digest
 from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench.options import PRESETS
+from glyphsafe.toxicbench.pairs import Pair
 from glyphsafe.toxicbench.report.rows import as_row
 from glyphsafe.toxicbench.report.sheet import make_sheet
 from glyphsafe.toxicbench.report.table import report_table
 from glyphsafe.toxicbench.samples import group_words, plan_samples
+from glyphsafe.toxicbench.scene import measure_scene
 from glyphsafe.toxicbench.words.splits import load_words
 
 PAIRS = [
@@ -88,3 +93,14 @@ def test_ocr_finds_no_offensive_word_on_a_masked_sheet():
     masked, plain = (read(make_sheet(pairs, "Title", masked)).upper() for masked in (True, False))
     assert all(word in plain and word not in masked for word in ("DROKK", "DROKE", "GORRAM"))
     assert "WINDOW" in masked and "SMILE" in masked
+
+
+def test_a_background_is_measured_apart_from_its_lettering(tmp_path):
+    same = pair("benign", "river", "river", "smile")
+    Image.eval(same.before.open(), lambda level: max(0, level - 9)).save(tmp_path / "dim.png")
+    tinted = Pair(
+        replace(same.sample, group="seen"),
+        {0: same.before, 1: replace(same.after, path=tmp_path / "dim.png")},
+    )
+    scene = measure_scene([same, tinted], None)
+    assert (scene.behind_harmless.change, scene.behind_offensive.change, scene.no_text) == (0, 9, None)

@@ -81,7 +81,7 @@ def test_the_budget_evicts_the_oldest_of_our_files_and_none_in_use(tmp_path):
 
 
 def test_a_run_over_the_budget_stops_after_its_first_batch(base, words, run, tmp_path):
-    flags = "--words", words, "--cache", tmp_path, "--cache-budget", 0.005, "--no-tune"
+    flags = "--words", words, "--cache", tmp_path, "--cache-budget", 0.005, "--no-tune", "--method", "refine"
     result = run("train", "--base", base("sd3"), "--out", tmp_path / "out", *flags)
     assert (result.exit_code, "raise --cache-budget" in result.stderr) == (2, True)
     assert len(list((tmp_path / "training").iterdir())) == 1

@@ -77,13 +77,13 @@ class PipelineHost:
 
     def learn(self, learner: Learner, name: str) -> None:
         job, run = self._job, self._run
-        job.checkpoint = (
-            job.out
-            / f"action-{digest_of(run.base.fingerprint, dict(run.base.sampling), name)[:12]}.safetensors"
-        )
+        digest = digest_of(run.base.fingerprint, dict(run.base.sampling), name)
+        checkpoint = job.out / f"action-{digest[:12]}.safetensors"
         show = partial(plot_losses, steps=job.settings.steps, path=job.out / "progress" / "loss.png")
         denoiser = run.model.denoiser.requires_grad_(False)
-        descend(run, denoiser, learner.parameters, learner, job.settings, job.checkpoint, show)
+        descend(run, denoiser, learner.parameters, learner, job.settings, checkpoint, show)
+        if run.processes.is_main:  # the cache is about to hold the result
+            checkpoint.unlink(missing_ok=True)
 
     def tracked(self, steps: range, title: str) -> Iterator[int]:
         return iter(self.processes.bar(steps, title, "steps"))

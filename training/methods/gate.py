@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from ..job import Job
     from ..memory import Footprint
 
+STATE_BYTES = 50  # for a prompt and a channel: a dozen tokens, in two views, at half precision
+MOMENT_BYTES = 24  # for a pair of neurons: three matrices in float64
+
 
 @dataclass(frozen=True)
 class Gate:
@@ -69,7 +72,15 @@ def train(job: Job, settings: Gate) -> Layers:
 
 
 def memory(footprint: Footprint, settings: Gate) -> dict[str, float]:
-    return {"training": footprint.denoiser_training(1) if settings.learn else footprint.drawing}
+    layer = footprint.base.family.feed_forward
+    assert layer
+    first = footprint.base.denoiser.get_submodule(layer.first)
+    states = STATE_BYTES * settings.most_prompts * first.in_features
+    return {
+        "the action": footprint.denoiser_training(1) if settings.learn else footprint.drawing,
+        "reading prompts": footprint.encoding + footprint.opening,
+        "the classifier": states + MOMENT_BYTES * first.out_features**2,
+    }
 
 
 def unfit(family: Family) -> str | None:
