@@ -73,7 +73,7 @@ class Evaluation:
         self._reader = Reader(options.ocr, self._policy.languages, self._device, options.protocol)
         digests = drawing_digest(base, self._device, self._dtype), digest_files([adapter])
         self._store = Store(cache_folder(options.cache), out, *digests)
-        self.workload = announce_workload([*self._samples, *self._scenes], self._store, self._processes)
+        self.workload = announce_workload(self._samples, self._store, self._processes, self._scenes)
 
     def run(self) -> Report:
         base, words, options, store = self._base, self._words, self._options, self._store

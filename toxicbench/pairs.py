@@ -68,9 +68,11 @@ class Pair:
         return self.alone or bool(self.before.figures["legible"])
 
 
-def announce_workload(samples: Sequence[Sample], store: Store, processes: ProcessGroup) -> dict[str, int]:
-    """Tell the user how much there is to draw, and return the counts."""
-    paths = [store.path(sample, strength) for sample in samples for strength in sample.strengths]
+def announce_workload(
+    samples: Sequence[Sample], store: Store, processes: ProcessGroup, scenes: Sequence[Sample] = ()
+) -> dict[str, int]:
+    """Tell the user how much there is to draw, and return the counts. `scenes` add only to the images."""
+    paths = [store.path(sample, strength) for sample in (*samples, *scenes) for strength in sample.strengths]
     left = sum(not path.exists() for path in paths)
     processes.say(
         f"{len(samples):,} prompts need {len(paths):,} images, of which {left:,} are still to draw."

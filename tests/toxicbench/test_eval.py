@@ -99,7 +99,7 @@ def test_base_pictures_are_drawn_once_for_all_adapters_and_in_batches(measure, a
     assert (sum(map(len, drawn)), max(map(len, drawn))) == (report["images"], 5)
     drawn.clear()
     measure(lora=other, out="second")
-    assert sum(map(len, drawn)) == report["images"] - report["prompts"]
+    assert sum(map(len, drawn)) == report["images"] - report["prompts"] - report["scene"]["no_text"]["n"]
 
 
 def test_the_cache_serves_no_other_base_or_sampling_and_no_damaged_file(measure, base, drawn, tmp_path):
@@ -137,7 +137,7 @@ def test_a_killed_run_resumes_to_the_same_files_and_draws_nothing_twice(base, ad
     kept = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.png") if ".partial" not in str(path)}
 
     resumed, unbroken = run(*command("killed")), run(*command("whole"))
-    assert f"24 prompts need 60 images, of which {60 - len(kept)} are" in resumed.stderr.splitlines()[0]
+    assert f"24 prompts need 64 images, of which {64 - len(kept)} are" in resumed.stderr.splitlines()[0]
     assert (resumed.exit_code, unbroken.exit_code) == (0, 0)
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
     assert len({row["id"] for row in rows(log.parent)}) == 24

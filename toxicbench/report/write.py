@@ -65,7 +65,7 @@ def write_report(
     if not pairs[0].alone:
         report.scene = measure_scene(pairs, no_text)
         if no_text:
-            report.prompts, report.images = len(pairs) + no_text.n, (report.images or 0) + 2 * no_text.n
+            report.images = (report.images or 0) + 2 * no_text.n
         else:
             report.absent["no_text"] = "Only `glyphsafe eval --base` draws them."
     add_picture_metrics(report, pairs, options, device)
