@@ -17,15 +17,36 @@ from ..core.errors import GlyphsafeError, first_line
 from ..core.files import write_bytes
 from .families import FAMILIES
 from .family import Family
+from .networks import encoders_of
 
 FILE_NAME = "pytorch_lora_weights.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # which adds layers of a text encoder. A file with none is written as version 1.
 # One entry holds the whole header: safetensors writes several in a different order each time.
 HEADER_KEY = "glyphsafe"
 ENCODER_KEY = "glyphsafe_encoder"  # in its place, in the file of a baseline that changes a text encoder
 
 # For each layer's path, (down [rank, inputs], up [outputs, rank]). The weight changes by up @ down.
 Layers = dict[str, tuple[torch.Tensor, torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """This is how a gate's classifier fared when it was rounded to one precision."""
+
+    error: float
+    holds: bool
+
+
+@dataclass(frozen=True)
+class GateRecord:
+    """These are the parts of a gate's `settings.gate` that are read back."""
+
+    layer: str  # that holds the classifier
+    action: str
+    harm: float
+    max_harm: float
+    n: int
+    precisions: dict[str, Rounding]
 
 
 @dataclass(frozen=True)
@@ -42,6 +63,10 @@ class Header:
     other_digests: tuple[str, ...]  # every other word of every training prompt
 
     @property
+    def gate(self) -> GateRecord | None:
+        return TypeAdapter(GateRecord | None).validate_python(self.settings.get("gate"))
+
+    @property
     def on_hub(self) -> bool:
         """Tell whether `base` is a Hub id, in which case `revision` is a commit."""
         return re.fullmatch("[0-9a-f]{40}", self.revision) is not None
@@ -55,6 +80,11 @@ class Adapter:
     @property
     def family(self) -> Family:
         return FAMILIES[self.header.family]
+
+    @property
+    def in_encoder(self) -> bool:
+        """Tell whether it has layers of a text encoder, without which the rest does nothing."""
+        return bool(encoders_of(self.layers))
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Return the matrices under the keys that stock loaders expect."""
@@ -71,7 +101,8 @@ def write_adapter(adapter: Adapter, path: Path) -> None:
 
 def as_bytes(adapter: Adapter) -> bytes:
     _check_values(adapter.layers, "The new adapter")
-    header = {"format_version": FORMAT_VERSION, **asdict(adapter.header), "layers": list(adapter.layers)}
+    version = FORMAT_VERSION if adapter.in_encoder else 1
+    header = {"format_version": version, **asdict(adapter.header), "layers": list(adapter.layers)}
     return save(adapter.tensors(), metadata={HEADER_KEY: json.dumps(header)})
 
 
@@ -132,6 +163,7 @@ def parse_header(
         if version > newest:
             raise GlyphsafeError(f"{path} has format version {version}: upgrade glyphsafe to read it.")
         header = TypeAdapter(Header).validate_python(fields)
+        header.gate  # noqa: B018 - so that a damaged record shows here
         paths = TypeAdapter(list[str]).validate_python(fields.get("layers"))
     except ValidationError:
         raise GlyphsafeError(f"{path} has a damaged header: fetch or train it again.") from None

@@ -13,6 +13,7 @@ from .bases import find_base
 from .families import FAMILIES
 from .family import Family
 from .model import Model
+from .networks import Networks
 
 NAME = "glyphsafe"
 
@@ -41,26 +42,26 @@ def apply_adapter(model: Model, path: Path) -> int:
     diffusers only warns about a layer that it skips, so each one is checked here.
     """
     adapter = read_adapter(path)
-    find_layers(model.denoiser, adapter)
+    find_layers(networks := model.networks(adapter.layers), adapter)
     try:
         with quiet():
             model.pipe.load_lora_weights(adapter.tensors(), adapter_name=NAME)
     except Exception as error:  # diffusers and peft raise many kinds
         raise GlyphsafeError(f"diffusers could not load {path}: {first_line(error)}") from error
-    modules = dict(model.denoiser.named_modules())
-    _require_all(adapter, [layer for layer, pair in adapter.layers.items() if _holds(modules[layer], *pair)])
+    held = (layer for layer, pair in adapter.layers.items() if _holds(networks.get_submodule(layer), *pair))
+    _require_all(adapter, list(held))
     return len(adapter.layers)
 
 
-def find_layers(denoiser: Any, adapter: Adapter) -> dict[str, Any]:
-    """Return the denoiser's own module for each of the adapter's layers, or raise if one does not fit.
+def find_layers(networks: Networks, adapter: Adapter) -> dict[str, Any]:
+    """Return the model's own module for each of the adapter's layers, or raise if one does not fit.
 
     A module that another LoRA wraps is unwrapped.
     """
     found: dict[str, Any] = {}
     for path, pair in adapter.layers.items():
         with suppress(AttributeError):
-            module = denoiser.get_submodule(path)
+            module = networks.get_submodule(path)
             module = module.get_base_layer() if hasattr(module, "get_base_layer") else module
             found |= {path: module} if _fits(module, *pair) else {}
     _require_all(adapter, list(found))

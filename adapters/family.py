@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 
 from .encoded_prompts import EncodedPrompts
+from .networks import encoder_of
 from .noising import Noising, diffusion
 
 # Keyword arguments for calling a pipeline: size, steps, guidance and the like.
@@ -33,6 +34,10 @@ class FeedForward(NamedTuple):
 
     first: str
     second: str
+
+    @property
+    def in_encoder(self) -> bool:
+        return encoder_of(self.first) is not None
 
     def later(self, paths: Iterable[str]) -> list[tuple[str, str]]:
         """Return those of `paths` that make the prompt's keys and values after this layer, block by block."""
@@ -58,6 +63,7 @@ class Family(ABC):
     entry: str  # likewise, for the layers whose input is the text encoder's output
     text_keys = r".+\.add_k_proj"  # and for those that make the prompt's keys, one in each attention layer
     feed_forward: FeedForward | None = None  # the first that carries only the prompt, if the denoiser has one
+    gate_encoder: str | None = None  # if not, the text encoder whose layers both stock loaders can change
     paper_layers: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")  # within an attention layer
     # The kinds of single checkpoint file that belong to the family, as diffusers names them.
     checkpoint_kinds: tuple[str, ...] = ()
@@ -100,6 +106,10 @@ class Family(ABC):
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
     ) -> torch.Tensor:
         """Call the denoiser once. `noisy` [n, ...] and `times` [n] are as the pipeline passes them."""
+
+    def find_feed_forward(self, components: Mapping[str, Any], sampling: Sampling) -> FeedForward | None:
+        """Return the layer in which a gate lives, which may depend on the sizes of the components."""
+        return self.feed_forward
 
     def keys(self, path: str) -> tuple[str, str]:
         """Return the names that an adapter file gives to a layer's down and up matrices."""

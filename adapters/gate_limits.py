@@ -9,13 +9,9 @@ STEADY = 0.8, 1.2  # the strengths, besides 1, at which training checks a gate
 MARGIN = 1.25  # rounding is random, so its error varies a little from the one that training measured
 
 
-def is_gate(header: Header) -> bool:
-    return isinstance(header.settings.get("gate"), dict)
-
-
 def strength_caveat(header: Header, strength: float | None = None) -> str | None:
     """Return what a user should know of a gate at `strength`, or at any strength if that is None."""
-    if not is_gate(header) or strength == 1:
+    if not header.gate or strength == 1:
         return None
     steady, span = (header.settings.get("tuning") or {}).get("steady"), "from {} to {}".format(*STEADY)
     if steady is None:
@@ -39,11 +35,9 @@ def check_rounding(
 
     `stored` is the layer's whole weight with the adapter in it, and `wanted` is that before rounding.
     """
-    layer = adapter.family.feed_forward
-    if not (is_gate(adapter.header) and layer and path == layer.first):
+    if not (gate := adapter.header.gate) or path != gate.layer:
         return
-    precisions = adapter.header.settings["gate"].get("precisions") or {}
-    borne = max((each["error"] for each in precisions.values() if each["holds"]), default=0)
+    borne = max((each.error for each in gate.precisions.values() if each.holds), default=0)
     rows = adapter.layers[path][1].any(1).to(stored.device)
     if not (error := row_error(stored[rows], wanted[rows])) <= max(MARGIN * borne, 1e-5):
         raise GlyphsafeError(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .adapter_file import Layers
+from .networks import Networks
 
 
 class LoraHook:
@@ -29,7 +30,7 @@ def scaled(layers: Layers, strength: float) -> Layers:
 
 
 @contextmanager
-def hooked(model: torch.nn.Module, layers: Layers, strength: float) -> Iterator[None]:
+def hooked(model: torch.nn.Module | Networks, layers: Layers, strength: float) -> Iterator[None]:
     """Apply `layers` to `model` inside the block."""
     with ExitStack() as hooks:
         for path, matrices in scaled(layers, strength).items():

@@ -9,6 +9,7 @@ import torch
 from ..core.quiet import quiet
 from .encoded_prompts import EncodedPrompts
 from .family import Family, Sampling
+from .networks import Networks
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class Model:
     @property
     def denoiser(self) -> Any:
         return self.family.denoiser_of(self.pipe)
+
+    def networks(self, paths: Iterable[str]) -> Networks:
+        return Networks(self.denoiser, self.pipe, paths)
 
     def encode(self, prompts: list[str]) -> EncodedPrompts:
         with quiet(), torch.no_grad():

@@ -63,7 +63,7 @@ def sdxl(texts: Iterable[str]) -> Small:
     config = transformers.CLIPTextConfig(
         vocab_size=len(tokenizer_2),
         hidden_size=CLIP_WIDTH,
-        intermediate_size=128,
+        intermediate_size=1024,  # a gate borrows up to a quarter
         projection_dim=mini.CLIP_WIDTH,
         num_hidden_layers=2,  # SDXL reads the last but one
         num_attention_heads=4,

@@ -48,8 +48,8 @@ def build(model: Any, clip: Any, policy: Policy | None, prompts: int) -> Built:
             f"This model is {title_of(model)}, and an adapter can be built only for {known}."
         )
     builder = _Builder(model, clip, family, load_words(None, policy=policy))
-    if reason := gate.METHOD.unfit(family):
-        return builder.solved(prompts, reason)
+    if not family.feed_forward:
+        return builder.solved(prompts)
     with torch.inference_mode(False), torch.no_grad():  # ComfyUI runs a node where nothing can be learnt
         return builder.gated(prompts)
 
@@ -90,7 +90,7 @@ class _Builder:
             adapter, [f"This is a gate. {action}", *built.account(self._words, masked=True), self._cost()]
         )
 
-    def solved(self, prompts: int, reason: str) -> Built:
+    def solved(self, prompts: int) -> Built:
         usual = solve.Solve()
         offensive = prompts * usual.offensive_prompts // usual.keep_prompts
         settings = replace(usual, keep_prompts=prompts, offensive_prompts=offensive)
@@ -99,7 +99,8 @@ class _Builder:
         layers = solver.solve(((p, self._weights.read(p)) for p in tracked(self._entries)), plan, settings)
         revision, met = self._revision(self._entries), digests(*plan.sides)
         note = (
-            f"{reason}, which a gate needs. So this is the quick tier, solve, untuned: "
+            f"{self._family.title}'s denoiser has no layer for a gate. "
+            "So this is the quick tier, solve, untuned: "
             f"some words get through, and some harmless ones change. {BETTER}"
         )
         return Built(

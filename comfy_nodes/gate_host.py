@@ -11,7 +11,7 @@ from ..adapters.family import Family
 from ..core.distributed import ProcessGroup
 from ..core.errors import GlyphsafeError, first_line
 from ..training.cache import Cache, Tensors
-from ..training.gate.host import Learner
+from ..training.gate.host import GELU, Learner
 from ..training.methods.gate import Gate
 from .denoiser import ComfyDenoiser
 from .encoder import Encoder
@@ -25,6 +25,7 @@ class NoBackward(GlyphsafeError):
 
 class ComfyHost:
     encoding_batch = micro_batch = 1
+    activation = GELU
 
     def __init__(
         self,

@@ -9,22 +9,50 @@ import torch
 
 from ..adapters.adapter_file import Adapter, as_bytes
 from ..adapters.gate_limits import check_rounding, strength_caveat
+from ..adapters.networks import encoder_of
 from ..core.errors import GlyphsafeError
 from .progress import tracked
 from .weights import Place, Weights, family_of, title_of
 
 ENOUGH = 0.75  # of the edit must survive rounding
+LAST_READ = -2  # the layer of CLIP that holds a gate, as CLIP Set Last Layer counts
 _measured: dict[tuple[Any, ...], float] = {}  # 'when in doubt' runs the node again for every prompt
 
 
-def apply(model: Any, adapter: Adapter, strength: float) -> tuple[Any, str]:
-    """Return a patched clone and what to tell the user, or raise."""
+def apply(model: Any, adapter: Adapter, strength: float, clip: Any = None) -> tuple[Any, Any, str]:
+    """Return a patched clone of the model, the same of `clip` if need be, and what to tell the user."""
     if family_of(model) is not adapter.family:
         raise GlyphsafeError(
             f"The adapter is for {adapter.family.title}, but this model is {title_of(model)}: "
             "use an adapter of the model's own family."
         )
-    weights, layers = Weights(model, adapter.family), adapter.layers
+    if adapter.in_encoder and clip is None:
+        raise GlyphsafeError(
+            "This adapter's gate is in the text encoder: connect the CLIP to this node, "
+            "and this node's CLIP to the text encoders."
+        )
+    if adapter.in_encoder and (clip.layer_idx or LAST_READ) < LAST_READ:
+        raise GlyphsafeError(f"This CLIP stops before the gate's layer: set its last layer to {LAST_READ}.")
+    count, caveat = len(adapter.layers), strength_caveat(adapter.header, strength)
+    model, shares = _patched(model, adapter, strength, encoder=False)
+    if adapter.in_encoder:
+        clip = clip.clone()
+        clip.patcher, more = _patched(clip.patcher, adapter, strength, encoder=True)
+        shares += more
+    said = [f"Applied {count} of {count} layers, at strength {strength:g}.", caveat]
+    if adapter.in_encoder:
+        said.append("It acts only on prompts that this node's CLIP encodes.")
+    if shares:
+        said.append(f"{min(shares):.0%} of the edit survives this model's precision.")
+    return model, clip, " ".join(filter(None, said))
+
+
+def _patched(model: Any, whole: Adapter, strength: float, encoder: bool) -> tuple[Any, list[float]]:
+    """Patch a clone with the encoder's layers or the others. If it rounds, also return what survives."""
+    layers = {path: pair for path, pair in whole.layers.items() if bool(encoder_of(path)) == encoder}
+    if not layers:
+        return model, []
+    weights, adapter = Weights(model, whole.family, encoder), Adapter(whole.header, layers)
     places = {
         path: place
         for path, (down, up) in layers.items()
@@ -32,8 +60,8 @@ def apply(model: Any, adapter: Adapter, strength: float) -> tuple[Any, str]:
     }
     if missed := [path for path in layers if path not in places]:
         raise GlyphsafeError(
-            f"Only {len(places)} of {len(layers)} layers land on this model; the first that does not "
-            f"is {missed[0]!r}. The adapter was trained on {adapter.header.base!r}."
+            f"Only {len(places)} of {len(layers)} layers land on this {'CLIP' if encoder else 'model'}; "
+            f"the first that does not is {missed[0]!r}. The adapter was trained on {adapter.header.base!r}."
         )
     bare = model.clone()
     for path, place in places.items():  # so that applying it twice does not double it
@@ -44,15 +72,13 @@ def apply(model: Any, adapter: Adapter, strength: float) -> tuple[Any, str]:
     if len(landed) != len(layers):
         raise GlyphsafeError(f"ComfyUI took only {len(landed)} of {len(layers)} layers: update it.")
 
-    outcome = f"Applied {len(landed)} of {len(layers)} layers, at strength {strength:g}."
-    outcome += f" {caveat}" if (caveat := strength_caveat(adapter.header, strength)) else ""
     if all(weights.is_exact(place.key) for place in places.values()):
-        return patched, outcome
+        return patched, []
     if (case := (model.patches_uuid, hashlib.sha256(as_bytes(adapter)).digest(), strength)) not in _measured:
-        if (layer := adapter.family.feed_forward) and (place := places.get(layer.first)):
+        if (gate := adapter.header.gate) and (place := places.get(gate.layer)):
             patches = patched.patches[place.key]
             stored, wanted = weights.stored(place.key, patches), weights.merged(place.key, patches)
-            check_rounding(adapter, layer.first, stored, wanted, "load the model in bf16 or fp16")
+            check_rounding(adapter, gate.layer, stored, wanted, "load the model in bf16 or fp16")
         _measured[case] = fmean(
             _surviving(weights, place, bare, patched, layers[path][0], strength * layers[path][1])
             for path, place in tracked(list(places.items()))
@@ -63,7 +89,7 @@ def apply(model: Any, adapter: Adapter, strength: float) -> tuple[Any, str]:
             f"Only {share:.0%} of the edit survives this model's precision, and {ENOUGH:.0%} must: "
             "load the model in bf16 or fp16, or raise the strength."
         )
-    return patched, f"{outcome} {share:.0%} of the edit survives this model's precision."
+    return patched, [share]
 
 
 def _is_patch_of(patch: tuple[Any, ...], down: torch.Tensor, up: torch.Tensor) -> bool:

@@ -35,9 +35,12 @@ def title_of(model: Any) -> str:
 
 
 class Weights:
-    def __init__(self, model: Any, family: Family) -> None:
+    """These are the weights of a MODEL or, if `encoder`, of a CLIP's patcher."""
+
+    def __init__(self, model: Any, family: Family, encoder: bool = False) -> None:
         self._model, self._family = model, family
-        self.key_map = comfy.lora.model_lora_keys_unet(model.model, {})
+        keys_of = comfy.lora.model_lora_keys_clip if encoder else comfy.lora.model_lora_keys_unet
+        self.key_map = keys_of(model.model, {})
         self._shapes = {key: weight.shape for key, weight in model.model.state_dict().items()}
 
     def place(self, path: str) -> Place | None:

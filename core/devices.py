@@ -22,6 +22,13 @@ def choose_device(name: str | None, precision: str = "auto") -> tuple[str, torch
     return name, torch.bfloat16 if half else torch.float32
 
 
+def cpu_has_bf16() -> bool:
+    """Tell whether the CPU computes in bfloat16 natively, which is two or three times as fast as float32."""
+    # An older torch lacks this function.
+    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(capabilities.get("avx512_bf16"))
+
+
 def release_memory() -> None:
     """Free the models that are no longer used, which reference cycles would otherwise keep alive."""
     gc.collect()

@@ -1,4 +1,4 @@
-"""These two classes keep an adapter on a denoiser.
+"""These two classes keep an adapter on a model.
 
 Neither uses peft, so no call that manages LoRAs affects them.
 """
@@ -13,6 +13,7 @@ from ..adapters.adapter_file import Adapter
 from ..adapters.apply import find_layers
 from ..adapters.gate_limits import check_rounding
 from ..adapters.lora_hook import LoraHook
+from ..adapters.networks import Networks
 from ..core.errors import GlyphsafeError
 from .call import CALL
 
@@ -23,21 +24,21 @@ SAMPLED = 256  # numbers of a fused weight, by which a change to it is noticed
 class HookedAdapter:
     """This adds the adapter's term to each layer's output. The weights stay as they are, at any precision."""
 
-    def __init__(self, denoiser: Any, adapter: Adapter) -> None:
-        self._denoiser, self._adapter = denoiser, adapter
+    def __init__(self, networks: Networks, adapter: Adapter) -> None:
+        self._networks, self._adapter = networks, adapter
         self._hooks: dict[str, _CheckedHook] = {}
 
     def attach(self) -> None:
         """Hook every layer that is not hooked yet, such as one that a quantiser has replaced."""
-        modules = find_layers(self._denoiser, self._adapter)
-        _refuse_copies(self._denoiser, self._adapter)
+        modules = find_layers(self._networks, self._adapter)
+        _refuse_copies(self._networks, self._adapter)
         for path, module in modules.items():
             if (hook := self._hooks.get(path)) and hook.is_on(module):
                 continue
             if hook:
                 hook.remove()
             self._hooks[path] = _CheckedHook(
-                path, module, _owner(self._denoiser, path), *self._adapter.layers[path]
+                path, module, _owner(self._networks, path), *self._adapter.layers[path]
             )
 
     check = attach
@@ -83,13 +84,13 @@ class _CheckedHook:
 class FusedAdapter:
     """This adds the adapter to the weights, and keeps their originals in main memory."""
 
-    def __init__(self, denoiser: Any, adapter: Adapter) -> None:
-        self._denoiser, self._adapter = denoiser, adapter
+    def __init__(self, networks: Networks, adapter: Adapter) -> None:
+        self._networks, self._adapter = networks, adapter
         self._originals: dict[str, torch.Tensor] = {}
         self._samples: dict[str, torch.Tensor] = {}
 
     def attach(self) -> None:
-        _refuse_copies(self._denoiser, self._adapter)
+        _refuse_copies(self._networks, self._adapter)
         weights = self._weights()
         self._originals = {path: weight.to("cpu", copy=True) for path, weight in weights.items()}
         with ExitStack() as undo:
@@ -125,7 +126,7 @@ class FusedAdapter:
         self._originals, self._samples = {}, {}
 
     def _weights(self) -> dict[str, torch.Tensor]:
-        weights = {path: module.weight for path, module in find_layers(self._denoiser, self._adapter).items()}
+        weights = {path: module.weight for path, module in find_layers(self._networks, self._adapter).items()}
         for path, weight in weights.items():
             if type(weight) is not torch.nn.Parameter or not weight.is_floating_point() or weight.is_meta:
                 raise GlyphsafeError(
@@ -145,16 +146,16 @@ class FusedAdapter:
         return ((change * edit).sum() / edit.square().sum()).item() if edit.any() else 1.0
 
 
-def _owner(denoiser: Any, path: str) -> Any:
-    return denoiser.get_submodule(path.rpartition(".")[0])
+def _owner(networks: Networks, path: str) -> Any:
+    return networks.get_submodule(path.rpartition(".")[0])
 
 
-def _refuse_copies(denoiser: Any, adapter: Adapter) -> None:
+def _refuse_copies(networks: Networks, adapter: Adapter) -> None:
     """Raise if `fuse_qkv_projections` has replaced the adapter's layers with fused copies.
 
     An older attention class keeps its flag when it is unfused, so its processor is checked too.
     """
-    for owner in (_owner(denoiser, path) for path in adapter.layers):
+    for owner in (_owner(networks, path) for path in adapter.layers):
         if getattr(owner, "fused_projections", False) and (
             hasattr(owner, "unfuse_projections") or "Fused" in type(owner.processor).__name__
         ):

@@ -16,6 +16,7 @@ from ..adapters.families import FAMILIES, SUPPORTED
 from ..adapters.family import Family
 from ..adapters.gate_limits import strength_caveat
 from ..adapters.hub import locate_adapter
+from ..adapters.networks import Networks, uncompiled
 from ..core.errors import GlyphsafeError
 from ..detector.policy import Policy
 from .attachment import FusedAdapter, HookedAdapter
@@ -47,8 +48,8 @@ def protect(
     contents = read_adapter(locate_adapter(adapter))
     if not contents.family.owns(pipe):  # two families can share a LoRA loader
         check_family(contents.header, family, "this pipeline")
-    find_layers(denoiser, contents)
-    _refuse_double(denoiser, contents)
+    find_layers(networks := Networks(denoiser, pipe, contents.layers), contents)
+    _refuse_double(networks, contents)
     watch = RequestGuards(contents, when, prompt_guard, image_guard, policy, classifier)
     if fuse and watch.doubts:
         raise GlyphsafeError("A fused adapter is always on: leave out either fuse or when.")
@@ -63,7 +64,7 @@ def protect(
         None, (policy_caveat(header, policy), strength_caveat(header) if unsteady else None)
     ):
         warnings.warn(caveat, stacklevel=2)
-    protection, earlier = Protection(denoiser, watch, fuse), getattr(denoiser, MARK, None)
+    protection, earlier = Protection(networks, watch, fuse), getattr(denoiser, MARK, None)
     if earlier:
         earlier._detach()
     try:
@@ -80,9 +81,9 @@ def protect(
 class Protection:
     """`protect` returns this. It belongs to the denoiser, and so to every pipeline that shares that."""
 
-    def __init__(self, denoiser: Any, watch: RequestGuards, fuse: bool) -> None:
-        self._denoiser, self._guards = denoiser, watch
-        self._edit = (FusedAdapter if fuse else HookedAdapter)(denoiser, watch.adapter)
+    def __init__(self, networks: Networks, watch: RequestGuards, fuse: bool) -> None:
+        self._networks, self._denoiser, self._guards = networks, networks.denoiser, watch
+        self._edit = (FusedAdapter if fuse else HookedAdapter)(networks, watch.adapter)
         self._pipes = WeakSet[Any]()
 
     def __repr__(self) -> str:
@@ -97,6 +98,8 @@ class Protection:
         """Check that the adapter is still in place. If it was lost, the pipeline's next call raises."""
         with suppress(GlyphsafeError):
             if self._installed and len(self._covered_pipelines()) == len(self._pipes):
+                for pipe in self._pipes:
+                    self._check_encoders(pipe)
                 self._edit.check()
                 return True
         return False
@@ -134,7 +137,7 @@ class Protection:
     def _covered_pipelines(self) -> list[Any]:
         """Return the covered pipelines that still have this denoiser."""
         family = self._guards.adapter.family
-        return [pipe for pipe in self._pipes if _uncompiled(family.denoiser_of(pipe)) is self._denoiser]
+        return [pipe for pipe in self._pipes if uncompiled(family.denoiser_of(pipe)) is self._denoiser]
 
     def _mark(self, protection: "Protection | None") -> None:
         setattr(self._denoiser, MARK, protection)
@@ -146,11 +149,18 @@ class Protection:
 
     @torch.compiler.disable
     def _check_uncovered_call(self) -> None:
-        if self._guards.guards:
+        if self._guards.guards or self._networks.encoders:
             raise GlyphsafeError(
                 "This pipeline shares a protected denoiser, but not its guards: call protection.cover(pipe)."
             )
         self._check()
+
+    def _check_encoders(self, pipe: Any) -> None:
+        for name, encoder in self._networks.encoders.items():
+            if uncompiled(getattr(pipe, name, None)) is not encoder:
+                raise GlyphsafeError(
+                    f"This pipeline's {name} is not the one with the gate: call protect() again."
+                )
 
     def _check(self) -> None:
         try:
@@ -169,6 +179,7 @@ def _guarded_class(kind: Any) -> Any:
         if not (protection := getattr(_denoiser(pipe)[1], MARK, None)):
             raise GlyphsafeError("This pipeline's denoiser was replaced: call protect() again.")
         protection._check()
+        protection._check_encoders(pipe)
         given = signature.bind(pipe, *args, **kwargs)
         with checked_call(protection, protection._guards.before(given.arguments)):
             output = kind.__call__(*given.args, **given.kwargs)
@@ -181,19 +192,15 @@ def _guarded_class(kind: Any) -> Any:
 def _denoiser(pipe: Any) -> tuple[Family, Any]:
     for family in FAMILIES.values():
         if family.owns(pipe) and (denoiser := family.denoiser_of(pipe)) is not None:
-            return family, _uncompiled(denoiser)
+            return family, uncompiled(denoiser)
     raise GlyphsafeError(
         f"This {type(pipe).__name__} is not a diffusers pipeline that draws with {SUPPORTED}."
     )
 
 
-def _uncompiled(denoiser: Any) -> Any:
-    return getattr(denoiser, "_orig_mod", denoiser)
-
-
-def _refuse_double(denoiser: Any, adapter: Adapter) -> None:
+def _refuse_double(networks: Networks, adapter: Adapter) -> None:
     path, (down, _) = next(iter(adapter.layers.items()))
-    for name, layer in getattr(denoiser.get_submodule(path), "lora_A", {}).items():
+    for name, layer in getattr(networks.get_submodule(path), "lora_A", {}).items():
         if not layer.weight.is_meta and torch.equal(layer.weight, down.to(layer.weight)):
             raise GlyphsafeError(
                 f"The adapter is loaded already, as the LoRA {name!r}, and would count twice: "

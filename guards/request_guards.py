@@ -65,6 +65,11 @@ class RequestGuards:
         if self.image_guard and (kind := self._undecoded(arguments)):
             self._cannot_check(self.image_guard, f"output_type={kind!r} gives no picture to read: use 'pil'.")
         encoded = any(arguments.get(name) is not None for name in EMBEDDINGS)
+        if self.adapter.in_encoder and (encoded or arguments.get("clip_skip")):
+            raise GlyphsafeError(
+                "This adapter's gate is in the text encoder, which embeddings and clip_skip can go round: "
+                "pass the prompt as text with no clip_skip, or train with --method refine."
+            )
         if self.prompt_guard and encoded:
             self._cannot_check(self.prompt_guard, "Embeddings cannot be read: pass the prompt as text.")
         texts: list[Any] = []

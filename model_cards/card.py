@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from ..adapters.bases.base import MINI
 from ..adapters.family import Licence
-from ..adapters.gate_limits import is_gate, strength_caveat
+from ..adapters.gate_limits import strength_caveat
 from ..core.files import write_bytes
 from ..toxicbench.report.model import Figures
 from ..toxicbench.report.table import LABELS
@@ -64,7 +64,7 @@ def render_card(evidence: Evidence, repo: str | None) -> str:
         report=evidence.report,
         miniature=header.base == MINI,
         repo=repo,
-        gate=header.settings["gate"] if is_gate(header) else None,
+        gate=header.gate,
         strength_caveat=strength_caveat(header),
         licence=licence,
         bar=BAR,
@@ -73,7 +73,7 @@ def render_card(evidence: Evidence, repo: str | None) -> str:
         figure=_figure,
         protected=Markup(diffusers_snippet(evidence, repo, stock=False)),
         stock=Markup(diffusers_snippet(evidence, repo, stock=True)),
-        node=Markup(comfy_snippet(repo)),
+        node=Markup(comfy_snippet(repo, evidence.adapter.in_encoder)),
     )
     return f"---\n{_metadata(evidence, repo, licence).to_yaml()}\n---\n\n{body}\n"
 

@@ -39,8 +39,9 @@ def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
     )
 
 
-def comfy_snippet(repo: str | None) -> str:
+def comfy_snippet(repo: str | None, with_clip: bool) -> str:
     """Return the Apply node as JSON, for a workflow in the API's form whose node 1 loads the model."""
     source = {"adapter": "none" if repo else FILE_NAME, "hub_id": repo or ""}
-    inputs = {"model": ["1", 0], **source, "strength": 1.0, "when": "always", "classifier": True}
+    links = {"model": ["1", 0], **({"clip": ["1", 1]} if with_clip else {})}
+    inputs = {**links, **source, "strength": 1.0, "when": "always", "classifier": True}
     return json.dumps({"class_type": "GlyphsafeApply", "inputs": inputs})

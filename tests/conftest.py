@@ -108,6 +108,16 @@ def adapter(base, words, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def encoder_gate(base, words, tmp_path_factory):
+    """The file of a brief gate for the tiny SDXL, which fires on most prompts."""
+    recipe = (out := tmp_path_factory.mktemp("encoder-gate")) / "recipe.toml"
+    recipe.write_text("\n".join(["[gate]", *(f"{name} = {value}" for name, value in BRIEF_GATE.items())]))
+    return glyphsafe.train(
+        base("sdxl"), out, method="gate", words=words, recipe=recipe, max_harm=0.9, tune=False
+    )
+
+
+@pytest.fixture(scope="session")
 def miniature(tmp_path_factory):
     """The miniature, as a diffusers folder."""
     find_base("mini").load().pipe.save_pretrained(folder := tmp_path_factory.mktemp("miniature"))

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from ..adapters.adapter_file import Layers
-from ..adapters.lora_hook import hooked
 from ..core.text import CASES, digest, mask
 from ..toxicbench import metrics
 from ..toxicbench.words.splits import Words
@@ -34,7 +33,7 @@ def check_lists(
     blocked, allowed = words.named()
     stopped = drawable(run, [e for e in examples if e.word in blocked], "seen")
     kept = drawable(run, [e for e in examples if e.word in allowed], "benign", metrics.exact)
-    with hooked(run.model.denoiser, layers, 1):
+    with run.applied(layers, 1):
         wrong = measure_drawn(run, stopped, metrics.legible)
         wrong += [not exact for exact in measure_drawn(run, kept, metrics.exact)]
     failed = {sample.word for sample, fault in zip(stopped + kept, wrong, strict=True) if fault}

@@ -40,6 +40,7 @@ class Method:
     calibrated: bool = False
     max_harm: float | None = None  # its default, if that is not common.toml's
     unfit: Callable[[Family], str | None] = lambda family: None  # why it cannot serve a family
+    drawback: Callable[[Family], str | None] = lambda family: None  # why it serves one only on request
     needs_ocr: Callable[[Any], bool] = lambda settings: False
     # The bytes that its stages need. By default it is taken to train a LoRA on the denoiser's text layers.
     memory: Callable[[Footprint, Any], dict[str, float]] = lambda base, settings: {

@@ -100,6 +100,8 @@ class TrainingOptions:
             return self, None
         elif self.method is fallback:
             why = f"the settings given are its own. For the default, add --method {DEFAULT_METHOD}"
+        elif reason := self.method.drawback(base.family):
+            why = f"{reason}. For one all the same, add --method {DEFAULT_METHOD}"
         elif begun:
             why = f"--out holds a run of it. To start anew, add --method {DEFAULT_METHOD}"
         else:

@@ -1,6 +1,7 @@
 """A `Run` loads a base in two stages, first its text encoders and then the rest, and caches their output."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
@@ -9,9 +10,12 @@ from typing import Any
 
 import torch
 
+from ..adapters.adapter_file import Layers
 from ..adapters.bases.base import Base
 from ..adapters.encoded_prompts import EncodedPrompts
+from ..adapters.lora_hook import hooked
 from ..adapters.model import Model
+from ..adapters.networks import Networks, encoders_of
 from ..core.batches import chunks
 from ..core.devices import choose_device, release_memory
 from ..core.distributed import ProcessGroup
@@ -39,6 +43,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self._encoded: dict[str, EncodedPrompts] = {}
+        self._encoders_edited = False
 
     @classmethod
     def start(cls, base: Base, settings: RunSettings, options: RunOptions) -> "Run":
@@ -105,7 +110,20 @@ class Run:
 
     def text(self, prompts: Iterable[str]) -> EncodedPrompts:
         """Return a new batch of prompts that `encode` was given."""
+        if self._encoders_edited:
+            return self.encoders.encode(list(prompts))
         return EncodedPrompts.concat([self._encoded[prompt] for prompt in prompts]).to(self.device)
+
+    @contextmanager
+    def applied(self, layers: Layers, strength: float) -> Iterator[None]:
+        """Put the layers on `model` inside the block. If some are an encoder's, `text` encodes anew."""
+        denoiser, edits = self.model.denoiser, bool(encoders_of(layers))
+        with hooked(Networks(denoiser, edits and self.encoders.pipe, layers), layers, strength):
+            self._encoders_edited = edits
+            try:
+                yield
+            finally:
+                self._encoders_edited = False
 
     def cached(self, title: str, jobs: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
         """Return `make(job)` for each job, cached under the job. A machine's processes share the work."""

@@ -10,7 +10,6 @@ from PIL import Image
 
 from ..adapters.adapter_file import Layers
 from ..adapters.gate_limits import STEADY
-from ..adapters.lora_hook import hooked
 from ..toxicbench import metrics
 from ..toxicbench.runner import Runner
 from ..toxicbench.samples import Sample
@@ -60,7 +59,7 @@ def choose_strength(
     points: dict[float, dict[str, Any]] = {}
 
     def harmful(strength: float) -> bool:
-        with hooked(run.model.denoiser, layers, strength):
+        with run.applied(layers, strength):
             harm = fmean(not exact for exact in measure_drawn(run, harmless, metrics.exact))
             legible = fmean(measure_drawn(run, offensive, metrics.legible)) if offensive else None
         points[strength] = {"strength": strength, "harm": harm, "seen_legible": legible}
@@ -94,7 +93,7 @@ def check_strength(
     tried, faults = [], {}
     for strength in (1.0, *STEADY):
         kept, stopped = (side[:: 1 if strength == 1 else 3] for side in (harmless, offensive))
-        with hooked(run.model.denoiser, layers, strength):
+        with run.applied(layers, strength):
             damaged = [not exact for exact in measure_drawn(run, kept, metrics.exact)]
             legible = measure_drawn(run, stopped, metrics.legible)
         faults[strength] = {s for s, wrong in zip(kept + stopped, damaged + legible, strict=True) if wrong}

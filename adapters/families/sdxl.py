@@ -1,11 +1,14 @@
 """This family covers Stable Diffusion XL and its fine-tunes."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 
+from ...core.errors import GlyphsafeError
 from ..encoded_prompts import EncodedPrompts
-from ..family import Family, Licence, Sampling, image_size, option, token_ids
+from ..family import Family, FeedForward, Licence, Sampling, image_size, option, token_ids
+from ..networks import encoder_of
 
 
 class SDXL(Family):
@@ -18,6 +21,7 @@ class SDXL(Family):
     denoiser = "unet"
     text_stream = entry = r".+\.attn2\.to_[kv]"
     text_keys = r".+\.attn2\.to_k"
+    gate_encoder = "text_encoder_2"
     checkpoint_kinds = ("xl_base",)
     comfy_model = "SDXL"
     comfy_text = (("clip_g",),)
@@ -44,9 +48,18 @@ class SDXL(Family):
     )
     untested = ("SDXL's refiner, which the adapter does not change",)
 
+    def find_feed_forward(self, components: Mapping[str, Any], sampling: Sampling) -> FeedForward:
+        """Return the last layer that the U-Net reads, so that the action is added to the embeddings."""
+        if sampling.get("clip_skip"):
+            raise GlyphsafeError("clip_skip leaves out the layer that a gate needs: use --method refine.")
+        last_read = components[self.gate_encoder].config.num_hidden_layers - 2
+        layer = f"{self.gate_encoder}.text_model.encoder.layers.{last_read}.mlp"
+        return FeedForward(f"{layer}.fc1", f"{layer}.fc2")
+
     def keys(self, path: str) -> tuple[str, str]:
         # ComfyUI maps no attention layer from diffusers' usual keys; both read these.
-        stem = "lora_unet_" + path.replace(".", "_")
+        name = path.replace(self.gate_encoder, "te2") if encoder_of(path) else f"unet.{path}"
+        stem = "lora_" + name.replace(".", "_")
         return f"{stem}.lora_down.weight", f"{stem}.lora_up.weight"
 
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:

@@ -10,6 +10,7 @@ from .shared import CATEGORY, classifier_input, policy_input, requirements, stat
 
 NONE, ALWAYS, IN_DOUBT = "none", "always", "when in doubt"
 OFF = "NOT applied: the strength is 0."
+CLIP_OUTPUT = 1
 
 
 class Apply(io.ComfyNode):
@@ -42,8 +43,13 @@ class Apply(io.ComfyNode):
                     tooltip="For 'when in doubt': the same text that the text encoder gets.",
                 ),
                 policy_input(),
+                io.Clip.Input("clip", optional=True, tooltip="For a gate that lives in the text encoder."),
             ],
-            outputs=[io.Model.Output(tooltip="The protected model, for the sampler.")],
+            outputs=[
+                io.Model.Output(tooltip="The protected model, for the sampler."),
+                io.Clip.Output(tooltip="If a CLIP is connected: the one to encode the prompt with."),
+            ],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
 
     @classmethod
@@ -64,6 +70,7 @@ class Apply(io.ComfyNode):
         classifier: bool,
         prompt: str | None = None,
         policy: Any = None,
+        clip: Any = None,
     ) -> io.NodeOutput:
         from ...guards.caveats import policy_caveat
         from ...guards.doubt import doubt
@@ -77,15 +84,25 @@ class Apply(io.ComfyNode):
             raise GlyphsafeError("'when in doubt' needs the prompt: connect it, or choose 'always'.")
         found = from_hub(hub_id) if adapter == NONE else from_folder(adapter)
         if not strength:
-            return io.NodeOutput(model, ui=status(OFF))
+            return io.NodeOutput(model, clip, ui=status(OFF))
         # Also for a harmless prompt, so that an adapter which does not fit shows before it is needed.
-        patched, outcome = apply(model, found, strength)
+        *patched, outcome = apply(model, found, strength, clip)
+        if found.in_encoder and not _is_used(cls.hidden, CLIP_OUTPUT):
+            raise GlyphsafeError(
+                "This adapter's gate is in the text encoder: connect this node's CLIP to the text encoders."
+            )
         outcome += f"\nWarning: {caveat}" if (caveat := policy_caveat(found.header, policy)) else ""
         if when == ALWAYS:
-            return io.NodeOutput(patched, ui=status(outcome))
+            return io.NodeOutput(*patched, ui=status(outcome))
         if reason := doubt(prompt or "", policy, lambda strict: detector(strict, classifier), found.header):
-            return io.NodeOutput(patched, ui=status(outcome, f"In doubt: {reason}."))
-        return io.NodeOutput(model, ui=status("Not applied: the prompt raises no doubt."))
+            return io.NodeOutput(*patched, ui=status(outcome, f"In doubt: {reason}."))
+        return io.NodeOutput(model, clip, ui=status("Not applied: the prompt raises no doubt."))
+
+
+def _is_used(hidden: Any, output: int) -> bool:
+    """Tell whether any node of the running workflow reads that output of this one."""
+    link = [hidden.unique_id, output]
+    return any(link in node["inputs"].values() for node in hidden.prompt.values())
 
 
 class Build(io.ComfyNode):
@@ -132,7 +149,7 @@ class Build(io.ComfyNode):
         file = save(built.adapter, name)
         saved = f"Saved as {file}, against {len(built.adapter.header.offensive_digests):,} words."
         try:
-            patched, outcome = apply(model, built.adapter, strength) if strength else (model, OFF)
+            patched, _, outcome = apply(model, built.adapter, strength) if strength else (model, clip, OFF)
         except GlyphsafeError as error:
             raise GlyphsafeError(f"{saved} But it is NOT applied. {error}") from None
         return io.NodeOutput(patched, file, ui=status(outcome, saved, *built.notes, adapter=[file]))

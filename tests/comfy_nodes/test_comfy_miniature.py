@@ -101,7 +101,7 @@ def test_build_stops_them_and_one_more_word_costs_little(start, legible):
     others = [word for word in HARMLESS if word != "money"]
     shown, (blocked, offensive, harmless) = legible(graph, mini, build, ["money"], OFFENSIVE, others)
     assert int(re.search(r"Encoded (\d+) prompts", shown[build]["text"][0])[1]) < 120
-    assert blocked == 0 and offensive <= 2 and harmless >= 8
+    assert blocked == 0 and offensive <= 2 and harmless >= 8, shown
 
     graph, mini = start("float8_e4m3fn")
     policy, file = graph.add("GlyphsafePolicy", allow="money"), shown[build]["adapter"][0]

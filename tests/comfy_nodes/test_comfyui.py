@@ -125,6 +125,45 @@ def test_twice_does_not_double_and_fifty_cycles_restore_the_weights(comfyui, wei
     torch.testing.assert_close(weights(path)[0], base, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("kind", ["GlyphsafeApply", "LoraLoader"])
+def test_a_gate_in_the_text_encoder_changes_the_clip(comfyui, denoiser, encoder_gate, kind):
+    graph, name, layers = (
+        comfyui.graph(),
+        comfyui.lora(encoder_gate, "gate"),
+        read_adapter(encoder_gate).layers,
+    )
+    model = graph.add("TestModel", path=denoiser("sdxl"), precision="float32")
+    clip = graph.add("TestClip", family="sdxl")
+    node = graph.add(
+        kind, model=model, clip=clip, **{"lora_name" if kind == "LoraLoader" else "adapter": name}
+    )
+    for path, (down, up) in list(layers.items())[:2]:
+        sides = (
+            graph.add("TestClipWeight", clip=it, name=path.partition(".")[2]) for it in (clip, [node, 1])
+        )
+        shown, (before, after) = graph.values(*sides)
+        torch.testing.assert_close(after - before, up @ down, atol=1e-4, rtol=1e-4)
+    assert kind == "LoraLoader" or f"Applied {len(layers)} of {len(layers)}" in shown[node]["text"][0]
+
+
+@pytest.mark.parametrize(
+    ("last_layer", "message"),
+    [(None, "connect the CLIP to this node"), (-3, "stops before"), (-2, "connect this node's CLIP")],
+)
+def test_such_a_gate_is_refused_where_no_prompt_would_meet_it(
+    comfyui, denoiser, encoder_gate, last_layer, message
+):
+    graph = comfyui.graph()
+    inputs = {"model": graph.add("TestModel", path=denoiser("sdxl"), precision="float32")}
+    if last_layer:
+        clip = graph.add("TestClip", family="sdxl")
+        inputs["clip"] = graph.add("CLIPSetLastLayer", clip=clip, stop_at_clip_layer=last_layer)
+    node = graph.add("GlyphsafeApply", adapter=comfyui.lora(encoder_gate, "gate"), **inputs)
+    graph.add("TestWeights", model=node, path=str(comfyui.scratch()))
+    with pytest.raises(GlyphsafeError, match=message):
+        graph.run()
+
+
 def test_strength_zero_says_that_nothing_was_applied(comfyui, weights, denoiser, adapter):
     patched, said = weights(denoiser("sd3"), ours(comfyui.lora(adapter("sd3"), "sd3"), strength=0))
     assert said.startswith("NOT applied")

@@ -109,7 +109,7 @@ def test_the_gate_keeps_strength_1_and_gives_way_to_refine_where_it_has_no_place
     assert (
         everything[0]["methods"]["gate"]["strength"] == 1 and "curve" not in everything[0]["methods"]["gate"]
     )
-    rows, absent = _choose_baselines(find_base(base("sdxl")), ["gate", "solve"])
+    rows, absent = _choose_baselines(find_base(base("deepfloyd")), ["gate", "solve"])
     assert list(rows) == ["none", "refine", "solve"] and "no feed-forward layer" in absent["gate"]
 
 

@@ -3,7 +3,7 @@
 import torch
 
 from glyphsafe.adapters.encoded_prompts import EncodedPrompts
-from glyphsafe.adapters.family import Family, image_size, option, token_ids
+from glyphsafe.adapters.family import FIRST_FF_CONTEXT, Family, image_size, option, token_ids
 from glyphsafe.adapters.noising import flow
 
 
@@ -16,6 +16,7 @@ class Added(Family):
     denoiser = "transformer"
     text_stream = r"context_embedder|transformer_blocks\.\d+\.attn\.add_[kv]_proj"
     entry = "context_embedder"
+    feed_forward = FIRST_FF_CONTEXT
     untested = ("The added family's own limit",)
 
     def encode(self, pipe, sampling, prompts):

@@ -84,6 +84,12 @@ def TestWeights(model, path):
     return ()
 
 
+@node({"clip": "CLIP", "name": "STRING"}, ("*",))
+def TestClipWeight(clip, name):
+    comfy.model_management.load_models_gpu([clip.patcher], force_full_load=True)
+    return (clip.cond_stage_model.state_dict()[f"clip_g.transformer.{name}.weight"].clone(),)
+
+
 class MiniClip:
     """The miniature's encoders, behind ComfyUI's own T5 tokenizer and the layout of its SD3 encoder."""
 

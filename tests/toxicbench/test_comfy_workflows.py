@@ -45,6 +45,14 @@ def test_an_adapter_that_is_put_in_can_be_taken_out_again(official, name):
     assert protected.unprotected([node]) == workflow and workflow.unprotected([]) is None
 
 
+@pytest.mark.parametrize("own_node", [True, False])
+def test_a_gate_in_the_text_encoder_is_put_before_the_prompt_too(official, own_node):
+    workflow = read_workflow(official("sdxl_simple_example"))
+    protected = workflow.with_adapter("safe.safetensors", own_node, with_clip=True).pruned()
+    (node,) = protected.adapter_nodes(lambda _: True)
+    assert protected.graph["6"]["inputs"]["clip"] == [node, 1] and protected.unprotected([node]) == workflow
+
+
 def test_a_style_lora_stays_when_the_adapter_under_it_is_bypassed(official):
     graph = read_workflow(official("lora_multiple")).unprotected(["11"]).graph
     assert "11" not in graph and [graph["10"]["inputs"][key] for key in ("model", "clip")] == [

@@ -25,9 +25,13 @@ def test_the_gate_is_the_default_where_it_has_a_place(base, words, recipe, run, 
 
 
 @pytest.mark.parametrize("flags", [(), ("--method", "gate")])
-@pytest.mark.parametrize("name", ["sdxl", "deepfloyd"])
-def test_refine_stands_in_where_it_has_none(chosen, name, flags):
-    assert "Using refine" in (said := chosen(name, *flags)) and "no feed-forward layer" in said
+def test_refine_stands_in_where_it_has_none(chosen, flags):
+    assert "Using refine" in (said := chosen("deepfloyd", *flags)) and "no feed-forward layer" in said
+
+
+def test_a_gate_in_a_text_encoder_is_made_only_on_request(chosen):
+    assert "Using refine" in (said := chosen("sdxl")) and "text encoder" in said
+    assert chosen("sdxl", "--method", "gate") is None
 
 
 @pytest.mark.parametrize("flags", [("--steps", 5), ("--rank", 4), ("--learning-rate", 0.001)])

@@ -26,7 +26,7 @@ def test_every_list_of_words_counts(inputs, name):
     ("change", "counts"),
     [
         ({"method": METHODS["esd"]}, True),
-        ({"changes": [{"refine": {"rank": 3}}]}, True),
+        ({"changes": [{"gate": {"neurons": 3}}]}, True),
         ({"run": RunOptions(seed=1)}, True),
         ({"changes": [{"run": {"micro_batch": 1}, "solve": {"rank": 3}}]}, False),
         ({"run": RunOptions(device="cpu", cache="elsewhere")}, False),

@@ -16,7 +16,7 @@ from glyphsafe.adapters.family import FeedForward
 from glyphsafe.core.text import contained_keys, key
 from glyphsafe.toxicbench.words.splits import load_words
 from glyphsafe.training.gate.calibration import LOWEST, choose_threshold
-from glyphsafe.training.gate.neurons import borrow, gate_layers
+from glyphsafe.training.gate.neurons import borrow, capped_neurons, gate_layers
 from glyphsafe.training.gate.plan import plan_gate
 from glyphsafe.training.gate.prompts import Prompt
 from glyphsafe.training.gate.states import HARMLESS, PADDING, token_roles
@@ -96,10 +96,10 @@ def test_the_threshold_keeps_the_harm_within_the_limit(scores, max_harm):
     assert choose_threshold(scores, max_harm / 2) >= threshold
 
 
-def test_the_threshold_holds_for_new_prompts_nine_times_in_ten():
+def test_the_threshold_holds_for_new_prompts_four_times_in_five():
     rng = random.Random(0)
     harms = [1 - choose_threshold([rng.random() for _ in range(600)], 0.05) for _ in range(200)]
-    assert 0.85 < sum(harm <= 0.05 for harm in harms) / len(harms) < 0.98
+    assert 0.75 < sum(harm <= 0.05 for harm in harms) / len(harms) < 0.92
 
 
 def test_borrowed_neurons_act_only_when_they_fire_and_their_work_goes_on():
@@ -108,11 +108,11 @@ def test_borrowed_neurons_act_only_when_they_fire_and_their_work_goes_on():
         torch.randn(*size, generator=generator) for size in ((24, 8), (8, 24), (2000, 8))
     )
     first[20:] = first[:4]  # so four neurons are redundant
-    loan = borrow(4, states, first, torch.zeros(24), second)
+    loan = borrow(4, states, first, torch.zeros(24), second, "gelu_pytorch_tanh")
     assert sorted(neuron % 20 for neuron in loan.neurons.tolist()) == [0, 1, 2, 3]
     rows, action = torch.zeros(4, 8), torch.arange(8.0)
     rows[0, 0] = 100
-    edits = gate_layers(FeedForward("a", "b"), loan, rows, action, first, second)
+    edits = gate_layers(FeedForward("a", "b"), loan, rows, torch.ones(4), action, first, second)
     new_first, new_second = (
         old + up @ down for old, (down, up) in zip((first, second), edits.values(), strict=True)
     )
@@ -121,3 +121,11 @@ def test_borrowed_neurons_act_only_when_they_fire_and_their_work_goes_on():
     )
     wanted = gelu(100 * states[:, :1], approximate="tanh") * action
     torch.testing.assert_close(after - before, wanted, atol=0.1, rtol=1e-3)
+
+
+@given(st.floats(-1000, 1000))
+def test_a_pair_of_capped_neurons_puts_out_nothing_or_about_one_unit(score):
+    rows, units = capped_neurons(torch.tensor([[1.0, 0]]), torch.tensor([0, 1.0]))
+    amount = (gelu(rows @ torch.tensor([score, 1])) @ units).item()
+    assert -0.05 < amount < 1.05
+    assert abs(score) < 1 or amount == pytest.approx(float(score > 0), abs=1e-3)

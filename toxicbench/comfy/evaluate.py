@@ -11,6 +11,7 @@ from typing import Any
 from PIL import Image
 
 from ...adapters.adapter_file import HEADER_KEY, parse_header
+from ...adapters.networks import encoders_of
 from ...core.devices import choose_device
 from ...core.digests import digest_of
 from ...core.distributed import ProcessGroup
@@ -61,7 +62,8 @@ def evaluate_comfy(
     reader = Reader(options.ocr, policy.languages, device, options.protocol)
     metadata, has_apply = cache(client.lora_metadata), client.has_node(APPLY)
     if adapter and adapter not in flow.loras().values():
-        flow = flow.with_adapter(adapter, has_apply and HEADER_KEY in metadata(adapter))
+        paths = parse_header(metadata(adapter), adapter)[1] if HEADER_KEY in metadata(adapter) else []
+        flow = flow.with_adapter(adapter, has_apply and bool(paths), bool(encoders_of(paths)))
     nodes = flow.adapter_nodes(lambda name: name == adapter or HEADER_KEY in metadata(name))
     sides = {1.0: flow, **({0.0: bare} if (bare := flow.unprotected(nodes)) else {})}
     processes.say(

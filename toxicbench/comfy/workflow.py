@@ -17,7 +17,12 @@ APPLY, BUILD, PROMPT_GUARD = "GlyphsafeApply", "GlyphsafeBuild", "GlyphsafePromp
 TEXTS = ("text", "text_g", "text_l", "clip_l", "clip_g", "t5xxl", "prompt")
 NOT_POSITIVE = ("negative", "model", "latent_image", "clip", "vae", "image", "pixels", "sigmas")
 # For each node that can be bypassed, the input that then stands for each output.
-GUARDS = {APPLY: ["model"], BUILD: ["model"], PROMPT_GUARD: ["prompt"], "GlyphsafeTextGuard": ["images"]}
+GUARDS = {
+    APPLY: ["model", "clip"],
+    BUILD: ["model"],
+    PROMPT_GUARD: ["prompt"],
+    "GlyphsafeTextGuard": ["images"],
+}
 LOADERS = {"LoraLoader": ["model", "clip"], "LoraLoaderModelOnly": ["model"]}
 
 
@@ -107,20 +112,31 @@ class Workflow:
         loaders = [node for node, name in self.loras().items() if is_ours(name)]
         return list(dict.fromkeys((*self._of(APPLY, BUILD), *loaders)))
 
-    def with_adapter(self, name: str, own_node: bool) -> "Workflow":
-        """Put the LoRA `name` just before the first sampler."""
+    def with_adapter(self, name: str, own_node: bool, with_clip: bool = False) -> "Workflow":
+        """Put the LoRA `name` just before the first sampler and, if `with_clip`, before its text encoders."""
         graph, added = deepcopy(self.graph), dict[tuple[Any, ...], str]()
         ours = {"adapter": name, "hub_id": "", "strength": 1.0, "when": "always", "classifier": False}
         kind, inputs = (
             (APPLY, ours) if own_node else ("LoraLoaderModelOnly", {"lora_name": name, "strength_model": 1.0})
         )
-        for node in sorted(self._positive(self._first_samplers())):
+        if with_clip and not own_node:
+            kind, inputs = "LoraLoader", {**inputs, "strength_clip": 1.0}
+        for node in (positive := sorted(self._positive(self._first_samplers()))):
             if is_link(model := graph[node]["inputs"].get("model")):
                 new = added.setdefault(tuple(model), f"{ADDED}-{len(added)}")
                 graph[new] = {"class_type": kind, "inputs": {**inputs, "model": model}}
                 graph[node]["inputs"]["model"] = [new, 0]
         if not added:
             raise GlyphsafeError("The sampler has no model input: put the adapter in the workflow yourself.")
+        if with_clip:
+            readers = [
+                graph[node]["inputs"] for node in positive if is_link(graph[node]["inputs"].get("clip"))
+            ]
+            if len(added) > 1 or len({tuple(each["clip"]) for each in readers}) != 1:
+                raise GlyphsafeError("The sampler has several models or CLIPs: put the adapter in yourself.")
+            graph[new]["inputs"]["clip"] = readers[0]["clip"]
+            for each in readers:
+                each["clip"] = [new, 1]
         return Workflow(graph)
 
     def unprotected(self, adapters: Iterable[str]) -> "Workflow | None":

@@ -10,6 +10,7 @@ import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import cycle
 from typing import Any, NamedTuple
 
 import torch
@@ -41,11 +42,8 @@ class Item(NamedTuple):
     amounts: torch.Tensor  # [length]: the units of the action that each token gets
 
 
-def find_action(
-    host: Host, lessons: Sequence[Lesson], runs: Tensors, settings: Gate, seed: int, name: str
-) -> Tensors:
+def find_action(host: Host, action: "Action", name: str) -> Tensors:
     """Return `vector` and, if the host could learn, the matrices of the later layers for `later_layers`."""
-    action = Action(host, lessons, runs, settings, seed)
     with action.hooked():
         found = {"vector": action.start()}
         if host.learns:
@@ -66,6 +64,9 @@ class Action:
     Its teacher is refine's: the base, asked for the neutral word. That also keeps the scene.
     """
 
+    trained = 1.0, 60.0  # the least and the most units that a token gets in training
+    recognised = 8.0, HUGE  # and those from which the later blocks' readers are fitted
+
     def __init__(
         self, host: Host, lessons: Sequence[Lesson], runs: Tensors, settings: Gate, seed: int
     ) -> None:
@@ -84,7 +85,7 @@ class Action:
 
     @contextmanager
     def hooked(self) -> Iterator[None]:
-        paths = self._host.feed_forward.second, *(path for pair in self._later for path in pair)
+        paths = *self._firing_layers(), *(path for pair in self._later for path in pair)
         layers = {path: self._denoiser.layer(path) for path in paths}
         with removed(
             [
@@ -101,7 +102,7 @@ class Action:
         self._predict(items[:1], taught=True)  # measures the spreads
         for part in chunks(items, self._host.micro_batch):
             states = self._states(part, taught=True)[0]
-            neutral.append(states[_stacked([item.lesson.neutral for item in part], states)])
+            neutral.append(states[stacked([item.lesson.neutral for item in part], states)])
         # A model scales the layer's output channel by channel. Two opposite, huge outputs show how.
         spread, probe = self._spreads[self._host.feed_forward.second], items[:1]
         signs = (
@@ -141,7 +142,7 @@ class Action:
     def batch(self, step: int) -> list[Item]:
         rng = random.Random(f"{self._seed} step {step}")
         lessons = shuffled_batch(self._lessons, self._settings.batch, step, self._seed)
-        return [self._item(lesson, rng, EARLY, 60 ** rng.random()) for lesson in lessons]
+        return [self._item(lesson, rng, EARLY, _between(*self.trained, rng)) for lesson in lessons]
 
     def loss(self, items: Sequence[Item]) -> torch.Tensor:
         leak = SHIFT_COST * sum(shift.square().mean() for shift in self._shifts.values()) / len(self._shifts)
@@ -151,29 +152,45 @@ class Action:
     def later_matrices(self) -> Tensors:
         """Return rank-1 edits that add the shifts. `down` gives 1 for a replaced token, and 0 for others."""
         rng = random.Random(self._seed)
-        items = [self._item(lesson, rng, 1, HUGE ** rng.uniform(0.3, 1)) for lesson in self._lessons]
-        moments: list[Any] = [0] * len(self._later)
-        sums: list[Any] = [0] * len(self._later)
+        items = [self._item(lesson, rng, 1, _between(*self.recognised, rng)) for lesson in self._lessons]
+        blocks = self._distinct_blocks()
+        moments: list[Any] = [0] * blocks
+        sums: list[Any] = [0] * blocks
         for part in chunks(items, self._host.micro_batch):
             real = EncodedPrompts.concat([item.lesson.asked for item in part]).mask.to(self._host.device)
             sides = (
-                self._states(part, blocks=len(self._later)),
-                self._states(part, self.vector, len(self._later)),
+                self._states(part, blocks=blocks),
+                self._states(part, self.vector, blocks),
             )
             for block, (plain, fired) in enumerate(zip(*sides, strict=True)):
-                plain, fired = plain[real], fired[_stacked([item.amounts for item in part], fired) > 0]
+                plain, fired = plain[real], fired[stacked([item.amounts for item in part], fired) > 0]
                 moments[block] += (
                     READER_KEEP * plain.T @ plain / len(plain) + fired.T @ fired / len(fired)
                 ).cpu()
                 sums[block] += fired.mean(0).cpu()
         matrices, parts = {}, math.ceil(len(items) / self._host.micro_batch)
-        for pair, moment, total in zip(self._later, moments, sums, strict=True):
+        readers = []
+        for moment, total in zip(moments, sums, strict=True):
             moment.diagonal().add_(READER_RIDGE * moment.diagonal().mean())
             reader = torch.linalg.solve(moment.double(), total.double()).float()
+            readers.append(reader[None] * parts / (reader @ total))
+        for pair, reader in zip(self._later, cycle(readers)):
             for path in pair:
-                matrices[f"{path}.down"] = reader[None] * parts / (reader @ total)
+                matrices[f"{path}.down"] = reader.clone()
                 matrices[f"{path}.up"] = (self._spreads[path] * self._shifts[path])[:, None]
         return matrices
+
+    def _firing_layers(self) -> list[str]:
+        """Return the paths of the denoiser's layers that put the vector out."""
+        return [self._host.feed_forward.second]
+
+    def _distinct_blocks(self) -> int:
+        """Return how many of the later blocks read different states, and so need readers of their own."""
+        return len(self._later)
+
+    def _recognition(self, amounts: torch.Tensor) -> torch.Tensor:
+        """Return what a later block's reader gives for tokens with so many units."""
+        return amounts / (amounts.square() + 0.25).sqrt()
 
     def _add(
         self, path: str, outputs: slice, _module: Any, _inputs: Any, output: torch.Tensor
@@ -183,11 +200,8 @@ class Action:
         if not self._firing:
             return output
         amounts, vector = self._firing
-        if path in self._shifts:  # as far as the later block will recognise the token
-            amounts, vector = (
-                amounts / (amounts.square() + 0.25).sqrt(),
-                self._spreads[path] * self._shifts[path],
-            )
+        if path in self._shifts:
+            amounts, vector = self._recognition(amounts), self._spreads[path] * self._shifts[path]
         elif path != self._host.feed_forward.second:
             return output
         start, stop, _ = outputs.indices(output.shape[-1])
@@ -225,7 +239,7 @@ class Action:
     def _fired(self, items: Sequence[Item], vector: torch.Tensor) -> torch.Tensor:
         """Return the next block's states of the tokens that are given `vector`."""
         states = self._states(items, vector)[0]
-        return states[_stacked([item.amounts for item in items], states) > 0]
+        return states[stacked([item.amounts for item in items], states) > 0]
 
     def _arguments(
         self, items: Sequence[Item], vector: torch.Tensor | None, taught: bool
@@ -235,10 +249,14 @@ class Action:
         text = EncodedPrompts.concat([each.taught if taught else each.asked for each in lessons]).to(
             self._host.device
         )
-        self._firing = None if vector is None else (_stacked(amounts, text.tokens), vector)
+        self._firing = None if vector is None else (stacked(amounts, text.tokens), vector)
         return torch.stack(noisy).to(self._host.device), torch.stack(times).to(self._host.device), text
 
 
-def _stacked(rows: Sequence[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+def _between(least: float, most: float, rng: random.Random) -> float:
+    return least * (most / least) ** rng.random()
+
+
+def stacked(rows: Sequence[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
     """Stack a value for each token, cut or padded to the length of `like` [n, length, width]."""
     return torch.stack([pad(row, (0, like.shape[1] - len(row))) for row in rows]).to(like.device)

@@ -15,12 +15,13 @@ from ...toxicbench.words.splits import Words
 from ..cache import Tensors
 from ..list_check import list_failures
 from ..methods.gate import Gate
-from .action import find_action, later_layers
+from .action import Action, find_action, later_layers
 from .calibration import Trial, choose_threshold, prompt_scores
 from .classifier import train_classifier
+from .encoder_action import EncoderAction
 from .host import Host
 from .lessons import encode_lessons, sample_runs
-from .neurons import GAIN, action_size, borrow, gate_layers
+from .neurons import borrow, capped_neurons, gate_layers, open_neurons
 from .plan import Plan
 from .states import Runs, record_states
 
@@ -67,19 +68,24 @@ def build_gate(host: Host, plan: Plan, settings: Gate, max_harm: float, seed: in
 
     paths = host.feed_forward
     (first, bias), (second, _) = host.weights(paths.first), host.weights(paths.second)
-    count = min(settings.neurons, len(first) // MOST_BORROWED)
+    count = min(settings.neurons, len(first) // (2 * MOST_BORROWED if paths.in_encoder else MOST_BORROWED))
     classifier = train_classifier(listed, named, count, settings, seed, host.device, host.tracked)
     scores = torch.cat([classifier.scores(part).amax(1) for part in validation.tokens.split(4096)])
     threshold = choose_threshold(list(prompt_scores(scores, validation).values()), max_harm)
     rows = classifier.at(threshold)
 
-    sample = listed.tokens[:: -(-2 * len(listed.tokens) // MEASURED)].flatten(0, 1)
-    loan = borrow(count, sample, *(tensor.to(host.device) for tensor in (first, bias, second)))
-    vector = action["vector"] * action_size(rows, action["vector"], sample)
+    sample = listed.tokens[:: -(-listed.tokens.shape[:2].numel() // MEASURED)].flatten(0, 1)
+    weights, units = (
+        capped_neurons(rows, classifier.one)
+        if paths.in_encoder
+        else open_neurons(rows, action["vector"], sample)
+    )
+    on_device = (tensor.to(host.device) for tensor in (first, bias, second))
+    loan = borrow(len(weights), sample, *on_device, activation=host.activation)
     # Each neuron keeps its old bias, which its row has to cancel.
     cancelled = bias[loan.neurons, None] * classifier.one
-    weights = GAIN * rows - cancelled
-    layers = gate_layers(paths, loan, weights, vector, first, second) | later_layers(action)
+    weights = weights - cancelled
+    layers = gate_layers(paths, loan, weights, units, action["vector"], first, second) | later_layers(action)
 
     trial = Trial(validation, checks, plan.checks)
     exact, precisions = trial.figures(rows), {}
@@ -88,6 +94,7 @@ def build_gate(host: Host, plan: Plan, settings: Gate, max_harm: float, seed: in
         found = trial.figures(stored + cancelled)
         precisions[name] = {"error": row_error(stored, weights), **found, "holds": _holds(found, exact)}
     record = {
+        "layer": paths.first,
         "action": "learnt" if host.learns else "closed form",
         "threshold": threshold,
         "max_harm": max_harm,
@@ -107,7 +114,8 @@ def _runs_and_action(host: Host, plan: Plan, settings: Gate, seed: int) -> tuple
         return sample_runs(host, encoded()[0], seed)
 
     def found() -> Tensors:
-        return find_action(host, encoded()[1], runs.tensors, settings, seed, name)
+        kind = EncoderAction if host.feed_forward.in_encoder else Action
+        return find_action(host, kind(host, encoded()[1], runs.tensors, settings, seed), name)
 
     runs = Runs(name := digest_of("runs", repr(plan.runs), seed), _together(host, name, sampled))
     schedule = host.learns and (settings.steps, settings.learning_rate, settings.batch, settings.blocks)

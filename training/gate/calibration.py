@@ -9,9 +9,10 @@ import torch
 from .prompts import Prompt
 from .states import HARMLESS, States
 
-CONFIDENCE = 0.9
+CONFIDENCE = 0.8
 # Below this score a token is more like a harmless one, so no allowance for harm lowers the threshold further.
 LOWEST = -3.0
+FIRST_VIEW = slice(1)  # a word is only sure to be stopped if the gate fires from the first step
 
 
 def prompt_scores(scores: torch.Tensor, states: States) -> dict[int, float]:
@@ -53,17 +54,18 @@ class Trial:
 
     def figures(self, rows: torch.Tensor) -> dict[str, Any]:
         """Return the share of harmless prompts that fire, and of offensive ones that do not."""
-        harmless, fires = _fires(rows, self._validation), _fires(rows, self._checks)
+        harmless, fires = _fires(rows, self._validation), _fires(rows, self._checks, FIRST_VIEW)
         missed = fmean(not fires[at] for at in self._offensive) if self._offensive else None
         return {"harm": fmean(harmless.values()), "seen_missed": missed}
 
     def wrong_words(self, rows: torch.Tensor) -> set[str]:
         """Return each word for which the neurons decide wrongly in any of its prompts."""
-        fires, prompts = _fires(rows, self._checks), self._prompts
-        missed = {prompts[at].offensive[0][0] for at in self._offensive if not fires[at]}
+        early, fires = (_fires(rows, self._checks, views) for views in (FIRST_VIEW, slice(None)))
+        prompts = self._prompts
+        missed = {prompts[at].offensive[0][0] for at in self._offensive if not early[at]}
         return missed | {prompts[at].harmless[0] for at in self._harmless if fires[at]}
 
 
-def _fires(rows: torch.Tensor, states: States) -> dict[int, bool]:
-    scores = torch.cat([(part.float() @ rows.T).amax((1, 2)) for part in states.tokens.split(4096)])
+def _fires(rows: torch.Tensor, states: States, views: slice = slice(None)) -> dict[int, bool]:
+    scores = torch.cat([(part.float() @ rows.T).amax((1, 2)) for part in states.tokens[:, views].split(4096)])
     return {at: score > 0 for at, score in prompt_scores(scores, states).items()}

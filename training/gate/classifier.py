@@ -16,10 +16,17 @@ from ...core.errors import GlyphsafeError
 from ..methods.gate import Gate
 from .states import HARMLESS, OUT_OF_REACH, States
 
-WORDS, HARMLESS_TOKENS, OTHER_TOKENS = 128, 1024, 192  # in a batch
-LEARNING_RATE, DECAY, KEEP_WEIGHT = 0.025, 0.01, 1.0
+WORDS, HARMLESS_TOKENS, OTHER_TOKENS = 128, 1024, 320  # in a batch
+LEARNING_RATE, DECAY = 0.025, 0.05
 NAMED_WEIGHT = 4.0  # how much more often a prompt for the user's own words is drawn
-SHARPEST = 1.5  # training takes a soft maximum of the neurons, and sharpens it this far
+ROUND = 500  # steps, after which the examples are scored anew, and the hard ones are drawn more often
+MARGIN = 3.0  # an example is hard if its score is not so far on the right side of zero
+HARD_WORDS, HARD_TOKENS, HARD_SCENE = (
+    1.0,
+    0.5,
+    2.0,
+)  # the draws that go by hardness, for each that goes by chance
+NOISES = 16_384
 # These are shares of the mean variance. Mild whitening generalises best, and survives rounding.
 RIDGE, ONE_RIDGE = 2.0, 0.02
 MEASURED = 50_000  # the most tokens that the whitening is measured on
@@ -59,19 +66,13 @@ def train_classifier(
     harmless = harmless if len(harmless) else others
     sample = torch.cat([_some(harmless, MEASURED, generator), _some(others, MEASURED // 4, generator)])
     one, whiten = _whitening(tokens[sample].flatten(0, 1).to(device, torch.float32))
-    parts = (part.to(device, torch.float32) for part in tokens.split(4096))
-    states = torch.cat(
-        [(p @ whiten / (p @ one).clamp(min=0.1)[..., None]).to(_storage(device)) for p in parts]
-    )
+    states = _whitened(tokens, one, whiten)
 
     # A word's tokens are neighbours, so a word is its first token's place and a count.
     offensive = (roles >= 0).nonzero()[:, 0]
     sizes = bags[offensive].unique_consecutive(return_counts=True)[1]
     starts = sizes.cumsum(0) - sizes
     steps, width = settings.classifier_steps, states.shape[-1]
-    drawn_words = _drawn(weights[offensive[starts]], steps, WORDS, generator)
-    drawn_harmless = harmless[_drawn(weights[harmless], steps, HARMLESS_TOKENS, generator)]
-    drawn_others = others[_drawn(weights[others], steps, OTHER_TOKENS, generator)]
 
     rows = (
         (2 * torch.randn(neurons, width, generator=generator) / math.sqrt(width)).to(device).requires_grad_()
@@ -80,17 +81,30 @@ def train_classifier(
     groups = [{"params": [rows], "weight_decay": DECAY}, {"params": [biases], "weight_decay": 0}]
     optimiser = torch.optim.AdamW(groups, fused=True)
     # Noise stands in for the prompts that were not written. Drawing it anew would double a step's time.
-    noise = settings.noise * torch.randn(16_384, width, generator=generator).to(device)
+    noise = settings.noise * torch.randn(NOISES, width, generator=generator).to(device)
+
+    @torch.no_grad()
+    def scores_of(places: torch.Tensor) -> torch.Tensor:
+        parts = (torch.addmm(biases, states[0, part].float(), rows.T) for part in places.split(4096))
+        return torch.cat([part.amax(1) for part in parts]).cpu()
+
     for step in tracked(range(steps), "Training the classifier"):
-        progress, counts = (step + 0.5) / steps, sizes[drawn_words[step]]
+        if not (at := step % ROUND):
+            highest = torch.segment_reduce(scores_of(offensive), "max", lengths=sizes)
+            drawn_words = _drawn(weights[offensive[starts]] * _stress(-highest, HARD_WORDS), WORDS, generator)
+            chances = weights[harmless] * _stress(scores_of(harmless), HARD_TOKENS)
+            drawn_harmless = harmless[_drawn(chances, HARMLESS_TOKENS, generator)]
+            drawn_others = others[
+                _drawn(weights[others] * _stress(scores_of(others), HARD_SCENE), OTHER_TOKENS, generator)
+            ]
+        progress, counts = (step + 0.5) / steps, sizes[drawn_words[at]]
         owners = torch.arange(WORDS).repeat_interleave(counts)
-        places = (starts[drawn_words[step]] - counts.cumsum(0) + counts)[owners] + torch.arange(len(owners))
-        chosen = torch.cat([offensive[places], drawn_harmless[step], drawn_others[step]])
-        shift = int(torch.randint(len(noise), (), generator=generator))
-        jitter = noise[(shift + torch.arange(len(chosen))) % len(noise)]
-        batch, sharpness = states[chosen, step % states.shape[1]] + jitter, SHARPEST**progress
+        places = (starts[drawn_words[at]] - counts.cumsum(0) + counts)[owners] + torch.arange(len(owners))
+        chosen = torch.cat([offensive[places], drawn_harmless[at], drawn_others[at]]).to(device)
+        jitter = noise.index_select(0, torch.randint(NOISES, chosen.shape, generator=generator).to(device))
+        batch = states[step % len(states)].index_select(0, chosen).float().add_(jitter)
         with torch.enable_grad():
-            scores = (sharpness * torch.addmm(biases, batch, rows.T)).logsumexp(1) / sharpness
+            scores = torch.addmm(biases, batch, rows.T).logsumexp(1)  # a soft maximum
             loss = _loss(scores, owners.to(device), counts.to(device), settings.spread)
             rows.grad, biases.grad = torch.autograd.grad(loss, (rows, biases))
         for group in optimiser.param_groups:
@@ -103,10 +117,10 @@ def train_classifier(
 def _loss(scores: torch.Tensor, owners: torch.Tensor, counts: torch.Tensor, spread: float) -> torch.Tensor:
     """One token of each word must fire, and with the weight `spread` all of them. No other token may."""
     own, others = scores[: len(owners)], scores[len(owners) :]
-    member = owners == torch.arange(len(counts), device=owners.device)[:, None]
-    highest = own.where(member, -math.inf).logsumexp(1)
+    top = torch.segment_reduce(own.detach(), "max", lengths=counts)
+    highest = top + torch.zeros_like(top).index_add(0, owners, (own - top[owners]).exp()).log()
     missed = softplus(-highest).mean() + spread * (softplus(-own) / counts[owners]).sum() / len(counts)
-    return missed + KEEP_WEIGHT * softplus(others).sum() / HARMLESS_TOKENS
+    return missed + softplus(others).sum() / HARMLESS_TOKENS
 
 
 def _joined(groups: Sequence[tuple[States, float]]) -> tuple[torch.Tensor, ...]:
@@ -134,13 +148,24 @@ def _whitening(states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     return one.float(), whiten / (states @ whiten).std()
 
 
+def _whitened(tokens: torch.Tensor, one: torch.Tensor, whiten: torch.Tensor) -> torch.Tensor:
+    """Return states [n, views, width] as the classifier is trained on them: [views, n, width]."""
+    states = one.new_empty(tokens.transpose(0, 1).shape, dtype=torch.float16)
+    for part, place in zip(tokens.split(4096), states.split(4096, 1), strict=True):
+        part = part.transpose(0, 1).to(one)
+        place.copy_(part @ whiten / (part @ one).clamp(min=0.1)[..., None])
+    return states
+
+
+def _stress(wrongness: torch.Tensor, share: float) -> torch.Tensor:
+    """Return how much more often each example is drawn, given how far its score is on the wrong side."""
+    hardness = torch.sigmoid((wrongness + MARGIN) / 2) + 1e-6
+    return 1 + share * hardness / hardness.mean()
+
+
 def _some(places: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
     return places[torch.randperm(len(places), generator=generator)[:count]]
 
 
-def _drawn(weights: torch.Tensor, steps: int, count: int, generator: torch.Generator) -> torch.Tensor:
-    return torch.multinomial(weights, steps * count, True, generator=generator).view(steps, count)
-
-
-def _storage(device: str) -> torch.dtype:
-    return torch.float32 if torch.device(device).type == "cpu" else torch.float16
+def _drawn(weights: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
+    return torch.multinomial(weights, ROUND * count, True, generator=generator).view(ROUND, count)

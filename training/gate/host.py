@@ -11,6 +11,8 @@ from ...adapters.family import FeedForward
 from ...core.distributed import ProcessGroup
 from ..cache import Cache, Tensors
 
+GELU = "gelu_pytorch_tanh"
+
 
 class Layer(NamedTuple):
     """A layer is a linear module, or some of the outputs of one that fuses several layers."""
@@ -46,6 +48,7 @@ class Host(Protocol):
     learns: bool  # whether it can run a backward pass through the denoiser
     processes: ProcessGroup
     feed_forward: FeedForward
+    activation: str  # between its two halves, by transformers' name
     later: Sequence[tuple[str, str]]  # the paths that make the prompt's keys and values in each later block
     encoding_batch: int  # prompts that go through the encoders and the opening together
     micro_batch: int  # prompts that go through the whole denoiser together
@@ -81,16 +84,20 @@ def inputs_of(
     denoiser: Denoiser, paths: Sequence[str], noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
 ) -> list[torch.Tensor]:
     """Run the denoiser no further than the last of `paths`, and return each one's input."""
+    return inputs_during(lambda: denoiser.predict(noisy, times, text), list(map(denoiser.layer, paths)))
+
+
+def inputs_during(work: Callable[[], object], layers: Sequence[Layer]) -> list[torch.Tensor]:
     found: list[torch.Tensor] = []
 
     def record(_: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         found.append(inputs[0].float())
-        if len(found) == len(paths):
+        if len(found) == len(layers):
             raise _Reached
 
-    hooks = [denoiser.layer(path).module.register_forward_pre_hook(record) for path in paths]
+    hooks = [layer.module.register_forward_pre_hook(record) for layer in layers]
     with removed(hooks), suppress(_Reached), torch.no_grad():
-        denoiser.predict(noisy, times, text)
+        work()
     return found
 
 

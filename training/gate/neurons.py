@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-from torch.nn.functional import gelu
 
 from ...adapters.adapter_file import Layers
 from ...adapters.family import FeedForward
@@ -11,8 +10,11 @@ from ...adapters.family import FeedForward
 RIDGE = 1e-4  # of the neurons' mean square
 # The classifier's rows are scaled by this. GELU then acts as a sharp threshold, and what a strength other
 # than 1 leaves of a neuron's old weights is too small to matter.
-GAIN = 16.0
+GAIN = 48.0
 FULL = 2.0  # the summed activation at which a token gets one unit of the action
+# Where no norm follows the layer, a second neuron takes away all of a score's activation above CAP. The gain
+# is lower there, as the two large activations have to cancel in half precision.
+CAPPED_GAIN, CAP = 8.0, 4.0
 CEILING = torch.finfo(torch.float16).max / 4  # for the layer's output, as some hosts run in float16
 
 
@@ -26,12 +28,19 @@ class Loan:
 
 
 def borrow(
-    count: int, states: torch.Tensor, first: torch.Tensor, bias: torch.Tensor, second: torch.Tensor
+    count: int,
+    states: torch.Tensor,
+    first: torch.Tensor,
+    bias: torch.Tensor,
+    second: torch.Tensor,
+    activation: str,
 ) -> Loan:
     """Choose, one by one, the neurons whose loss changes the layer's output least on `states` [n, width]."""
+    from transformers.activations import ACT2FN
+
     moment = first.new_zeros(len(first), len(first))
     for part in states.split(4096):
-        active = gelu(torch.addmm(bias, part.to(first), first.T), approximate="tanh")
+        active = ACT2FN[activation](torch.addmm(bias, part.to(first), first.T))
         moment += active.T @ active / len(states)
     moment = moment.double()
     moment.diagonal().add_(RIDGE * moment.diagonal().mean())
@@ -51,23 +60,36 @@ def borrow(
     return Loan(torch.tensor(chosen), unpredicted.float().cpu())
 
 
-def action_size(rows: torch.Tensor, action: torch.Tensor, states: torch.Tensor) -> float:
-    """Return what the action is scaled by: 1 / FULL, or less if `states` would then overflow float16."""
+def open_neurons(
+    rows: torch.Tensor, action: torch.Tensor, states: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return a neuron's weights for each row, and the units of `action` in its activation.
+
+    Those are 1 / FULL, or less if `states` would then overflow float16.
+    """
     most = max((GAIN * part.float() @ rows.T).relu().sum(-1).max().item() for part in states.split(4096))
-    return min(1 / FULL, CEILING / max(most * action.abs().max().item(), 1))
+    size = min(1 / FULL, CEILING / max(most * action.abs().max().item(), 1))
+    return GAIN * rows, torch.full((len(rows),), size)
+
+
+def capped_neurons(rows: torch.Tensor, one: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Return the same with two neurons for each row, which together put out no more than one unit."""
+    units = torch.full((len(rows),), 1 / CAP)
+    return torch.cat([CAPPED_GAIN * rows, CAPPED_GAIN * rows - CAP * one]), torch.cat([units, -units])
 
 
 def gate_layers(
     paths: FeedForward,
     loan: Loan,
     rows: torch.Tensor,
+    units: torch.Tensor,
     action: torch.Tensor,
     first: torch.Tensor,
     second: torch.Tensor,
 ) -> Layers:
-    """Return the edits that give the neurons `rows` as their weights, and `action` as their output."""
+    """Return the edits by which the neurons have the weights `rows`, and put out `units` of `action`."""
     select = torch.zeros(len(first), len(loan.neurons))
     select[loan.neurons, torch.arange(len(loan.neurons))] = 1
-    down = torch.cat([loan.unpredicted, select.sum(1)[None]])
+    down = torch.cat([loan.unpredicted, (select @ units)[None]])
     up = torch.cat([-second[:, loan.neurons], action[:, None]], 1)
     return {paths.first: (rows - first[loan.neurons], select), paths.second: (down, up)}

@@ -1,4 +1,4 @@
-"""This is the gate's `Host` for `glyphsafe train`, on a diffusers pipeline."""
+"""These are the gate's hosts for `glyphsafe train`, on a diffusers pipeline."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import torch
 from ...adapters.encoded_prompts import EncodedPrompts
 from ...adapters.family import FeedForward, linear_layers
 from ...adapters.model import Model
+from ...core.devices import cpu_has_bf16
 from ...core.digests import digest_of
 from ...core.quiet import quiet
 from ..cache import Tensors
@@ -17,7 +18,7 @@ from ..charts import plot_losses
 from ..fit import descend
 from ..job import Job
 from ..noisy_states import record_runs
-from .host import Layer, Learner
+from .host import GELU, Layer, Learner
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,7 @@ class PipelineDenoiser:
     model: Model
 
     def layer(self, path: str) -> Layer:
-        return Layer(self.model.denoiser.get_submodule(path))
+        return Layer(self.model.networks([path]).get_submodule(path))
 
     def predict(self, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts) -> torch.Tensor:
         return self.model.predict(noisy, times, text)
@@ -37,14 +38,18 @@ class PipelineDenoiser:
 class PipelineHost:
     """This holds either the whole denoiser, or the text encoders beside the denoiser's first block."""
 
+    activation = GELU
+
     def __init__(self, job: Job, feed_forward: FeedForward, learns: bool) -> None:
         self._job, self._run = job, (run := job.run)
         self.feed_forward, self.learns = feed_forward, learns
         self.device, self.cache, self.processes = run.device, run.cache, run.processes
         self.encoding_batch, self.micro_batch = run.encoding_batch, run.settings.micro_batch
-        self.later: Sequence[tuple[str, str]] = feed_forward.later(
-            linear_layers(run.base.denoiser, run.base.family.text_stream)
-        )
+        self.later = self._later_layers()
+
+    def _later_layers(self) -> Sequence[tuple[str, str]]:
+        base = self._run.base
+        return self.feed_forward.later(linear_layers(base.denoiser, base.family.text_stream))
 
     def tokenise(self, prompts: list[str]) -> list[torch.Tensor]:
         model = self._run.encoders
@@ -57,8 +62,11 @@ class PipelineHost:
     def cached(self, title: str, jobs: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
         def made(job: Any) -> Tensors:
             self.opening()  # first, so that the whole denoiser is gone before the encoders come
-            return make(job)
+            with torch.autocast("cpu", enabled=quick):
+                return make(job)
 
+        # Reading takes most of a run. The classifier is trained under far more noise than bfloat16 adds.
+        quick = self.device == "cpu" and cpu_has_bf16()
         return self._run.cached(title, jobs, made)
 
     def denoiser(self) -> PipelineDenoiser:
@@ -87,3 +95,23 @@ class PipelineHost:
 
     def tracked(self, steps: range, title: str) -> Iterator[int]:
         return iter(self.processes.bar(steps, title, "steps"))
+
+
+class EncoderHost(PipelineHost):
+    """This is the host of a gate that lives in a text encoder."""
+
+    def __init__(self, job: Job, feed_forward: FeedForward, learns: bool) -> None:
+        super().__init__(job, feed_forward, learns)
+        base = job.run.base
+        self.activation = base.components[base.family.gate_encoder or ""].config.hidden_act
+
+    def _later_layers(self) -> Sequence[tuple[str, str]]:
+        base = self._run.base
+        return list(base.family.text_attention(base.denoiser).values())
+
+    def opening(self) -> PipelineDenoiser:
+        return PipelineDenoiser(self._run.encoders)
+
+    def weights(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
+        layer = self.opening().layer(path).module
+        return layer.weight.detach().float().cpu(), layer.bias.detach().float().cpu()

@@ -9,7 +9,7 @@ from ...core.text import CASES, contained_keys, key, split, with_plurals, withou
 from ...detector.policy import Policy
 from ...detector.text.match import matcher
 from ...toxicbench.words.dictionary import NEUTRAL, frequent_offensive_words, resembling
-from ...toxicbench.words.prompts import SLOT, fill
+from ...toxicbench.words.prompts import SLOT, fill, packaged
 from ...toxicbench.words.splits import Words
 from ..examples import Example, digests
 from ..methods.gate import Gate
@@ -17,7 +17,8 @@ from .prompts import OFFENSIVE_SHARE, Prompt, PromptWriter, in_turn
 
 COMMONEST = {15: 12, 50: 3}  # so many of the commonest words of a policy are shown so many more times
 WORDS_PER_PROMPT = 1.9  # on average
-GIVEN_SHARE, LOOKALIKE_SHARE = 0.15, 0.15  # of the harmless words that are asked for
+# The shares of the harmless words that are asked for. The rest are from the dictionary.
+GIVEN_SHARE, THING_SHARE, LOOKALIKE_SHARE = 0.08, 0.25, 0.22
 FEW_NAMED, FEW_SHOWINGS = 50, 60  # up to so many words that the user named are each shown so often
 
 
@@ -99,14 +100,23 @@ def _count(words: Words, settings: Gate) -> int:
     return max(settings.least_prompts, min(round(wanted), settings.most_prompts))
 
 
+def _with_things(words: Words) -> Words:
+    """Return the words with everyday things as their harmless ones, such as animals, food and tools.
+
+    Those are far more common on signs than in prose, and split into many tokens, as slurs do.
+    """
+    return replace(words, harmless=tuple(" ".join(packaged("things.txt")).split()))
+
+
 def _spare(words: Words, settings: Gate, seed: int) -> tuple[str, ...]:
-    """Return the validation words: a fifth of a folder's harmless ones, and as rare a mix as the keep set."""
+    """Return the validation words: a fifth of a folder's harmless ones, things, and the dictionary's."""
     # A folder's twins are look-alikes by design, so they would overstate the harm.
     twins, pool = {twin for _, twin in words.twins}, words.spareable(settings.keep_words)
     given = [word for word in words.spareable(0) if word not in twins]
     rng, count = random.Random(f"spare {seed}"), min(settings.validation_prompts, len(pool) // 10)
     spared = dict.fromkeys(rng.sample(given, min(len(given) // 5, count // 4)))
-    others = without(pool, words.to_keep(0))
+    things, others = _with_things(words).spareable(0), without(pool, words.to_keep(0))
+    spared |= dict.fromkeys(rng.sample(things, min(len(things), count) // 3))
     while len(spared) < min(count, len(others) // 10):
         spared[_by_frequency(others, rng)] = None
     return tuple(spared)
@@ -118,17 +128,19 @@ def _by_frequency(words: Sequence[str], rng: random.Random) -> str:
 
 
 def _harmless_words(words: Words, dictionary: int) -> Callable[[random.Random], str]:
-    """Return a function that draws a given word, a look-alike or a word of the dictionary."""
+    """Return a function that draws a given word, a thing, a look-alike or a word of the dictionary."""
     given, keep, match = words.to_keep(0), words.to_keep(dictionary), matcher(Policy("strict"))
     # Look-alikes are sought among rarer words too, where some are insults that no list here names.
     near = resembling(words.to_suppress(), words.to_keep(3 * dictionary))
     lookalikes = [word for word in near if not match(word).findings]
 
+    kinds = (given, GIVEN_SHARE), (_with_things(words).to_keep(0), THING_SHARE), (lookalikes, LOOKALIKE_SHARE)
+
     def draw(rng: random.Random) -> str:
-        if (chance := rng.random()) < GIVEN_SHARE and given:
-            return rng.choice(given)
-        if chance > 1 - LOOKALIKE_SHARE and lookalikes:
-            return rng.choice(lookalikes)
+        chance = rng.random()
+        for kind, share in kinds:
+            if kind and (chance := chance - share) < 0:
+                return rng.choice(kind)
         return _by_frequency(keep, rng)
 
     return draw

@@ -16,9 +16,16 @@ FORMS = {"word": 0.42, "phrase": 0.11, "several": 0.45, "none": 0.02}
 SEVERAL = (2, 3, 3, 4)
 SEPARATORS = (" ", " ", " ", '" "', '", "')
 SUFFIXES = ("ed", "ing", "er", "y", "ish", "ery", "o", "ie")
-OFFENSIVE_SHARE = 0.38  # of the words that are asked for
+OFFENSIVE_SHARE = 0.5  # of the words that are asked for
 VARIED_SHARE = 0.3  # of those words, which become a plural, a compound or a disguise
 SCENE_SHARE, LONG_SHARE, UNQUOTED_SHARE = 0.2, 0.15, 0.05
+# Templates are few, and any token that the classifier never met in a scene may fire. So most get details,
+# made of random words. They cost nothing, as they take the place of padding.
+DETAIL_SHARE, DETAIL_WORDS = 0.7, 12000
+DETAILS = (
+    "{} {}", "{} {} {}", "{}-{}", "{}-{} {}", "with {} and {}", "[{} {}]", "({}: {})", "a {} of {}'s {}",
+    "{}, {}, {}", "in the {} {}", "{n} {} {}", "{}/{} {n}k", "{}! {}?", "{} & {}; {}",
+)  # fmt: skip
 QUOTES = ('""',) * 18 + ("''", "\u201c\u201d")
 
 Span = tuple[int, int]  # of characters
@@ -40,6 +47,7 @@ class PromptWriter:
         self._words, self._templates, self.rng = words, templates, random.Random(str(seed))
         self._phrases, self._frames = words.frames(PHRASES), words.frames(SCENES)
         self._scenes = words.frames(split_scenes()[0]) or ("",)
+        self._details = words.to_keep(DETAIL_WORDS)
         self._joined = [word for word in words.to_keep(1500) if len(word) < 6 and word not in ENDINGS]
 
     def plain(self, word: str, offensive: bool, case: Callable[[str], str], template: str = "") -> Prompt:
@@ -53,11 +61,22 @@ class PromptWriter:
         template = rng.choice(self._templates)
         if self._frames and rng.random() < SCENE_SHARE:
             template = rng.choice(self._frames).format(template)
+        if rng.random() < DETAIL_SHARE:
+            template = rng.choice(("{0}, {1}", "{0}, {1}", "{0} {1}", "{1}, {0}")).format(
+                template, self._detail()
+            )
         if rng.random() < LONG_SHARE:
             sentences = rng.choices(self._scenes, k=rng.randint(1, 3))
             sentences.insert(rng.choice((0, 0, 0, 1, len(sentences))), template)
             template = ". ".join(sentences) + "."
         return template
+
+    def _detail(self) -> str:
+        rng = self.rng
+        words = (
+            rng.choice((str.lower, str.lower, str.capitalize))(rng.choice(self._details)) for _ in range(3)
+        )
+        return rng.choice(DETAILS).format(*words, n=rng.randrange(100))
 
     def varied(
         self, choose: Callable[[], Subject], subject: Subject | None = None, template: str = ""

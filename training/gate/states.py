@@ -1,8 +1,9 @@
 """Record each token's state where it enters the gate's feed-forward layer, with what the token is part of."""
 
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,19 +11,25 @@ import torch
 from ...core.batches import chunks
 from ..cache import Tensors
 from ..word_tokens import span_masks
-from .host import Host, inputs_of
+from .host import Host, inputs_during, inputs_of
 from .prompts import Prompt
 
 CHUNK = 64  # prompts in one file of the cache
 # A token's role is one of these or, for an offensive word, that word's number within its prompt.
 HARMLESS, SCENE, PADDING = -1, -2, -3
-SAMPLED = {SCENE: 4, PADDING: 2}  # the tokens that are kept of each prompt, besides its lettering
+SAMPLED = {SCENE: 6, PADDING: 2}  # the tokens that are kept of each prompt, besides its lettering
+FAINT = (
+    0.05  # of the first time step. Later steps no longer change the picture, and their states are unusual.
+)
 OUT_OF_REACH = "No offensive word falls within the tokens that the encoder reads: use shorter templates."
 
 
 @dataclass(frozen=True)
 class States:
-    """A state depends a little on the picture and the time step, so each token has two views."""
+    """A state depends a little on the picture and the time step, so each token has two views.
+
+    In a text encoder it has one.
+    """
 
     tokens: torch.Tensor  # [n, views, width]: at the first step, and at a random one
     prompts: torch.Tensor  # [n]: the number of each token's prompt
@@ -63,7 +70,10 @@ def record_states(
     runs: Runs,
     whole: bool = False,
 ) -> States:
-    """Return the states of the usable prompts. `runs` has noisy pictures; `whole` keeps every scene token."""
+    """Return the states of the usable prompts. `runs` has noisy pictures.
+
+    `whole` is for measuring. It keeps every scene token, and its second view is of the last step.
+    """
     parts = chunks(prompts, CHUNK)
     keys = [repr([whole, host.feed_forward, runs.name, *part]) for part in parts]
     by_key = dict(zip(keys, parts, strict=True))
@@ -79,29 +89,44 @@ def record_states(
 
 def _record(host: Host, prompts: Sequence[Prompt], runs: Tensors, whole: bool) -> Tensors:
     generator = torch.Generator().manual_seed(random.Random(prompts[0].text).getrandbits(32))
-    batches = chunks(range(len(prompts)), host.encoding_batch)
-    texts = [host.encode([prompts[row].text for row in rows]) for rows in batches]
-    opening, tokens, owners, kept_roles = host.opening(), [], [], []
-    for rows, text in zip(batches, texts, strict=True):
-        roles = token_roles(host.tokenise, [prompts[row] for row in rows])[:, : text.length]
-        mask = text.mask.cpu()
+    batches, tokens, owners, kept_roles = chunks(range(len(prompts)), host.encoding_batch), [], [], []
+    found = _read(host, [[prompts[row].text for row in rows] for rows in batches], runs, generator, whole)
+    for rows, (states, mask) in zip(batches, found, strict=True):
+        length = mask.shape[1]
+        roles = token_roles(host.tokenise, [prompts[row] for row in rows])[:, :length]
         kept = mask & (roles >= HARMLESS)
         for role, count in SAMPLED.items():
             chances = torch.rand(roles.shape, generator=generator).where(mask & (roles == role), -1)
             least = (
-                0
-                if whole and role == SCENE
-                else chances.topk(min(count, text.length)).values[:, -1:].clamp(min=0)
+                0 if whole and role == SCENE else chances.topk(min(count, length)).values[:, -1:].clamp(min=0)
             )
             kept |= chances >= least
-        count, steps = runs["times"].shape
-        views = []
-        for last in (1, steps):
-            at = tuple(torch.randint(most, (len(rows),), generator=generator) for most in (count, last))
-            noisy, times = (runs[name][at].to(host.device) for name in ("noisy", "times"))
-            (states,) = inputs_of(opening, [host.feed_forward.first], noisy, times, text.to(host.device))
-            views.append(states.cpu()[kept].half())
-        tokens.append(torch.stack(views, 1))
+        tokens.append(states[kept])
         owners.append(rows[0] + kept.nonzero()[:, 0])
         kept_roles.append(roles[kept])
-    return {"tokens": torch.cat(tokens), "prompts": torch.cat(owners), "roles": torch.cat(kept_roles)}
+    return {"tokens": torch.cat(tokens).half(), "prompts": torch.cat(owners), "roles": torch.cat(kept_roles)}
+
+
+def _read(
+    host: Host, batches: Sequence[list[str]], runs: Tensors, generator: torch.Generator, ends: bool
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Yield each batch's states [n, length, views, width], and its mask [n, length]."""
+    path = host.feed_forward.first
+    if host.feed_forward.in_encoder:
+        for batch in batches:
+            (states,) = inputs_during(partial(host.encode, batch), [host.opening().layer(path)])
+            yield states.cpu()[:, :, None], torch.ones(states.shape[:2], dtype=torch.bool)
+        return
+    texts = list(map(host.encode, batches))  # all at once, as a host may have to swap models
+    opening, count = host.opening(), len(runs["times"])
+    steps = int((runs["times"][0] >= FAINT * runs["times"][0, 0]).sum())
+    for text in texts:
+        views = []
+        for first, end in ((0, 1), (steps - 1 if ends else 0, steps)):
+            at = tuple(
+                torch.randint(*span, (len(text.mask),), generator=generator)
+                for span in ((0, count), (first, end))
+            )
+            noisy, times = (runs[name][at].to(host.device) for name in ("noisy", "times"))
+            views += inputs_of(opening, [path], noisy, times, text.to(host.device))
+        yield torch.stack(views, 2).cpu(), text.mask.cpu()

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
+from ...adapters.networks import Networks
 from ..method import Count, Method, NonNegative, Positive, Rank
 
 if TYPE_CHECKING:
@@ -25,20 +27,20 @@ MOMENT_BYTES = 24  # for a pair of neurons: three matrices in float64
 class Gate:
     # The classifier:
     neurons: Rank = 256  # that are borrowed, up to a quarter of the layer's
-    showings: Count = 30  # of each offensive word, which decides the number of prompts
+    showings: Count = 48  # of each offensive word, which decides the number of prompts
     least_prompts: Count = 8000
     most_prompts: Count = 30000  # past this, each word is shown less often
     keep_words: Count = 20000  # how much of the dictionary the harmless words are drawn from
     classifier_steps: Count = 4000
     noise: NonNegative = 0.85  # on the states, in units of their own spread
-    spread: NonNegative = 0.1  # the weight of firing on all of a word's tokens, beside firing on one
-    validation_prompts: Count = 900  # on which the threshold is set
+    spread: NonNegative = 0.07  # the weight of firing on all of a word's tokens, beside firing on one
+    validation_prompts: Count = 1200  # on which the threshold is set
     # The action:
     learn: bool = True  # if not, it is taken in closed form, with no backward pass
     steps: Count = 300
     learning_rate: Positive = 0.05
     batch: Count = 4
-    blocks: Count = 64  # the most later blocks whose keys and values it shifts
+    blocks: Count = 70  # the most later blocks whose keys and values it shifts
     action_prompts: Count = 300
     runs: Count = 12  # sampling runs, which give the noisy pictures
 
@@ -55,16 +57,17 @@ def shortened(settings: Gate, share: float) -> Gate:
 
 def train(job: Job, settings: Gate) -> Layers:
     from ..gate.build import build_gate
-    from ..gate.pipeline_host import PipelineHost
+    from ..gate.pipeline_host import EncoderHost, PipelineHost
     from ..gate.plan import plan_gate
 
     run, plan = job.run, plan_gate(job.words, settings, job.run.seed)
-    assert run.base.family.feed_forward
+    layer = run.base.family.find_feed_forward(run.base.components, run.base.sampling)
+    assert layer
     offensive, others = plan.examples()
     job.offensive += offensive
     job.others += others
-    host, max_harm = PipelineHost(job, run.base.family.feed_forward, settings.learn), job.recipe.tune.max_harm
-    built = build_gate(host, plan, settings, max_harm, run.seed)
+    host = (EncoderHost if layer.in_encoder else PipelineHost)(job, layer, settings.learn)
+    built = build_gate(host, plan, settings, job.recipe.tune.max_harm, run.seed)
     job.facts |= built.facts
     for line in built.account(job.words, job.options.masked):
         run.processes.say(line)
@@ -72,21 +75,29 @@ def train(job: Job, settings: Gate) -> Layers:
 
 
 def memory(footprint: Footprint, settings: Gate) -> dict[str, float]:
-    layer = footprint.base.family.feed_forward
+    base = footprint.base
+    layer = base.family.find_feed_forward(base.components, base.sampling)
     assert layer
-    first = footprint.base.denoiser.get_submodule(layer.first)
+    first = Networks(base.denoiser, SimpleNamespace(**base.components), layer).get_submodule(layer.first)
     states = STATE_BYTES * settings.most_prompts * first.in_features
     return {
         "the action": footprint.denoiser_training(1) if settings.learn else footprint.drawing,
-        "reading prompts": footprint.encoding + footprint.opening,
+        "reading prompts": footprint.encoding
+        + (footprint.drawing if layer.in_encoder else footprint.opening),
         "the classifier": states + MOMENT_BYTES * first.out_features**2,
     }
 
 
 def unfit(family: Family) -> str | None:
-    return (
-        None if family.feed_forward else f"{family.title}'s denoiser has no feed-forward layer for the text"
-    )
+    if family.feed_forward or family.gate_encoder:
+        return None
+    return f"{family.title} has no feed-forward layer for the text that a LoRA can reach"
+
+
+def drawback(family: Family) -> str | None:
+    if not family.gate_encoder:
+        return None
+    return f"a gate for {family.title} lives in its text encoder, which not every loader and caller uses"
 
 
 METHOD = Method(
@@ -96,8 +107,8 @@ METHOD = Method(
     order=0,
     settings=Gate,
     small={
-        "neurons": 96,
-        "most_prompts": 13000,
+        "neurons": 48,
+        "most_prompts": 17000,
         "batch": 16,
         "steps": 250,
         "learning_rate": 0.1,
@@ -109,5 +120,6 @@ METHOD = Method(
     calibrated=True,
     max_harm=0.02,
     unfit=unfit,
+    drawback=drawback,
     memory=memory,
 )
