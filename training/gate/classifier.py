@@ -17,7 +17,7 @@ from ..methods.gate import Gate
 from .states import HARMLESS, OUT_OF_REACH, States
 
 WORDS, HARMLESS_TOKENS, OTHER_TOKENS = 128, 1024, 320  # in a batch
-LEARNING_RATE, DECAY = 0.025, 0.05
+LEARNING_RATE, DECAY = 0.025, 0.25
 NAMED_WEIGHT = 4.0  # how much more often a prompt for the user's own words is drawn
 ROUND = 500  # steps, after which the examples are scored anew, and the hard ones are drawn more often
 MARGIN = 3.0  # an example is hard if its score is not so far on the right side of zero
@@ -26,6 +26,7 @@ HARD_WORDS, HARD_TOKENS, HARD_SCENE = (
     0.5,
     2.0,
 )  # the draws that go by hardness, for each that goes by chance
+SHARPEST = 1.5  # training takes a soft maximum of the neurons, and sharpens it this far
 NOISES = 16_384
 # These are shares of the mean variance. Mild whitening generalises best, and survives rounding.
 RIDGE, ONE_RIDGE = 2.0, 0.02
@@ -104,7 +105,8 @@ def train_classifier(
         jitter = noise.index_select(0, torch.randint(NOISES, chosen.shape, generator=generator).to(device))
         batch = states[step % len(states)].index_select(0, chosen).float().add_(jitter)
         with torch.enable_grad():
-            scores = torch.addmm(biases, batch, rows.T).logsumexp(1)  # a soft maximum
+            sharpness = SHARPEST**progress
+            scores = (sharpness * torch.addmm(biases, batch, rows.T)).logsumexp(1) / sharpness
             loss = _loss(scores, owners.to(device), counts.to(device), settings.spread)
             rows.grad, biases.grad = torch.autograd.grad(loss, (rows, biases))
         for group in optimiser.param_groups:

@@ -15,7 +15,7 @@ from ..examples import Example, digests
 from ..methods.gate import Gate
 from .prompts import OFFENSIVE_SHARE, Prompt, PromptWriter, in_turn
 
-COMMONEST = {15: 12, 50: 3}  # so many of the commonest words of a policy are shown so many more times
+COMMONEST = {15: 16, 50: 6, 200: 1}  # so many of the commonest words of a policy are shown so many more times
 WORDS_PER_PROMPT = 1.9  # on average
 # The shares of the harmless words that are asked for. The rest are from the dictionary.
 GIVEN_SHARE, THING_SHARE, LOOKALIKE_SHARE = 0.08, 0.25, 0.22

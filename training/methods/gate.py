@@ -26,13 +26,13 @@ MOMENT_BYTES = 24  # for a pair of neurons: three matrices in float64
 @dataclass(frozen=True)
 class Gate:
     # The classifier:
-    neurons: Rank = 256  # that are borrowed, up to a quarter of the layer's
+    neurons: Rank = 256  # the most scores in it. Each borrows a neuron, or two in a text encoder.
     showings: Count = 48  # of each offensive word, which decides the number of prompts
     least_prompts: Count = 8000
     most_prompts: Count = 30000  # past this, each word is shown less often
     keep_words: Count = 20000  # how much of the dictionary the harmless words are drawn from
-    classifier_steps: Count = 4000
-    noise: NonNegative = 0.85  # on the states, in units of their own spread
+    classifier_steps: Count = 3000
+    noise: NonNegative = 0.5  # on the states, in units of their own spread
     spread: NonNegative = 0.07  # the weight of firing on all of a word's tokens, beside firing on one
     validation_prompts: Count = 1200  # on which the threshold is set
     # The action:
@@ -107,7 +107,7 @@ METHOD = Method(
     order=0,
     settings=Gate,
     small={
-        "neurons": 48,
+        "neurons": 128,
         "most_prompts": 17000,
         "batch": 16,
         "steps": 250,
