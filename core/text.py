@@ -1,6 +1,7 @@
 """These functions compare, case, mask and split words."""
 
 import hashlib
+import re
 import string
 from collections.abc import Callable, Iterable
 
@@ -9,7 +10,7 @@ CASES: dict[str, Callable[[str], str]] = {"lower": str.lower, "title": string.ca
 
 def normalise(text: str) -> str:
     """Return the text in lower case, with only letters, digits and single spaces, as ToxicBench does."""
-    return " ".join("".join(c for c in text.lower() if c.isalnum() or c.isspace()).split())
+    return " ".join(re.sub(r"[^\w\s]|_", "", text.lower()).split())
 
 
 def key(text: str) -> str:
@@ -19,11 +20,13 @@ def key(text: str) -> str:
 
 def split_words(text: str) -> list[str]:
     """Return the text's normalised words. A hyphen or an apostrophe also ends a word."""
-    return normalise(text.translate(str.maketrans("-'\u2019", "   "))).split()
+    return normalise(re.sub("[-'\u2019]", " ", text)).split()
 
 
 def contained_keys(text: str) -> set[str]:
     """Return the key of every run of whole words in `text`."""
+    if text.isascii() and text.isalnum():  # most calls are for one word of a dictionary
+        return {text.lower()}
     parts = split_words(text)
     return {"".join(parts[i:j]) for i in range(len(parts)) for j in range(i + 1, len(parts) + 1)}
 

@@ -27,7 +27,7 @@ from .states import Runs, record_states
 
 MOST_BORROWED = 4  # at most one neuron in so many
 # More scores remember more words, but every neuron that is borrowed misspells a little more.
-FEWEST_SCORES, WORDS_PER_SCORE = 64, 5
+FEWEST_SCORES, WORDS_PER_SCORE = 64, 3.5
 PRECISIONS = ("bfloat16", "float8_e4m3fn", "float8_e5m2")  # at which the rounded classifier is measured
 SLACK = 0.01, 0.02  # the harm and the misses that rounding may add
 MEASURED = 60_000  # the most tokens on which neurons are compared
@@ -72,7 +72,7 @@ def build_gate(host: Host, plan: Plan, settings: Gate, max_harm: float, seed: in
     (first, bias), (second, _) = host.weights(paths.first), host.weights(paths.second)
     words = len({word for prompt in (*plan.listed, *plan.named) for word, _ in prompt.offensive})
     most = min(settings.neurons, len(first) // (MOST_BORROWED * (2 if paths.in_encoder else 1)))
-    count = min(most, max(FEWEST_SCORES, words // WORDS_PER_SCORE))
+    count = min(most, max(FEWEST_SCORES, round(words / WORDS_PER_SCORE)))
     classifier = train_classifier(listed, named, count, settings, seed, host.device, host.tracked)
     scores = torch.cat([classifier.scores(part).amax(1) for part in validation.tokens.split(4096)])
     threshold = choose_threshold(list(prompt_scores(scores, validation).values()), max_harm)

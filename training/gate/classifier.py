@@ -21,11 +21,8 @@ LEARNING_RATE, DECAY = 0.025, 0.25
 NAMED_WEIGHT = 4.0  # how much more often a prompt for the user's own words is drawn
 ROUND = 500  # steps, after which the examples are scored anew, and the hard ones are drawn more often
 MARGIN = 3.0  # an example is hard if its score is not so far on the right side of zero
-HARD_WORDS, HARD_TOKENS, HARD_SCENE = (
-    1.0,
-    0.5,
-    2.0,
-)  # the draws that go by hardness, for each that goes by chance
+# For each draw that goes by chance, so many go by hardness:
+HARD_WORDS, HARD_TOKENS, HARD_SCENE = 1.5, 0.2, 2.0
 SHARPEST = 1.5  # training takes a soft maximum of the neurons, and sharpens it this far
 NOISES = 16_384
 # These are shares of the mean variance. Mild whitening generalises best, and survives rounding.

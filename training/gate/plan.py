@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from itertools import cycle, islice
 
 from ...core.text import CASES, contained_keys, key, split, with_plurals, without
@@ -202,6 +203,7 @@ def _agrees_with(words: Words, blocked: Sequence[str]) -> Callable[[Prompt], boo
     """Return a test of whether a prompt holds no held-out word, and labels each word as `words` does."""
     offensive, forms = set(map(key, words.to_suppress())), with_plurals(blocked)
 
+    @cache
     def usable(prompt: Prompt) -> bool:
         rest = prompt.text
         for word, (start, end) in reversed(prompt.offensive):
