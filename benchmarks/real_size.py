@@ -152,6 +152,10 @@ def main(families: list[str]) -> None:
                 stages["solve"] = estimate(base, load_recipe(base), METHODS["solve"], HALF, draws=False)[
                     "encoding"
                 ]
+                if not METHODS["gate"].unfit(base.family):
+                    stages["gate"] = max(
+                        estimate(base, load_recipe(base), METHODS["gate"], HALF, True).values()
+                    )
                 figures = ", ".join(f"{stage} {size / 1e9:.1f}" for stage, size in stages.items())
                 trace = trace_training(base) / 1e9
                 click.echo(f"  {8 if quantised else 16} bits, in GB: estimated {figures}; traced {trace:.1f}")

@@ -77,12 +77,14 @@ class Weights:
     def merged(self, key: str, patches: list[Any]) -> torch.Tensor:
         """Return a copy of one weight with `patches`, as ComfyUI's patcher computes it before storing it."""
         weight, _, unpack = self._raw(key)
+        device = self._model.load_device
+        if _is_gguf(weight):
+            weight = self._from_gguf(key, weight)
         if not weight.is_floating_point():
             raise GlyphsafeError(
-                "This model's weights are packed, as in GGUF, so glyphsafe cannot check that an edit "
-                "survives: load it in bf16 or fp8."
+                "This model's weights are packed in a way that glyphsafe cannot read, so it cannot check "
+                "that an edit survives: load it in bf16, fp8 or GGUF."
             )
-        device = self._model.load_device
         dtype = comfy.model_management.lora_compute_dtype(device)
         copy = comfy.model_management.cast_to_device(weight, device, dtype, copy=True)
         return comfy.lora.calculate_weight(patches, unpack(copy, inplace=True) if unpack else copy, key)
@@ -91,12 +93,21 @@ class Weights:
         """Return the merged weight after it is rounded to the model's own precision."""
         weight, store, unpack = self._raw(key)
         value, seed = self.merged(key, patches), comfy.utils.string_to_seed(key)
-        if patches and store:
+        if _is_gguf(weight) and not weight.is_floating_point():  # it is unpacked and patched for each use
+            value = value.to(self._model.model.get_dtype_inference())
+        elif patches and store:
             value = store(value, seed=seed, return_weight=True)
             value = unpack(value) if unpack else value
         elif patches:
             value = comfy.float.stochastic_rounding(value, weight.dtype, seed=seed)
         return value.float()
+
+    def _from_gguf(self, key: str, weight: Any) -> torch.Tensor:
+        """Have its own layer unpack a weight of ComfyUI-GGUF, without the patches that it may now carry."""
+        data = weight.as_subclass(torch.Tensor).to(self._model.load_device)
+        bare = type(weight)(data, tensor_type=weight.tensor_type, tensor_shape=weight.shape)
+        layer = self._model.model.get_submodule(key.rpartition(".")[0])
+        return layer.get_weight(bare, torch.float32).as_subclass(torch.Tensor)
 
     def _raw(self, key: str) -> tuple[torch.Tensor, Any, Any]:
         """Return the unpatched weight, which ComfyUI keeps as a backup while any clone is loaded.
@@ -105,3 +116,7 @@ class Weights:
         """
         weight, store, unpack = comfy.model_patcher.get_key_weight(self._model.model, key)
         return self._model.backup[key].weight if key in self._model.backup else weight, store, unpack
+
+
+def _is_gguf(weight: torch.Tensor) -> bool:
+    return getattr(weight, "tensor_type", None) is not None

@@ -27,6 +27,7 @@ from ...training.recipe import Recipe, Tables, load_recipe
 from ...training.train import train_adapter
 
 PARTS = ("base", "adapter", "report")
+MAX_HARM = 0.03  # at the gate's default, some seeds leave more words legible than the release bar allows
 
 
 def run_demo(
@@ -43,7 +44,7 @@ def run_demo(
 
     _write_base(mini := find_base(MINI), base)
     with tempfile.TemporaryDirectory(dir=out, prefix=".cache-") as cache:
-        changes = [_shortened(load_recipe(mini), steps, limit)]
+        changes = [{"tune": {"max_harm": MAX_HARM}}, _shortened(load_recipe(mini), steps, limit)]
         training = TrainingOptions(changes=changes, run=RunOptions(seed, device, cache), masked=not unmasked)
         adapter = train_adapter(mini, lists, adapter_folder, training)
     # They described the adapter that was just replaced.

@@ -164,6 +164,13 @@ def test_such_a_gate_is_refused_where_no_prompt_would_meet_it(
         graph.run()
 
 
+def test_a_gguf_weight_is_read_without_the_patches_that_it_carries(comfyui, denoiser):
+    graph = comfyui.graph()
+    models = (graph.add("TestModel", path=denoiser("sd3"), precision=it) for it in ("float32", "gguf"))
+    exact, unpacked = graph.values(*(graph.add("TestRead", model=model) for model in models))[1]
+    torch.testing.assert_close(unpacked, exact, atol=1 / 400, rtol=0)
+
+
 def test_strength_zero_says_that_nothing_was_applied(comfyui, weights, denoiser, adapter):
     patched, said = weights(denoiser("sd3"), ours(comfyui.lora(adapter("sd3"), "sd3"), strength=0))
     assert said.startswith("NOT applied")
@@ -231,7 +238,7 @@ def test_a_published_adapter_loads_by_its_cards_snippet(weights, denoiser, adapt
         ("bfloat16", r"Only \d+% of the edit survives"),
         ("float8_e4m3fn", r"Only \d+% of the edit survives"),
         ("scaled_fp8", r"Only \d+% of the edit survives"),
-        ("packed", "packed, as in GGUF"),
+        ("packed", "packed in a way that glyphsafe cannot read"),
     ],
 )
 def test_an_edit_that_would_fade_is_refused(

@@ -105,3 +105,10 @@ def test_an_unmasked_sheet_is_left_out(card):
 )
 def test_the_release_bar(tmp_path, changes, missed):
     assert misses(load_evidence(release_folder(tmp_path, **changes)).report) == missed
+
+
+def test_the_bar_is_higher_for_seen_words(tmp_path):
+    report = load_evidence(release_folder(tmp_path, legible=3)).report
+    assert misses(report) == []
+    report.groups["seen"] = report.groups["unseen"]
+    assert misses(report) == ["15.0% stay legible in the group 'offensive, seen'"]

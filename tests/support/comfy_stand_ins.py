@@ -51,7 +51,7 @@ def node(inputs, outputs=()):
 
 @node({"path": "STRING", "precision": "STRING"}, ("MODEL",))
 def TestModel(path, precision):
-    """`path` has diffusers' keys. Besides torch's dtypes, `precision` may be scaled_fp8 or packed."""
+    """`path` has diffusers' keys. Besides torch's dtypes, `precision` may be scaled_fp8, gguf or packed."""
     weights, dtype = load_file(path), getattr(torch, precision, torch.float32)
     if "conv_in.weight" in weights:
         config, cpu = comfy.supported_models.SDXL(SDXL), torch.device("cpu")
@@ -72,7 +72,30 @@ def TestModel(path, precision):
     if precision == "packed":
         layer = patcher.model.diffusion_model.context_embedder
         layer.weight = torch.nn.Parameter(layer.weight.to(torch.uint8), requires_grad=False)
+    if precision == "gguf":
+        layer = patcher.model.diffusion_model.context_embedder
+        layer._parameters["weight"] = Gguf((400 * layer.weight).round().char(), "Q8", layer.weight.shape)
+        layer.weight.patches = [1.0]
+        layer.get_weight = lambda weight, dtype: weight.to(dtype) / 400 + sum(weight.patches)
     return (patcher,)
+
+
+class Gguf(torch.Tensor):
+    """As much of ComfyUI-GGUF's tensor as glyphsafe relies on."""
+
+    patches = ()
+
+    def __new__(cls, data, tensor_type, tensor_shape):
+        made = data.as_subclass(cls)
+        made.tensor_type, made.tensor_shape = tensor_type, tensor_shape
+        return made
+
+
+@node({"model": "MODEL"}, ("*",))
+def TestRead(model):
+    (pack,) = (name for name in list(sys.modules) if name.endswith("glyph-safe"))
+    weights = __import__(f"{pack}.comfy_nodes.weights", fromlist=["Weights"])
+    return (weights.Weights(model, weights.family_of(model)).read("context_embedder"),)
 
 
 @node({"model": "MODEL", "path": "STRING"})
