@@ -84,8 +84,7 @@ def build_gate(host: Host, plan: Plan, settings: Gate, max_harm: float, seed: in
         if paths.in_encoder
         else open_neurons(rows, action["vector"], sample)
     )
-    on_device = (tensor.to(host.device) for tensor in (first, bias, second))
-    loan = borrow(len(weights), sample, *on_device, activation=host.activation)
+    loan = borrow(len(weights), sample, first.to(host.device), bias, second, host.activation)
     # Each neuron keeps its old bias, which its row has to cancel.
     cancelled = bias[loan.neurons, None] * classifier.one
     weights = weights - cancelled

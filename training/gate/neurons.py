@@ -40,13 +40,13 @@ def borrow(
 
     moment = first.new_zeros(len(first), len(first))
     for part in states.split(4096):
-        active = ACT2FN[activation](torch.addmm(bias, part.to(first), first.T))
+        active = ACT2FN[activation](torch.addmm(bias.to(first), part.to(first), first.T))
         moment += active.T @ active / len(states)
     moment = moment.double()
     moment.diagonal().add_(RIDGE * moment.diagonal().mean())
     precision = torch.cholesky_inverse(torch.linalg.cholesky(moment))
     # The inverse of a diagonal entry is what the remaining neurons cannot predict of that one.
-    diagonal, reach = precision.diagonal().clone(), second.double().square().sum(0)
+    diagonal, reach = precision.diagonal().clone(), second.to(precision).square().sum(0)
     chosen: list[int] = []
     gone = precision.new_zeros(0, len(precision))
     for _ in range(count):
