@@ -13,7 +13,7 @@ from glyphsafe import GlyphsafeError
 
 # Saved workflows hold these ids, the inputs' names and the order of both inputs and outputs.
 NODES = {
-    "GlyphsafeApply": ("model adapter hub_id strength when classifier prompt policy", "MODEL"),
+    "GlyphsafeApply": ("model adapter hub_id strength when classifier prompt policy clip", "MODEL CLIP"),
     "GlyphsafeBuild": ("model clip name strength prompts policy", "MODEL STRING"),
     "GlyphsafePolicy": ("level languages block allow", "GLYPHSAFE_POLICY"),
     "GlyphsafePromptGuard": ("prompt action replacement classifier policy", "STRING BOOLEAN STRING"),
