@@ -64,7 +64,7 @@ def protect(
         None, (policy_caveat(header, policy), strength_caveat(header) if unsteady else None)
     ):
         warnings.warn(caveat, stacklevel=2)
-    protection, earlier = Protection(networks, watch, fuse), getattr(denoiser, MARK, None)
+    protection, earlier = Protection(denoiser, watch, fuse, pipe), getattr(denoiser, MARK, None)
     if earlier:
         earlier._detach()
     try:
@@ -81,9 +81,10 @@ def protect(
 class Protection:
     """`protect` returns this. It belongs to the denoiser, and so to every pipeline that shares that."""
 
-    def __init__(self, networks: Networks, watch: RequestGuards, fuse: bool) -> None:
-        self._networks, self._denoiser, self._guards = networks, networks.denoiser, watch
-        self._edit = (FusedAdapter if fuse else HookedAdapter)(networks, watch.adapter)
+    def __init__(self, denoiser: Any, watch: RequestGuards, fuse: bool, pipe: Any = None) -> None:
+        self._denoiser, self._guards = denoiser, watch
+        self._networks = Networks(denoiser, pipe, watch.adapter.layers)
+        self._edit = (FusedAdapter if fuse else HookedAdapter)(self._networks, watch.adapter)
         self._pipes = WeakSet[Any]()
 
     def __repr__(self) -> str:
