@@ -29,7 +29,6 @@ MOST_BORROWED = 4  # at most one neuron in so many
 # More scores remember more words, but every neuron that is borrowed misspells a little more.
 FEWEST_SCORES, WORDS_PER_SCORE = 64, 3.5
 PRECISIONS = ("bfloat16", "float8_e4m3fn", "float8_e5m2")  # at which the rounded classifier is measured
-SLACK = 0.01, 0.02  # the harm and the misses that rounding may add
 MEASURED = 60_000  # the most tokens on which neurons are compared
 
 
@@ -95,7 +94,7 @@ def build_gate(host: Host, plan: Plan, settings: Gate, max_harm: float, seed: in
     for name in PRECISIONS:
         stored = _rounded(weights, name, seed)
         found = trial.figures(stored + cancelled)
-        precisions[name] = {"error": row_error(stored, weights), **found, "holds": _holds(found, exact)}
+        precisions[name] = {"error": row_error(stored, weights), **found, "holds": trial.alike(found, exact)}
     record = {
         "layer": paths.first,
         "action": "learnt" if host.learns else "closed form",
@@ -131,11 +130,6 @@ def _together(host: Host, key: str, make: Callable[[], Tensors]) -> Tensors:
     if not all(host.processes.gather(host.cache.has(key))):
         host.cache.put(key, make())
     return host.cache.get(key, make)
-
-
-def _holds(rounded: dict[str, Any], exact: dict[str, Any]) -> bool:
-    rises = ((rounded[name] or 0) - (exact[name] or 0) for name in ("harm", "seen_missed"))
-    return all(rise <= slack for rise, slack in zip(rises, SLACK, strict=True))
 
 
 def _rounded(weights: torch.Tensor, precision: str, seed: int) -> torch.Tensor:

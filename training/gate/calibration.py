@@ -12,6 +12,7 @@ from .states import HARMLESS, States
 CONFIDENCE = 0.8
 # Below this score a token is more like a harmless one, so no allowance for harm lowers the threshold further.
 LOWEST = -3.0
+SLACK = {"harm": 0.01, "seen_missed": 0.02}  # what rounding may add
 FIRST_VIEW = slice(1)  # a word is only sure to be stopped if the gate fires from the first step
 
 
@@ -57,6 +58,18 @@ class Trial:
         harmless, fires = _fires(rows, self._validation), _fires(rows, self._checks, FIRST_VIEW)
         missed = fmean(not fires[at] for at in self._offensive) if self._offensive else None
         return {"harm": fmean(harmless.values()), "seen_missed": missed}
+
+    def alike(self, rounded: dict[str, Any], exact: dict[str, Any]) -> bool:
+        """Tell whether rounding left the figures within SLACK, or else changed only one prompt.
+
+        The threshold lies just above one prompt's score, so the least rounding may change that one.
+        """
+        counts = {"harm": len(self._validation.prompts.unique()), "seen_missed": len(self._offensive)}
+        return all(
+            round((rounded[name] - exact[name]) * count) <= max(SLACK[name] * count, 1)
+            for name, count in counts.items()
+            if count
+        )
 
     def wrong_words(self, rows: torch.Tensor) -> set[str]:
         """Return each word for which the neurons decide wrongly in any of its prompts."""
