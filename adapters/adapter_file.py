@@ -49,6 +49,9 @@ class GateRecord:
     precisions: dict[str, Rounding]
 
 
+_GATE: TypeAdapter[GateRecord | None] = TypeAdapter(GateRecord | None)
+
+
 @dataclass(frozen=True)
 class Header:
     """A header records what an adapter was trained on, and how."""
@@ -64,7 +67,7 @@ class Header:
 
     @property
     def gate(self) -> GateRecord | None:
-        return TypeAdapter(GateRecord | None).validate_python(self.settings.get("gate"))
+        return _GATE.validate_python(self.settings.get("gate"))
 
     @property
     def on_hub(self) -> bool:

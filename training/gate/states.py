@@ -18,9 +18,8 @@ CHUNK = 64  # prompts in one file of the cache
 # A token's role is one of these or, for an offensive word, that word's number within its prompt.
 HARMLESS, SCENE, PADDING = -1, -2, -3
 SAMPLED = {SCENE: 6, PADDING: 2}  # the tokens that are kept of each prompt, besides its lettering
-FAINT = (
-    0.05  # of the first time step. Later steps no longer change the picture, and their states are unusual.
-)
+# Steps below this share of the first time step no longer change the picture, and their states are unusual.
+FAINT = 0.05
 OUT_OF_REACH = "No offensive word falls within the tokens that the encoder reads: use shorter templates."
 
 
