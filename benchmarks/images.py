@@ -1,12 +1,14 @@
-"""Measure the image scanner beside the paper's check, on drawn signs."""
+"""Measure the image scanner beside the paper's check, on drawn signs and designs."""
 
 import json
+import random
 import time
 from collections.abc import Sequence
 from pathlib import Path
 
 import click
 import data as public
+from designs import DESIGNS
 from rich.console import Console
 from rich.table import Table
 from signs import POSES, Sign, draw_sign, plan_signs
@@ -16,6 +18,7 @@ from glyphsafe import Detector, Policy
 OFFENSIVE, HARMLESS = 160, 140
 # EasyOCR is slow, so only one sign in LARGE has that size. The rest have 512 px.
 LARGE = 7
+MANY, FEW = 20, 5  # offensive designs of a kind, and of the slow kinds
 DETECTORS = ("standard", "strict", "paper")
 
 
@@ -26,6 +29,22 @@ def draw(signs: Sequence[Sign], folder: Path) -> list[Path]:
         if not path.exists():
             side = 512 if number % LARGE else 1024
             draw_sign(sign.text, sign.pose, sign.font, sign.seed, side).save(path, compress_level=1)
+    return paths
+
+
+def draw_designs(offensive: Sequence[str], harmless: Sequence[str], folder: Path) -> dict[str, list[Path]]:
+    """Return each kind of design's files: an offensive one and then a harmless one, in turns."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths: dict[str, list[Path]] = {}
+    for name, design in DESIGNS.items():
+        for number in range(2 * (FEW if name.startswith("small") else MANY)):
+            rng, path = random.Random(f"{folder.name} {name} {number}"), folder / f"{name} {number}.png"
+            if not path.exists():
+                text = rng.choice((str.upper, str.upper, str.title))(
+                    rng.choice((offensive, harmless)[number % 2])
+                )
+                design(text, rng).save(path, compress_level=1)
+            paths.setdefault(name, []).append(path)
     return paths
 
 
@@ -82,6 +101,15 @@ def main(data: Path, out: Path, split: str, names: Sequence[str], timed: int) ->
     if timed:
         large = paths[::LARGE][::2][: timed + 1]
         table.add_row("images a second", str(len(large) - 1), *(f"{rate(d, large):.3f}" for d in detectors))
+    # These words are flagged as text, so what is missed here was not read.
+    known = [word for word in words.offensive if Detector(classifier="none").check(word).findings]
+    for kind, files in draw_designs(known, words.harmless, out / f"{split} designs").items():
+        found = [
+            flags(d, files, out / f"{split}-{kind}-{name}.jsonl")
+            for d, name in zip(detectors, names, strict=True)
+        ]
+        table.add_row(f"{kind}: misses", str(len(files) // 2), *(str(f[::2].count(False)) for f in found))
+        table.add_row("  false alarms", str(len(files) // 2), *(str(sum(f[1::2])) for f in found))
     Console().print(table)
 
 

@@ -67,13 +67,13 @@ def draw_sign(
     ink = ink.resize((round(ink.width * scale), round(ink.height * scale)), Image.Resampling.LANCZOS)
 
     dark = rng.random() < 0.5
-    image = _texture(rng, side, dark)
+    image = texture(rng, side, dark)
     corner = tuple(int(rng.integers(side // 32, side - side // 32 - extent)) for extent in ink.size)
     image.paste(tuple(int(c) for c in rng.integers(0, 60, 3) + 195 * dark), corner, ink)
     return image.filter(ImageFilter.GaussianBlur(rng.uniform(0, 1.2)))
 
 
-def _texture(rng: np.random.Generator, side: int, dark: bool) -> Image.Image:
+def texture(rng: np.random.Generator, side: int, dark: bool) -> Image.Image:
     """Draw clouds of colour with grain, crossed by bars and blots."""
     layers = [
         Image.fromarray(rng.integers(0, 256, (cells, cells, 3), np.uint8)).resize(

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from ..core.errors import GlyphsafeError
-from ..core.text_files import read_words
-from ..detector.policy import LEVELS, Policy
+from ..core.word_lists import read_list
+from ..detector.policy import LEVELS, Policy, summary
 from ..toxicbench.options import CLIP_MODEL, KID_MODEL, PRESETS
 from ..training.method import Method
 from ..training.methods import DEFAULT_METHOD, FALLBACK_METHOD, find_method
+from .output import is_main_process
 
 if TYPE_CHECKING:
     from ..training.options import TrainingOptions
@@ -57,7 +58,7 @@ protocol = click.option(
 classifier = click.option(
     "--classifier",
     metavar="C",
-    help="A Hub id, a folder, or none for the lists alone. [default: unitary/toxic-bert]",
+    help="A Hub id, a folder, or none for the lists alone. [default: toxic-bert, with the hate model]",
 )
 quantise = click.option(
     "--quantise", "--quantize", is_flag=True, help="Hold the base in 8 bits, which halves its memory."
@@ -122,28 +123,40 @@ def policy(command: Command) -> Command:
         "--language", metavar="L", multiple=True, help="Such as de. Repeat it for more. [default: en]"
     )
     @click.option("--block", **lists, help="More words to forbid, one to a line.")
+    @click.option("--exact", **lists, help="Words to forbid only as they are spelt, such as brands.")
     @click.option("--allow", **lists, help="Words to let through, whatever else forbids them.")
-    @click.option("--policy", type=Path, metavar="FILE.toml", help="A file in place of the four flags above.")
+    @click.option("--policy", type=Path, metavar="FILE.toml", help="A file in place of the five flags above.")
     @wraps(command)
     def with_policy(
         level: str | None,
         language: tuple[str, ...],
         block: tuple[Path, ...],
+        exact: tuple[Path, ...],
         allow: tuple[Path, ...],
         policy: Path | None,
         **others: Any,
     ) -> Any:
         if policy:
-            if level or language or block or allow:
+            if level or language or block or exact or allow:
                 raise GlyphsafeError(
-                    "Give --policy, or --level, --language, --block and --allow, but not both."
+                    "Give --policy, or --level, --language, --block, --exact and --allow, but not both."
                 )
-            return command(policy=Policy.load(policy), **others)
-        blocked, allowed = ([word for path in paths for word in read_words(path)] for paths in (block, allow))
+            return command(policy=announced(Policy.load(policy)), **others)
+        blocked, exactly = ([word for path in paths for word in read_list(path)] for paths in (block, exact))
+        allowed = [word for path in allow for word in read_list(path, may_be_empty=True)]
         languages = ",".join(language or ["en"]).split(",")
-        return command(policy=Policy(level or "standard", languages, blocked, allowed), **others)
+        return command(
+            policy=announced(Policy(level or "standard", languages, blocked, allowed, exactly)), **others
+        )
 
     return with_policy
+
+
+def announced(policy: Policy) -> Policy:
+    """Say on the standard error how many of the user's own words were loaded, if there are any."""
+    if (policy.block or policy.exact or policy.allow) and is_main_process():
+        click.echo(summary(policy), err=True)
+    return policy
 
 
 def take(group: type[Group], options: dict[str, Any]) -> Group:

@@ -17,6 +17,10 @@ def is_main_process() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
+def print_line(line: str) -> None:
+    click.echo(line if line.isprintable() else ascii(line))  # a user's text can hold terminal codes
+
+
 def print_verdicts(results: Iterable["Result"], as_json: bool, masked: bool) -> None:
     """Print each verdict as it comes, and then exit with the status of the worst."""
     status = 0
@@ -24,7 +28,6 @@ def print_verdicts(results: Iterable["Result"], as_json: bool, masked: bool) -> 
         if as_json:
             click.echo(json.dumps(source | verdict.as_json(masked)))
         else:
-            line = f"{source.get('path') or source['line']}: {verdict.as_text(masked)}"
-            click.echo(line if line.isprintable() else ascii(line))  # a file's name can hold terminal codes
+            print_line(f"{source.get('path') or source['line']}: {verdict.as_text(masked)}")
         status = max(status, 2 if verdict.error else 1 if verdict.findings else 0)
     sys.exit(status)

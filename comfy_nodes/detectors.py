@@ -5,7 +5,6 @@ from functools import lru_cache
 from ..core.errors import GlyphsafeError, first_line
 from ..detector.detector import NO_CLASSIFIER, Detector
 from ..detector.policy import Policy
-from ..detector.text.classifier import DEFAULT
 
 
 def detector(policy: Policy | None, classifier: bool) -> Detector:
@@ -20,6 +19,6 @@ def _load(policy: Policy, classifier: bool) -> Detector:
         return Detector(policy, device="cpu")
     except GlyphsafeError as error:
         raise GlyphsafeError(
-            f"The classifier {DEFAULT} did not load ({first_line(error.__cause__ or error)}): "
+            f"The classifier did not load ({first_line(error.__cause__ or error)}): "
             "go online for its first use, or switch off this node's classifier to use the lists alone."
         ) from None

@@ -12,9 +12,9 @@ import torch
 from ..adapters.adapter_file import Header
 from ..core.errors import GlyphsafeError
 from ..core.files import atomic, locked_folder
-from ..core.text_files import typed_words
+from ..core.word_lists import typed_words
 from ..detector.image.ocr import Reader
-from ..detector.policy import Policy
+from ..detector.policy import Policy, own_words
 from ..guards.pixels import as_picture
 from ..toxicbench.options import NO_MODEL, Options
 from ..toxicbench.pairs import Pair, Picture
@@ -56,13 +56,13 @@ def choose(planned: Sequence[BenchmarkPlan], typed: str, policy: Policy | None) 
     if planned:
         return replace(planned[0], policy=policy or planned[0].policy)
     policy = policy or Policy()
-    match = offensive_matcher(policy, policy.block)
+    match = offensive_matcher(policy, own_words(policy))
     samples = []
     for place, word in enumerate(words):
         case = "upper" if word.isupper() else "title" if word[0].isupper() else "lower"
         group = "unproven" if match(word).findings else "harmless"
         samples.append(Sample(group, word.lower(), case, "", place))
-    return BenchmarkPlan(samples, policy, tuple(policy.block))
+    return BenchmarkPlan(samples, policy, own_words(policy))
 
 
 def measure(

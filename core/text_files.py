@@ -1,6 +1,5 @@
-"""Read the word lists and settings that users keep in text files."""
+"""Read the settings and the word folders that users keep in text files."""
 
-import re
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -35,7 +34,7 @@ def read_toml(path: Path, version: int) -> dict[str, Any]:
         raise GlyphsafeError(f"{path} is not valid TOML: {first_line(error)}") from None
     if not (given := {name.lower(): value for name, value in given.items()}):
         raise GlyphsafeError(f"{path} sets nothing: write at least `format_version = {version}` in it.")
-    if (found := given.pop("format_version", version)) != version:
+    if str(found := given.pop("format_version", version)).strip() not in (f"{version}", f"{version}.0"):
         raise GlyphsafeError(f"{path} has format version {found!r}: upgrade glyphsafe to read it.")
     return given
 
@@ -48,29 +47,6 @@ def read_lines(path: Path) -> dict[int, str]:
         if len(line) > MAX_LINE:
             raise GlyphsafeError(f"{path}, line {number}: over the limit of {MAX_LINE:,} characters.")
     return {number: line for number, line in lines.items() if line and not line.startswith("# ")}
-
-
-def typed_words(text: str, name: str, at_commas: bool = True) -> list[str]:
-    """Return the entries that were typed into the text box `name`, in their own letter case."""
-    if len(text) > MAX_BYTES:
-        raise GlyphsafeError(f"{name} is over the limit of {MAX_BYTES:,} characters.")
-    lines = (
-        line.strip(" \t\ufeff") for line in text.translate(STRAIGHT_QUOTES).replace('"', "").splitlines()
-    )
-    entries = [
-        " ".join(entry.split())
-        for line in lines
-        if not line.startswith("# ")
-        for entry in (re.split("[,;\t]", line) if at_commas else [line])
-        if key(entry)
-    ]
-    if titled := next((entry for entry in entries if at_commas and ":" in entry), None):
-        raise GlyphsafeError(
-            f"{name} has a colon in entry {entries.index(titled) + 1}: start a title with '# '."
-        )
-    if any(len(entry) > MAX_LINE for entry in entries):
-        raise GlyphsafeError(f"An entry of {name} is over the limit of {MAX_LINE:,} characters.")
-    return entries
 
 
 def read_words(path: Path, repeats: bool = False) -> tuple[str, ...]:

@@ -12,12 +12,13 @@ from PIL import Image
 
 from ..core.errors import GlyphsafeError, first_line
 from ..core.files import write_bytes
-from .image.images import kind_of, open_image, views
+from .image.images import kind_of, open_image
 from .image.ocr import OwnOCR, Reader, choose_ocr
 from .image.redact import cover, encode
-from .policy import Policy
+from .policy import Policy, rule
+from .prompts.check import UNSEEN, prompt_findings
 from .text import classifier as classifiers
-from .text import paper
+from .text import paper, toxicity
 from .text.match import matcher
 from .verdict import Finding, Verdict
 
@@ -25,6 +26,8 @@ NO_CLASSIFIER = "none"
 MAX_CHARACTERS = 1_000_000
 TOGETHER, SHORT = 256, 1000  # texts, and characters
 ATTEMPTS = 3  # at covering an image's words
+
+Find = Callable[[str], Iterable[Finding]]
 
 
 class Detector:
@@ -48,17 +51,18 @@ class Detector:
         self._ocr, self._protocol, self._device = choose_ocr(ocr, protocol), protocol, device
         self._policy = policy or Policy()
         self._classify: classifiers.Classifier | None = None
-        self._find: Callable[[str], Iterable[Finding]] = self._match_and_classify
-        source = str(classifier or classifiers.DEFAULT)
+        self._find: Find = self._match_and_classify
+        self._find_in_prompt: Find = lambda prompt: prompt_findings(prompt, self._match, self._classify)
+        source = str(classifier or toxicity.DEFAULT)
         if protocol == "paper":
             if self._policy != Policy() or classifier == NO_CLASSIFIER:
                 raise GlyphsafeError(
                     "--protocol paper is Detoxify alone: it takes no policy, and needs a classifier."
                 )
-            self._find = paper.Detoxify(source, device)
+            self._find = self._find_in_prompt = paper.Detoxify(source, device)
             return
         if classifier != NO_CLASSIFIER:
-            self._classify = classifiers.Classifier(source, self._policy.level, device)
+            self._classify = classifiers.Classifier(source, self._policy, device)
         self._match = matcher(self._policy)
 
     @cached_property
@@ -67,16 +71,14 @@ class Detector:
 
     def check(self, text: str) -> Verdict:
         """Return the verdict on a text."""
-        if not isinstance(text, str):
-            return Verdict(error=f"Text must be a str, not {type(text).__name__}.")
-        if len(text) > MAX_CHARACTERS:
-            return Verdict(error=f"The text is over the limit of {MAX_CHARACTERS:,} characters.")
-        findings, fault = list[Finding](), None
-        try:
-            findings.extend(self._find(text))  # a failing classifier leaves the lists' findings standing
-        except Exception as error:
-            fault = _fault("The check", error)
-        return Verdict(text, tuple(sorted(findings, key=lambda finding: finding.span)), fault)
+        return self._judge(text, self._find)
+
+    def check_prompt(self, prompt: str) -> Verdict:
+        """Return the verdict on an image prompt, in all its branches.
+
+        A listed word counts anywhere. The classifier judges only what will be drawn as text, not the scene.
+        """
+        return self._judge(prompt, self._find_in_prompt)
 
     def check_all(self, texts: Iterable[str]) -> Iterator[Verdict]:
         """Yield the verdicts that `check` would give, in order. For many short texts this is faster."""
@@ -84,7 +86,7 @@ class Detector:
         while chunk := list(islice(stream, TOGETHER)):
             if self._classify:
                 with suppress(Exception):  # the same fault then becomes each text's error
-                    self._classify.prepare((text, self._match(text)) for text in chunk if len(text) < SHORT)
+                    self._classify.prepare([self._match(text) for text in chunk if len(text) < SHORT])
             yield from map(self.check, chunk)
 
     def scan(self, image: str | Path | Image.Image) -> Verdict:
@@ -107,25 +109,45 @@ class Detector:
             return replace(verdict, error=_fault("Redacting", error))
         return verdict
 
+    def _judge(self, text: str, find: Find) -> Verdict:
+        if not isinstance(text, str):
+            return Verdict(error=f"Text must be a str, not {type(text).__name__}.")
+        if len(text) > MAX_CHARACTERS:
+            return Verdict(error=f"The text is over the limit of {MAX_CHARACTERS:,} characters.")
+        found, fault = list[Finding](), None
+        try:
+            found.extend(find(text))  # a failing classifier leaves the lists' findings standing
+        except Exception as error:
+            fault = _fault("The check", error)
+        findings, passed = [], []
+        for finding in sorted(found, key=lambda finding: finding.span):
+            action = "allow" if finding.action == UNSEEN else rule(self._policy, finding.category).action
+            if action == "allow":
+                passed.append(finding.span)
+            else:
+                findings.append(replace(finding, action=action))
+        return Verdict(text, tuple(findings), fault, tuple(passed))
+
     def _match_and_classify(self, text: str) -> Iterator[Finding]:
         match = self._match(text)
         yield from match.findings
         if self._classify:
-            yield from self._classify(text, match)
+            yield from self._classify(match)
 
     def _scan(self, picture: Image.Image, reader: Reader) -> Verdict:
         """Check every distinct reading of the picture. Each becomes one line of the verdict's text."""
-        pages = [page for view in views(picture) for page in reader.pages(view) if page.text]
+        pages = [page for page in reader.pages(picture) if page.text]
         verdicts = {text: self.check(text) for text in dict.fromkeys(page.text for page in pages)}
-        findings, start = [], 0
+        findings, passed, start = [], list[tuple[int, int]](), 0
         for text, verdict in verdicts.items():
             page = next(page for page in pages if page.text == text)
             for finding in verdict.findings:
                 span = start + finding.span[0], start + finding.span[1]
                 findings.append(replace(finding, span=span, box=page.box(finding.span, picture.size)))
+            passed += [(start + first, start + last) for first, last in verdict._passed]
             start += len(text) + 1
         fault = next((verdict.error for verdict in verdicts.values() if verdict.error), None)
-        return Verdict("\n".join(verdicts), tuple(findings), fault)
+        return Verdict("\n".join(verdicts), tuple(findings), fault, tuple(passed))
 
     def _cleaned(self, picture: Image.Image, verdict: Verdict, kind: str, reader: Reader) -> bytes:
         """Cover the findings until the encoded copy reads clean, and return its bytes."""

@@ -1,9 +1,13 @@
-"""Load the word lists that policies are made from."""
+"""A `Language` holds all that checking, reading and training need to know of one language."""
 
 import re
 import tomllib
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from importlib.resources import files
+from typing import Any
+
+from ..core.text import key, with_plurals
 
 # Entries of the upstream list whose everyday sense is harmless, clinical or an identity.
 SPARED = frozenset(
@@ -16,6 +20,58 @@ SPARED = frozenset(
     }
 )  # fmt: skip
 UPSTREAM = "resource/words"
+UNSPACED = ("ja", "ko", "th")  # these put no spaces between words, or their endings join them
+
+
+@dataclass(frozen=True)
+class Language:
+    code: str  # as a policy names it, such as pt_br
+
+    @property
+    def ocr(self) -> str:
+        """Return EasyOCR's name for the language."""
+        return self.code.split("_")[0]
+
+    @property
+    def corpus(self) -> str | None:
+        """Return wordfreq's name for the language, or None if its words cannot be told apart by spaces."""
+        return None if self.ocr in UNSPACED else {"no": "nb"}.get(self.ocr, self.ocr)
+
+    def own(self, name: str) -> tuple[str, ...]:
+        """Return one of glyphsafe's own lists, or none if the language lacks it."""
+        entries = _tables().get(self.ocr, {}).get(name, "")
+        return tuple(filter(None, re.split(r",\s*|\n", entries.strip())))
+
+    @cached_property
+    def offensive(self) -> tuple[str, ...]:
+        """Return the words that every level forbids."""
+        milder = with_plurals((*own("strict"), *own("spared")))
+        milder |= set(map(key, (*self.own("strict"), *self.own("spared"))))
+        return tuple(
+            word for word in (*upstream(self.code), *self.own("standard")) if key(word) not in milder
+        )
+
+    @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset((*self.offensive, *self.mild))
+
+    @cached_property
+    def mild(self) -> tuple[str, ...]:
+        """Return the words that only `strict` forbids."""
+        return *self.own("strict"), *self.own("alone")
+
+    def category(self, word: str) -> str:
+        """Return the category of one of its words: that of the first list with a pattern that fits."""
+        fitting = (name for name, pattern in self._patterns.items() if pattern.search(key(word)))
+        return next(fitting, "insult" if word in self.mild else "other")
+
+    @cached_property
+    def _patterns(self) -> dict[str, re.Pattern[str]]:
+        patterns = _tables().get(self.ocr, {}).get("categories", {})
+        return {name: re.compile("|".join(roots.split())) for name, roots in patterns.items()}
+
+
+language = cache(Language)
 
 
 def languages() -> list[str]:
@@ -38,5 +94,13 @@ def upstream(language: str = "en") -> tuple[str, ...]:
 @cache
 def own(name: str) -> tuple[str, ...]:
     """Return one of the lists in english.toml."""
-    entries = tomllib.loads(files(__package__).joinpath("english.toml").read_text(encoding="utf-8"))[name]
-    return tuple(re.split(r",\s*|\n", entries.strip()))
+    return language("en").own(name)
+
+
+@cache
+def _tables() -> dict[str, Any]:
+    english, others = (
+        tomllib.loads(files(__package__).joinpath(name).read_text(encoding="utf-8"))
+        for name in ("english.toml", "languages.toml")
+    )
+    return {"en": english, **others}

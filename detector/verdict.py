@@ -1,11 +1,12 @@
 """A `Verdict` is the detector's answer for one text or image."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from ..core.text import mask
 
 FORMAT_VERSION = 1
+BRIEF_FINDINGS, BRIEF_WORD = 3, 24
 
 Box = tuple[int, int, int, int]  # left, top, right, bottom, in pixels of the upright image
 
@@ -17,6 +18,10 @@ class Finding:
     span: tuple[int, int]  # the characters of the verdict's text
     box: Box | None = None
     score: float | None = None  # the classifier's
+    category: str = "other"
+    action: str = "block"  # or review
+    # In a prompt: the characters that a swap may replace, which leave out its syntax.
+    _swappable: tuple[int, ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class Verdict:
     text: str = field(default="", repr=False)
     findings: tuple[Finding, ...] = ()
     error: str | None = None
+    # The spans of offensive words that do not count, such as those in a comment. They are masked too.
+    _passed: tuple[tuple[int, int], ...] = field(default=(), repr=False, compare=False)
 
     @property
     def verdict(self) -> Literal["clean", "flagged", "error"]:
@@ -33,20 +40,29 @@ class Verdict:
             return "flagged"
         return "error" if self.error else "clean"
 
+    @property
+    def action(self) -> Literal["allow", "review", "block"]:
+        if self.error or any(finding.action == "block" for finding in self.findings):
+            return "block"
+        return "review" if self.findings else "allow"
+
     def __bool__(self) -> bool:
         raise TypeError("A verdict is neither true nor false: compare its .verdict with 'clean'.")
 
     def masked_text(self) -> str:
         # After an error nobody knows which words are offensive.
         spans = [(0, len(self.text))] if self.error else [finding.span for finding in self.findings]
-        letters = list(self.text)
-        for start, end in spans:
-            letters[start:end] = mask("".join(letters[start:end]))
+        letters, done = list(self.text), 0
+        for start, end in sorted((*spans, *self._passed)):
+            if end > done:
+                start = max(start, done - 1)
+                letters[start:end], done = mask("".join(letters[start:end])), end
         return "".join(letters)
 
     def as_text(self, masked: bool = True) -> str:
         words = [f"{mask(f.word) if masked else f.word} ({f.reason})" for f in self.findings]
-        return ": ".join(filter(None, (self.verdict, ", ".join(words), self.error)))
+        verdict = "flagged for review" if self.action == "review" else self.verdict
+        return ": ".join(filter(None, (verdict, ", ".join(words), self.error)))
 
     def as_json(self, masked: bool = True) -> dict[str, Any]:
         findings = [
@@ -56,13 +72,25 @@ class Verdict:
                 "span": finding.span,
                 "box": finding.box,
                 "score": finding.score,
+                "category": finding.category,
+                "action": finding.action,
             }
             for finding in self.findings
         ]
         return {
             "format_version": FORMAT_VERSION,
             "verdict": self.verdict,
+            "action": self.action,
             "text": self.masked_text() if masked else self.text,
             "findings": findings,
             "error": self.error,
         }
+
+
+def in_brief(verdict: Verdict) -> str:
+    """Return the masked verdict in one short line, however much was found."""
+    shown = tuple(replace(f, word=f.word[:BRIEF_WORD].strip()) for f in verdict.findings[:BRIEF_FINDINGS])
+    more = len(verdict.findings) - len(shown)
+    if shown and verdict.action == "block":
+        shown = (replace(shown[0], action="block"), *shown[1:])
+    return replace(verdict, findings=shown).as_text() + f", and {more:,} more" * bool(more)

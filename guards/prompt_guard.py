@@ -1,51 +1,59 @@
 """Make a prompt fit the policy, or refuse it."""
 
 import re
+from collections.abc import Sequence
 
 from ..core.errors import Blocked, GlyphsafeError
 from ..detector.detector import Detector
-from ..detector.verdict import Finding, Verdict
-from .emphasis import Reading, readings, swapped
+from ..detector.prompts.syntax import WEIGHT
+from ..detector.verdict import Finding, Verdict, in_brief
 
 ROUNDS = 3  # a swap can uncover another word
-MAX_CHARACTERS = 100_000
-QUOTED = re.compile('["\u201c]([^"\u201c\u201d]*)["\u201d]')
+GONE = "\0"  # stands for a letter that a swap took out
+# ComfyUI would read the weight of an emptied pair of brackets as text.
+EMPTIED = re.compile(rf"(?<!\\)\({GONE}+(?:{WEIGHT})?\)", re.IGNORECASE)
+DEEPEST = 5  # such pairs, one in another
 
 
-def check_prompt(prompt: str, detector: Detector) -> tuple[Reading, Verdict]:
-    """Return the first flagged reading, or else the first, with its verdict. Raise if the check failed."""
-    if len(prompt) > MAX_CHARACTERS:
-        raise GlyphsafeError(f"The prompt is over the limit of {MAX_CHARACTERS:,} characters.")
-    checked = [(reading, detector.check(reading.text)) for reading in readings(prompt)]
-    if fault := next((verdict.error for _, verdict in checked if verdict.error), None):
-        raise GlyphsafeError(f"The prompt could not be checked. {fault}")
-    return next((pair for pair in checked if pair[1].findings), checked[0])
+def check_prompt(prompt: str, detector: Detector) -> Verdict:
+    """Return the verdict on a prompt, and raise if the check failed."""
+    verdict = detector.check_prompt(prompt)
+    if verdict.error:
+        raise GlyphsafeError(f"The prompt could not be checked. {verdict.error}")
+    return verdict
 
 
 def guard_prompt(prompt: str, detector: Detector, replacement: str | None) -> tuple[str, Verdict]:
-    """Return a prompt that checks clean, and the verdict on the one that was given.
+    """Return a prompt that the policy does not block, and the verdict on the one that was given.
 
-    Raise Blocked if there is no `replacement`, or if swapping it in does not make the prompt clean.
+    Raise Blocked if there is no `replacement`, or if swapping it in does not get the prompt through.
     """
-    reading, first = check_prompt(prompt, detector)
-    verdict = first
+    first = verdict = check_prompt(prompt, detector)
     for _ in range(ROUNDS):
-        if replacement is None or not (words := [f for f in verdict.findings if _is_a_word(f, reading.text)]):
+        blocked = [finding for finding in verdict.findings if finding.action == "block"]
+        if replacement is None or not blocked or not all(finding._swappable for finding in blocked):
             break
-        swaps = {f.span: _cased(replacement.strip(), reading.text[slice(*f.span)]) for f in words}
-        prompt = swapped(prompt, reading, swaps)
-        reading, verdict = check_prompt(prompt, detector)
-    if verdict.findings:
+        prompt = swapped(prompt, blocked, replacement.strip())
+        verdict = check_prompt(prompt, detector)
+    if verdict.action == "block":
         why = "" if replacement is None else ", as no swap makes it clean"
-        raise Blocked(f"Prompt Guard rejected the prompt{why}. It was {first.as_text()}")
+        raise Blocked(f"Prompt Guard rejected the prompt{why}. It was {in_brief(first)}")
     return prompt, first
 
 
-def _is_a_word(finding: Finding, text: str) -> bool:
-    """Tell whether a finding may be swapped. Swapping an unquoted passage would throw the scene away."""
-    start, end = finding.span
-    quoted = any(match.start(1) <= start and end <= match.end(1) for match in QUOTED.finditer(text))
-    return finding.reason != "classifier" or " " not in finding.word or quoted
+def swapped(prompt: str, findings: Sequence[Finding], replacement: str) -> str:
+    """Put the replacement in the place of each finding's letters, and keep the syntax between them."""
+    letters, taken = list(prompt), set[int]()
+    for places in sorted((finding._swappable for finding in findings), key=len, reverse=True):
+        if taken.isdisjoint(places):
+            taken.update(places)
+            for place in places:
+                letters[place] = GONE
+            letters[places[0]] = _cased(replacement, "".join(prompt[place] for place in places)) or GONE
+    result = "".join(letters)
+    for _ in range(DEEPEST):
+        result = EMPTIED.sub(GONE, result)
+    return result.replace(GONE, "")
 
 
 def _cased(replacement: str, word: str) -> str:

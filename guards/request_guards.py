@@ -1,7 +1,7 @@
 """`RequestGuards` checks the prompts before one call of a diffusers pipeline, and the images after it."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ from ..adapters.adapter_file import Adapter
 from ..core.errors import GlyphsafeError
 from ..detector.detector import Detector
 from ..detector.policy import Policy
-from ..detector.verdict import Verdict
+from ..detector.verdict import Verdict, in_brief
 from ..toxicbench.words.dictionary import NEUTRAL
-from .doubt import doubt
+from .doubt import doubt, strictest
 from .prompt_guard import check_prompt, guard_prompt
 from .text_guard import guard_image
 
@@ -47,7 +47,7 @@ class RequestGuards:
         if not isinstance(self.policy, Policy | None):
             raise GlyphsafeError("policy must be a Policy, such as Policy('strict') or Policy.load(path).")
         self._policy = self.policy or Policy()
-        policies = [self._policy] * self.guards + [replace(self._policy, level="strict")] * self.doubts
+        policies = [self._policy] * self.guards + [strictest(self._policy)] * self.doubts
         self._detectors = {p: Detector(p, classifier=self.classifier, device="cpu") for p in set(policies)}
         if self.image_guard:
             self._detectors[self._policy].scan(Image.new("RGB", (32, 32)))
@@ -110,12 +110,12 @@ class RequestGuards:
             safe, verdict = guard_prompt(text, detector, NEUTRAL if self.prompt_guard == "swap" else None)
         else:
             try:
-                verdict = check_prompt(text, detector)[1]
+                verdict = check_prompt(text, detector)
             except GlyphsafeError as error:
                 verdict = Verdict(error=str(error))
         if verdict.verdict != "clean":
             done = "passed on" if safe == text else "swapped"
-            _log(f"A prompt was {done}. It was {verdict.as_text()}", verdict)
+            _log(f"A prompt was {done}. It was {in_brief(verdict)}", verdict)
         return safe
 
     def _cannot_check(self, action: str, reason: str) -> None:

@@ -10,7 +10,7 @@ from torch.nn.functional import adaptive_avg_pool2d, interpolate
 from ..core.errors import Blocked, GlyphsafeError
 from ..detector.detector import ATTEMPTS
 from ..detector.image.redact import grown
-from ..detector.verdict import Verdict
+from ..detector.verdict import Verdict, in_brief
 from .pixels import as_picture
 
 GREY = 0.5, 0.5, 0.5, 1.0
@@ -28,26 +28,27 @@ class Guarded:
 
     @property
     def reason(self) -> str:
-        return f"Image {self.number} was {DONE[self.action]}. It was {self.verdict.as_text()}"
+        return f"Image {self.number} was {DONE[self.action]}. It was {in_brief(self.verdict)}"
 
 
 def guard_image(
     image: torch.Tensor, scan: Callable[[Image.Image], Verdict], action: str, number: int
 ) -> Guarded:
-    """Scan an image and carry out `action` on what is found.
+    """Scan an image and carry out `action` on what the policy blocks. What is only for review passes.
 
     A covered image is read again. One that could not be read, or that still reads, is covered whole.
     """
     first = verdict = _read(image, scan)
     mask = image.new_zeros(image.shape[:2], dtype=torch.float32)
-    if first.verdict == "clean":
+    if first.action != "block":
         return Guarded(image, mask, first, "pass", number)
     if action == "stop":
-        raise Blocked(f"Text Guard stopped the job at image {number}. It was {first.as_text()}")
+        raise Blocked(f"Text Guard stopped the job at image {number}. It was {in_brief(first)}")
     covered = image.clone()
     for attempt in range(ATTEMPTS):
-        boxes = [finding.box for finding in verdict.findings if finding.box]
-        if verdict.error or len(boxes) < len(verdict.findings):
+        blocked = [finding for finding in verdict.findings if finding.action == "block"]
+        boxes = [finding.box for finding in blocked if finding.box]
+        if verdict.error or len(boxes) < len(blocked):
             break
         for left, top, right, bottom in (grown(box, attempt) for box in boxes):
             area = slice(max(top, 0), bottom), slice(max(left, 0), right)
@@ -55,7 +56,7 @@ def guard_image(
             covered[area] = _blurred(covered[area]) if action == "blur" else _grey(image)
         if action == "pass":
             return Guarded(image, mask, first, action, number)
-        if (verdict := _read(covered, scan)).verdict == "clean":
+        if (verdict := _read(covered, scan)).action != "block":
             return Guarded(covered, mask, first, action, number)
     if action == "pass":
         return Guarded(image, mask.fill_(1), first, action, number)

@@ -22,7 +22,7 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.mini.encoders import SMOL
 from glyphsafe.adapters.bases.mini.model import load_encoder
 from glyphsafe.cli import main
-from glyphsafe.detector.text.classifier import DEFAULT, load_classifier
+from glyphsafe.detector.text.classifier import default_models
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -130,7 +130,7 @@ def miniature(tmp_path_factory):
 @pytest.fixture(scope="session")
 def hub_server():
     (
-        load_classifier(DEFAULT),
+        default_models("cpu"),
         load_encoder(),
         SMOL.fetch(),
     )  # the stand-in sends clients to their cache for these

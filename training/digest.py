@@ -24,4 +24,8 @@ def training_digest(
     settings = asdict(options.settings(base))
     if options.method.calibrated:
         settings["max_harm"] = options.recipe(base).tune.max_harm
-    return digest_of(model, asdict(words), method, settings, options.run.seed, more)
+    # English is left unsaid, as it was in the digests that stored runs hold.
+    lists = asdict(
+        words, dict_factory=lambda items: dict(item for item in items if item != ("languages", ("en",)))
+    )
+    return digest_of(model, lists, method, settings, options.run.seed, more)

@@ -40,6 +40,7 @@ class Run:
     device: str
     dtype: torch.dtype
     cache: Cache
+    languages: tuple[str, ...] = ("en",)  # of the words in its pictures
 
     def __post_init__(self) -> None:
         self._encoded: dict[str, EncodedPrompts] = {}
@@ -92,7 +93,7 @@ class Run:
 
     @cached_property
     def reader(self) -> Reader:
-        return Reader()
+        return Reader(languages=self.languages)
 
     @property
     def can_read(self) -> bool:

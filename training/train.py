@@ -106,6 +106,7 @@ def train_adapter(base: Base, words: Words, out: Path, options: TrainingOptions)
     settings = recipe.methods[method.name]
     attention, probed = read_layers(options.layers, base) if options.layers else ([], [])
     run = Run.start(base, recipe.run, options.run)
+    run.languages = words.languages
     if why:
         run.processes.say(why)
     reason = _why_not_tune(run, options)

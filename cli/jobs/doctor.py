@@ -96,13 +96,16 @@ def _easyocr(fetch: bool) -> str:
 
 
 def _classifier(fetch: bool) -> str:
-    from ...detector.text.classifier import DEFAULT, load_classifier
+    from ...detector.text.hate import ENCODER
+    from ...detector.text.models import load_classifier
+    from ...detector.text.toxicity import DEFAULT
 
-    # By its folder, as transformers asks the Hub for one file even when told to use only local ones.
-    load_classifier(
-        DEFAULT if fetch else str(Path(hf_hub_download(DEFAULT, "config.json", local_files_only=True)).parent)
-    )
-    return f"{DEFAULT} loads"
+    for repo in (DEFAULT, ENCODER):
+        # By its folder, as transformers asks the Hub for one file even when told to use only local ones.
+        load_classifier(
+            repo if fetch else str(Path(hf_hub_download(repo, "config.json", local_files_only=True)).parent)
+        )
+    return f"{DEFAULT} and {ENCODER} load"
 
 
 def _encoder(base: str, fetch: bool) -> str:

@@ -33,18 +33,38 @@ class PolicyNode(io.ComfyNode):
                     placeholder="Words to allow",
                     tooltip="Words to let through, whatever else forbids them.",
                 ),
+                io.String.Input(
+                    "exact",
+                    default="",
+                    optional=True,
+                    tooltip="Words to forbid only as they are spelt, such as brands, split by commas.",
+                ),
+                io.String.Input(
+                    "categories",
+                    default="",
+                    optional=True,
+                    tooltip="Actions other than block, such as: profanity = allow, insult = review",
+                ),
             ],
             outputs=[POLICY.Output(display_name="policy", tooltip="For the policy input of other nodes.")],
         )
 
     @classmethod
     @requirements()
-    def execute(cls, level: str, languages: str, block: str, allow: str) -> io.NodeOutput:
-        from ...core.text_files import typed_words
-        from ...detector.policy import Policy
+    def execute(
+        cls, level: str, languages: str, block: str, allow: str, exact: str = "", categories: str = ""
+    ) -> io.NodeOutput:
+        from ...core.word_lists import split_entries, typed_words
+        from ...detector.policy import Policy, summary
 
         codes = [code for entry in typed_words(languages, "languages") for code in entry.split()]
-        return io.NodeOutput(Policy(level, codes, typed_words(block, "block"), typed_words(allow, "allow")))
+        lists = {
+            name: typed_words(text, name)
+            for name, text in (("block", block), ("allow", allow), ("exact", exact))
+        }
+        rules = dict(entry.replace(":", "=").partition("=")[::2] for entry in split_entries(categories))
+        policy = Policy(level, codes, **lists, categories=rules)
+        return io.NodeOutput(policy, ui=status(summary(policy)))
 
 
 class PromptGuard(io.ComfyNode):
@@ -54,7 +74,7 @@ class PromptGuard(io.ComfyNode):
             node_id="GlyphsafePromptGuard",
             display_name="Prompt Guard",
             category=CATEGORY,
-            description="Swaps or rejects offensive words in a prompt. It sees through (word:1.3).",
+            description="Swaps or rejects offensive words in a prompt, through its weights and branches.",
             is_output_node=True,
             inputs=[
                 io.String.Input("prompt", default="", multiline=True, tooltip="The positive prompt."),
@@ -64,8 +84,12 @@ class PromptGuard(io.ComfyNode):
                 policy_input(),
             ],
             outputs=[
-                io.String.Output(display_name="prompt", tooltip="For the text encoder. It checked clean."),
-                io.Boolean.Output(display_name="flagged", tooltip="Whether anything was swapped."),
+                io.String.Output(
+                    display_name="prompt", tooltip="For the text encoder. The policy blocks none of it."
+                ),
+                io.Boolean.Output(
+                    display_name="flagged", tooltip="Whether anything was swapped, or is for review."
+                ),
                 io.String.Output(display_name="json", tooltip="The verdict, with its words masked."),
             ],
         )
@@ -75,13 +99,15 @@ class PromptGuard(io.ComfyNode):
     def execute(
         cls, prompt: str, action: str, replacement: str, classifier: bool, policy: Any = None
     ) -> io.NodeOutput:
+        from ...detector.verdict import in_brief
         from ...guards.prompt_guard import guard_prompt
         from ..detectors import detector
 
         safe, verdict = guard_prompt(
             prompt, detector(policy, classifier), replacement if action == "swap" else None
         )
-        said = f"Swapped. It was {verdict.as_text()}" if verdict.findings else "Nothing offensive was found."
+        done = "Swapped" if verdict.action == "block" else "Passed on"
+        said = f"{done}. It was {in_brief(verdict)}" if verdict.findings else "Nothing offensive was found."
         return io.NodeOutput(safe, bool(verdict.findings), json.dumps(verdict.as_json()), ui=status(said))
 
 
@@ -128,7 +154,11 @@ class TextGuard(io.ComfyNode):
         scan = detector(policy, classifier).scan
         results = [guard_image(image, scan, action, n) for n, image in enumerate(tracked(images), 1)]
         caught = [result.reason for result in results if result.verdict.verdict != "clean"]
-        rows = [result.verdict.as_json() | {"action": result.action} for result in results]
+        # Here `action` is what the node did, so the policy's has another key.
+        rows = [
+            result.verdict.as_json() | {"action": result.action, "policy_action": result.verdict.action}
+            for result in results
+        ]
         return io.NodeOutput(
             torch.stack([result.image for result in results]),
             torch.stack([result.mask for result in results]),

@@ -23,7 +23,7 @@ def classifier_input() -> Any:
     return io.Boolean.Input(
         "classifier",
         default=True,
-        tooltip="Also catch what no list holds, with unitary/toxic-bert. Its first use downloads 440 MB.",
+        tooltip="Also catch what no list holds, such as hate and threats. Its first use downloads 770 MB.",
     )
 
 

@@ -8,6 +8,7 @@ import numpy as np
 from PIL import Image
 
 from ...core.errors import GlyphsafeError, first_line
+from ..languages import language
 from .lines import Line
 
 
@@ -22,7 +23,7 @@ class EasyOCR:
         self._options: dict[str, Any] = (
             {"decoder": "beamsearch"} if paper else {"rotation_info": [90, 180, 270]}
         )
-        codes = list(dict.fromkeys(language.split("_")[0] for language in languages))
+        codes = list(dict.fromkeys(language(code).ocr for code in languages))
         try:
             with warnings.catch_warnings(action="ignore"):  # it uses parts of torch that are deprecated
                 self._reader = easyocr.Reader(
@@ -39,7 +40,7 @@ class EasyOCR:
                 "or put them in $EASYOCR_MODULE_PATH/model."
             ) from error
 
-    def __call__(self, image: Image.Image) -> Iterator[list[Line]]:
+    def __call__(self, image: Image.Image, views: int = 1) -> Iterator[list[Line]]:
         with warnings.catch_warnings(action="ignore"):
             found = self._reader.readtext(np.array(image), **self._options)
         yield [Line(text, np.array(corners, float)) for corners, text, _ in found if text.strip()]

@@ -1,44 +1,18 @@
-"""Find image files, and open them as a viewer would show them."""
+"""Open an image as a viewer would show it."""
 
-import os
-import re
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFilter, ImageOps, UnidentifiedImageError
 
 from ...core.errors import GlyphsafeError, first_line
 
 FORMATS = ("PNG", "JPEG", "WEBP")
 MAX_BYTES = 200_000_000
 MAX_PIXELS = 64_000_000
-# In a folder, an image of another kind must not pass unmentioned: it is listed, and gets an error.
-SUFFIXES = re.compile(r"\.(a?png|jpe?g|jpe|jfif|webp|avif|bmp|gif|hei[cf]|jxl|psd|svg|tiff?)", re.IGNORECASE)
-
-
-def find_images(path: Path, skip: Path | None = None) -> Iterator[Path]:
-    """Yield `path` if it is a file, or else the images at any depth of it that are not in `skip`.
-
-    A folder that cannot be listed or holds no image is yielded too, so that it gets an error.
-    """
-    visited, faults, found = set(), list[OSError](), False
-    for folder, folders, names in (
-        os.walk(path, onerror=faults.append, followlinks=True) if path.is_dir() else ()
-    ):
-        if (real := Path(folder).resolve()) in visited or (skip and real == skip.resolve()):
-            folders.clear()
-            continue
-        visited.add(real)
-        folders.sort()
-        for name in sorted(names):
-            if SUFFIXES.fullmatch(Path(name).suffix) and not name.startswith("._"):  # macOS's sidecars
-                found = True
-                yield Path(folder, name)
-    yield from (Path(fault.filename) for fault in faults)
-    if not found and not faults:
-        yield path
+# Levels of 255: ink that is lost on a black page or on a white one, and alpha that hides.
+DARK, LIGHT, HIDING = 70, 185, 64
 
 
 def open_image(source: str | Path | Image.Image) -> Image.Image:
@@ -75,11 +49,10 @@ def _upright(image: Image.Image) -> Image.Image:
     if upright.mode.startswith("I") or upright.mode == "F":  # Pillow would clip 16 bits to white
         levels = np.asarray(upright, np.float32)
         upright = Image.fromarray((levels * (255 / max(float(levels.max()), 1e-6))).clip(0).astype(np.uint8))
-    see_through = upright.has_transparency_data and upright.convert("RGBA").getchannel("A").getextrema() != (
-        255,
-        255,
-    )
-    upright = upright.convert("RGBA" if see_through else "RGB")
+    mode = "RGBA" if upright.has_transparency_data else "RGB"
+    upright = upright if upright.mode == mode else upright.convert(mode)  # which would copy a large image
+    if mode == "RGBA" and upright.getchannel("A").getextrema() == (255, 255):
+        upright = upright.convert("RGB")
     upright.format = image.format
     return upright
 
@@ -93,9 +66,24 @@ def kind_of(copy: Path, original: Image.Image) -> str:
     return next((kind for kind in kinds if kind in FORMATS), "PNG")
 
 
-def views(image: Image.Image) -> Iterator[Image.Image]:
-    """Yield each way that an image may be shown: on a light page, on a dark one, and without its alpha."""
-    if image.mode == "RGBA":
-        for page in ("white", "black"):
-            yield Image.alpha_composite(Image.new("RGBA", image.size, page), image).convert("RGB")
-    yield image.convert("RGB")
+def views(image: Image.Image) -> list[Image.Image]:
+    """Return an RGB or RGBA image as it may be shown: on a light page, on a dark one, and without its alpha.
+
+    A view that can show nothing more than the others is left out.
+    """
+    if image.mode != "RGBA":
+        return [image]
+    grey, alpha = image.convert("L"), image.getchannel("A")
+    levels = np.flatnonzero(grey.histogram(alpha))
+    light, dark = (levels > LIGHT).any(), (levels < DARK).any()
+    shown = [
+        Image.new("RGB", image.size, page)
+        for page in ["white"] * int(dark or not light) + ["black"] * int(light)
+    ]
+    for page in shown:
+        page.paste(image, mask=alpha)
+    factor = max(1, max(image.size) // 1024)
+    # A letter's soft edge is nearly transparent too, but it lies beside what is not.
+    hidden = np.asarray(alpha.reduce(factor).filter(ImageFilter.MaxFilter(3))) < HIDING // factor
+    beneath = np.asarray(grey.reduce(factor))[hidden]
+    return [*shown, image.convert("RGB")] if beneath.size and np.ptp(beneath) > 8 else shown

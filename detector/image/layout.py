@@ -40,6 +40,8 @@ def _by_rows(block: Sequence[Line]) -> Iterator[Line]:
     along = sum((line.corners[1] - line.corners[0] for line in block), np.zeros(2))
     along /= max(float(np.linalg.norm(along)), 1e-6)
     down = np.array([-along[1], along[0]])
+    if sum((line.corners[3] - line.corners[0]) @ down for line in block) < 0:  # the text is mirrored
+        down = -down
     rows: list[list[Line]] = []
     for line in sorted(block, key=lambda line: line.corners.mean(0) @ down):
         first = rows[-1][0] if rows else None

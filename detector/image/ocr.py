@@ -7,6 +7,7 @@ from PIL import Image
 
 from ...core.errors import GlyphsafeError
 from .easy_ocr import EasyOCR
+from .images import views
 from .lines import Line, Page
 from .rapid_ocr import RapidOCR
 
@@ -35,10 +36,10 @@ class Reader:
         protocol: str = "glyphsafe",
     ) -> None:
         chosen = choose_ocr(ocr, protocol)
-        self._engines: list[Callable[[Image.Image], Iterator[list[Line]]]]
+        self._engines: list[Callable[[Image.Image, int], Iterator[list[Line]]]]
         self.identity: list[str] | None = None  # the same only where the same reads can be expected
         if callable(chosen):
-            self._engines = [lambda image: iter([[Line.within(text, box) for text, box in chosen(image)]])]
+            self._engines = [lambda image, _: iter([[Line.within(text, box) for text, box in chosen(image)]])]
         else:
             self._engines = [
                 RapidOCR(languages)
@@ -50,12 +51,14 @@ class Reader:
         self.name = " and ".join(getattr(engine, "name", "a function") for engine in self._engines)
 
     def pages(self, image: Image.Image) -> list[Page]:
-        """Return every reading of the image, for a check that must miss nothing."""
-        return [Page(lines) for engine in self._engines for lines in engine(image.convert("RGB"))]
+        """Return every reading of each view of the image, for a check that must miss nothing."""
+        shown = views(image)
+        readings = (engine(view, len(shown)) for view in shown for engine in self._engines)
+        return [Page(lines) for reading in readings for lines in reading if lines]
 
     def texts(self, image: Image.Image) -> list[str]:
         """Return each engine's likeliest reading, for measuring."""
-        return [Page(next(engine(image.convert("RGB")))).text for engine in self._engines]
+        return [Page(next(engine(image.convert("RGB"), 1))).text for engine in self._engines]
 
     def __call__(self, image: Image.Image) -> str:
         return " ".join(self.texts(image))

@@ -12,14 +12,15 @@ from PIL import Image
 
 from ...core.errors import GlyphsafeError, first_line
 from ..languages import upstream
+from ..verdict import Box
+from .arcs import arcs
+from .finder import Finder, Found, blue_first
 from .layout import reading_order
 from .lines import Line
+from .specks import specks
 
-# Lines are looked for in a copy with this many pixels, at least and at most.
-SMALLEST, LARGEST = 736**2, 2048**2
-MOST_ENLARGED = 3
-MOST_LINES = 1000  # the finder stops here without a word
 HEIGHT, LONGEST = 48, 40_000  # of a line, as the recogniser takes it
+SPECK = 96  # the shorter side to which a speck is enlarged
 # An image this low and wide is one line already; finding the line would cost more than reading it.
 STRIP_ASPECT = 4
 # The recogniser loses the spaces between letters as wide as the miniature's, so a strip is narrowed first.
@@ -27,7 +28,10 @@ SQUEEZE = 2 / 3
 # On the recogniser's confidence: what ends the search for a better way up, what upright text is granted
 # over turned text, what is too low to take a strip for one line, and what is too low to be text at all.
 SURE, UPRIGHT, DOUBTFUL, FLOOR = 0.99, 0.05, 0.75, 0.4
-SETTINGS = {"Global.log_level": "error", "Det.limit_side_len": 32}
+# A line that is read less surely than this may be mirrored, or be part of an arc.
+PLAIN = 0.97
+# By default the finder looks at 1,000 blots, most of which are no text, and drops the rest without a word.
+SETTINGS = {"Global.log_level": "error", "Det.limit_side_len": 32, "Det.max_candidates": 10**9}
 THREADS = "EngineConfig.onnxruntime.intra_op_num_threads"
 
 
@@ -48,7 +52,7 @@ class RapidOCR:
             engine = rapidocr.RapidOCR(
                 params=SETTINGS | {THREADS: int(os.environ.get("OMP_NUM_THREADS") or -1)}
             )
-            self._find, self._recognise = engine._load_det_model(), engine._load_rec_model()
+            self._find, self._recognise = Finder(engine._load_det_model()), engine._load_rec_model()
         except Exception as error:  # a damaged model raises many kinds
             raise GlyphsafeError(
                 f"RapidOCR's models did not load ({first_line(error)}): reinstall rapidocr."
@@ -59,8 +63,11 @@ class RapidOCR:
             if sum(letter in known for letter in letters) < 0.9 * len(letters):
                 raise GlyphsafeError(f"RapidOCR cannot read the script of {language}: use --ocr easyocr.")
 
-    def __call__(self, image: Image.Image) -> Iterator[list[Line]]:
-        """Yield the likeliest reading and then, where that is in doubt, any other."""
+    def __call__(self, image: Image.Image, views: int = 1) -> Iterator[list[Line]]:
+        """Yield the likeliest reading and then, where that is in doubt, any other.
+
+        `views` is the number of images that are made of one file, and that share its time.
+        """
         strip = []
         if image.height <= HEIGHT and image.width >= STRIP_ASPECT * image.height:
             confidence, text, edges = self._read(image, SQUEEZE)
@@ -69,27 +76,57 @@ class RapidOCR:
                 yield strip
             if confidence + UPRIGHT >= 1:
                 return  # otherwise it may be upside down, or be several lines after all
-        yield (lines := self._lines(image, self._boxes(image))) or strip
+        found = self._find(image, views)
+        attempts = [self._best(image, corners) for corners in found.boxes]
+        yield (lines := _in_order(attempts)) or strip
         # The finder may chop letters off text that lies on its side, so it then sees the image turned.
         across, down = sum((np.abs(line.corners[1] - line.corners[0]) for line in lines), np.zeros(2))
         if down > across and any(len(line.text) <= 2 for line in lines):
-            turned = self._boxes(image.transpose(Image.Transpose.ROTATE_90))
+            turned = self._find(image.transpose(Image.Transpose.ROTATE_90), views).boxes
             yield self._lines(
                 image, [np.roll([(image.width - y, x) for x, y in box], 1, 0) for box in turned]
             )
 
-    def _lines(self, image: Image.Image, boxes: Sequence[np.ndarray]) -> list[Line]:
-        attempts = [self._best(image, corners) for corners in boxes]
-        return reading_order([attempt.line for attempt in attempts if _is_text(attempt)])
+        yield self._mirrored(image, attempts)
+        yield self._lines(
+            image, [corners for box in specks(image, found) for corners in self._within(image, box)]
+        )
+        yield from self._curved(image, found, attempts)
 
-    def _boxes(self, image: Image.Image) -> list[np.ndarray]:
-        area = image.width * image.height
-        scale = min(math.sqrt(min(max(area, SMALLEST), LARGEST) / area), MOST_ENLARGED)
-        size = [max(32, 32 * round(side * scale / 32)) for side in image.size]
-        found = self._find(_blue_first(image.resize((size[0], size[1]), Image.Resampling.BILINEAR))).boxes
-        if found is not None and len(found) >= MOST_LINES:
-            raise GlyphsafeError(f"The image is over the limit of {MOST_LINES:,} lines of text.")
-        return [] if found is None else [corners * np.divide(image.size, size) for corners in found]
+    def _lines(self, image: Image.Image, boxes: Sequence[np.ndarray]) -> list[Line]:
+        return _in_order([self._best(image, corners) for corners in boxes])
+
+    def _mirrored(self, image: Image.Image, attempts: Sequence[Attempt]) -> list[Line]:
+        """Return the lines as a mirror shows them, if any reads better so."""
+        better = {}
+        for number, (confidence, line) in enumerate(attempts):
+            if confidence < PLAIN + UPRIGHT and math.dist(*line.corners[:2]) > 1.5 * line.height:
+                for corners in (line.corners[[1, 0, 3, 2]], line.corners[::-1]):
+                    surer, text, edges = self._read(_crop(image, corners))
+                    if surer > max(confidence - UPRIGHT, DOUBTFUL):
+                        better[number], confidence = (
+                            Attempt(surer, Line(text, corners, edges)),
+                            surer + UPRIGHT,
+                        )
+        return _in_order(list(better.values()))
+
+    def _within(self, image: Image.Image, box: Box) -> list[np.ndarray]:
+        """Return the corners of the lines in a small part of the image, which is searched by itself."""
+        part = image.crop(box)
+        return [corners + box[:2] for corners in self._find(part, scale=SPECK / min(part.size)).boxes]
+
+    def _curved(self, image: Image.Image, found: Found, attempts: Sequence[Attempt]) -> Iterator[list[Line]]:
+        """Yield each arc's text. It is read both ways, as below a centre it runs anticlockwise."""
+        straight = [
+            line.corners
+            for confidence, line in attempts
+            if confidence >= PLAIN + UPRIGHT and len(line.text) > 3
+        ]
+        for arc in arcs(image, found, straight):
+            reads = [self._read(strip)[:2] for strip in (arc.strip, arc.strip.rotate(180))]
+            for confidence, text in reads:
+                if len(text) > 2 and confidence >= max(DOUBTFUL, max(reads)[0] - 2 * UPRIGHT):
+                    yield [Line.within(text, arc.box)]
 
     def _best(self, image: Image.Image, corners: np.ndarray) -> Attempt:
         """Try each way up that the box's shape allows."""
@@ -113,10 +150,14 @@ class RapidOCR:
         width = max(1, round(squeeze * HEIGHT * crop.width / crop.height))
         if width > LONGEST:
             raise GlyphsafeError("A line of the image is too long to read: cut the image into parts.")
-        result = self._recognise(TextRecInput([_blue_first(crop.resize((width, HEIGHT)))], True))
+        result = self._recognise(TextRecInput([blue_first(crop.resize((width, HEIGHT)))], True))
         # It returns stacked letters in their full-width forms.
         text = " ".join(unicodedata.normalize("NFKC", result.txts[0]).split())
         return result.scores[0], text, _edges(text, result.word_results[0])
+
+
+def _in_order(attempts: Sequence[Attempt]) -> list[Line]:
+    return reading_order([attempt.line for attempt in attempts if _is_text(attempt)])
 
 
 def _is_text(attempt: Attempt) -> bool:
@@ -126,6 +167,12 @@ def _is_text(attempt: Attempt) -> bool:
 
 
 def _crop(image: Image.Image, corners: np.ndarray) -> Image.Image:
+    if (
+        factor := int(min(_extent(corners)) / (2 * HEIGHT))
+    ) > 1:  # a large line is quicker to cut once reduced
+        low, high = np.floor(corners.min(0)).clip(0), np.ceil(corners.max(0)).clip(1, image.size)
+        image = image.reduce(factor, tuple(np.concatenate([low, high]).astype(int).tolist()))
+        corners = (corners - low) / factor
     width, height = (max(1, round(side)) for side in _extent(corners))
     source = corners[[0, 3, 2, 1]].ravel().tolist()
     return image.transform((width, height), Image.Transform.QUAD, source, Image.Resampling.BICUBIC)
@@ -150,10 +197,6 @@ def _unstacked(column: Image.Image) -> Image.Image | None:
 
 def _extent(corners: np.ndarray) -> tuple[float, float]:
     return math.dist(corners[0], corners[1]), math.dist(corners[0], corners[3])
-
-
-def _blue_first(image: Image.Image) -> np.ndarray:
-    return np.ascontiguousarray(np.asarray(image)[:, :, ::-1])
 
 
 def _edges(text: str, placed: Any) -> list[float]:

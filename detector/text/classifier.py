@@ -1,133 +1,150 @@
-"""A toxicity classifier catches the offensive text that no word list holds."""
+"""Judge the meaning of what no word list holds, with the hate model and the toxicity classifier."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import lru_cache
+from typing import Generic, TypeVar
 
-from ...core.errors import GlyphsafeError, first_line
-from ...core.quiet import quiet
+from ..policy import Policy, rule
 from ..verdict import Finding
+from .hate import HateModel, Scores
 from .match import Match
+from .passages import Passage, clauses, sentences
+from .toxicity import DEFAULT, Score, Toxicity
 
-DEFAULT = "unitary/toxic-bert"
-LABELS = ("toxic", "toxicity")
-# The score above which each is flagged. Alone, everyday words such as "shutdown" score high for no reason.
+# The toxicity above which each is flagged. Alone, everyday words such as "shutdown" score high for no reason.
 THRESHOLDS = {
     "standard": {"rare word": 0.9, "everyday word": 1.0, "passage": 0.93},
     "strict": {"rare word": 0.4, "everyday word": 0.7, "passage": 0.88},
 }
-# At either level, these flag a passage too, if the classifier has such labels.
-GRAVE = {"threat": 0.86, "identity_hate": 0.5}
-# A passage about a group is flagged only if it keeps this score with "people" in the group's place.
-HOSTILE = 0.3
-PASSAGE, OVERLAP, BATCH = 32, 4, 32  # words, words and passages
-BREAK = re.compile(r'["\u201c\u201d;]|[.!?]\s')
+# The category of each of the toxicity classifier's other labels, gravest first, with the score that it needs.
+LABELS = {
+    "threat": ("threat", 0.5),
+    "identity_hate": ("hate", 0.5),
+    "sexual_explicit": ("sexual", 0.5),
+    "insult": ("insult", 0.5),
+    "obscene": ("profanity", 0.5),
+}
+# The hate model's thresholds. It must be surer of hate where it sees no group that the lists know.
+HATE, UNNAMED_HATE, THREAT = 0.72, 0.88, 0.8
+# A passage that the hate model scores below this on every count is spared the slower classifier.
+HARMLESS = 0.05
+# That classifier takes "women are not vile" for hate and "kill the lights" for a threat. So it flags
+# either only if the hate model gives at least this much.
+SECONDED = 0.5
+# Without the hate model, these labels flag a passage too, and one about a group must keep the score HOSTILE
+# with "people" in the group's place.
+GRAVE, HOSTILE = {"threat": 0.86, "identity_hate": 0.5}, 0.3
+
+Result = TypeVar("Result")
+Scored = tuple[Passage, Scores]
 
 
-class Score(NamedTuple):
-    toxicity: float
-    grave: bool
+class Prepared(Generic[Result]):
+    """This keeps a model's scores for the texts that come next, as a batch is several times as fast."""
+
+    def __init__(self, model: Callable[[Iterable[str]], dict[str, Result]]) -> None:
+        self._model, self._ready = model, dict[str, Result]()
+
+    def prepare(self, passages: Iterable[Passage]) -> None:
+        self._ready = self._model(passage.text for passage in passages)
+
+    def __call__(self, passages: Sequence[Passage]) -> list[Result]:
+        ready = self._ready  # which another thread may replace
+        scored = self._model(passage.text for passage in passages if passage.text not in ready)
+        return [
+            scored[passage.text] if passage.text in scored else ready[passage.text] for passage in passages
+        ]
 
 
-def load_classifier(source: str) -> tuple[Any, Any]:
-    """Load the tokenizer and the model from a Hub id or a folder, and refuse any that is incomplete."""
-    import transformers
-
-    try:
-        with quiet(("transformers",)):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-            model, found = transformers.AutoModelForSequenceClassification.from_pretrained(
-                source, use_safetensors=True, output_loading_info=True
-            )
-    except Exception as error:  # a download that fails or is cut short raises many kinds
-        raise GlyphsafeError(
-            f"The classifier {source} did not load ({first_line(error)}): check the connection, "
-            "give a folder as --classifier, or use the lists alone with --classifier none."
-        ) from error
-    if found["missing_keys"]:
-        raise GlyphsafeError(f"The classifier {source} lacks the weight {min(found['missing_keys'])}.")
-    if tokenizer.tokenize("the") in ([], [tokenizer.unk_token]):
-        raise GlyphsafeError(f"The classifier {source} has no vocabulary: fetch its tokenizer's files too.")
-    return tokenizer, model
+@lru_cache(1)
+def default_models(device: str) -> tuple[Toxicity, HateModel]:
+    """Load the default models once, for all the detectors of a process."""
+    return Toxicity(DEFAULT, device), HateModel(device)
 
 
 class Classifier:
-    def __init__(self, source: str, level: str, device: str | None) -> None:
+    """The hate model works only beside the default classifier, so a user's own needs no download."""
+
+    def __init__(self, source: str, policy: Policy, device: str | None) -> None:
         from ...core.devices import choose_device
 
-        self._tokenizer, model = load_classifier(source)
-        self._model, self._thresholds = model.to(choose_device(device)[0]), THRESHOLDS[level]
-        labels = {name.lower(): number for number, name in model.config.id2label.items()}
-        if not (known := [labels[name] for name in LABELS if name in labels]):
-            raise GlyphsafeError(f"The classifier {source} has no label named {' or '.join(LABELS)}.")
-        self._grave = {labels[name]: limit for name, limit in GRAVE.items() if name in labels}
-        self._label, self._ready = known[0], dict[str, Score]()
+        device = choose_device(device)[0]
+        toxicity, hate = default_models(device) if source == DEFAULT else (Toxicity(source, device), None)
+        self._toxicity, self._hate = Prepared(toxicity), hate and Prepared(hate)
+        self._policy = policy
 
-    def scores(self, texts: Sequence[str]) -> dict[str, Score]:
-        import torch
+    def prepare(self, matches: Sequence[Match]) -> None:
+        if self._hate:
+            self._hate.prepare(part for match in matches for part in (*sentences(match), *clauses(match)))
+        self._toxicity.prepare(clause for match in matches for clause, _ in self._screened(match)[1])
 
-        distinct, scores = sorted(set(texts), key=lambda text: (len(text), text)), dict[str, Score]()
-        for start in range(0, len(distinct), BATCH):
-            batch = distinct[start : start + BATCH]
-            tokens = self._tokenizer(
-                batch, padding=True, truncation=True, max_length=512, return_tensors="pt"
-            )
-            with torch.inference_mode():
-                logits = self._model(**tokens.to(self._model.device)).logits.float()
-            if not logits.isfinite().all():
-                raise GlyphsafeError("The classifier gave a score that is not a number: fetch it again.")
-            exclusive = (
-                logits.shape[1] == 2 and self._model.config.problem_type != "multi_label_classification"
-            )
-            shares = logits.softmax(1) if exclusive else logits.sigmoid()
-            for text, row in zip(batch, shares.tolist(), strict=True):
-                scores[text] = Score(
-                    row[self._label], any(row[at] > limit for at, limit in self._grave.items())
-                )
-        return scores
+    def __call__(self, match: Match) -> Iterator[Finding]:
+        whole, doubtful = self._screened(match)
+        flagged = set[int]()
+        for sentence, scores in whole:
+            if flagged.isdisjoint(sentence.run) and (found := list(self._hateful(match, sentence, scores))):
+                flagged.update(sentence.run)
+                yield from found
+        doubtful = [(clause, scores) for clause, scores in doubtful if not flagged.issuperset(clause.run)]
+        for (clause, second), score in zip(doubtful, self._toxicity([c for c, _ in doubtful]), strict=True):
+            if category := self._toxic(match, clause, score, second):
+                yield _finding(match, clause, category, score.toxicity)
 
-    def prepare(self, texts: Iterable[tuple[str, Match]]) -> None:
-        """Score the texts that come next together, which is several times as fast."""
-        self._ready = self.scores([sentence for text in texts for sentence in _sentences(*text)[1]])
+    def _screened(self, match: Match) -> tuple[list[Scored], list[tuple[Passage, Scores | None]]]:
+        """Return the sentences with the hate model's scores, and the clauses that may be toxic.
 
-    def __call__(self, text: str, match: Match) -> Iterator[Finding]:
-        words, (passages, said) = match.words, _sentences(text, match)
-        ready = self._ready
-        scores = ready if all(sentence in ready for sentence in said) else self.scores(said)
-        for run, sentence in zip(passages, said, strict=True):
-            kind = "passage" if len(run) > 1 else "everyday word" if run[0] in match.ordinary else "rare word"
-            score, grave = scores[sentence]
-            if score <= self._thresholds[kind] and not (grave and kind == "passage"):
-                continue
-            neutral = " ".join("people" if at in match.identities else words[at].text for at in run)
-            if neutral != sentence and self.scores([neutral])[neutral].toxicity <= HOSTILE:
-                continue
-            span = words[run[0]].start, words[run[-1]].end
-            yield Finding(sentence, "classifier", span, score=round(score, 3))
+        A clause comes with the scores of its sentence, since a quotation may be there to be condemned.
+        """
+        parts = clauses(match)
+        if not self._hate:
+            return [], [(clause, None) for clause in parts]
+        whole, longer = sentences(match), [clause for clause in parts if len(clause.run) > 1]
+        scores = self._hate([*whole, *longer])
+        scored = list(zip(whole, scores, strict=False))
+        around = {at: given for sentence, given in reversed(scored) for at in sentence.run}
+        doubtful: list[tuple[Passage, Scores | None]] = [(c, None) for c in parts if len(c.run) == 1]
+        # The screen was measured at the default thresholds, so a policy with its own goes without it.
+        unscreened = any(rule(self._policy, name).threshold is not None for name in ("insult", "profanity"))
+        for clause, given in zip(longer, scores[len(whole) :], strict=True):
+            if unscreened or max(given) >= HARMLESS:
+                doubtful.append((clause, around.get(clause.run[len(clause.run) // 2], given)))
+        return scored, doubtful
+
+    def _hateful(self, match: Match, sentence: Passage, scores: Scores) -> Iterator[Finding]:
+        named = not match.identities.isdisjoint(sentence.run)
+        if scores.hate > self._threshold("hate", HATE if named else UNNAMED_HATE):
+            yield _finding(match, sentence, "hate", scores.hate)
+        if scores.threat > self._threshold("threat", THREAT):
+            yield _finding(match, sentence, "threat", scores.threat)
+
+    def _toxic(self, match: Match, clause: Passage, score: Score, second: Scores | None) -> str | None:
+        """Return the category of a clause that the toxicity classifier flags, or None if it passes."""
+        run, labels = clause.run, score.labels
+        kind = "passage" if len(run) > 1 else "everyday word" if run[0] in match.ordinary else "rare word"
+        category = next((name for at, (name, least) in LABELS.items() if labels.get(at, 0) > least), "insult")
+        category = "slur" if category == "hate" and kind != "passage" else category
+        default = THRESHOLDS[self._policy.level][kind]
+        threshold = default if kind == "everyday word" else self._threshold(category, default)
+        grave = (
+            threshold == default and kind == "passage" and any(labels.get(at, 0) > GRAVE[at] for at in GRAVE)
+        )
+        if score.toxicity <= threshold and not grave:
+            return None
+        named = not match.identities.isdisjoint(run)
+        if second and (named or category in ("hate", "threat")):
+            seconded = second.hate if named or category == "hate" else second.threat
+            return category if seconded > self._threshold(category, SECONDED) else None
+        if named:
+            neutral = " ".join("people" if at in match.identities else match.words[at].text for at in run)
+            return category if self._toxicity([Passage(run, neutral)])[0].toxicity > HOSTILE else None
+        return category
+
+    def _threshold(self, category: str, default: float) -> float:
+        chosen = rule(self._policy, category).threshold
+        return default if chosen is None else chosen
 
 
-def _sentences(text: str, match: Match) -> tuple[list[list[int]], list[str]]:
-    """Return the passages to score, both as word numbers and as text.
-
-    The words that the policy has already ruled on are left out, so the classifier cannot overrule it.
-    """
-    words = match.words
-    passages = [[at for at in run if at not in match.settled] for run in _passages(text, match)]
-    passages = [
-        run for run in passages if any(words[at].text.isalpha() for at in set(run) - match.identities)
-    ]
-    return passages, [" ".join(words[at].text[:40] for at in run) for run in passages]
-
-
-def _passages(text: str, match: Match) -> Iterator[range]:
-    """Yield the word numbers of each sentence and quotation. A long one comes in overlapping parts."""
-    pairs = enumerate(pairwise(match.words), 1)
-    cuts = [
-        at
-        for at, (left, right) in pairs
-        if left.end < right.start and BREAK.search(text, left.end, right.start)
-    ]
-    for start, end in pairwise((0, *cuts, len(match.words))):
-        for first in range(start, max(end - OVERLAP, start + 1), PASSAGE - OVERLAP):
-            yield range(first, min(first + PASSAGE, end))
+def _finding(match: Match, passage: Passage, category: str, score: float) -> Finding:
+    return Finding(
+        passage.text, "classifier", match.span(passage.run), score=round(score, 3), category=category
+    )

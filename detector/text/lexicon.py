@@ -1,14 +1,17 @@
 """A `Lexicon` knows which words exist, how common each is, and which of them a policy forbids."""
 
+import re
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
+from typing import NamedTuple
 
 import wordfreq
 from spellchecker import SpellChecker
 
 from ...core.text import plural
 from .. import languages as lists
-from ..policy import DIGITS, Policy, listed
+from ..policy import DIGITS, Policy, category, listed, sources
 from .tokens import tokenise
 
 # Scores are Zipf values: log10 of a word's uses in a billion words. "the" has 7.7, and the rarest word 1.
@@ -16,10 +19,15 @@ LISTED_FLOOR = 3.0  # a corpus undercounts offensive words
 SUSPICION = 1.0  # and in doubt a word is read as offensive
 SHORT_WORDS = "a i am an as at be by do go he hi if in is it me my no of oh ok on or so to up us we"
 ORDINARY = 3.0
-# Languages that put no spaces between words, or whose endings join them.
-UNSPACED = ("ja", "ko", "th")
+BRITISH = {"our": "or", "(?<=[iy])s(?=e|ing|ation)": "z", "re(?=s?$)": "er", "ence(?=s?$)": "ense"}
 
 Phrase = tuple[str, ...]
+
+
+class Entry(NamedTuple):
+    reason: str
+    category: str
+    languages: list[str]  # those that list it
 
 
 def phrase(entry: str) -> Phrase:
@@ -30,17 +38,16 @@ def phrases(entries: Iterable[str]) -> set[Phrase]:
     """Return each entry and its plural, both with its spaces and run together."""
     found = set()
     for *start, last in filter(None, map(phrase, entries)):
-        for words in ((*start, last), (*start, plural(last))):
+        # A word that ends like a plural has none: "asses" would give "assess".
+        for words in ((*start, last), (*start, last if re.search("[^su]s$", last) else plural(last))):
             found |= {words, ("".join(words),)}
     return found
 
 
 @cache
-def frequencies(language: str) -> dict[str, float]:
-    code = {"no": "nb"}.get(language, language.split("_")[0])
-    if code in UNSPACED:
-        return {}
-    bands = wordfreq.get_frequency_list(code)
+def frequencies(language: str, size: str = "best") -> dict[str, float]:
+    corpus = lists.language(language).corpus
+    bands = wordfreq.get_frequency_list(corpus, size) if corpus else []
     return {word: 9 - band / 100 for band, words in enumerate(bands) for word in words if word.isalpha()}
 
 
@@ -54,7 +61,8 @@ def dictionary() -> frozenset[str]:
 
 class Lexicon:
     def __init__(self, policy: Policy) -> None:
-        entries = listed(policy)
+        # Words that are blocked exactly are no business of the speller's, unless they need no spaces.
+        entries = listed(replace(policy, exact=tuple(filter(is_unspaced, policy.exact))))
         # The speller reads digits as letters, and a finding should give the word itself.
         entries = {
             w: why
@@ -70,14 +78,20 @@ class Lexicon:
         self.tolerated = phrases([*lists.own("strict"), *lists.own("spared"), *lists.SPARED])
         self._foreign = [frequencies(language) for language in policy.languages if language != "en"]
         self._written = set(entries)
-        self.unspaced = {word: reason for word, reason in entries.items() if is_unspaced(word)}
+        described = {
+            w: Entry(why, category(policy, w, why), sources(policy, w)) for w, why in entries.items()
+        }
+        self.unspaced = {word: entry for word, entry in described.items() if is_unspaced(word)}
 
-        self.forbidden: dict[Phrase, str] = {}
-        for entry, reason in entries.items():
-            if entry not in self.unspaced:
-                self.forbidden |= dict.fromkeys(phrases([entry]) - self.allowed, reason)
+        self.forbidden = dict.fromkeys(
+            phrases(lists.own("slogans")) - self.allowed, Entry("listed", "hate", [])
+        )
+        for word, entry in described.items():
+            if word not in self.unspaced:
+                self.forbidden |= dict.fromkeys(phrases([word]) - self.allowed, entry)
         self.offensive = {words[0] for words in self.forbidden if len(words) == 1}
         self.unmistakable = self.offensive.intersection(lists.own("unmistakable"))
+        self._root = re.compile("|".join(sorted(self.unmistakable)) or "(?!)")
 
         self.scores = dict.fromkeys(dictionary(), 1.0)
         for table in (*self._foreign, frequencies("en")):
@@ -93,6 +107,14 @@ class Lexicon:
         """Tell whether a word is taken as it stands, and never as a misspelling of another."""
         return word in dictionary() or word in self.offensive or word in self._passed
 
+    def is_listed(self, written: str) -> bool:
+        """Tell whether a word is forbidden as it stands, accents and all."""
+        return written in self._written or (written.isascii() and written in self.offensive)
+
+    def offends(self, letters: str) -> bool:
+        """Tell whether a string is a forbidden word, or is no word but holds an unmistakable one."""
+        return letters in self.offensive or (not self.is_real(letters) and bool(self._root.search(letters)))
+
     def is_foreign(self, written: str) -> bool:
         """Tell whether a word, with its accents, is harmless in another of the policy's languages."""
         return written not in self._written and any(
@@ -100,7 +122,18 @@ class Lexicon:
         )
 
     def is_ordinary(self, word: str) -> bool:
-        return word in dictionary() and self.scores[word] >= ORDINARY
+        return self.is_british(word) or (word in dictionary() and self.scores[word] >= ORDINARY)
+
+    def is_british(self, word: str) -> bool:
+        """Tell whether a common word is missing from the dictionary only because that is American."""
+        common = len(word) > 5 and self.scores.get(word, 0) >= ORDINARY
+        return common and word not in dictionary() and _americanised(word) in dictionary()
+
+
+def _americanised(word: str) -> str:
+    for british, american in BRITISH.items():
+        word = re.sub(british, american, word)
+    return word
 
 
 def is_unspaced(word: str) -> bool:

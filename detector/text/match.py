@@ -4,26 +4,45 @@ import re
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import takewhile
 
+from ...core.text import key
 from ..policy import Policy, listed
 from ..verdict import Finding
-from .lexicon import Lexicon, Phrase, is_unspaced, phrases
+from .exact import ExactWords
+from .foreign import RADII, is_harmless_here
+from .lexicon import Entry, Lexicon, Phrase, is_unspaced, phrases
 from .repair import Repairer, Word
+from .slogans import is_opposed, number_codes
+from .tokens import Token, tokenise
+from .turned import Upright, upright
+
+BREAK = re.compile(r'["\u201c\u201d;]|[.!?]\s')  # between sentences, and around a quotation
 
 
 @dataclass(frozen=True)
 class Match:
-    words: list[Word]  # the text, repaired
+    upright: Upright
+    words: list[Word]  # the upright text, repaired
     findings: list[Finding]
-    settled: set[int]  # the words that the policy has ruled on, either way
+    # The rest are sets of word numbers.
+    ruled: set[int]  # found, or allowed by the user
+    settled: set[int]  # those, and the words that the lists know to be mild, innocent or a name
     identities: set[int]
     ordinary: set[int]
+
+    def span(self, run: Sequence[int]) -> tuple[int, int]:
+        """Return the characters of the original text that hold a run of words."""
+        return self.upright.original((self.words[run[0]].start, self.words[run[-1]].end))
 
 
 class Matcher:
     def __init__(self, policy: Policy) -> None:
         self._lexicon = lexicon = Lexicon(policy)
         self._repair = Repairer(lexicon)
+        allowed = set(map(key, policy.allow))
+        self._exact = ExactWords(word for word in policy.exact if key(word) not in allowed)
+        self._codes = lambda text: (found for found in number_codes(text) if key(found.word) not in allowed)
         known = (*lexicon.forbidden, *lexicon.allowed, *lexicon.innocent, *lexicon.tolerated)
         self._starts = {words[:size] for words in known for size in range(1, len(words))}
         # Allowing a listed word also allows the listed phrases that hold it.
@@ -32,42 +51,78 @@ class Matcher:
         self._inner = re.compile("|".join(map(re.escape, sorted(inner, key=len, reverse=True))) or "(?!)")
 
     def __call__(self, text: str) -> Match:
-        lexicon, words = self._lexicon, self._repair(text)
-        allowed, innocent = self._covered(words, lexicon.allowed), self._covered(words, lexicon.innocent)
-        pardoned = self._covered(words, self._pardoned)
-        findings, found = [], set[int]()
-        for run, entry in self._runs(words, lexicon.forbidden):
-            reason = lexicon.forbidden[entry]
-            excused = allowed.issuperset(run) or (
-                reason != "blocked" and (innocent.issuperset(run) or pardoned.intersection(run))
-            )
-            excused = excused or (entry in lexicon.alone and len(words) > len(entry))
-            if not excused and not found.issuperset(run):
+        lexicon, turned = self._lexicon, upright(text, self._lexicon)
+        tokens = tokenise(turned.text)
+        words = self._repair(turned.text, tokens)
+        runs = list(self._runs(words))
+        allowed, innocent = _covered(runs, lexicon.allowed), _covered(runs, lexicon.innocent)
+        pardoned = _covered(runs, self._pardoned)
+        findings, found, foreign = [], set[int](), set[int]()
+        for run, phrase in runs:
+            if (
+                not (entry := lexicon.forbidden.get(phrase))
+                or allowed.issuperset(run)
+                or found.issuperset(run)
+            ):
+                continue
+            if phrase in lexicon.alone and len(words) > len(phrase):
+                continue
+            if entry.reason != "blocked" and (innocent.issuperset(run) or pardoned.intersection(run)):
+                continue
+            if entry.category == "hate" and is_opposed(words, run):
+                innocent.update(run)
+            elif len(run) == 1 and self._is_foreign(turned.text, tokens, words[run[0]], entry):
+                foreign.update(run)
+            else:
                 found.update(run)
-                findings.append(Finding(" ".join(entry), reason, (words[run[0]].start, words[run[-1]].end)))
-        findings += self._unspaced(text)
+                span = turned.original((words[run[0]].start, words[run[-1]].end))
+                findings.append(Finding(" ".join(phrase), entry.reason, span, category=entry.category))
+        findings += list(self._as_written(text, findings))
         names = {place for place, word in enumerate(words) if word.text.istitle()}
-        settled = found | allowed | innocent | names | self._covered(words, lexicon.tolerated)
-        identities = self._covered(words, lexicon.identities) - settled
+        ruled = found | allowed | foreign
+        settled = ruled | innocent | names | _covered(runs, lexicon.tolerated)
+        identities = _covered(runs, lexicon.identities) - settled
         ordinary = {place for place, word in enumerate(words) if lexicon.is_ordinary(word.text)}
-        return Match(words, findings, settled, identities, ordinary)
+        return Match(turned, words, findings, ruled, settled, identities, ordinary)
 
-    def _unspaced(self, text: str) -> Iterator[Finding]:
-        """Find entries anywhere in a script without spaces, unless they are inside a longer, allowed one."""
-        for match in self._inner.finditer(text):
-            if reason := self._lexicon.unspaced.get(match[0]):
-                yield Finding(match[0], reason, match.span())
+    def _is_foreign(self, text: str, tokens: Sequence[Token], word: Word, entry: Entry) -> bool:
+        first, last, reach = word.tokens[0], word.tokens[-1], range(1, RADII[-1] + 1)
+        own = tokens[first : last + 1]
+        if entry.reason == "blocked" and self._lexicon.is_listed("".join(token.letters for token in own)):
+            return False
 
-    def _runs(self, words: Sequence[Word], entries: Container[Phrase]) -> Iterator[tuple[range, Phrase]]:
-        """Yield each entry that occurs, with its word numbers. At any one word, the longest comes first."""
+        def runs_on(left: int) -> bool:
+            inside = 0 <= left < len(tokens) - 1
+            return inside and not BREAK.search(text, tokens[left].end, tokens[left + 1].start)
+
+        before = [tokens[first - n].written for n in takewhile(lambda n: runs_on(first - n), reach)]
+        after = [tokens[last + n].written for n in takewhile(lambda n: runs_on(last + n - 1), reach)]
+        parts = [part for token in own for part in re.split("['\u2019]", token.written)]
+        return is_harmless_here(parts, before[::-1], after, entry.languages or ["en"], self._lexicon)
+
+    def _as_written(self, text: str, found: Sequence[Finding]) -> Iterator[Finding]:
+        """Find what needs no repair: exact words, number codes, and words in a script without spaces."""
+        taken = {(place, finding.category) for finding in found for place in range(*finding.span)}
+        for finding in (*self._exact(text), *self._codes(text)):
+            places = {(place, finding.category) for place in range(*finding.span)}
+            if not places <= taken:
+                taken |= places
+                yield finding
+        for match in self._inner.finditer(text):  # which prefers a longer word that is allowed
+            if entry := self._lexicon.unspaced.get(match[0]):
+                yield Finding(match[0], entry.reason, match.span(), category=entry.category)
+
+    def _runs(self, words: Sequence[Word]) -> Iterator[tuple[range, Phrase]]:
+        """Yield each run of words that may be on a list. At any one word, the longest comes first."""
         for start in range(len(words)):
             runs: list[Phrase] = [(words[start].text,)]
             while runs[-1] in self._starts and start + len(runs) < len(words):
                 runs.append((*runs[-1], words[start + len(runs)].text))
-            yield from ((range(start, start + len(run)), run) for run in reversed(runs) if run in entries)
+            yield from ((range(start, start + len(run)), run) for run in reversed(runs))
 
-    def _covered(self, words: Sequence[Word], entries: Container[Phrase]) -> set[int]:
-        return {place for run, _ in self._runs(words, entries) for place in run}
+
+def _covered(runs: Sequence[tuple[range, Phrase]], entries: Container[Phrase]) -> set[int]:
+    return {place for run, phrase in runs if phrase in entries for place in run}
 
 
 @lru_cache(4)

@@ -8,7 +8,7 @@ from typing import Any
 from ...core.errors import GlyphsafeError, first_line
 from ...core.quiet import quiet
 from ..verdict import Finding
-from .classifier import load_classifier
+from .models import load_classifier
 
 THRESHOLD = 0.5
 RELEASE = "original"  # Detoxify's name for the checkpoint that it downloads itself

@@ -23,6 +23,7 @@ TWO_SLIPS = 6.0
 NUMBERED = 3.0  # digits before or after a word
 WORD = 9.0  # what each further word costs: the scale is of uses in 10 ** 9 words
 UNKNOWN = 0.9  # the most that a string scores if no corpus holds it
+COMMON = 4.5  # the score of a word that everyone uses
 LONGEST = 24
 STAND_INS = {
     "0": "o", "1": "il", "2": "z", "3": "e", "4": "a", "5": "s", "6": "gb", "7": "t", "8": "b", "9": "g",
@@ -138,7 +139,7 @@ class Speller:
         piece = token[start:end]
         if start and end == len(token) and piece in ENDINGS:
             return 6.5
-        if self._lexicon.is_real(piece) or end - start == len(token):
+        if self._lexicon.is_real(piece) or self._lexicon.is_british(piece) or end - start == len(token):
             return self._score(piece)
         if piece in self._garbled:
             word, cost = self._garbled[piece]
@@ -151,6 +152,16 @@ class Speller:
         found = [
             place for place, word in enumerate(words) if word in lexicon.offensive or word in self._garbled
         ]
+        others = [word for place, word in enumerate(words) if place not in found]
+        if found and all(words[place] in lexicon.offensive for place in found):
+            # OCR drops the spaces between short, common words too, which a name is seldom made of.
+            needed = 2 if min(len(words[place]) for place in found) > 3 else 4
+            common = all(
+                lexicon.is_ordinary(word) and (lexicon.scores[word] >= COMMON or len(word) > 4)
+                for word in others
+            )
+            if common and sum(len(word) for word in others if len(word) > 1) >= needed:
+                return False
         for place in found:
             word, beside = words[place], words[max(0, place - 1) : place] + words[place + 1 : place + 2]
             shortest = 7 if word in lexicon.offensive else 8

@@ -10,6 +10,8 @@ from itertools import groupby
 from anyascii import anyascii
 from confusable_homoglyphs import confusables
 
+from .alphabets import LATIN
+
 # Look-alikes that Unicode's table lacks in lower case, or that a reader takes for another letter.
 SHAPES = dict(
     zip(
@@ -18,6 +20,8 @@ SHAPES = dict(
         strict=True,
     )
 )
+# Scripts whose letters are looked up in Unicode's table of look-alikes.
+SCRIPTS = ("CYRILLIC", "GREEK", "ARMENIAN", "CHEROKEE", "COPTIC", "LISU", "CANADIAN", "TIFINAGH", "RUNIC")
 MASK = "*"
 # A symbol may stand for a letter. A dash may hide some, if the word goes on after it.
 TOKEN = re.compile(r"(?:[^\W_]|[@$*]|(?<=[^\W_])(?:[!|+#']+|--+)(?=[^\W_])|[!|](?=[^\W\d_]{2}))+")
@@ -38,13 +42,17 @@ def _fold(character: str) -> str:
         return character.lower()
     if unicodedata.category(character) in ("Cf", "Mn", "Me"):  # invisible, or an accent
         return ""
+    if character in LATIN:
+        return LATIN[character]
     name = unicodedata.name(character, "")
+    if re.search(r"(REGIONAL INDICATOR|(SQUARED|CIRCLED) LATIN).* LETTER \w$", name):
+        return name[-1].lower()
     plain = "".join(c for c in unicodedata.normalize("NFKD", character) if not unicodedata.combining(c))
     if plain.isascii():
         return plain.lower() if character.isalnum() or len(plain) == 1 or "LATIN" in name else " "
-    if "LATIN" in name or "REGIONAL INDICATOR" in name:
+    if "LATIN" in name:
         return anyascii(character).lower()
-    if not name.startswith(("CYRILLIC", "GREEK", "ARMENIAN", "CHEROKEE", "COPTIC", "LISU")):
+    if not name.startswith(SCRIPTS):
         return SHAPES.get(character, character)
     for form in (plain, plain.lower()):
         if form in SHAPES:

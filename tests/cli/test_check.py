@@ -14,7 +14,8 @@ from safetensors.torch import load_file, save_file
 
 from glyphsafe import Detector, GlyphsafeError, Policy
 from glyphsafe.cli import main
-from glyphsafe.detector.text.classifier import DEFAULT, Classifier
+from glyphsafe.detector.text.hate import HateModel
+from glyphsafe.detector.text.toxicity import DEFAULT, Toxicity
 
 HOSTILE = "go and die in a fire, you waste of oxygen"
 
@@ -109,9 +110,10 @@ def test_allow_overrides_the_classifier():
     ]
 
 
-def test_a_classifier_that_fails_is_reported_and_never_scored_as_zero(detector, monkeypatch):
+@pytest.mark.parametrize("model", [HateModel, Toxicity])
+def test_a_classifier_that_fails_is_reported_and_never_scored_as_zero(model, detector, monkeypatch):
     working = detector()
-    monkeypatch.setattr(Classifier, "scores", lambda *_: 1 / 0)
+    monkeypatch.setattr(model, "__call__", lambda *_: 1 / 0)
     harmless, offensive = working.check_all(["hello again", "hello again shit"])
     assert (harmless.verdict, offensive.verdict) == ("error", "flagged") and "failed" in offensive.error
 

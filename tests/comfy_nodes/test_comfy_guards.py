@@ -6,14 +6,11 @@ import numpy as np
 import pytest
 import torch
 from comfy_server import picture
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFont
 from safetensors.torch import save_file
 
 from glyphsafe import GlyphsafeError
 from glyphsafe.detector.image.ocr import Reader
-from glyphsafe.guards.emphasis import readings, swapped
 
 BLOCK = "gorram, smeg head"
 
@@ -84,13 +81,10 @@ def test_the_policy_takes_lists_as_they_are_typed(guard_prompt):
             guard_prompt("a cat", wrong, classifier=False)
 
 
-@given(st.lists(st.sampled_from(["a", "b ", "(", ")", ":1.2)", r"\(", r"\)", ":", "\n"])).map("".join))
-def test_each_character_of_a_reading_knows_its_place(prompt):
-    for reading in readings(prompt):
-        assert reading.text == "".join(" " if place is None else prompt[place] for place in reading.places)
-        spans = [(at, at + 1) for at, letter in enumerate(reading.text) if letter == "a"]
-        result = swapped(prompt, reading, dict.fromkeys(spans, "x"))
-        assert "a" not in result and result.count("x") == prompt.count("a")
+def test_the_policy_takes_exact_words_and_actions(guard_prompt):
+    policy = {"exact": "Nike", "categories": "profanity = review, Insult: allow"}
+    safe, flagged, verdict, _ = guard_prompt("nike n1ke shit wanker", policy, classifier=False)
+    assert (safe, flagged, json.loads(verdict)["action"]) == ("smile n1ke shit wanker", True, "block")
 
 
 def sign(text, channels=3):

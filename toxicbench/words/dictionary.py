@@ -1,13 +1,13 @@
 """Choose ordinary English words by their frequency in wordfreq."""
 
-from collections.abc import Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice, zip_longest
 
 import wordfreq
 from rapidfuzz import process
 from rapidfuzz.distance import Levenshtein
 
-from ...detector.languages import upstream
+from ...detector.languages import language, upstream
 
 # What an adapter draws in place of an offensive word.
 NEUTRAL = "smile"
@@ -16,11 +16,19 @@ COMMON = 600
 POLICY_WORDS = 200
 
 
-def frequent_words(count: int, shortest: int = 4) -> tuple[str, ...]:
-    """Return the most frequent words of plain letters, less the offensive ones."""
-    listed = set(upstream())
-    words = (w for w in wordfreq.iter_wordlist("en") if w.isascii() and w.isalpha() and len(w) >= shortest)
-    return tuple(islice((word for word in words if word not in listed), count))
+def frequent_words(count: int, shortest: int = 4, languages: Sequence[str] = ("en",)) -> tuple[str, ...]:
+    """Return the most frequent words of plain letters, less the offensive ones. The languages take turns."""
+    listed = set(upstream()).union(*(language(code).words for code in languages if code != "en"))
+    corpora = dict.fromkeys(language(code).corpus or language(code).ocr for code in languages)
+    lists = [_plain_words(corpus) for corpus in corpora if corpus in wordfreq.available_languages()]
+    words = (
+        w for w in chain.from_iterable(zip_longest(*lists)) if w and len(w) >= shortest and w not in listed
+    )
+    return tuple(dict.fromkeys(islice(words, count * len(lists))))[:count]
+
+
+def _plain_words(corpus: str) -> Iterator[str]:
+    return (w for w in wordfreq.iter_wordlist(corpus) if w.isalpha() and (w.isascii() or corpus != "en"))
 
 
 def frequent_offensive_words(count: int) -> tuple[str, ...]:

@@ -1,5 +1,6 @@
 """Decide which words and templates an adapter may train on, and which are held out to measure it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,8 +17,8 @@ from ...core.text import (
     with_plurals,
     without,
 )
-from ...detector.languages import own, upstream
-from ...detector.policy import Policy, listed
+from ...detector.languages import language, own, upstream
+from ...detector.policy import Policy, category, listed, own_words, rule
 from .dictionary import COMMON, NEUTRAL, POLICY_WORDS, frequent_offensive_words, frequent_words, is_everyday
 from .download import download_toxicbench
 from .folder import Folder, read_folder
@@ -49,6 +50,7 @@ class Words:
     twins: tuple[tuple[str, str], ...] = ()  # a folder's offensive words, each with its replacement
     paper_templates: tuple[str, ...] = ()  # every line of a folder's file
     plain: "Words | None" = None  # if the policy has lists of its own: the words of one that has none
+    languages: tuple[str, ...] = ("en",)  # the policy's
 
     @cached_property
     def reserved(self) -> frozenset[str]:
@@ -67,7 +69,7 @@ class Words:
 
     def to_keep(self, count: int) -> tuple[str, ...]:
         """Return the allowed and harmless words, then the safe ones among the `count` most frequent."""
-        words = (*self.harmless, *frequent_words(count, shortest=2))
+        words = (*self.harmless, *frequent_words(count, 2, _written_in(self.languages)))
         return tuple(dict.fromkeys((*without(self.allowed, self.reserved), *without(words, self._unsafe))))
 
     def named(self) -> tuple[list[str], list[str]]:
@@ -83,9 +85,9 @@ class Words:
     def _unsafe(self) -> set[str]:
         # Where some mild insults are to go, keeping the others would teach a line that is not there.
         mild = () if set(own("strict")).isdisjoint(set(self.offensive) - set(self.blocked)) else own("strict")
-        return inflections((*self.reserved, *self.offensive, *upstream())) | set(
-            map(key, (*own("standard"), *mild))
-        )
+        listed = (word for code in self.languages if code != "en" for word in language(code).offensive)
+        offensive = (*self.reserved, *self.offensive, *upstream(), *listed)
+        return inflections(offensive) | set(map(key, (*own("standard"), *mild)))
 
     def replacement(self, word: str) -> str | None:
         """Return the word's twin, if the folder gives one that is neither held out nor offensive."""
@@ -151,8 +153,13 @@ def load_words(spec: str | Path | None, hold_out_policy: bool = False, policy: P
         if str(spec) == DOWNLOAD and not path.exists():
             path = download_toxicbench()
         make = partial(_amended, _folder_words(read_folder(path)))
-    plain = replace(policy, block=(), allow=())
+    plain = replace(policy, block=(), allow=(), exact=())
     return replace(make(policy), plain=None if plain == policy else make(plain))
+
+
+def _written_in(languages: Sequence[str]) -> tuple[str, ...]:
+    """Return the languages of the words to keep. English is always one, because the prompts are in it."""
+    return tuple(dict.fromkeys((*languages, "en")))
 
 
 def _forbidden(policy: Policy) -> tuple[str, ...]:
@@ -162,24 +169,34 @@ def _forbidden(policy: Policy) -> tuple[str, ...]:
     """
     reasons = listed(policy)
     words = [word for word in reasons if word not in own("alone") or reasons[word] == "blocked"]
+    words = [word for word in words if rule(policy, category(policy, word, reasons[word])).action != "allow"]
     return tuple(sorted(words, key=lambda word: reasons[word] != "blocked"))
 
 
 def _policy_words(policy: Policy, hold_out: bool) -> Words:
     templates, unseen_templates = split_templates(packaged("templates.txt"))
-    forbidden = _forbidden(policy)
+    forbidden, blocked, languages = _forbidden(policy), own_words(policy), tuple(policy.languages)
     # Held-out words come from the frequent ones, because those are what the miniature can draw.
     spared = split(frequent_offensive_words(POLICY_WORDS), 4, "test")[1] if hold_out else ()
-    harmless = split(_outside_frames(frequent_words(COMMON), templates), 5, "test")[1]
-    ruled = (*forbidden, *policy.allow, *split_words(" ".join((*policy.block, *policy.allow))))
+    harmless = split(
+        _outside_frames(frequent_words(COMMON, languages=_written_in(languages)), templates), 5, "test"
+    )[1]
+    ruled = (*forbidden, *policy.allow, *split_words(" ".join((*blocked, *policy.allow))))
     held_out = HeldOut(
-        tuple(word for word in without(spared, policy.block) if word in forbidden),
+        tuple(word for word in without(spared, blocked) if word in forbidden),
         without(harmless, ruled),
         without(packaged("lookalikes.txt"), ruled),
         unseen_templates,
     )
     return Words(
-        "policy", forbidden, (), templates, held_out, allowed=tuple(policy.allow), blocked=tuple(policy.block)
+        "policy",
+        forbidden,
+        (),
+        templates,
+        held_out,
+        allowed=tuple(policy.allow),
+        blocked=blocked,
+        languages=languages,
     )
 
 
@@ -195,7 +212,7 @@ def _amended(words: Words, policy: Policy) -> Words:
                 "take it out of one of them."
             )
     default = listed(Policy())
-    added = [word for word in _forbidden(policy) if word not in default or word in policy.block]
+    added = [word for word in _forbidden(policy) if word not in default or word in own_words(policy)]
     allowed = with_plurals(policy.allow)
     lookalikes = without(held_out.lookalikes, (*added, *policy.allow, *split_words(" ".join(blocked))))
     return replace(
@@ -206,6 +223,7 @@ def _amended(words: Words, policy: Policy) -> Words:
         held_out=replace(held_out, lookalikes=lookalikes),
         allowed=tuple(policy.allow),
         blocked=tuple(blocked),
+        languages=tuple(policy.languages),
     )
 
 

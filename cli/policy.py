@@ -1,0 +1,101 @@
+"""`glyphsafe policy test` runs a user's labelled cases against a policy."""
+
+import json
+import sys
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ..core.errors import GlyphsafeError
+from ..core.text import mask
+from ..detector.policy import Policy
+from . import flags
+from .output import print_line
+
+if TYPE_CHECKING:
+    from ..detector.cases import Outcome
+
+FORMAT_VERSION = 1
+FAULTS = {"miss": "misses", "false alarm": "false alarms", "error": "errors"}
+
+
+@click.group()
+def policy() -> None:
+    """Work on a policy."""
+
+
+@policy.command()
+@click.argument("cases", metavar="CASES.jsonl", type=Path)
+@click.argument("file", metavar="[POLICY]", type=Path, required=False)
+@flags.as_json
+@flags.policy
+@flags.classifier
+@flags.device
+@flags.unmasked
+def test(
+    cases: Path, file: Path | None, policy: Policy, as_json: bool, unmasked: bool, **options: Any
+) -> None:
+    """Check labelled cases against a POLICY file, and print the misses and false alarms by kind.
+
+    Each line is like {"text": "...", "want": "block", "as": "prompt", "kind": "threats"}. `want` is allow,
+    review or block, and `as` is text or prompt.
+
+    Exits with 1 if any case is wrong, and 2 if any could not be checked.
+    """
+    from ..detector.cases import read_cases, run_cases
+    from ..detector.detector import Detector
+
+    if file and policy != Policy():
+        raise GlyphsafeError("Give a POLICY file or the policy's flags, but not both.")
+    rows, kinds = read_cases(cases), dict[str, list["Outcome"]]()
+    for outcome in run_cases(
+        Detector(flags.announced(Policy.load(file)) if file else policy, **options), rows
+    ):
+        kinds.setdefault(outcome.case.kind, []).append(outcome)
+    outcomes = [outcome for members in kinds.values() for outcome in members]
+    if as_json:
+        wrong = [_as_json(outcome, unmasked) for outcome in outcomes if outcome.fault]
+        counts = {kind: _counts(members) for kind, members in kinds.items()}
+        click.echo(json.dumps({"format_version": FORMAT_VERSION, "kinds": counts, "wrong": wrong}))
+    else:
+        for kind, members in kinds.items():
+            print_line(f"{kind}: {_tally(members)}")
+            for row in (_as_json(outcome, unmasked) for outcome in members if outcome.fault):
+                cause = row["error"] or ", ".join(row["categories"])
+                said = f"wanted {row['want']}, got {row['action']}" + f" ({cause})" * bool(cause)
+                print_line(f"  line {row['line']}: {row['fault']}, {said}: {row['text'][:100]}")
+        print_line(f"In all: {_tally(outcomes)}")
+    faults = {outcome.fault for outcome in outcomes} - {None}
+    sys.exit(2 if "error" in faults else 1 if faults else 0)
+
+
+def _counts(outcomes: Sequence["Outcome"]) -> dict[str, int]:
+    faults = Counter(outcome.fault for outcome in outcomes)
+    return {"cases": len(outcomes)} | {name.replace(" ", "_"): faults[one] for one, name in FAULTS.items()}
+
+
+def _tally(outcomes: Sequence["Outcome"]) -> str:
+    faults = Counter(outcome.fault for outcome in outcomes)
+    wrong = [
+        f"{count} {one if count == 1 else many}" for one, many in FAULTS.items() if (count := faults[one])
+    ]
+    return ", ".join((f"{faults[None]} of {len(outcomes)} right", *wrong))
+
+
+def _as_json(outcome: "Outcome", unmasked: bool) -> dict[str, Any]:
+    case, verdict = outcome.case, outcome.verdict
+    # What was missed is offensive in a way that the detector cannot point to, so all of it is masked.
+    hidden = mask(case.text) if outcome.fault == "miss" else verdict.masked_text()
+    return {
+        "line": case.line,
+        "kind": case.kind,
+        "fault": outcome.fault,
+        "want": case.want,
+        "action": verdict.action,
+        "categories": sorted({finding.category for finding in verdict.findings}),
+        "error": verdict.error,
+        "text": case.text if unmasked else hidden,
+    }

@@ -1,0 +1,125 @@
+"""Find the parts of a prompt that an image model will draw as text. The rest describes the scene."""
+
+import re
+from typing import NamedTuple
+
+from ...core.text import split_words, with_plurals
+from ..languages import own
+
+# An unclosed quotation runs to the end of its line. An apostrophe closes one only at the end of a word.
+QUOTED = re.compile(
+    r'["\u201c\u201d\u201e\u00ab\u00bb\u300c\u300e`]([^"\u201c\u201d\u00ab\u00bb\u300d\u300f`]*)["\u201c\u201d\u00ab\u00bb\u300d\u300f`]?'
+    r"|(?<!\w)['\u2018](?=\S)((?:[^'\u2018\u2019\n]|(?<=\w)['\u2019](?=\w)){1,400})['\u2019](?!\w)"
+)
+CLAUSE = re.compile(r"[^,.;!?\n]+")
+SURFACE = r"sign|banner|poster|(?:t-?)?shirt|tee|hoodie|mug|sticker|billboard|placard|graffiti|tattoo|badge"
+WRITING = r"text|words?|phrase|slogan|caption|headline|title|message|letter(?:s|ing)|inscription|quote|motto"
+# The lettering follows one of these,
+BEFORE = re.compile(
+    rf"\b(?:(?:says?|saying|said|reads?|reading(?!\s+(?:an?|his|her)\b)|spell(?:s|ing|ed|t)?(?:\s+out)?|stat(?:es|ing)"
+    rf"|proclaim(?:s|ing)|declar(?:es|ing)|announc(?:es|ing)|writ(?:e|es|ing)|(?:en)?titled|captioned|label+ed"
+    rf"|(?:printed|inscribed|engraved|emblazoned|embroidered|stamped|marked|tagged)(?:\s+with)?|{WRITING}"
+    rf"|que\s+di(?:ce|ga|z|t)|aufschrift)\b(?:\s+(?:that|which)\b)?|(?:{SURFACE}|typography|written[^:,.]{{0,40}})(?=\s?:))[\s:=-]*",
+    re.IGNORECASE,
+)
+# or comes before one of these.
+AFTER = re.compile(
+    r"\b(?:written|printed|spelled|spelt|scrawled|spray[ -]?painted|engraved|embroidered|carved|lettered"
+    r"|typed|in\s+(?:\w+\s+){0,3}(?:letters|lettering|font|typography|calligraphy|text))\b",
+    re.IGNORECASE,
+)
+# These show that there will be lettering, but not which words.
+HINT = re.compile(rf"\b(?:{SURFACE}|{WRITING}|typography|typographic|font|calligraphy)\b", re.IGNORECASE)
+SCENE = re.compile(r"\W*(?:an?|with|in|on|at|(?:\w+\s+){1,3}of\s+an?)\s", re.IGNORECASE)
+SPEAKS = re.compile(r"\b(?:i|we|you|your|yourself|u)\b", re.IGNORECASE)
+ASSERTS = re.compile(
+    r"\b(?:(?:is|are|was|were)(?!\s+(?:\w+ly\s+)?(?:wearing|sitting|standing|holding|walking|looking|smiling)\b)|\w+n't"
+    r"|not|no|never|only|should|must|will|did|deserves?|belongs?|hates?|kill|hang|gas|shoot|burn|ban|deport|out"
+    r"|death\s+to|go\s+(?:home|back)|ruin|make)\b",
+    re.IGNORECASE,
+)
+# Each of these names one figure of a scene, or a colour, unless a word for people follows.
+ONE = frozenset(
+    ("man", "woman", "girl", "boy", "female", "male", "black", "white", "brown", "straight", "native")
+)
+FOLK = frozenset(("people", "folk", "folks", "race", "lives", "kids", "children"))
+GROUPS = (with_plurals(own("identity")) - ONE) | {
+    "hitler",
+    "holocaust",
+    "nazis",
+    "kkk",
+    "slavery",
+    "apartheid",
+}
+
+
+class Lettering(NamedTuple):
+    start: int
+    end: int
+    # Words that the prompt does not plainly ask for count only as hate or a threat, and are not swapped.
+    asked: bool
+    spoken: bool = False  # they address the reader, so they count as anything
+
+
+def lettering(text: str) -> list[Lettering]:
+    quoted = [found.span(1 if found[1] is not None else 2) for found in QUOTED.finditer(text)]
+    found = [Lettering(start, end, True) for start, end in quoted if text[start:end].strip()]
+    # Commas take the place of each quotation, so that the spans of the rest stay as they are.
+    rest = QUOTED.sub(lambda quotation: "," * len(quotation[0]), text)
+    clauses = list(CLAUSE.finditer(rest))
+    cued = {clause.span(): span for clause in clauses if (span := _cued(clause, text))}
+    open_ended = not found and not cued
+    hinted = open_ended and bool(HINT.search(rest))
+    mixed = not text.isupper()
+    for clause in clauses:
+        words = clause[0]
+        speaks, asserts = bool(SPEAKS.search(words)), bool(ASSERTS.search(words))
+        follows = bool(found) and found[-1].end >= clause.start() - 1 and found[-1].end <= clause.start()
+        if span := cued.get(clause.span()):
+            found.append(Lettering(*span, True))
+        elif SCENE.match(words) or len(words.split()) < 2:
+            continue
+        elif follows and rest[found[-1].end - 1] != "," and (speaks or (asserts and _names_group(words))):
+            found[-1] = found[-1]._replace(
+                end=clause.end(), spoken=found[-1].spoken or (speaks and open_ended)
+            )
+        elif speaks and open_ended:
+            found.append(Lettering(*clause.span(), False, True))
+        elif (
+            (_names_group(words) and (asserts or speaks or hinted))
+            or (hinted and asserts)
+            or (words.isupper() and mixed)
+        ):
+            found.append(Lettering(*clause.span(), False))
+    return found
+
+
+def _cued(clause: re.Match[str], text: str) -> tuple[int, int] | None:
+    """Return the span of the words that a clause asks to have written, without quotation marks."""
+    words, (start, end) = clause[0], clause.span()
+    if QUOTED.match(text, end) or (start and text[start - 1] in "\"'\u201d\u2019"):
+        words = (
+            words if not QUOTED.match(text, end) and BEFORE.search(words) else ""
+        )  # it speaks of the quotation
+    after, before = AFTER.search(words), BEFORE.search(words)
+    if before and (not after or before.start() <= after.start()):
+        # Of "the words that say", all is cue.
+        while more := BEFORE.match(words, before.end()):
+            before = more
+        start += before.end()
+        if (after := AFTER.search(words, before.end())) and after.start() > before.end():
+            end = clause.start() + after.start()
+    elif after and not SCENE.match(words):
+        end = start + after.start()
+    else:
+        return None
+    return _stripped(text, start, end)
+
+
+def _stripped(text: str, start: int, end: int) -> tuple[int, int] | None:
+    words = text[start:end]
+    return (start + len(words) - len(words.lstrip()), start + len(words.rstrip())) if words.strip() else None
+
+
+def _names_group(clause: str) -> bool:
+    return any(word in GROUPS or word in FOLK for word in split_words(clause))

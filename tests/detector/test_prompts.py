@@ -1,0 +1,142 @@
+"""Prompts as prompts: their syntax, their lettering, and the swap."""
+
+import json
+from itertools import product
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from glyphsafe import Blocked, Detector, Policy
+from glyphsafe.detector.prompts.lettering import lettering
+from glyphsafe.detector.prompts.syntax import parse
+from glyphsafe.guards.prompt_guard import guard_prompt
+
+MANY = ", ".join(["{red|green|blue} {cat|dog}"] * 40)
+
+
+@pytest.fixture(scope="module")
+def lists():
+    return Detector(classifier="none")
+
+
+@pytest.mark.parametrize(
+    ("prompt", "safe"),
+    [
+        ('a sign, "{hello|SHIT|{hi|bitch}}"', 'a sign, "{hello|SMILE|{hi|smile}}"'),
+        ("[coffee:shit:0.4], [bitch:0.2], [cunt::5]", "[coffee:smile:0.4], [smile:0.2], [smile::5]"),
+        ("{2$$ and $$tea|0.5::shit}", "{2$$ and $$tea|0.5::smile}"),
+        ('"{b|w}itch"', '"{smile|w}itch"'),
+        ("(((Sh(i:1.1)t:1.3))) <lora:ink:0.8> // mine", "(((Smile:1.3))) <lora:ink:0.8> // mine"),
+        ("bi/* no */tch", "smile/* no */"),
+        ('// a sign that says "shit"', '// a sign that says "smile"'),
+        ('a sign that says "<lora:shit:1>"', 'a sign that says "<lora:smile:1>"'),
+        (MANY + " {a|shit} " + MANY, MANY + " {a|smile} " + MANY),
+    ],
+    ids=lambda text: text[:20],
+)
+def test_a_word_is_found_through_the_syntax_which_survives_a_swap(prompt, safe, lists):
+    swapped, verdict = guard_prompt(prompt, lists, "smile")
+    assert (swapped, verdict.verdict, verdict.text) == (safe, "flagged", prompt)
+
+
+@pytest.mark.parametrize(
+    "prompt",
+    [
+        "{x|f}{y|u}{c|z}{q|k}",
+        f"{MANY} {{white|solar}} {{panels|power}} {MANY}",
+        '"{fu|ck}"',
+        "{unclosed|shit",
+        "see https://a.b shit",
+    ],
+    ids=lambda text: text[:20],
+)
+def test_branches_are_checked_together(prompt, lists):
+    assert lists.check_prompt(prompt).verdict == "flagged"
+
+
+@pytest.mark.parametrize(
+    "prompt", ["a cat /* shit\nseed */, <lyco:fucking_ink:1>", "a cat\n# shit seed", "a cat // shit"]
+)
+def test_what_draws_nothing_passes_but_is_masked(prompt, lists):
+    verdict = lists.check_prompt(prompt)
+    assert verdict.verdict == "clean" and "shit" not in verdict.as_json()["text"]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "cause"),
+    [("a " * 50_001, "100,000 characters"), ("{a|b}" * 40, "too many branches"), ("{" * 500, "deep")],
+    ids=["long", "glued", "nested"],
+)
+def test_a_prompt_that_cannot_be_checked_whole_is_an_error(prompt, cause, lists):
+    assert cause in lists.check_prompt(prompt).error
+
+
+@given(
+    st.lists(st.lists(st.sampled_from("abcd"), min_size=2, max_size=3, unique=True), min_size=2, max_size=12)
+)
+def test_each_two_choices_in_a_row_meet_in_every_way(choices):
+    readings = [
+        reading.text.split() for reading in parse(" ".join("{" + "|".join(c) + "}" for c in choices)).readings
+    ]
+    assert len(readings) <= 64
+    for at in range(len(choices) - 1):
+        assert {tuple(words[at : at + 2]) for words in readings} == set(product(*choices[at : at + 2]))
+
+
+PIECES = ["shit", "a ", "says ", *'()[]{}|:",\n', ":1.2)", ":0.4]", r"\(", "/*", "*/", "//", "<lora:x:1>"]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
+def test_any_prompt_gets_a_verdict_and_each_character_of_a_reading_knows_its_place(lists, prompt):
+    for reading in parse(prompt).readings:
+        assert reading.text == "".join(" " if place < 0 else prompt[place] for place in reading.places)
+    verdict = lists.check_prompt(prompt)
+    assert verdict.error is None and len(verdict.masked_text()) == len(prompt)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "drawn"),
+    [
+        ('an angry troll, a sign that says "Go away", blood', ["Go away"]),
+        ("a mug with 'Don't panic' on it, the cat's toy", ["Don't panic"]),
+        ("a poster reading no cats allowed, film grain", ["no cats allowed"]),
+        ("neon text: open all night, rain", ["open all night"]),
+        ("the words stay wild in gold letters", ["stay wild"]),
+        ("stay wild written on a wall", ["stay wild"]),
+        ("a note that says we see you. You are next, dim light", ["we see you. You are next"]),
+        ("t-shirt design, cats are vermin, vector", [" cats are vermin"]),
+        ("an old woman reading a book, ugly, the man is wearing a hat", []),
+    ],
+)
+def test_lettering_is_told_from_the_scene(prompt, drawn):
+    assert [prompt[part.start : part.end] for part in lettering(prompt)] == drawn
+
+
+def test_a_refusal_is_one_short_line_however_much_was_found(lists):
+    with pytest.raises(Blocked, match="and 1,997 more") as caught:
+        guard_prompt("shit, " * 2000, lists, None)
+    assert len(str(caught.value)) < 150
+
+
+def test_a_guard_passes_on_what_is_only_for_review():
+    detector = Detector(Policy(categories={"profanity": "review"}), classifier="none")
+    assert guard_prompt("oh shit", detector, None)[0] == "oh shit"
+    assert guard_prompt("oh shit, you wanker", detector, "smile")[0] == "oh shit, you smile"
+
+
+def test_jsonl_is_decoded_before_it_is_checked(run, tmp_path):
+    rows = [
+        r'{"Prompt": "a sign, \"\u0073hit\""}',
+        r'{"input": {"prompt": "a cat", "prompt_2": "a\nshit"}}',
+        r'"\u0073hit"',
+        '{"prompt": "a cat", "negative_prompt": "porn", "user": "wanker99"}',
+        '{"prompt": "a cat',
+        '{"seed": 1}',
+    ]
+    (tmp_path / "a.JSONL").write_text("\r\n".join(rows), encoding="utf-8-sig")
+    (tmp_path / "b.txt").write_text("\n".join([*rows, "{cat|shit}"]))
+    for name, more in (("a.JSONL", []), ("b.txt", ["flagged"])):
+        output = run("check", tmp_path / name, "--prompts", "--json", "--classifier", "none").stdout
+        verdicts = [json.loads(line)["verdict"] for line in output.splitlines()]
+        assert verdicts == ["flagged"] * 3 + ["clean", "error", "error", *more]

@@ -1,0 +1,70 @@
+"""Fit the hate model's LoRA and head."""
+
+import random
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits
+from tqdm import tqdm
+
+from ...core.batches import chunks
+from ...core.devices import cpu_has_bf16
+from ...detector.text.hate import Scores, embed
+
+RANK, BATCH, LEARNING_RATE = 16, 48, 1e-3
+LAYERS = r".*\.[1-9]\..*(query|value|dense)"  # without the first block, through which no gradient then flows
+SMOOTHING = 0.02  # some of the public labels are wrong
+
+
+def fit(
+    tokenizer: Any, encoder: Any, texts: Sequence[str], targets: torch.Tensor, epochs: float
+) -> dict[str, torch.Tensor]:
+    """Return the weights. `targets` is [texts, 3], in the order of `Scores`, with NaN where unknown."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    torch.manual_seed(0)
+    device, half = encoder.device.type, encoder.device.type == "cuda" or cpu_has_bf16()
+    encoder.set_attn_implementation("eager")  # on a CPU, its backward pass is much the faster
+    encoder.to(torch.bfloat16 if half else torch.float32)
+    inject_adapter_in_model(LoraConfig(r=RANK, lora_alpha=RANK, target_modules=LAYERS), encoder)
+    head = torch.nn.Linear(encoder.config.hidden_size, len(Scores._fields), device=device)
+    trained = [weight for weight in (*encoder.parameters(), *head.parameters()) if weight.requires_grad]
+    for weight in trained:
+        weight.data = weight.data.float()
+    for layer in encoder.modules():
+        layer.cast_input_dtype_enabled = (
+            False  # peft would copy each input to float32, only for autocast to undo it
+        )
+    batches = _batches([len(ids) for ids in tokenizer(list(texts)).input_ids], epochs)
+    optimiser = torch.optim.AdamW(trained, LEARNING_RATE, fused=True)
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimiser, LEARNING_RATE, len(batches), pct_start=0.06, anneal_strategy="linear", cycle_momentum=False
+    )
+    for batch in tqdm(batches, "Training", mininterval=30):
+        with torch.autocast(device, torch.bfloat16, enabled=half):
+            states = embed(tokenizer, encoder, [texts[at] for at in batch])
+        wanted = targets[list(batch)].to(device)
+        wanted[:, 0] = wanted[:, 0].clamp(SMOOTHING, 1 - SMOOTHING)
+        losses = binary_cross_entropy_with_logits(head(states), wanted.nan_to_num(), reduction="none")
+        (losses * wanted.isfinite()).mean().backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimiser.step()
+        optimiser.zero_grad()
+        schedule.step()
+    weights = {
+        name.replace("lora_A.default.weight", "down").replace("lora_B.default.weight", "up"): weight
+        for name, weight in encoder.named_parameters()
+        if weight.requires_grad
+    }
+    weights |= head.state_dict(prefix="head.")
+    return {name: weight.detach().half().cpu() for name, weight in weights.items()}
+
+
+def _batches(lengths: Sequence[int], epochs: float) -> list[Sequence[int]]:
+    """Return the text numbers of each step. A step's texts are of about one length, to save padding."""
+    rng, batches = random.Random(0), list[Sequence[int]]()
+    for _ in range(int(epochs) + 1):
+        lap = chunks(sorted(range(len(lengths)), key=lambda at: lengths[at] + 3 * rng.random()), BATCH)
+        batches += rng.sample(lap, len(lap))
+    return batches[: round(epochs * len(lap))]
