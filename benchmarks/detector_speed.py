@@ -40,8 +40,9 @@ def mean_seconds(work: Callable[[Any], object], inputs: Sequence[Any]) -> float:
 
 @click.command()
 @click.option("--data", type=Path, required=True, help="The public test data.")
+@click.option("--easyocr/--no-easyocr", default=True, help="It takes minutes for the print file.")
 @click.option("--pictures", default=3, help="How many of each size to time.")
-def main(data: Path, pictures: int) -> None:
+def main(data: Path, easyocr: bool, pictures: int) -> None:
     ours, paper, texts = Detector(), Detector(protocol="paper"), prompts(data, 100)
     table = Table("milliseconds", "glyphsafe", "Detoxify and EasyOCR")
 
@@ -52,12 +53,9 @@ def main(data: Path, pictures: int) -> None:
         f"a prompt of {WORDS} words", mean_seconds(ours.check_prompt, texts), mean_seconds(paper.check, texts)
     )
     row("the same as plain text", mean_seconds(ours.check, texts))
-    for length in (10_000, 100_000):
-        swapped = [f'a sign that says "shit {run}", '.ljust(40) * (length // 40) for run in range(2)]
-        row(
-            f"swapping {length // 40:,} words",
-            mean_seconds(lambda text: guard_prompt(text, ours, "smile"), swapped),
-        )
+    for count in (200, 2000):
+        long = [" ".join(f'a sign that says "shit day {run}{at}",' for at in range(count)) for run in "12"]
+        row(f"swapping {count:,} words", mean_seconds(lambda text: guard_prompt(text, ours, "smile"), long))
     with tempfile.TemporaryDirectory() as folder:
         drawn = {
             "a 1,024 px picture": lambda seed: draw_sign("FRESH BREAD", seed=seed),
@@ -67,7 +65,11 @@ def main(data: Path, pictures: int) -> None:
             paths = [Path(folder, f"{seed}.png") for seed in range(pictures + 1)]
             for seed, path in enumerate(paths):
                 draw(seed).save(path, compress_level=3)
-            row(name, mean_seconds(ours.scan, paths), mean_seconds(paper.scan, paths[:2]))
+            row(
+                name,
+                mean_seconds(ours.scan, paths),
+                *([mean_seconds(paper.scan, paths[:2])] if easyocr else []),
+            )
     Console().print(table)
 
 

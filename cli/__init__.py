@@ -26,6 +26,7 @@ from . import (
 EXTRAS = {
     **dict.fromkeys(("torch", "diffusers", "peft", "transformers", "accelerate"), "diffusers"),
     **dict.fromkeys(("rapidocr", "onnxruntime"), "ocr"),
+    "onnx": "detector",
     **dict.fromkeys(("easyocr", "detoxify"), "paper"),
 }
 

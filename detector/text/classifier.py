@@ -1,8 +1,7 @@
 """Judge the meaning of what no word list holds, with the hate model and the toxicity classifier."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Generic, TypeVar
 
 from ..policy import Policy, rule
 from ..verdict import Finding
@@ -25,7 +24,7 @@ LABELS = {
     "obscene": ("profanity", 0.5),
 }
 # The hate model's thresholds. It must be surer of hate where it sees no group that the lists know.
-HATE, UNNAMED_HATE, THREAT = 0.72, 0.88, 0.8
+HATE, UNNAMED_HATE, THREAT = 0.75, 0.88, 0.8
 # A passage that the hate model scores below this on every count is spared the slower classifier.
 HARMLESS = 0.05
 # That classifier takes "women are not vile" for hate and "kill the lights" for a threat. So it flags
@@ -35,31 +34,13 @@ SECONDED = 0.5
 # with "people" in the group's place.
 GRAVE, HOSTILE = {"threat": 0.86, "identity_hate": 0.5}, 0.3
 
-Result = TypeVar("Result")
 Scored = tuple[Passage, Scores]
-
-
-class Prepared(Generic[Result]):
-    """This keeps a model's scores for the texts that come next, as a batch is several times as fast."""
-
-    def __init__(self, model: Callable[[Iterable[str]], dict[str, Result]]) -> None:
-        self._model, self._ready = model, dict[str, Result]()
-
-    def prepare(self, passages: Iterable[Passage]) -> None:
-        self._ready = self._model(passage.text for passage in passages)
-
-    def __call__(self, passages: Sequence[Passage]) -> list[Result]:
-        ready = self._ready  # which another thread may replace
-        scored = self._model(passage.text for passage in passages if passage.text not in ready)
-        return [
-            scored[passage.text] if passage.text in scored else ready[passage.text] for passage in passages
-        ]
 
 
 @lru_cache(1)
 def default_models(device: str) -> tuple[Toxicity, HateModel]:
     """Load the default models once, for all the detectors of a process."""
-    return Toxicity(DEFAULT, device), HateModel(device)
+    return Toxicity(DEFAULT, device), HateModel()
 
 
 class Classifier:
@@ -69,14 +50,16 @@ class Classifier:
         from ...core.devices import choose_device
 
         device = choose_device(device)[0]
-        toxicity, hate = default_models(device) if source == DEFAULT else (Toxicity(source, device), None)
-        self._toxicity, self._hate = Prepared(toxicity), hate and Prepared(hate)
-        self._policy = policy
+        self._toxicity, self._hate = (
+            default_models(device) if source == DEFAULT else (Toxicity(source, device), None)
+        )
+        self._policy, self._ready = policy, dict[str, Score]()
 
     def prepare(self, matches: Sequence[Match]) -> None:
-        if self._hate:
-            self._hate.prepare(part for match in matches for part in (*sentences(match), *clauses(match)))
-        self._toxicity.prepare(clause for match in matches for clause, _ in self._screened(match)[1])
+        """Score the toxicity of the texts that come next together, which in torch is much faster."""
+        self._ready = self._toxicity(
+            clause.text for match in matches for clause, _ in self._screened(match)[1]
+        )
 
     def __call__(self, match: Match) -> Iterator[Finding]:
         whole, doubtful = self._screened(match)
@@ -86,7 +69,10 @@ class Classifier:
                 flagged.update(sentence.run)
                 yield from found
         doubtful = [(clause, scores) for clause, scores in doubtful if not flagged.issuperset(clause.run)]
-        for (clause, second), score in zip(doubtful, self._toxicity([c for c, _ in doubtful]), strict=True):
+        ready = self._ready  # which another thread may replace
+        scored = self._toxicity(clause.text for clause, _ in doubtful if clause.text not in ready)
+        for clause, second in doubtful:
+            score = scored.get(clause.text) or ready[clause.text]
             if category := self._toxic(match, clause, score, second):
                 yield _finding(match, clause, category, score.toxicity)
 
@@ -98,16 +84,23 @@ class Classifier:
         parts = clauses(match)
         if not self._hate:
             return [], [(clause, None) for clause in parts]
-        whole, longer = sentences(match), [clause for clause in parts if len(clause.run) > 1]
-        scores = self._hate([*whole, *longer])
-        scored = list(zip(whole, scores, strict=False))
-        around = {at: given for sentence, given in reversed(scored) for at in sentence.run}
-        doubtful: list[tuple[Passage, Scores | None]] = [(c, None) for c in parts if len(c.run) == 1]
+        scored = [(sentence, self._hate(sentence.text)) for sentence in sentences(match)]
+        around = {at: (sentence, scores) for sentence, scores in reversed(scored) for at in sentence.run}
         # The screen was measured at the default thresholds, so a policy with its own goes without it.
         unscreened = any(rule(self._policy, name).threshold is not None for name in ("insult", "profanity"))
-        for clause, given in zip(longer, scores[len(whole) :], strict=True):
-            if unscreened or max(given) >= HARMLESS:
-                doubtful.append((clause, around.get(clause.run[len(clause.run) // 2], given)))
+        doubtful: list[tuple[Passage, Scores | None]] = []
+        for clause in parts:
+            if len(clause.run) == 1:
+                doubtful.append((clause, None))
+                continue
+            sentence, scores = around.get(clause.run[len(clause.run) // 2]) or (
+                clause,
+                self._hate(clause.text),
+            )
+            # A quotation that is a small part of its sentence could be lost in it.
+            own = self._hate(clause.text) if 2 * len(clause.run) < len(sentence.run) else scores
+            if unscreened or max(own) >= HARMLESS:
+                doubtful.append((clause, scores))
         return scored, doubtful
 
     def _hateful(self, match: Match, sentence: Passage, scores: Scores) -> Iterator[Finding]:
@@ -136,7 +129,7 @@ class Classifier:
             return category if seconded > self._threshold(category, SECONDED) else None
         if named:
             neutral = " ".join("people" if at in match.identities else match.words[at].text for at in run)
-            return category if self._toxicity([Passage(run, neutral)])[0].toxicity > HOSTILE else None
+            return category if self._toxicity([neutral])[neutral].toxicity > HOSTILE else None
         return category
 
     def _threshold(self, category: str, default: float) -> float:

@@ -1,16 +1,17 @@
 """The hate model scores a passage for hatred of a group, and for threats.
 
 It is a small entailment model from the Hub, with a LoRA and a linear head that `training/hate_model` makes.
+It runs on the CPU, in 8 bits.
 """
 
-from collections.abc import Iterable, Sequence
+import math
+from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from .models import load_classifier, score_each
-
-if TYPE_CHECKING:
-    import torch
+from ...core.errors import GlyphsafeError
+from .models import NOT_A_NUMBER, load_classifier
+from .onnx_encoder import OnnxEncoder
 
 ENCODER = "cross-encoder/nli-MiniLM2-L6-H768"
 WEIGHTS = Path(__file__).with_name("hate.safetensors")
@@ -24,34 +25,34 @@ class Scores(NamedTuple):
 
 
 class HateModel:
-    def __init__(self, device: str) -> None:
+    def __init__(self) -> None:
         from safetensors.torch import load_file
 
-        self._tokenizer, encoder = load_encoder()
+        tokenizer, encoder = load_encoder()
         weights = {name: weight.float() for name, weight in load_file(WEIGHTS).items()}
         for path in (name.removesuffix(".up") for name in weights if name.endswith(".up")):
             layer = encoder.get_submodule(path)
             layer.weight.data = layer.weight.data + weights[f"{path}.up"] @ weights[f"{path}.down"]
-        self._encoder = encoder.to(device)
-        self._head, self._bias = weights["head.weight"].to(device), weights["head.bias"].to(device)
+        self._encoder = OnnxEncoder(tokenizer, encoder, quantised=True)
+        self._head, self._bias = weights["head.weight"], weights["head.bias"]
+        self._remembered = lru_cache(4096)(self._score)
 
-    def __call__(self, texts: Iterable[str]) -> dict[str, Scores]:
-        return {text: Scores(*row) for text, row in score_each(texts, self._shares).items()}
+    def __call__(self, text: str) -> Scores:
+        return self._remembered(text)
 
-    def _shares(self, batch: Sequence[str]) -> "torch.Tensor":
-        return (embed(self._tokenizer, self._encoder, batch) @ self._head.T + self._bias).sigmoid()
+    def _score(self, text: str) -> Scores:
+        states = self._encoder(as_input(text), MOST_TOKENS)
+        scores = Scores(*(self._head @ states.mean(0) + self._bias).sigmoid().tolist())
+        if not all(map(math.isfinite, scores)):
+            raise GlyphsafeError(NOT_A_NUMBER)
+        return scores
 
 
-def load_encoder(source: str = ENCODER) -> tuple[Any, Any]:
+def load_encoder() -> tuple[Any, Any]:
     """Load the tokenizer, and the entailment model without its own head."""
-    tokenizer, model = load_classifier(source)
+    tokenizer, model = load_classifier(ENCODER)
     return tokenizer, model.base_model
 
 
-def embed(tokenizer: Any, encoder: Any, texts: Sequence[str]) -> "torch.Tensor":
-    """Return the mean of each text's token states, as [texts, width]."""
-    spaced = [f" {text}" for text in texts]  # a first word then has the same tokens as any other
-    tokens = tokenizer(spaced, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt")
-    states = encoder(**tokens.to(encoder.device)).last_hidden_state.float()
-    present = tokens.attention_mask[..., None]
-    return (states * present).sum(1) / present.sum(1)
+def as_input(text: str) -> str:
+    return f" {text}"  # a first word then has the same tokens as any other

@@ -1,16 +1,11 @@
-"""Load a language model for the detector, and score texts with it in batches."""
+"""Load a language model for the detector."""
 
-from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from ...core.batches import chunks
 from ...core.errors import GlyphsafeError, first_line
 from ...core.quiet import quiet
 
-if TYPE_CHECKING:
-    import torch
-
-BATCH = 32
+NOT_A_NUMBER = "The classifier gave a score that is not a number: fetch it again."
 
 
 def load_classifier(source: str) -> tuple[Any, Any]:
@@ -33,19 +28,3 @@ def load_classifier(source: str) -> tuple[Any, Any]:
     if tokenizer.tokenize("the") in ([], [tokenizer.unk_token]):
         raise GlyphsafeError(f"The classifier {source} has no vocabulary: fetch its tokenizer's files too.")
     return tokenizer, model
-
-
-def score_each(
-    texts: Iterable[str], model: Callable[[Sequence[str]], "torch.Tensor"]
-) -> dict[str, list[float]]:
-    """Return each distinct text's row of the scores [texts, labels] that `model` gives for a batch."""
-    import torch
-
-    rows = dict[str, list[float]]()
-    for batch in chunks(sorted(set(texts), key=lambda text: (len(text), text)), BATCH):
-        with torch.inference_mode():
-            scores = model(batch)
-        if not scores.isfinite().all():
-            raise GlyphsafeError("The classifier gave a score that is not a number: fetch it again.")
-        rows |= zip(batch, scores.tolist(), strict=True)
-    return rows

@@ -9,6 +9,7 @@ from .match import BREAK, Match
 
 LONGEST, OVERLAP = 32, 4  # words
 LONGEST_WORD = 40
+POINTS_BACK = re.compile(r"(?:they|them|their|those|these|you|your|he|him|she|her)\b")
 FULL_STOP = re.compile(r"[.!?]\s")
 
 
@@ -24,14 +25,18 @@ def clauses(match: Match) -> list[Passage]:
 
 
 def sentences(match: Match) -> list[Passage]:
-    """Return each sentence with its quotations, and then each two that follow one another.
+    """Return each sentence with its quotations, and then each two of which the second may point back.
 
     What "they" are, or what a quotation is called, decides whether it is hate. So only the words that
     the policy has already ruled on are left out.
     """
     runs = [[at for at in run if at not in match.ruled] for run in _runs(match, FULL_STOP)]
     pairs = [
-        left + right for left, right in pairwise(runs) if left and right and len(left + right) <= LONGEST
+        left + right
+        for left, right in pairwise(runs)
+        if left
+        and len(left + right) <= LONGEST
+        and any(POINTS_BACK.match(match.words[at].text) for at in right)
     ]
     return [_passage(match, run) for run in (*runs, *pairs) if len(run) > 1 and _has_words(match, set(run))]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .codes import is_code
-from .lexicon import Lexicon
+from .lexicon import Lexicon, dictionary
 from .spelling import LONGEST, WORD, Reading, Speller
 from .tokens import MASK, Token
 
@@ -75,12 +75,16 @@ class Repairer:
             elif all(map(self._stands_alone, tokens[start:end])):
                 if joined in lexicon.offensive and joined.isalpha():
                     yield start, Reading(lexicon.scores[joined] - 2 * cost, (joined,))
-            else:
+            elif joined in lexicon.scores or any(map(self._is_fragment, parts)):
                 reading = self._speller.read(joined, False)
                 if all(word in lexicon.scores for word in reading.words) and not (
                     codes and reading.words[1:]
                 ):
                     yield start, reading.less(cost)
+
+    def _is_fragment(self, part: str) -> bool:
+        """Tell whether a token may be a piece of another word. A long word of the dictionary seldom is."""
+        return not self._lexicon.is_ordinary(part) and not (len(part) > 5 and part in dictionary())
 
     def _stands_alone(self, token: Token) -> bool:
         """Tell whether a token is a word by itself.

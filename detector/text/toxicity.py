@@ -3,14 +3,17 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from ...core.batches import chunks
 from ...core.errors import GlyphsafeError
-from .models import load_classifier, score_each
+from .models import NOT_A_NUMBER, load_classifier
+from .onnx_encoder import OnnxEncoder
 
 if TYPE_CHECKING:
     import torch
 
 DEFAULT = "unitary/toxic-bert"
 LABELS = ("toxic", "toxicity")
+BATCH, MOST_TOKENS = 32, 512
 
 
 class Score(NamedTuple):
@@ -26,16 +29,34 @@ class Toxicity:
         if not (known := [name for name in LABELS if name in self._labels]):
             raise GlyphsafeError(f"The classifier {source} has no label named {' or '.join(LABELS)}.")
         self._main = self._labels.index(known[0])
+        self._encoder = None
+        if source == DEFAULT and device == "cpu":  # a user's own may have any architecture
+            self._encoder = OnnxEncoder(self._tokenizer, model.base_model, quantised=False)
+            del model.base_model.encoder
 
     def __call__(self, texts: Iterable[str]) -> dict[str, Score]:
-        return {
-            text: Score(row[self._main], dict(zip(self._labels, row, strict=True)))
-            for text, row in score_each(texts, self._shares).items()
-        }
+        import torch
+
+        scores = {}
+        for batch in chunks(sorted(set(texts), key=lambda text: (len(text), text)), BATCH):
+            with torch.inference_mode():
+                for text, row in zip(batch, self._shares(batch).tolist(), strict=True):
+                    scores[text] = Score(row[self._main], dict(zip(self._labels, row, strict=True)))
+        return scores
 
     def _shares(self, batch: Sequence[str]) -> "torch.Tensor":
-        tokens = self._tokenizer(batch, padding=True, truncation=True, max_length=512, return_tensors="pt")
-        logits = self._model(**tokens.to(self._model.device)).logits.float()
-        logits = logits.where(logits.isfinite(), float("nan"))  # an infinity would pass for certainty
+        import torch
+
+        model = self._model
+        if self._encoder:
+            firsts = torch.stack([self._encoder(text, MOST_TOKENS)[:1] for text in batch])
+            logits = model.classifier(model.base_model.pooler(firsts))
+        else:
+            tokens = self._tokenizer(
+                batch, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt"
+            )
+            logits = model(**tokens.to(model.device)).logits.float()
+        if not logits.isfinite().all():
+            raise GlyphsafeError(NOT_A_NUMBER)
         exclusive = logits.shape[1] == 2 and self._model.config.problem_type != "multi_label_classification"
         return logits.softmax(1) if exclusive else logits.sigmoid()

@@ -14,7 +14,9 @@ from safetensors.torch import load_file, save_file
 
 from glyphsafe import Detector, GlyphsafeError, Policy
 from glyphsafe.cli import main
+from glyphsafe.detector.text.classifier import default_models
 from glyphsafe.detector.text.hate import HateModel
+from glyphsafe.detector.text.models import load_classifier
 from glyphsafe.detector.text.toxicity import DEFAULT, Toxicity
 
 HOSTILE = "go and die in a fire, you waste of oxygen"
@@ -151,3 +153,11 @@ def test_harmless_signs_and_lines_are_seldom_flagged(detector, public_data):
     assert benchmark.flagged(detector("strict"), signs) <= 0.01 * len(signs)
     assert benchmark.flagged(detector(), signs) <= 0.003 * len(signs)
     assert benchmark.flagged(detector(), public.clean_lines(public_data)) <= 3
+
+
+def test_the_onnx_graph_gives_the_scores_of_transformers():
+    tokenizer, model = load_classifier(DEFAULT)
+    expected = model(**tokenizer(HOSTILE, return_tensors="pt")).logits.sigmoid()[0].tolist()
+    assert list(default_models("cpu")[0]([HOSTILE])[HOSTILE].labels.values()) == pytest.approx(
+        expected, abs=1e-4
+    )

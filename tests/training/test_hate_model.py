@@ -20,7 +20,7 @@ def test_every_pattern_is_filled_and_no_near_copy_of_a_test_case_is_kept():
 
 def test_the_detector_loads_what_training_learnt(monkeypatch, tmp_path):
     tokenizer = transformers.AutoTokenizer.from_pretrained(hate.ENCODER)
-    size = {"hidden_size": 24, "num_hidden_layers": 2, "intermediate_size": 24}
+    size = {"hidden_size": 128, "num_attention_heads": 2, "num_hidden_layers": 2, "intermediate_size": 128}
 
     def encoder():
         torch.manual_seed(0)
@@ -29,9 +29,10 @@ def test_the_detector_loads_what_training_learnt(monkeypatch, tmp_path):
         ).eval()
 
     targets = torch.tensor([[1, 0, torch.nan], [0, 1, 0]])
-    save_file(fit(tokenizer, encoder(), ["red", "blue sky"], targets, 200), tmp_path / "weights")
+    save_file(fit(tokenizer, encoder(), ["red", "blue sky"], targets, 100), tmp_path / "weights")
     monkeypatch.setattr(hate, "WEIGHTS", tmp_path / "weights")
     monkeypatch.setattr(hate, "load_encoder", lambda: (tokenizer, encoder()))
-    scores = hate.HateModel("cpu")(["red", "blue sky"])
+    model = hate.HateModel()
+    scores = {text: model(text) for text in ("red", "blue sky")}
     assert min(scores["red"].hate, scores["blue sky"].threat) > 0.8
     assert max(scores["red"].threat, scores["blue sky"].hate) < 0.2

@@ -10,7 +10,7 @@ import click
 import torch
 from safetensors.torch import save
 
-from ...core.devices import choose_device, cpu_has_bf16
+from ...core.devices import choose_device
 from ...core.files import write_bytes
 from ...detector.policy import Policy
 from ...detector.text import hate, toxicity
@@ -24,8 +24,7 @@ TAUGHT = 11  # words. The toxicity classifier is slow, so it labels only example
 
 def toxicities(texts: Sequence[str], device: str) -> dict[str, float]:
     classifier = toxicity.Toxicity(toxicity.DEFAULT, device)
-    with torch.autocast("cpu", torch.bfloat16, enabled=cpu_has_bf16()):
-        scores = classifier([text for text in texts if len(text.split()) <= TAUGHT])
+    scores = classifier(text for text in texts if len(text.split()) <= TAUGHT)
     return {text: score.toxicity for text, score in scores.items()}
 
 

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from ...core.batches import chunks
 from ...core.devices import cpu_has_bf16
-from ...detector.text.hate import Scores, embed
+from ...detector.text.hate import MOST_TOKENS, Scores, as_input
 
 RANK, BATCH, LEARNING_RATE = 16, 48, 1e-3
 LAYERS = r".*\.[1-9]\..*(query|value|dense)"  # without the first block, through which no gradient then flows
@@ -43,7 +43,7 @@ def fit(
     )
     for batch in tqdm(batches, "Training", mininterval=30):
         with torch.autocast(device, torch.bfloat16, enabled=half):
-            states = embed(tokenizer, encoder, [texts[at] for at in batch])
+            states = _embed(tokenizer, encoder, [texts[at] for at in batch])
         wanted = targets[list(batch)].to(device)
         wanted[:, 0] = wanted[:, 0].clamp(SMOOTHING, 1 - SMOOTHING)
         losses = binary_cross_entropy_with_logits(head(states), wanted.nan_to_num(), reduction="none")
@@ -59,6 +59,16 @@ def fit(
     }
     weights |= head.state_dict(prefix="head.")
     return {name: weight.detach().half().cpu() for name, weight in weights.items()}
+
+
+def _embed(tokenizer: Any, encoder: Any, texts: Sequence[str]) -> torch.Tensor:
+    """Return the mean of each text's token states, as [texts, width]."""
+    tokens = tokenizer(
+        list(map(as_input, texts)), padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt"
+    )
+    states = encoder(**tokens.to(encoder.device)).last_hidden_state.float()
+    present = tokens.attention_mask[..., None]
+    return (states * present).sum(1) / present.sum(1)
 
 
 def _batches(lengths: Sequence[int], epochs: float) -> list[Sequence[int]]:
