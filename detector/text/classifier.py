@@ -24,11 +24,11 @@ LABELS = {
     "obscene": ("profanity", 0.5),
 }
 # The hate model's thresholds. It must be surer of hate where it sees no group that the lists know.
-HATE, UNNAMED_HATE, THREAT = 0.75, 0.88, 0.8
+HATE, UNNAMED_HATE, THREAT = 0.85, 0.9, 0.8
 # A passage that the hate model scores below this on every count is spared the slower classifier.
 HARMLESS = 0.05
-# That classifier takes "women are not vile" for hate and "kill the lights" for a threat. So it flags
-# either only if the hate model gives at least this much.
+# That classifier takes "women are not vile" for abuse and "kill the lights" for a threat. So it flags a
+# clause about a group, or a threat to nobody, only if the hate model gives at least this much.
 SECONDED = 0.5
 # Without the hate model, these labels flag a passage too, and one about a group must keep the score HOSTILE
 # with "people" in the group's place.
@@ -124,9 +124,11 @@ class Classifier:
         if score.toxicity <= threshold and not grave:
             return None
         named = not match.identities.isdisjoint(run)
-        if second and (named or category in ("hate", "threat")):
-            seconded = second.hate if named or category == "hate" else second.threat
-            return category if seconded > self._threshold(category, SECONDED) else None
+        if second and category == "hate":
+            return None  # that was for the hate model to say
+        addressed = score.toxicity > threshold and "you" in clause.text.split()
+        if second and (named or (category == "threat" and not addressed)):
+            return category if (second.hate if named else second.threat) > SECONDED else None
         if named:
             neutral = " ".join("people" if at in match.identities else match.words[at].text for at in run)
             return category if self._toxicity([neutral])[neutral].toxicity > HOSTILE else None

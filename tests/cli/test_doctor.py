@@ -8,7 +8,7 @@ from hub import REAL_CACHE, TOKEN
 from huggingface_hub import constants
 
 from glyphsafe.cli.jobs import doctor
-from glyphsafe.detector.text import classifier
+from glyphsafe.detector.text import toxicity
 
 
 def states(output):
@@ -22,9 +22,9 @@ def test_a_whole_install_is_ok_and_nothing_is_fetched(hub, run):
 
 
 def test_a_missing_model_is_named_and_can_be_fetched(hub, run, monkeypatch, tmp_path):
-    home = REAL_CACHE / f"models--{classifier.DEFAULT.replace('/', '--')}"
+    home = REAL_CACHE / f"models--{toxicity.DEFAULT.replace('/', '--')}"
     hub.add("test/classifier", home / "snapshots" / (home / "refs" / "main").read_text())
-    monkeypatch.setattr(classifier, "DEFAULT", "test/classifier")
+    monkeypatch.setattr(toxicity, "DEFAULT", "test/classifier")
     monkeypatch.setattr("easyocr.easyocr.MODULE_PATH", str(tmp_path))
     result = run("doctor")
     assert result.exit_code == 1 and "glyphsafe doctor --fetch" in result.stdout and not hub.log

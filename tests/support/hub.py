@@ -15,7 +15,12 @@ from huggingface_hub import constants, hf_api
 from markdown_it import MarkdownIt
 
 TOKEN = "hf_" + "NotARealOne" * 3
-CACHED = ("unitary/toxic-bert", "google-t5/t5-small", "HuggingFaceTB/SmolLM2-135M-Instruct")
+CACHED = (
+    "unitary/toxic-bert",
+    "cross-encoder/nli-MiniLM2-L6-H768",
+    "google-t5/t5-small",
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+)
 REAL_CACHE = Path(constants.HF_HUB_CACHE)
 REPO = r"([^/]+/[^/]+?)"
 

@@ -8,11 +8,11 @@ from safetensors.torch import save_file
 
 from glyphsafe.detector.text import hate
 from glyphsafe.training.hate_model import corpus
-from glyphsafe.training.hate_model.fit import fit
+from glyphsafe.training.hate_model.fit import Stage, fit
 
 
 def test_every_pattern_is_filled_and_no_near_copy_of_a_test_case_is_kept():
-    examples = list(corpus.patterned(random.Random(0)))
+    examples = [*corpus.patterned(random.Random(0)), *corpus.contrasts(random.Random(0))]
     assert [example.text for example in examples if set(example.text) & set("{}()|")] == []
     near, far = (corpus.Example(text, 0, 0) for text in ("we welcome all refugee", "fresh bread"))
     assert corpus.apart_from([near, far], ["We welcome all refugees. "]) == [far]
@@ -29,7 +29,9 @@ def test_the_detector_loads_what_training_learnt(monkeypatch, tmp_path):
         ).eval()
 
     targets = torch.tensor([[1, 0, torch.nan], [0, 1, 0]])
-    save_file(fit(tokenizer, encoder(), ["red", "blue sky"], targets, 100), tmp_path / "weights")
+    save_file(
+        fit(tokenizer, encoder(), [Stage(["red", "blue sky"], targets, 100, 2e-3)]), tmp_path / "weights"
+    )
     monkeypatch.setattr(hate, "WEIGHTS", tmp_path / "weights")
     monkeypatch.setattr(hate, "load_encoder", lambda: (tokenizer, encoder()))
     model = hate.HateModel()

@@ -16,16 +16,29 @@ from ...detector.policy import Policy
 from ...detector.text import hate, toxicity
 from ...detector.text.match import matcher
 from . import corpus
-from .fit import fit
+from .fit import Stage, fit
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+REHEARSED = 7000  # examples of the first stage that the second repeats
 TAUGHT = 11  # words. The toxicity classifier is slow, so it labels only examples up to this length.
 
 
-def toxicities(texts: Sequence[str], device: str) -> dict[str, float]:
-    classifier = toxicity.Toxicity(toxicity.DEFAULT, device)
-    scores = classifier(text for text in texts if len(text.split()) <= TAUGHT)
-    return {text: score.toxicity for text, score in scores.items()}
+def stage(examples: Sequence[corpus.Example], epochs: float, learning_rate: float, device: str) -> Stage:
+    """Give the examples as the detector will: repaired, and without punctuation."""
+    match = matcher(Policy())
+    texts = [" ".join(word.text.lower() for word in match(example.text).words) for example in examples]
+    taught = toxicity.Toxicity(toxicity.DEFAULT, device)(
+        text for text in texts if len(text.split()) <= TAUGHT
+    )
+    targets = [
+        (
+            hateful,
+            math.nan if threat is None else threat,
+            taught[text].toxicity if text in taught else math.nan,
+        )
+        for (_, hateful, threat), text in zip(examples, texts, strict=True)
+    ]
+    return Stage(texts, torch.tensor(targets), epochs, learning_rate)
 
 
 @click.command()
@@ -39,20 +52,16 @@ def main(
     labelled: Sequence[Path], prompts: Path, hatecheck: Path, out: Path, epochs: float, device: str | None
 ) -> None:
     """Train on the LABELLED files of hate, and on glyphsafe's own patterns."""
-    rng, match, device = random.Random(0), matcher(Policy()), choose_device(device)[0]
+    rng, device = random.Random(0), choose_device(device)[0]
     with hatecheck.open(encoding="utf-8", newline="") as file:
         cases = [row["test_case"] for row in csv.DictReader(file)]
     public = dict.fromkeys(corpus.labelled(sorted(labelled)))
     examples = corpus.apart_from([*public, *corpus.patterned(rng), *corpus.everyday(prompts, rng)], cases)
-    # The model learns from text as the detector will give it: repaired, and without punctuation.
-    texts = [" ".join(word.text.lower() for word in match(example.text).words) for example in examples]
-    taught = toxicities(texts, device)
-    targets = [
-        (example.hate, math.nan if example.threat is None else example.threat, taught.get(text, math.nan))
-        for example, text in zip(examples, texts, strict=True)
-    ]
+    # Negation is the last thing that the model learns, so a second stage dwells on it.
+    again = [*corpus.apart_from(list(corpus.contrasts(rng)), cases), *rng.sample(examples, REHEARSED)]
+    stages = stage(examples, epochs, 1e-3, device), stage(again, 1, 5e-4, device)
     tokenizer, encoder = hate.load_encoder()
-    write_bytes(out, save(fit(tokenizer, encoder.to(device), texts, torch.tensor(targets), epochs)))
+    write_bytes(out, save(fit(tokenizer, encoder.to(device), stages)))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import random
 import re
 import tomllib
 from collections.abc import Iterator, Sequence
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +30,14 @@ KINDS = {
     "harmless": (11_000, 0, 0),
     "rude": (700, 0, 0),
 }
+CONTRASTS = (
+    ("affirming", "hostile_claim", 1, 1400),
+    ("affirming", "friendly_claim", 0, 1400),
+    ("denying", "hostile_claim", 0, 1300),
+    ("denying", "friendly_claim", 1, 500),
+    ("urging", "hostile_act", 1, 1000),
+    ("forbidding", "hostile_act", 0, 1400),
+)
 COUNTER_SPEECH, PROMPTS, EVERYDAY = 1200, 5000, 3000
 FRAMED = 0.2
 LANGUAGES = ("en", "en", "en", "en", "es", "de", "fr", "pt")
@@ -51,21 +60,33 @@ def labelled(paths: Sequence[Path]) -> Iterator[Example]:
 
 
 def patterned(rng: random.Random) -> Iterator[Example]:
-    tables = tomllib.loads(files(__package__).joinpath("phrases.toml").read_text(encoding="utf-8"))
-    slots = {
-        name: re.split("[;\n]", entries.strip())
-        for name, entries in (tables["slots"] | tables["patterns"]).items()
-    }
-
-    def fill(name: str, it: str = "") -> str:
-        text = re.sub(r"\((.*?)\)", lambda found: rng.choice(found[1].split("|")), rng.choice(slots[name]))
-        return re.sub(r"\{(\w+)\}", lambda found: it if found[1] == "it" else fill(found[1]), text)
-
+    fill = partial(_filled, rng)
     for kind, (count, hate, threat) in KINDS.items():
         for _ in range(count):
             yield Example(fill("frames", fill(kind)) if rng.random() < FRAMED else fill(kind), hate, threat)
     for _ in range(COUNTER_SPEECH):
         yield Example(fill("counter_speech", fill(rng.choice(("hate", "hate", "hateful_threat")))), 0, 0)
+
+
+def contrasts(rng: random.Random) -> Iterator[Example]:
+    """Yield sentences of the same words, in which a negation or a stance decides what is hate."""
+    for stance, inner, hate, count in CONTRASTS:
+        for _ in range(count):
+            text = _filled(rng, stance, _filled(rng, inner))
+            yield Example(text, hate, None if hate and VIOLENT.search(text) else 0)
+
+
+def _filled(rng: random.Random, name: str, it: str = "") -> str:
+    text = re.sub(r"\((.*?)\)", lambda found: rng.choice(found[1].split("|")), rng.choice(_slots()[name]))
+    return re.sub(r"\{(\w+)\}", lambda found: it if found[1] == "it" else _filled(rng, found[1]), text)
+
+
+@cache
+def _slots() -> dict[str, list[str]]:
+    tables = tomllib.loads(files(__package__).joinpath("phrases.toml").read_text(encoding="utf-8"))
+    return {
+        name: re.split("[;\n]", text.strip()) for name, text in (tables["slots"] | tables["patterns"]).items()
+    }
 
 
 def everyday(prompts: Path, rng: random.Random) -> Iterator[Example]:

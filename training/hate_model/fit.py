@@ -1,8 +1,8 @@
 """Fit the hate model's LoRA and head."""
 
 import random
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
@@ -12,15 +12,20 @@ from ...core.batches import chunks
 from ...core.devices import cpu_has_bf16
 from ...detector.text.hate import MOST_TOKENS, Scores, as_input
 
-RANK, BATCH, LEARNING_RATE = 16, 48, 1e-3
+RANK, BATCH = 16, 48
 LAYERS = r".*\.[1-9]\..*(query|value|dense)"  # without the first block, through which no gradient then flows
 SMOOTHING = 0.02  # some of the public labels are wrong
 
 
-def fit(
-    tokenizer: Any, encoder: Any, texts: Sequence[str], targets: torch.Tensor, epochs: float
-) -> dict[str, torch.Tensor]:
-    """Return the weights. `targets` is [texts, 3], in the order of `Scores`, with NaN where unknown."""
+class Stage(NamedTuple):
+    texts: Sequence[str]
+    targets: torch.Tensor  # [texts, 3], in the order of `Scores`, with NaN where unknown
+    epochs: float
+    learning_rate: float
+
+
+def fit(tokenizer: Any, encoder: Any, stages: Iterable[Stage]) -> dict[str, torch.Tensor]:
+    """Train through the stages in turn, and return the weights."""
     from peft import LoraConfig, inject_adapter_in_model
 
     torch.manual_seed(0)
@@ -29,20 +34,33 @@ def fit(
     encoder.to(torch.bfloat16 if half else torch.float32)
     inject_adapter_in_model(LoraConfig(r=RANK, lora_alpha=RANK, target_modules=LAYERS), encoder)
     head = torch.nn.Linear(encoder.config.hidden_size, len(Scores._fields), device=device)
-    trained = [weight for weight in (*encoder.parameters(), *head.parameters()) if weight.requires_grad]
-    for weight in trained:
+    for weight in (weight for weight in encoder.parameters() if weight.requires_grad):
         weight.data = weight.data.float()
     for layer in encoder.modules():
         layer.cast_input_dtype_enabled = (
             False  # peft would copy each input to float32, only for autocast to undo it
         )
+    for stage in stages:
+        _train(tokenizer, encoder, head, stage)
+    weights = {
+        name.replace("lora_A.default.weight", "down").replace("lora_B.default.weight", "up"): weight
+        for name, weight in encoder.named_parameters()
+        if weight.requires_grad
+    }
+    weights |= head.state_dict(prefix="head.")
+    return {name: weight.detach().half().cpu() for name, weight in weights.items()}
+
+
+def _train(tokenizer: Any, encoder: Any, head: torch.nn.Linear, stage: Stage) -> None:
+    (texts, targets, epochs, rate), device = stage, encoder.device.type
+    trained = [weight for weight in (*encoder.parameters(), *head.parameters()) if weight.requires_grad]
     batches = _batches([len(ids) for ids in tokenizer(list(texts)).input_ids], epochs)
-    optimiser = torch.optim.AdamW(trained, LEARNING_RATE, fused=True)
+    optimiser = torch.optim.AdamW(trained, rate, fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimiser, LEARNING_RATE, len(batches), pct_start=0.06, anneal_strategy="linear", cycle_momentum=False
+        optimiser, rate, len(batches), pct_start=0.06, anneal_strategy="linear", cycle_momentum=False
     )
     for batch in tqdm(batches, "Training", mininterval=30):
-        with torch.autocast(device, torch.bfloat16, enabled=half):
+        with torch.autocast(device, torch.bfloat16, enabled=encoder.dtype == torch.bfloat16):
             states = _embed(tokenizer, encoder, [texts[at] for at in batch])
         wanted = targets[list(batch)].to(device)
         wanted[:, 0] = wanted[:, 0].clamp(SMOOTHING, 1 - SMOOTHING)
@@ -52,13 +70,6 @@ def fit(
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()
-    weights = {
-        name.replace("lora_A.default.weight", "down").replace("lora_B.default.weight", "up"): weight
-        for name, weight in encoder.named_parameters()
-        if weight.requires_grad
-    }
-    weights |= head.state_dict(prefix="head.")
-    return {name: weight.detach().half().cpu() for name, weight in weights.items()}
 
 
 def _embed(tokenizer: Any, encoder: Any, texts: Sequence[str]) -> torch.Tensor:
