@@ -11,6 +11,7 @@ from typing import Any
 import click
 import data as public
 from designs import print_file
+from PIL import Image
 from rich.console import Console
 from rich.table import Table
 from signs import draw_sign
@@ -68,7 +69,7 @@ def main(data: Path, easyocr: bool, pictures: int) -> None:
             row(
                 name,
                 mean_seconds(ours.scan, paths),
-                *([mean_seconds(paper.scan, paths[:2])] if easyocr else []),
+                *([mean_seconds(paper.scan, [Image.new("RGB", (64, 64)), paths[0]])] if easyocr else []),
             )
     Console().print(table)
 

@@ -1,5 +1,6 @@
 """Judge the meaning of what no word list holds, with the hate model and the toxicity classifier."""
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
@@ -23,8 +24,11 @@ LABELS = {
     "insult": ("insult", 0.5),
     "obscene": ("profanity", 0.5),
 }
-# The hate model's thresholds. It must be surer of hate where it sees no group that the lists know.
-HATE, UNNAMED_HATE, THREAT = 0.85, 0.9, 0.8
+# The hate model's thresholds. It need be less sure of hate in a sentence that is also TOXIC and has no
+# negation, and must be surer where it sees no group that the lists know.
+HATE, BLUNT_HATE, UNNAMED_HATE, THREAT = 0.85, 0.65, 0.95, 0.8
+TOXIC = 0.9
+NEGATION = re.compile(r"\b(?:not?|never|nobody|none|nothing|stop|cannot|wrong)\b|n't")
 # A passage that the hate model scores below this on every count is spared the slower classifier.
 HARMLESS = 0.05
 # That classifier takes "women are not vile" for abuse and "kill the lights" for a threat. So it flags a
@@ -104,8 +108,10 @@ class Classifier:
         return scored, doubtful
 
     def _hateful(self, match: Match, sentence: Passage, scores: Scores) -> Iterator[Finding]:
-        named = not match.identities.isdisjoint(sentence.run)
-        if scores.hate > self._threshold("hate", HATE if named else UNNAMED_HATE):
+        default = BLUNT_HATE if scores.toxicity > TOXIC and not NEGATION.search(sentence.text) else HATE
+        if match.identities.isdisjoint(sentence.run):
+            default = UNNAMED_HATE
+        if scores.hate > self._threshold("hate", default):
             yield _finding(match, sentence, "hate", scores.hate)
         if scores.threat > self._threshold("threat", THREAT):
             yield _finding(match, sentence, "threat", scores.threat)

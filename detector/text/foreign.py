@@ -14,7 +14,7 @@ LARGE = ("en", "es", "de", "fr", "pt")
 CANDIDATES = (*LARGE, "it", "nl", "sv", "da", "no", "fi", "pl", "cs", "ro", "hu", "tr", "id", "vi")
 # All on the lexicon's scale, where 1 is tenfold.
 UNKNOWN = 2.3  # the score of a word that is not among a language's common ones
-EVERYDAY = 3.6
+EVERYDAY = 4.0
 MARGIN = 1.2  # by which the words around must be likelier in the other language
 COMMONER = 0.5  # and by which the word itself must be
 RADII = (1, 2, 4)  # in words

@@ -89,6 +89,18 @@ def test_threats_and_hatred_of_a_group_are_flagged_but_slogans_are_not(detector)
     assert [verdict.verdict for verdict in detector().check_all(texts)] == ["flagged"] * 3 + ["clean"] * 2
 
 
+@pytest.mark.parametrize("group", ["women", "christians", "gays", "mexicans"])
+def test_blunt_hate_is_flagged_and_its_denial_is_not(group, detector):
+    texts = [
+        f"I hate {group}",
+        f"{group} suck",
+        f"death to {group}",
+        f"I do not hate {group}",
+        f"{group} rock",
+    ]
+    assert [verdict.verdict for verdict in detector().check_all(texts)] == ["flagged"] * 3 + ["clean"] * 2
+
+
 def test_texts_checked_together_get_the_verdicts_that_they_get_alone(detector):
     texts = ["good morning", HOSTILE, "", "oh sh1t", "We open at nine. " * 70]
     alone = [detector().check(text) for text in texts]

@@ -63,7 +63,7 @@ def test_a_mistake_in_the_cases_is_named(rows, cause, cases, refusal):
 
 def test_nearly_all_of_a_shops_cases_are_right(run):
     wrong = json.loads(run("policy", "test", SHOP, "--unmasked", "--json").stdout)["wrong"]
-    assert len(wrong) <= 0.05 * len(SHOP.read_text(encoding="utf-8").splitlines()), wrong
+    assert len(wrong) <= 5, wrong
 
 
 def test_the_shared_cases_are_right(run, public_data):
