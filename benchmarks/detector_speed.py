@@ -54,7 +54,7 @@ def main(data: Path, easyocr: bool, pictures: int) -> None:
         f"a prompt of {WORDS} words", mean_seconds(ours.check_prompt, texts), mean_seconds(paper.check, texts)
     )
     row("the same as plain text", mean_seconds(ours.check, texts))
-    for count in (200, 2000):
+    for count in (100, 1000):
         long = [" ".join(f'a sign that says "shit day {run}{at}",' for at in range(count)) for run in "12"]
         row(f"swapping {count:,} words", mean_seconds(lambda text: guard_prompt(text, ours, "smile"), long))
     with tempfile.TemporaryDirectory() as folder:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from ...core.errors import GlyphsafeError
 from ..text.classifier import Classifier
 from ..text.match import Matcher
 from ..verdict import Finding
@@ -10,6 +11,7 @@ from .lettering import Lettering, lettering
 from .syntax import Parsed, Reading, parse
 
 GRAVE = ("hate", "threat")
+MOST_LETTERING = 1000  # each costs a model's time
 UNSEEN = "unseen"  # the action of a word in a comment or a tag, which is masked but does not count
 
 
@@ -42,6 +44,8 @@ def _classified(
     drawn: list[tuple[Reading, Lettering]], parsed: Parsed, match: Matcher, classify: Classifier
 ) -> Iterator[Finding]:
     texts = [reading.text[part.start : part.end] for reading, part in drawn]
+    if len(set(texts)) > MOST_LETTERING:
+        raise GlyphsafeError(f"The prompt is over the limit of {MOST_LETTERING:,} different texts to draw.")
     matches = {text: match(text) for text in dict.fromkeys(texts)}
     if len(matches) > 1:
         classify.prepare(list(matches.values()))

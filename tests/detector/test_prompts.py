@@ -140,3 +140,7 @@ def test_jsonl_is_decoded_before_it_is_checked(run, tmp_path):
         output = run("check", tmp_path / name, "--prompts", "--json", "--classifier", "none").stdout
         verdicts = [json.loads(line)["verdict"] for line in output.splitlines()]
         assert verdicts == ["flagged"] * 3 + ["clean", "error", "error", *more]
+
+
+def test_a_prompt_with_more_lettering_than_any_picture_holds_is_an_error(detector):
+    assert "1,000 different texts" in detector().check_prompt(" ".join(f'"{n}"' for n in range(1001))).error
