@@ -54,6 +54,7 @@ class Classifier:
         from ...core.devices import choose_device
 
         device = choose_device(device)[0]
+        self._hate: HateModel | None
         self._toxicity, self._hate = (
             default_models(device) if source == DEFAULT else (Toxicity(source, device), None)
         )
