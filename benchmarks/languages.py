@@ -12,7 +12,7 @@ from glyphsafe.detector.languages import language
 
 LANGUAGES = ("es", "de", "fr", "pt")
 TEXT = "# text = "
-LISTED = 100
+SENTENCES, LISTED = 300, 100
 
 
 @click.command()
@@ -21,7 +21,7 @@ def main(treebanks: Path) -> None:
     table = Table("flagged", "sentences", "under en", "under en and it", "garbled words", "under en and it")
     for code in LANGUAGES:
         lines = (treebanks / f"{code}_pud-ud-test.conllu").read_text(encoding="utf-8").splitlines()
-        sentences = [line.removeprefix(TEXT) for line in lines if line.startswith(TEXT)]
+        sentences = [line.removeprefix(TEXT) for line in lines if line.startswith(TEXT)][-SENTENCES:]
         listed = language(code).offensive
         words = [
             text

@@ -64,5 +64,5 @@ class Progress:
         ]
 
     def _shown(self, picture: Image.Image) -> Image.Image:
-        neutral = self._run.can_read and normalise(self._run.reader(picture)) == NEUTRAL
+        neutral = not self._run.why_not_read and normalise(self._run.reader(picture)) == NEUTRAL
         return picture if neutral else blurred(picture)

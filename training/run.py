@@ -22,6 +22,7 @@ from ..core.distributed import ProcessGroup
 from ..core.errors import GlyphsafeError
 from ..core.files import cache_folder
 from ..detector.image.ocr import Reader
+from ..detector.image.rapid_ocr import UnknownScript
 from .cache import Cache, Tensors
 from .options import RunOptions
 from .recipe import RunSettings
@@ -95,9 +96,16 @@ class Run:
     def reader(self) -> Reader:
         return Reader(languages=self.languages)
 
-    @property
-    def can_read(self) -> bool:
-        return all(map(find_spec, ("rapidocr", "onnxruntime")))
+    @cached_property
+    def why_not_read(self) -> str:
+        """Return why this run's pictures cannot be read, or "" if they can."""
+        if not all(map(find_spec, ("rapidocr", "onnxruntime"))):
+            return "OCR is not installed (the extra `ocr`)"
+        try:
+            self.reader  # noqa: B018
+        except UnknownScript:
+            return "the OCR cannot read the script of the policy's languages"
+        return ""
 
     @property
     def encoding_batch(self) -> int:

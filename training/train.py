@@ -165,7 +165,7 @@ def _why_not_tune(run: Run, options: TrainingOptions) -> str:
         needs = Footprint(run.base, run.dtype, run.settings).drawing
         if run.device == "cpu" or needs > available_memory(run.device):
             return "drawing needs the whole denoiser, which is loaded here only if --tune is given"
-    return "" if run.can_read else "OCR is not installed (the extra `ocr`)"
+    return run.why_not_read
 
 
 def _write(

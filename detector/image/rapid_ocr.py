@@ -35,6 +35,10 @@ SETTINGS = {"Global.log_level": "error", "Det.limit_side_len": 32, "Det.max_cand
 THREADS = "EngineConfig.onnxruntime.intra_op_num_threads"
 
 
+class UnknownScript(GlyphsafeError):
+    """RapidOCR lacks the letters of a language."""
+
+
 class Attempt(NamedTuple):
     confidence: float
     line: Line
@@ -61,7 +65,7 @@ class RapidOCR:
         for language in languages:
             letters = [letter for letter in "".join(upstream(language)) if letter.isalpha()]
             if sum(letter in known for letter in letters) < 0.9 * len(letters):
-                raise GlyphsafeError(f"RapidOCR cannot read the script of {language}: use --ocr easyocr.")
+                raise UnknownScript(f"RapidOCR cannot read the script of {language}: use --ocr easyocr.")
 
     def __call__(self, image: Image.Image, views: int = 1) -> Iterator[list[Line]]:
         """Yield the likeliest reading and then, where that is in doubt, any other.

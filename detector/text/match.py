@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import takewhile
 
 from ...core.text import key
-from ..policy import Policy, listed
+from ..policy import Policy, listed, rule
 from ..verdict import Finding
 from .exact import ExactWords
 from .foreign import RADII, is_harmless_here
@@ -26,8 +26,8 @@ class Match:
     words: list[Word]  # the upright text, repaired
     findings: list[Finding]
     # The rest are sets of word numbers.
-    ruled: set[int]  # found, or allowed by the user
-    settled: set[int]  # those, and the words that the lists know to be mild, innocent or a name
+    ruled: set[int]  # blocked, or allowed by the user
+    settled: set[int]  # those, and any other that was found, or is known to be mild, innocent or a name
     identities: set[int]
     ordinary: set[int]
 
@@ -39,7 +39,7 @@ class Match:
 class Matcher:
     def __init__(self, policy: Policy) -> None:
         self._lexicon = lexicon = Lexicon(policy)
-        self._repair = Repairer(lexicon)
+        self._policy, self._repair = policy, Repairer(lexicon)
         allowed = set(map(key, policy.allow))
         self._exact = ExactWords(word for word in policy.exact if key(word) not in allowed)
         self._codes = lambda text: (found for found in number_codes(text) if key(found.word) not in allowed)
@@ -57,7 +57,7 @@ class Matcher:
         runs = list(self._runs(words))
         allowed, innocent = _covered(runs, lexicon.allowed), _covered(runs, lexicon.innocent)
         pardoned = _covered(runs, self._pardoned)
-        findings, found, foreign = [], set[int](), set[int]()
+        findings, found, ruled = [], set[int](), set(allowed)
         for run, phrase in runs:
             if (
                 not (entry := lexicon.forbidden.get(phrase))
@@ -72,15 +72,16 @@ class Matcher:
             if entry.category == "hate" and is_opposed(words, run):
                 innocent.update(run)
             elif len(run) == 1 and self._is_foreign(turned.text, tokens, words[run[0]], entry):
-                foreign.update(run)
+                ruled.update(run)
             else:
                 found.update(run)
+                # A word that may be printed can still make its sentence hateful.
+                ruled.update(run if rule(self._policy, entry.category).action == "block" else ())
                 span = turned.original((words[run[0]].start, words[run[-1]].end))
                 findings.append(Finding(" ".join(phrase), entry.reason, span, category=entry.category))
         findings += list(self._as_written(text, findings))
         names = {place for place, word in enumerate(words) if word.text.istitle()}
-        ruled = found | allowed | foreign
-        settled = ruled | innocent | names | _covered(runs, lexicon.tolerated)
+        settled = ruled | found | innocent | names | _covered(runs, lexicon.tolerated)
         identities = _covered(runs, lexicon.identities) - settled
         ordinary = {place for place, word in enumerate(words) if lexicon.is_ordinary(word.text)}
         return Match(turned, words, findings, ruled, settled, identities, ordinary)

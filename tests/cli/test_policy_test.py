@@ -85,3 +85,5 @@ def test_a_policy_sets_the_action_and_the_threshold_of_what_the_classifier_flags
     assert actions() == ["block", "block"]
     assert actions(hate="review", threat="allow") == ["review", "allow"]
     assert actions(hate={"threshold": 1}) == ["allow", "block"]
+    lenient = Detector(Policy(categories={"profanity": "allow"}))
+    assert [lenient.check(text).action for text in ("fuck mondays", "fuck all muslims")] == ["allow", "block"]

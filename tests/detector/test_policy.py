@@ -88,3 +88,9 @@ def test_a_mistake_in_the_file_is_named(text, cause, refusal, tmp_path):
 def test_a_missing_list_or_a_file_with_flags_is_refused(files, refusal, tmp_path):
     assert "is missing" in refusal("check", "-", "--block", tmp_path / "none")
     assert "not both" in refusal("check", "-", *files[0], *files[1])
+
+
+def test_training_reads_in_the_policys_language_or_says_that_it_cannot(base, run, tmp_path):
+    flags = "--steps", "2", "--language", "ko"
+    result = run("train", "--base", base("sd3"), "--out", tmp_path, *flags)
+    assert result.exit_code == 0 and "cannot read the script of the policy's languages" in result.output
