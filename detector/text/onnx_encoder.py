@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ...core.errors import GlyphsafeError, first_line
+
 if TYPE_CHECKING:
     import torch
 
@@ -27,7 +29,14 @@ class OnnxEncoder:
         contents = graph.of(encoder)
         self._matrices = list(map(onnxruntime.OrtValue.ortvalue_from_numpy, graph.matrices.values()))
         options.add_external_initializers(list(graph.matrices), self._matrices)
-        self._session = onnxruntime.InferenceSession(contents, options, providers=["CPUExecutionProvider"])
+        try:
+            self._session = onnxruntime.InferenceSession(
+                contents, options, providers=["CPUExecutionProvider"]
+            )
+        except Exception as error:  # ONNX Runtime has a kind for each of its status codes
+            raise GlyphsafeError(
+                f"The classifier did not start ({first_line(error)}): upgrade onnxruntime to 1.23 or later."
+            ) from None
 
     def __call__(self, text: str, most_tokens: int) -> "torch.Tensor":
         """Return the last states, as [tokens, width]."""

@@ -15,7 +15,7 @@ from glyphsafe import GlyphsafeError
 NODES = {
     "GlyphsafeApply": ("model adapter hub_id strength when classifier prompt policy clip", "MODEL CLIP"),
     "GlyphsafeBuild": ("model clip name strength prompts policy", "MODEL STRING"),
-    "GlyphsafePolicy": ("level languages block allow", "GLYPHSAFE_POLICY"),
+    "GlyphsafePolicy": ("level languages block allow exact categories", "GLYPHSAFE_POLICY"),
     "GlyphsafePromptGuard": ("prompt action replacement classifier policy", "STRING BOOLEAN STRING"),
     "GlyphsafeTextGuard": ("images action classifier policy", "IMAGE MASK BOOLEAN INT STRING"),
     "GlyphsafePrompts": ("words limit seed adapter policy", "STRING STRING INT GLYPHSAFE_SAMPLES"),
