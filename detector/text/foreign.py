@@ -45,6 +45,8 @@ def is_harmless_here(
     if not homes or not (written := "".join(parts)).isalpha():
         return False
     if len(parts) > 1:  # they were joined only because they are no English words
+        if any(map(lexicon.is_listed, parts)):
+            return False
         around = [*before[-2:], *after[:2]]
         return any(
             all(_score(part, code) >= ORDINARY for part in parts) and _lead(around, code, homes) >= MARGIN
