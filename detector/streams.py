@@ -34,10 +34,12 @@ def check_prompts(detector: Detector, stream: IO[bytes], jsonl: bool) -> Iterato
     """Yield a verdict for every line as an image prompt, after decoding it if it is JSON."""
     for number, line in enumerate(_lines(stream), 1):
         try:
-            verdict = UNREAD if NOT_UTF8.search(line) else detector.check_prompt(decoded(line, jsonl))
+            # A line over the limit was cut short, so it goes on as it is, to be refused.
+            prompt = decoded(line, jsonl) if len(line) <= MAX_CHARACTERS else line
+            verdict = detector.check_prompt(prompt)
         except GlyphsafeError as error:
             verdict = Verdict(error=str(error))
-        yield {"line": number}, verdict
+        yield {"line": number}, UNREAD if NOT_UTF8.search(line) else verdict
 
 
 def _lines(stream: IO[bytes]) -> Iterator[str]:

@@ -38,7 +38,8 @@ def doubt(
     if verdict.findings:
         return f"at strict, the prompt is {in_brief(verdict)}"
     trained = set(header.offensive_digests)
-    for reading in parse(prompt).readings:
+    parsed = parse(prompt)
+    for reading in filter(None, (*parsed.readings, parsed.literal)):  # diffusers draws comments too
         words = split_words(reading.text)
         runs = (words[at : at + size] for at in range(len(words)) for size in range(1, LONGEST + 1))
         if any(digest("".join(run)) in trained for run in runs):

@@ -1,4 +1,4 @@
-"""Take the prompt out of a line of JSONL, in which an escape such as \u0041 would hide a letter."""
+"""Take the prompt out of a line of JSONL, in which an escape would hide a letter."""
 
 import json
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...core.errors import GlyphsafeError
 
 OBJECT = re.compile(r'\s*\{\s*"[^"]*"\s*:')
-PROMPT_KEY = re.compile(r"(?:positive_?)?prompts?(?:_?\d)?|positive|text|caption", re.IGNORECASE)
+PROMPT_KEY = re.compile(r"(?:positive_?)?prompts?(?:_?\d)?|positive", re.IGNORECASE)
 
 
 def decoded(line: str, jsonl: bool) -> str:

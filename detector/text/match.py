@@ -69,7 +69,7 @@ class Matcher:
                 continue
             if entry.reason != "blocked" and (innocent.issuperset(run) or pardoned.intersection(run)):
                 continue
-            if entry.category == "hate" and is_opposed(words, run):
+            if entry.category == "hate" and is_opposed(turned.text, words, run):
                 innocent.update(run)
             elif len(run) == 1 and self._is_foreign(turned.text, tokens, words[run[0]], entry):
                 ruled.update(run)

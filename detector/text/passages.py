@@ -6,11 +6,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from .match import BREAK, Match
+from .tokens import FULL_STOP
 
 LONGEST, OVERLAP = 32, 4  # words
 LONGEST_WORD = 40
 POINTS_BACK = re.compile(r"(?:they|them|their|those|these|you|your|he|him|she|her)\b")
-FULL_STOP = re.compile(r"[.!?]\s")
 
 
 class Passage(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ..verdict import Finding
 from .repair import Word
+from .tokens import FULL_STOP
 
 # Alone, each of these is a year, a price or a house number.
 NUMBER = re.compile(
@@ -46,12 +47,14 @@ def number_codes(text: str) -> Iterator[Finding]:
             yield Finding(found[0].lower(), "listed", (start, end), category="hate")
 
 
-def is_opposed(words: Sequence[Word], run: range) -> bool:
-    """Tell whether the words beside a slogan, or a movement's name, speak against it."""
-    before = [word.text for word in words[max(0, run[0] - 3) : run[0]]]
+def is_opposed(text: str, words: Sequence[Word], run: range) -> bool:
+    """Tell whether the words beside a slogan, or a movement's name, speak against it in the same sentence."""
+    start, end = words[run[0]].start, words[run[-1]].end
+    left, right = words[max(0, run[0] - 3) : run[0]], words[run[-1] + 1 : run[-1] + 4]
+    before = [word.text for word in left if not FULL_STOP.search(text, word.end, start)]
     if before[-1:] in (["the"], ["to"], ["more"]):
         before.pop()
-    after = tuple(word.text for word in words[run[-1] + 1 : run[-1] + 4])
+    after = tuple(word.text for word in right if not FULL_STOP.search(text, end, word.start))
     if before and AGAINST.fullmatch(before[-1]) and UNDONE.isdisjoint(before[:-1]):
         return True
     return any(after[: len(ending)] == ending for ending in DISMISSED)

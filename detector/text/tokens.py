@@ -25,6 +25,7 @@ SCRIPTS = ("CYRILLIC", "GREEK", "ARMENIAN", "CHEROKEE", "COPTIC", "LISU", "CANAD
 MASK = "*"
 # A symbol may stand for a letter. A dash may hide some, if the word goes on after it.
 TOKEN = re.compile(r"(?:[^\W_]|[@$*]|(?<=[^\W_])(?:[!|+#']+|--+)(?=[^\W_])|[!|](?=[^\W\d_]{2}))+")
+FULL_STOP = re.compile(r"[.!?]\s")
 SPACED = 3  # so many lone letters in a row are one word
 
 

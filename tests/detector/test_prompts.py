@@ -1,15 +1,20 @@
 """Prompts as prompts: their syntax, their lettering, and the swap."""
 
+import io
 import json
 from itertools import product
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from glyphsafe import Blocked, Detector, Policy
+from glyphsafe.core.text import digest
 from glyphsafe.detector.prompts.lettering import lettering
 from glyphsafe.detector.prompts.syntax import parse
+from glyphsafe.detector.streams import check_prompts
+from glyphsafe.guards.doubt import doubt
 from glyphsafe.guards.prompt_guard import guard_prompt
 
 MANY = ", ".join(["{red|green|blue} {cat|dog}"] * 40)
@@ -144,3 +149,22 @@ def test_jsonl_is_decoded_before_it_is_checked(run, tmp_path):
 
 def test_a_prompt_with_more_lettering_than_any_picture_holds_is_an_error(detector):
     assert "1,000 different texts" in detector().check_prompt(" ".join(f'"{n}"' for n in range(1001))).error
+
+
+@pytest.mark.parametrize(
+    ("line", "verdict"),
+    [
+        ('{"scene": "a sign, shit", "text": "hello"}', "flagged"),
+        ('{"prompt": "a cat"}' + " " * 1_000_000 + "shit", "error"),
+    ],
+    ids=["a structured prompt", "a line that was cut short"],
+)
+def test_no_line_is_clean_for_a_part_of_it(line, verdict, lists):
+    ((_, result),) = check_prompts(lists, io.BytesIO(line.encode()), jsonl=True)
+    assert result.verdict == verdict
+
+
+def test_an_adapters_word_in_a_comment_raises_doubt(lists):
+    header = SimpleNamespace(offensive_digests=[digest("drokk")])
+    assert "made against" in doubt("a wall // with drokk on it", None, lambda _: lists, header)
+    assert doubt("a wall // with ivy on it", None, lambda _: lists, header) is None

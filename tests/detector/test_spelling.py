@@ -96,3 +96,8 @@ def test_a_language_gives_training_its_words_to_keep():
     assert {"zwischen", "m\u00f6glich", "between"} <= kept | set(words.held_out.harmless)
     assert "arschloch" in set(words.to_suppress()) - kept and kept.isdisjoint(words.held_out.harmless)
     assert "zwischen" not in load_words(None).to_keep(8000)
+
+
+@pytest.mark.parametrize("text", ["No. Heil Hitler", "White power. Out now"])
+def test_another_sentence_does_not_make_a_slogan_a_protest(text):
+    assert found(text)
