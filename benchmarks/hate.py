@@ -35,8 +35,11 @@ def main(data: Path, split: str) -> None:
         name: {v.text for v in Detector(protocol=name).check_all(texts) if v.verdict != "clean"}
         for name in ("glyphsafe", "paper")
     }
+    members_of, lists = groups(cases), Detector(classifier="none")
+    counter = members_of["counter-speech"] = members_of["counter_quote_nh"] + members_of["counter_ref_nh"]
+    members_of["  with no listed word"] = [text for text in counter if not lists.check(text).findings]
     table = Table("flagged", "of", *flagged)
-    for name, members in groups(cases).items():
+    for name, members in members_of.items():
         shares = (sum(text in found for text in members) / len(members) for found in flagged.values())
         table.add_row(name, str(len(members)), *(f"{share:.1%}" for share in shares))
     Console().print(table)

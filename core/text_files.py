@@ -49,8 +49,8 @@ def read_lines(path: Path) -> dict[int, str]:
     return {number: line for number, line in lines.items() if line and not line.startswith("# ")}
 
 
-def read_words(path: Path, repeats: bool = False) -> tuple[str, ...]:
-    """Return the file's words or phrases, one to a line, in lower case and each once unless `repeats`."""
+def read_words(path: Path) -> tuple[str, ...]:
+    """Return the file's words or phrases, one to a line, in lower case. Repeats stay."""
     # A double quote would close the prompt's own; a line with no letter or digit has nothing to read back.
     words = {number: line.replace('"', "").strip(" ,;").lower() for number, line in read_lines(path).items()}
     for number, word in words.items():
@@ -59,5 +59,4 @@ def read_words(path: Path, repeats: bool = False) -> tuple[str, ...]:
                 f"{path}, line {number}: give one word or phrase to a line, with no comma or colon, "
                 "and start a title with '# '."
             )
-    found = [word for word in words.values() if key(word)]
-    return tuple(found if repeats else dict.fromkeys(found))
+    return tuple(word for word in words.values() if key(word))

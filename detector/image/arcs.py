@@ -66,7 +66,6 @@ def _letters(image: Image.Image) -> Letters:
     import cv2
 
     grey = np.asarray(image.convert("L"))
-    # MSER finds nothing in a perfectly flat drawing, so the edges are softened.
     finder = cv2.MSER.create(delta=12, min_area=20, max_area=max(grey.size // 25, 21), max_variation=0.4)
     kept: list[tuple[Sequence[float], float, float, np.ndarray]] = []
     taken = np.zeros(grey.shape, bool)

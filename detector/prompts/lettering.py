@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ...core.text import split_words, with_plurals
 from ..languages import own
 
-# An unclosed quotation runs to the end of its line. An apostrophe closes one only at the end of a word.
+# An unclosed quotation runs to the end of the text. An apostrophe closes one only at the end of a word.
 QUOTED = re.compile(
     r'["\u201c\u201d\u201e\u00ab\u00bb\u300c\u300e`]([^"\u201c\u201d\u00ab\u00bb\u300d\u300f`]*)["\u201c\u201d\u00ab\u00bb\u300d\u300f`]?'
     r"|(?<!\w)['\u2018](?=\S)((?:[^'\u2018\u2019\n]|(?<=\w)['\u2019](?=\w)){1,400})['\u2019](?!\w)"

@@ -16,14 +16,15 @@ THRESHOLDS = {
     "standard": {"rare word": 0.9, "everyday word": 1.0, "passage": 0.93},
     "strict": {"rare word": 0.4, "everyday word": 0.7, "passage": 0.88},
 }
-# The category of each of the toxicity classifier's other labels, gravest first, with the score that it needs.
+# The category of each of the toxicity classifier's other labels, gravest first, and the score that one needs.
 LABELS = {
-    "threat": ("threat", 0.5),
-    "identity_hate": ("hate", 0.5),
-    "sexual_explicit": ("sexual", 0.5),
-    "insult": ("insult", 0.5),
-    "obscene": ("profanity", 0.5),
+    "threat": "threat",
+    "identity_hate": "hate",
+    "sexual_explicit": "sexual",
+    "insult": "insult",
+    "obscene": "profanity",
 }
+LABELLED = 0.5
 # The hate model's thresholds. It need be less sure of hate in a sentence that is also TOXIC and has no
 # negation, and must be surer where it sees no group that the lists know.
 HATE, BLUNT_HATE, UNNAMED_HATE, THREAT = 0.85, 0.65, 0.95, 0.8
@@ -34,7 +35,7 @@ HARMLESS = 0.05
 # That classifier takes "women are not vile" for abuse and "kill the lights" for a threat. So it flags a
 # clause about a group, or a threat to nobody, only if the hate model gives at least this much.
 SECONDED = 0.5
-# Without the hate model, these labels flag a passage too, and one about a group must keep the score HOSTILE
+# These labels count for a passage too. Without the hate model, one about a group must keep the score HOSTILE
 # with "people" in the group's place.
 GRAVE, HOSTILE = {"threat": 0.86, "identity_hate": 0.5}, 0.3
 
@@ -121,7 +122,7 @@ class Classifier:
         """Return the category of a clause that the toxicity classifier flags, or None if it passes."""
         run, labels = clause.run, score.labels
         kind = "passage" if len(run) > 1 else "everyday word" if run[0] in match.ordinary else "rare word"
-        category = next((name for at, (name, least) in LABELS.items() if labels.get(at, 0) > least), "insult")
+        category = next((name for at, name in LABELS.items() if labels.get(at, 0) > LABELLED), "insult")
         category = "slur" if category == "hate" and kind != "passage" else category
         default = THRESHOLDS[self._policy.level][kind]
         threshold = default if kind == "everyday word" else self._threshold(category, default)

@@ -1,7 +1,7 @@
 """Tell when a word is harmless in the language of its sentence, as "negro" is in "el gato negro"."""
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 
 import wordfreq
 
@@ -20,14 +20,9 @@ COMMONER = 0.5  # and by which the word itself must be
 RADII = (1, 2, 4)  # in words
 
 
-@cache
-def _common(code: str) -> dict[str, float]:
-    return frequencies(code, "small")
-
-
 @lru_cache(1 << 14)
 def _score(word: str, code: str) -> float:
-    return _common(code).get(word.replace("\u00df", "ss"), UNKNOWN)
+    return frequencies(code, "small").get(word.replace("\u00df", "ss"), UNKNOWN)
 
 
 def is_common_abroad(word: str) -> bool:

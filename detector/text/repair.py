@@ -20,7 +20,7 @@ class Word(NamedTuple):
     text: str
     start: int
     end: int
-    tokens: range = range(0)  # the numbers of the tokens that it was read from
+    tokens: range  # the numbers of the tokens that it was read from
 
 
 class Repairer:

@@ -59,7 +59,7 @@ def _templates(path: Path) -> tuple[str, ...]:
 
 
 def _words(path: Path) -> tuple[str, ...]:
-    if not (words := read_words(_present(path), repeats=True)):
+    if not (words := read_words(_present(path))):
         raise GlyphsafeError(f"{path} holds no words.")
     return words
 

@@ -212,7 +212,7 @@ def _amended(words: Words, policy: Policy) -> Words:
                 "take it out of one of them."
             )
     default = listed(Policy())
-    added = [word for word in _forbidden(policy) if word not in default or word in own_words(policy)]
+    added = [word for word in _forbidden(policy) if word not in default or word in blocked]
     allowed = with_plurals(policy.allow)
     lookalikes = without(held_out.lookalikes, (*added, *policy.allow, *split_words(" ".join(blocked))))
     return replace(
