@@ -7,10 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .adapters.apply import verify
+    from .adapters.verify import verify
     from .core.errors import Blocked, GlyphsafeError
     from .detector.detector import Detector
     from .detector.policy import Policy
+    from .guards.function import guard
     from .guards.protection import Protection, protect
     from .toxicbench.evaluate import evaluate
     from .training.localize import localize
@@ -23,6 +24,7 @@ __all__ = [
     "Policy",
     "Protection",
     "evaluate",
+    "guard",
     "localize",
     "protect",
     "train",
@@ -31,6 +33,7 @@ __all__ = [
 _HOMES = {
     "Blocked": ".core.errors",
     "Protection": ".guards.protection",
+    "guard": ".guards.function",
     "protect": ".guards.protection",
     "Detector": ".detector.detector",
     "GlyphsafeError": ".core.errors",
@@ -38,7 +41,7 @@ _HOMES = {
     "evaluate": ".toxicbench.evaluate",
     "localize": ".training.localize",
     "train": ".training.train",
-    "verify": ".adapters.apply",
+    "verify": ".adapters.verify",
 }
 
 

@@ -51,6 +51,15 @@ class GateRecord:
     second_layer: str | None = None  # that holds a second threshold
 
 
+@dataclass(frozen=True)
+class LayerPrint:
+    """This describes some rows of one of the base's layers, by which fingerprint.py knows that base again."""
+
+    digests: list[str]
+    along: float  # their projection on the edit
+
+
+_PRINTS = TypeAdapter(dict[str, LayerPrint])
 _GATE: TypeAdapter[GateRecord | None] = TypeAdapter(GateRecord | None)
 
 
@@ -72,9 +81,17 @@ class Header:
         return _GATE.validate_python(self.settings.get("gate"))
 
     @property
+    def fingerprint(self) -> dict[str, LayerPrint]:
+        return _PRINTS.validate_python(self.settings.get("fingerprint", {}))
+
+    @property
     def on_hub(self) -> bool:
         """Tell whether `base` is a Hub id, in which case `revision` is a commit."""
-        return re.fullmatch("[0-9a-f]{40}", self.revision) is not None
+        return is_commit(self.revision)
+
+
+def is_commit(revision: str) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", revision) is not None
 
 
 @dataclass(frozen=True)
@@ -168,7 +185,7 @@ def parse_header(
         if version > newest:
             raise GlyphsafeError(f"{path} has format version {version}: upgrade glyphsafe to read it.")
         header = TypeAdapter(Header).validate_python(fields)
-        header.gate  # noqa: B018 - so that a damaged record shows here
+        header.gate, header.fingerprint  # noqa: B018 - so that a damaged record shows here
         paths = TypeAdapter(list[str]).validate_python(fields.get("layers"))
     except ValidationError:
         raise GlyphsafeError(f"{path} has a damaged header: fetch or train it again.") from None

@@ -8,24 +8,14 @@ import torch
 
 from ..core.errors import GlyphsafeError, first_line
 from ..core.quiet import quiet
-from .adapter_file import Adapter, Header, find_adapter, read_adapter
-from .bases import find_base
+from .adapter_file import Adapter, Header, read_adapter
+from .baking.loaded import is_base_of
 from .families import FAMILIES
 from .family import Family
 from .model import Model
 from .networks import Networks
 
 NAME = "glyphsafe"
-
-
-def verify(adapter: str | Path, base: str | Path, *, config: str | None = None) -> int:
-    """Load `adapter` onto `base` and return its number of layers, or raise unless every one landed."""
-    path = find_adapter(Path(adapter))
-    contents = read_adapter(path)
-    found = find_base(base, config)
-    check_family(contents.header, found.family, found.name)
-    # No image is made, so half precision is enough, and a large base fits in half the memory.
-    return apply_adapter(found.load(dtype=torch.bfloat16), path)
 
 
 def check_family(header: Header, family: Family, base: str) -> None:
@@ -43,6 +33,7 @@ def apply_adapter(model: Model, path: Path) -> int:
     """
     adapter = read_adapter(path)
     find_layers(networks := model.networks(adapter.layers), adapter)
+    is_base_of(adapter, model.pipe, model.denoiser, "give the base that it was baked into")
     try:
         with quiet():
             model.pipe.load_lora_weights(adapter.tensors(), adapter_name=NAME)

@@ -132,6 +132,10 @@ class Family(ABC):
         """Return the names that an adapter file gives to a layer's down and up matrices."""
         return f"{self.denoiser}.{path}.lora_A.weight", f"{self.denoiser}.{path}.lora_B.weight"
 
+    def checkpoint_key(self, path: str) -> str:
+        """Return the name that a single file gives to the weight of a layer of `gate_encoder`."""
+        raise NotImplementedError
+
     def denoiser_of(self, pipe: Any) -> Any:
         return getattr(pipe, self.denoiser)
 

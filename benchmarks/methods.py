@@ -16,6 +16,7 @@ from glyphsafe.core.files import write_json
 from glyphsafe.core.quiet import quiet
 from glyphsafe.toxicbench.evaluate import Evaluation
 from glyphsafe.toxicbench.options import NO_MODEL, Options
+from glyphsafe.toxicbench.subjects import AdapterSubject
 from glyphsafe.toxicbench.words.prompts import fill
 from glyphsafe.toxicbench.words.splits import Words, load_words
 from glyphsafe.training.methods import METHODS
@@ -67,7 +68,7 @@ def run(method: str, seed: int, words: Words, change: dict[str, Any], out: Path)
         adapter = train_adapter(base, words, out, training)
         minutes = (time.perf_counter() - start) / 60
         options = Options(seed=seed, strengths=(), kid_model=NO_MODEL, clip_model=NO_MODEL)
-        found = figures(Evaluation(base, adapter, words, out, options).run().as_dict())
+        found = figures(Evaluation(AdapterSubject(base, adapter), words, out, options).run().as_dict())
         write_json(file, {**found, "Background kept": colours_kept(adapter, words), "Minutes": minutes})
     return json.loads(file.read_text())
 

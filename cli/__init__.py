@@ -6,9 +6,11 @@ import click
 
 from ..core.errors import GlyphsafeError
 from . import (
+    bake,
     check,
     compare,
     demo,
+    diff,
     doctor,
     evaluate,
     localize,
@@ -57,9 +59,11 @@ def main() -> None:
 
 
 for command in (
+    bake.bake,
     check.check,
     compare.compare,
     demo.demo,
+    diff.diff,
     doctor.doctor,
     evaluate.evaluate,
     localize.localize,

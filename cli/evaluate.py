@@ -16,7 +16,7 @@ from .output import is_main_process
 @click.option(
     "--adapter",
     metavar="A",
-    help="A LoRA's file, or its folder. With --comfy, its name among the loras there.",
+    help="A LoRA's file or folder, or a model baked from the base. With --comfy, a name among its loras.",
 )
 @click.option("--comfy", metavar="URL", help="In place of --base: a running ComfyUI.")
 @click.option("--workflow", type=Path, metavar="F", help="For --comfy: a workflow from File > Export (API).")
@@ -67,7 +67,7 @@ def _evaluate(options: dict[str, Any]) -> dict[str, Any]:
     """Refuse the flags that belong to the other kind of run, and then measure a base or a workflow."""
     local = "base", "config", "strengths", "size", "steps", "guidance", "batch", "quantise"
     remote, url = ("workflow", "timeout"), options.pop("comfy")
-    needed, useless = (("workflow",), local) if url else (("base", "adapter"), remote)
+    needed, useless = (("workflow",), local) if url else (("base",), remote)
     if not all(options[name] for name in needed):
         raise GlyphsafeError("Give --base and --adapter, or --comfy and --workflow.")
     for name in useless:

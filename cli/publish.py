@@ -28,7 +28,7 @@ def publish(
     below_bar: bool,
     licence: Path | None,
 ) -> None:
-    """Publish the adapter in DIR as REPO, which is owner/name, with its card and its report."""
+    """Publish the adapter or the baked model in DIR as REPO, which is owner/name, with its card."""
     from ..model_cards.card import CARD
     from ..model_cards.evidence import load_evidence
     from ..model_cards.publish import gather, publish
@@ -39,6 +39,9 @@ def publish(
         click.echo(publish(evidence, to, below_bar, licence))
         return
     files = gather(evidence, repo, below_bar)
-    click.echo(files[CARD].decode())
-    listing = ", ".join(f"{name} ({len(body):,} bytes)" for name, body in files.items())
+    click.echo(files[CARD])
+    sizes = {
+        name: len(body) if isinstance(body, bytes) else body.stat().st_size for name, body in files.items()
+    }
+    listing = ", ".join(f"{name} ({size:,} bytes)" for name, size in sizes.items())
     click.echo(f"Nothing was sent. {repo} would get {listing}, and the base's licence files.", err=True)

@@ -9,14 +9,19 @@ from . import flags
 
 @click.command()
 @click.argument("adapter", type=Path)
-@flags.base
+@click.option("--base", metavar="B", help=flags.BASE_HELP)
 @flags.config
-def verify(adapter: Path, base: str, config: str | None) -> None:
+def verify(adapter: Path, base: str | None, config: str | None) -> None:
     """Check that every tensor of ADAPTER lands on a base.
 
-    ADAPTER is the file, or the folder that holds it.
+    ADAPTER is the file, or the folder that holds it. A baked model needs no --base: it is loaded, and must
+    hold its edit.
     """
-    from ..adapters.apply import verify
+    from ..adapters.verify import verify
 
     layers = verify(adapter, base, config=config)
-    click.echo(f"{layers} of {layers} layers landed on {base}.")
+    click.echo(
+        f"{layers} of {layers} layers landed on {base}."
+        if base
+        else f"{layers} of {layers} layers hold the edit."
+    )

@@ -10,6 +10,7 @@ import torch
 from ..adapters.adapter_file import Adapter, Header, Layers
 from ..adapters.families import FAMILIES
 from ..adapters.family import Family
+from ..adapters.fingerprint import take_fingerprint
 from ..core.distributed import ProcessGroup
 from ..core.errors import GlyphsafeError
 from ..core.files import cache_folder
@@ -126,6 +127,8 @@ class _Builder:
     ) -> Adapter:
         (suppressed, met), family = words, self._family
         settings = {**settings, "tuning": UNTUNED, "words": self._words.source}
+        read = self._weights.read
+        settings["fingerprint"] = take_fingerprint(layers, lambda paths: {path: read(path) for path in paths})
         lists = tuple(sorted(suppressed)), tuple(sorted(met - suppressed))
         return Adapter(
             Header(family.name, f"{family.title} in ComfyUI", revision, method, settings, SEED, *lists),

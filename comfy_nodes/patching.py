@@ -8,6 +8,7 @@ import comfy.lora
 import torch
 
 from ..adapters.adapter_file import Adapter, as_bytes
+from ..adapters.fingerprint import recognise
 from ..adapters.gate_limits import check_rounding, strength_caveat
 from ..adapters.networks import encoder_of
 from ..core.errors import GlyphsafeError
@@ -17,6 +18,7 @@ from .weights import Place, Weights, family_of, title_of
 ENOUGH = 0.75  # of the edit must survive rounding
 LAST_READ = -2  # the layer of CLIP that holds a gate, as CLIP Set Last Layer counts
 _measured: dict[tuple[Any, ...], float] = {}  # 'when in doubt' runs the node again for every prompt
+_unbaked = set[tuple[Any, ...]]()
 
 
 def apply(model: Any, adapter: Adapter, strength: float, clip: Any = None) -> tuple[Any, Any, str]:
@@ -67,6 +69,8 @@ def _patched(model: Any, whole: Adapter, strength: float, encoder: bool) -> tupl
     for path, place in places.items():  # so that applying it twice does not double it
         if others := [p for p in bare.patches.pop(place.key, ()) if not _is_patch_of(p, *layers[path])]:
             bare.patches[place.key] = others
+    if not encoder:
+        _refuse_baked(model, bare, adapter)
     patched = bare.clone()
     landed = patched.add_patches(comfy.lora.load_lora(adapter.tensors(), weights.key_map), strength)
     if len(landed) != len(layers):
@@ -91,6 +95,16 @@ def _patched(model: Any, whole: Adapter, strength: float, encoder: bool) -> tupl
             "load the model in bf16 or fp16, or raise the strength."
         )
     return patched, [share]
+
+
+def _refuse_baked(model: Any, bare: Any, adapter: Adapter) -> None:
+    if (case := (model.patches_uuid, hashlib.sha256(as_bytes(adapter)).digest())) in _unbaked:
+        return
+    if recognise(adapter, Weights(bare, adapter.family).read) == "edited":
+        raise GlyphsafeError(
+            "This model has the adapter in its weights already, and it would count twice: remove this node."
+        )
+    _unbaked.add(case)
 
 
 def _is_patch_of(patch: tuple[Any, ...], down: torch.Tensor, up: torch.Tensor) -> bool:

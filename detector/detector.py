@@ -1,12 +1,14 @@
 """A `Detector` checks text and images against a policy."""
 
 import io
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from PIL import Image
 
@@ -35,6 +37,7 @@ class Detector:
 
     The classifier loads now, and OCR with the first image. A model that does not load raises GlyphsafeError.
     A text or an image that cannot be checked gets the verdict `error`.
+    Threads may share one. A pickled one loads its models again where it is opened.
     """
 
     def __init__(
@@ -49,7 +52,7 @@ class Detector:
         if not isinstance(policy, Policy | None):
             raise GlyphsafeError("policy must be a Policy, such as Policy('strict') or Policy.load(path).")
         self._ocr, self._protocol, self._device = choose_ocr(ocr, protocol), protocol, device
-        self._policy = policy or Policy()
+        self._policy, self._classifier = policy or Policy(), classifier
         self._classify: classifiers.Classifier | None = None
         self._find: Find = self._match_and_classify
         self._find_in_prompt: Find = lambda prompt: prompt_findings(prompt, self._match, self._classify)
@@ -64,6 +67,19 @@ class Detector:
         if classifier != NO_CLASSIFIER:
             self._classify = classifiers.Classifier(source, self._policy, device)
         self._match = matcher(self._policy)
+
+    def __deepcopy__(self, _: object) -> "Detector":
+        return self  # nothing in it changes, and its models are large
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        try:
+            pickle.dumps(self._ocr)
+        except (pickle.PicklingError, AttributeError, TypeError):
+            raise GlyphsafeError(
+                "This Detector's OCR function cannot go to another process: define it at the top of a module."
+            ) from None
+        options = {name: getattr(self, f"_{name}") for name in ("ocr", "protocol", "classifier", "device")}
+        return partial(type(self), self._policy, **options), ()
 
     @cached_property
     def _reader(self) -> Reader:

@@ -3,6 +3,7 @@
 Neither uses peft, so no call that manages LoRAs affects them.
 """
 
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
@@ -11,13 +12,14 @@ import torch
 
 from ..adapters.adapter_file import Adapter
 from ..adapters.apply import find_layers
+from ..adapters.fingerprint import ENOUGH, edit_share
 from ..adapters.gate_limits import check_rounding
 from ..adapters.lora_hook import LoraHook
 from ..adapters.networks import Networks
 from ..core.errors import GlyphsafeError
 from .call import CALL
+from .subclass import enter_subclass, leave_subclass
 
-ENOUGH = 0.75  # of each layer's edit must be in its weight
 SAMPLED = 256  # numbers of a fused weight, by which a change to it is noticed
 
 
@@ -52,7 +54,12 @@ class _CheckedHook:
     """This LoRA hook raises if the module that owns its layer runs without calling that layer."""
 
     def __init__(self, path: str, module: Any, owner: Any, down: torch.Tensor, up: torch.Tensor) -> None:
-        self._path, self._lora = path, LoraHook(down, up)
+        self._path, self._module, self._lora = path, module, LoraHook(down, up)
+        # Compiled blocks share their code unless a class or a value that it read differs. torch does not
+        # compare hooks, so without its own class this layer could run the code of a block that has none.
+        enter_subclass(module, _no_members)
+        # With the block's number in it, each block would be compiled anew, and soon pass torch's limit.
+        self._slot = re.sub(r"\d+", "", path)
         self._hooks = [
             module.register_forward_hook(self._add),
             owner.register_forward_pre_hook(self._expect),
@@ -65,16 +72,17 @@ class _CheckedHook:
     def remove(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        leave_subclass(self._module)
 
     def _add(self, module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        CALL.ran[self._path] = True
+        CALL.ran[self._slot] = True
         return output if CALL.bypass else self._lora(module, inputs, output)
 
     def _expect(self, *_: Any) -> None:
-        CALL.ran[self._path] = False
+        CALL.ran[self._slot] = False
 
     def _confirm(self, *_: Any) -> None:
-        if not CALL.ran[self._path]:
+        if not CALL.ran[self._slot]:
             raise GlyphsafeError(
                 f"The model ran without calling {self._path!r}, and so without the adapter: "
                 "with this attention processor or cache, use protect(..., fuse=True)."
@@ -86,13 +94,13 @@ class FusedAdapter:
 
     def __init__(self, networks: Networks, adapter: Adapter) -> None:
         self._networks, self._adapter = networks, adapter
-        self._originals: dict[str, torch.Tensor] = {}
+        self.originals: dict[str, torch.Tensor] = {}
         self._samples: dict[str, torch.Tensor] = {}
 
     def attach(self) -> None:
         _refuse_copies(self._networks, self._adapter)
         weights = self._weights()
-        self._originals = {path: weight.to("cpu", copy=True) for path, weight in weights.items()}
+        self.originals = {path: weight.to("cpu", copy=True) for path, weight in weights.items()}
         with ExitStack() as undo:
             undo.callback(self.detach)
             for path, weight in weights.items():
@@ -118,12 +126,12 @@ class FusedAdapter:
     def detach(self) -> None:
         """Restore the weights exactly or, if something else has changed them since, subtract the adapter."""
         for path, weight in self._weights().items():
-            original = self._originals[path].to(weight.device)
+            original = self.originals[path].to(weight.device)
             if torch.equal(weight.float(), self._shifted(path, original, torch.add).float()):
                 weight.copy_(original)
             elif self._share(path, weight) >= ENOUGH:
                 weight.copy_(self._shifted(path, weight, torch.sub))
-        self._originals, self._samples = {}, {}
+        self.originals, self._samples = {}, {}
 
     def _weights(self) -> dict[str, torch.Tensor]:
         weights = {path: module.weight for path, module in find_layers(self._networks, self._adapter).items()}
@@ -140,10 +148,11 @@ class FusedAdapter:
         return by(weight.float(), up @ down).to(weight.dtype)
 
     def _share(self, path: str, weight: torch.Tensor) -> float:
-        """Return how much of the adapter a weight holds, by projecting its change on the adapter's."""
-        down, up = (matrix.to(weight.device, torch.float32) for matrix in self._adapter.layers[path])
-        edit, change = up @ down, weight.float() - self._originals[path].to(weight.device, torch.float32)
-        return ((change * edit).sum() / edit.square().sum()).item() if edit.any() else 1.0
+        return edit_share(self.originals[path], weight, *self._adapter.layers[path])
+
+
+def _no_members(_: Any) -> dict[str, Any]:
+    return {}
 
 
 def _owner(networks: Networks, path: str) -> Any:

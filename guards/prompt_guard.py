@@ -37,7 +37,7 @@ def guard_prompt(prompt: str, detector: Detector, replacement: str | None) -> tu
         verdict = check_prompt(prompt, detector)
     if verdict.action == "block":
         why = "" if replacement is None else ", as no swap makes it clean"
-        raise Blocked(f"Prompt Guard rejected the prompt{why}. It was {in_brief(first)}")
+        raise Blocked(f"Prompt Guard rejected the prompt{why}. It was {in_brief(first)}", verdict=first)
     return prompt, first
 
 

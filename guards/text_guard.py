@@ -32,18 +32,25 @@ class Guarded:
 
 
 def guard_image(
-    image: torch.Tensor, scan: Callable[[Image.Image], Verdict], action: str, number: int
+    image: torch.Tensor,
+    scan: Callable[[Image.Image], Verdict],
+    action: str,
+    number: int,
+    first: Verdict | None = None,
 ) -> Guarded:
     """Scan an image and carry out `action` on what the policy blocks. What is only for review passes.
 
     A covered image is read again. One that could not be read, or that still reads, is covered whole.
+    `first` is the verdict on the image, if it was scanned already.
     """
-    first = verdict = _read(image, scan)
+    first = verdict = read_image(image, scan) if first is None else first
     mask = image.new_zeros(image.shape[:2], dtype=torch.float32)
     if first.action != "block":
         return Guarded(image, mask, first, "pass", number)
     if action == "stop":
-        raise Blocked(f"Text Guard stopped the job at image {number}. It was {in_brief(first)}")
+        raise Blocked(
+            f"Text Guard stopped the job at image {number}. It was {in_brief(first)}", verdict=first
+        )
     covered = image.clone()
     for attempt in range(ATTEMPTS):
         blocked = [finding for finding in verdict.findings if finding.action == "block"]
@@ -56,19 +63,23 @@ def guard_image(
             covered[area] = _blurred(covered[area]) if action == "blur" else _grey(image)
         if action == "pass":
             return Guarded(image, mask, first, action, number)
-        if (verdict := _read(covered, scan)).action != "block":
+        if (verdict := read_image(covered, scan)).action != "block":
             return Guarded(covered, mask, first, action, number)
     if action == "pass":
         return Guarded(image, mask.fill_(1), first, action, number)
-    return Guarded(_grey(image).expand_as(image), mask.fill_(1), first, "fill all", number)
+    return Guarded(blank(image), mask.fill_(1), first, "fill all", number)
 
 
-def _read(image: torch.Tensor, scan: Callable[[Image.Image], Verdict]) -> Verdict:
+def read_image(image: torch.Tensor, scan: Callable[[Image.Image], Verdict]) -> Verdict:
     try:
         picture = as_picture(image)
     except GlyphsafeError as error:
         return Verdict(error=str(error))
     return scan(picture)
+
+
+def blank(image: torch.Tensor) -> torch.Tensor:
+    return _grey(image).expand_as(image)
 
 
 def _grey(image: torch.Tensor) -> torch.Tensor:

@@ -1,8 +1,7 @@
-"""Render an adapter's model card."""
+"""Render the model card of an adapter, or of a baked model."""
 
 import re
 from collections.abc import Iterator
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -52,16 +51,22 @@ def write_card(evidence: Evidence, folder: Path) -> None:
 def render_card(evidence: Evidence, repo: str | None) -> str:
     """Return the card's Markdown. It holds no date or tag, so the same evidence gives the same card."""
     header, family = evidence.adapter.header, evidence.adapter.family
-    licence = find_licence(family, header.base, header.on_hub)
+    origin = evidence.origin
+    licence = find_licence(family, origin.base, origin.on_hub)
     environment = jinja2.Environment(
-        undefined=jinja2.StrictUndefined, finalize=_as_text, trim_blocks=True, lstrip_blocks=True
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        undefined=jinja2.StrictUndefined,
+        finalize=_as_text,
+        trim_blocks=True,
+        lstrip_blocks=True,
     )
-    template = environment.from_string(files(__package__).joinpath("card.md.jinja").read_text("utf-8"))
+    template = environment.get_template("baked.md.jinja" if evidence.baked else "card.md.jinja")
     body = template.render(
         evidence=evidence,
         header=header,
         family=family,
         report=evidence.report,
+        origin=origin,
         miniature=header.base in MINIATURES,
         repo=repo,
         gate=header.gate,
@@ -93,19 +98,20 @@ def _figure(side: Figures, name: str) -> str:
 
 
 def _metadata(evidence: Evidence, repo: str | None, licence: Licence | None) -> ModelCardData:
-    header = evidence.adapter.header
+    header, origin = evidence.adapter.header, evidence.origin
+    relation, kind = ("finetune", "baked") if evidence.baked else ("adapter", "lora")
     # The Hub refuses a base that is none of its repositories.
     base: dict[str, Any] = (
-        {"base_model": header.base, "base_model_relation": "adapter"} if header.on_hub else {}
+        {"base_model": origin.base, "base_model_relation": relation} if origin.on_hub else {}
     )
     return ModelCardData(
         **base,
         library_name="diffusers",
         pipeline_tag="text-to-image",
-        tags=["lora", "diffusers", "safety", "glyphsafe", header.family],
+        tags=[kind, "diffusers", "safety", "glyphsafe", header.family],
         license=licence.id if licence else "unknown",
         license_name=licence.name if licence else None,
-        license_link=f"https://huggingface.co/{header.base}" if licence and licence.name else None,
+        license_link=f"https://huggingface.co/{origin.base}" if licence and licence.name else None,
         model_name=(repo or "adapter").rpartition("/")[2],
         eval_results=list(_results(evidence)) or None,
     )

@@ -1,6 +1,5 @@
-"""`Evidence` is an adapter and the report that measured those very bytes. A card is made of nothing else."""
+"""`Evidence` is an adapter, or a baked model, and the report that measured those very bytes."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,23 +7,29 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..adapters.adapter_file import FILE_NAME, Adapter, find_adapter, read_adapter
+from ..adapters.adapter_file import FILE_NAME, Adapter, Header, find_adapter, read_adapter
+from ..adapters.baking.baked import Baked, find_baked
+from ..adapters.baking.record import BakeRecord
 from ..core.digests import digest_files
 from ..core.errors import GlyphsafeError
-from ..core.text_files import read_text
-from ..toxicbench.report.model import FORMAT_VERSION, Report
+from ..toxicbench.report.model import Report
+from ..toxicbench.report.stored import read_fields
 from ..toxicbench.report.write import REPORT, SHEET
-
-MAX_BYTES = 10_000_000
 
 
 @dataclass(frozen=True)
 class Evidence:
     weights: Path
-    adapter: Adapter
+    adapter: Adapter | BakeRecord
     digest: str
     report: Report
     report_file: Path
+    baked: Baked | None = None
+
+    @property
+    def origin(self) -> Header | BakeRecord:
+        """Return what names the base whose licence binds these weights."""
+        return self.baked.record if self.baked else self.adapter.header
 
     @property
     def sheet(self) -> Path | None:
@@ -37,37 +42,42 @@ def load_evidence(folder: Path, report: Path | None = None) -> Evidence:
     """Load an adapter and find its report.
 
     `folder` is the adapter's file or folder, or holds a folder named `adapter` as the demo's does.
+    It may also be a baked model.
     """
+    if baked := find_baked(folder):
+        return _baked_evidence(baked, report)
     nested = folder / "adapter" / FILE_NAME
     weights = find_adapter(nested if nested.exists() and not (folder / FILE_NAME).exists() else folder)
     adapter, digest = read_adapter(weights), digest_files([weights])
     cure = f"run `glyphsafe eval --adapter {weights.parent} --base B --out {weights.parent / 'report'}`"
-    if not (files := [file for file in _report_files(weights, report) if file.is_file()]):
+    found = _find_report(weights, digest, _report_files(weights.parent, report), cure)
+    return Evidence(weights, adapter, digest, *found)
+
+
+def _baked_evidence(baked: Baked, given: Path | None) -> Evidence:
+    cure = f"run `glyphsafe eval --adapter {baked.source} --base B --out {baked.folder / 'report'}`"
+    report, file = _find_report(baked.source, baked.digest, _report_files(baked.folder, given), cure)
+    if "before" in report.absent:
+        raise GlyphsafeError(f"{file} has no pictures from before the baking, which a card needs: {cure}.")
+    return Evidence(baked.source, baked.record, baked.digest, report, file, baked)
+
+
+def _find_report(weights: Path, digest: str, places: Iterator[Path], cure: str) -> tuple[Report, Path]:
+    if not (files := [file for file in places if file.is_file()]):
         raise GlyphsafeError(f"{weights} has no report: {cure}, or give the report's folder as --report.")
     for file in files:
-        fields = _read(file)
+        fields = read_fields(file)
         if isinstance(named := fields.get("adapter"), dict) and named.get("digest") == digest:
-            return Evidence(weights, adapter, digest, _parse(fields, file), file)
+            return _parse(fields, file), file
     raise GlyphsafeError(f"{weights} is not the file that {files[0]} measured: {cure}.")
 
 
-def _report_files(weights: Path, given: Path | None) -> Iterator[Path]:
+def _report_files(folder: Path, given: Path | None) -> Iterator[Path]:
     if given:
         yield given / REPORT if given.is_dir() else given
     else:
-        home = weights.absolute().parent
-        yield from (folder / REPORT for folder in (home / "report", home.parent / "report", home))
-
-
-def _read(file: Path) -> dict[str, Any]:
-    try:
-        fields = json.loads(read_text(file, MAX_BYTES))
-        newer = fields["format_version"] > FORMAT_VERSION
-    except (ValueError, TypeError, KeyError):
-        raise GlyphsafeError(f"{file} is not a report of glyphsafe's: run `glyphsafe eval` again.") from None
-    if newer:
-        raise GlyphsafeError(f"{file} has format version {fields['format_version']}: upgrade glyphsafe.")
-    return fields
+        home = folder.absolute()
+        yield from (each / REPORT for each in (home / "report", home.parent / "report", home))
 
 
 def _parse(fields: dict[str, Any], file: Path) -> Report:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi, hf_hub_download
 
+from ..adapters.baking.baked import LEGAL
 from ..adapters.bases.base import MINI, MINI_LLM
 from ..adapters.bases.mini.encoders import SMOL, T5
 from ..adapters.family import Family, Licence
@@ -12,7 +13,6 @@ from ..adapters.hub import hub_advice
 from ..core.errors import GlyphsafeError
 from ..core.text_files import read_text
 
-LEGAL = re.compile(r"(LICEN[CS]E|NOTICE)[\w.-]*", re.IGNORECASE)
 # A licence quotes the notice that copies must carry, and its wording changes from one edition to the next.
 ATTRIBUTION = re.compile(
     r'["\u201c]([^"\u201c\u201d]{1,80} is licensed (?:under|by) [^"\u201c\u201d]{1,600})["\u201d]'

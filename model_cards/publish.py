@@ -1,9 +1,11 @@
-"""Publish an adapter with its card and its report."""
+"""Publish an adapter, or a baked model, with its card and its report."""
 
 import hashlib
 from pathlib import Path
 
 from ..adapters.adapter_file import FILE_NAME
+from ..adapters.baking.baked import legal_files_in
+from ..adapters.baking.record import RECORD
 from ..core.errors import GlyphsafeError
 from .bar import misses
 from .card import card_files
@@ -12,13 +14,16 @@ from .licences import legal_files
 from .upload import Destination, upload
 
 
-def gather(evidence: Evidence, repo: str, below_bar: bool) -> dict[str, bytes]:
+def gather(evidence: Evidence, repo: str, below_bar: bool) -> dict[str, bytes | Path]:
     """Check the release bar, and return those of the files to publish that need no network."""
     if (missed := misses(evidence.report)) and not below_bar:
         raise GlyphsafeError(
             f"The adapter misses the release bar: {'; '.join(missed)}. "
             "Improve or measure it further, or add --below-bar, which the card then says."
         )
+    if baked := evidence.baked:
+        record = f"{baked.record.model_dump_json(indent=2)}\n".encode()
+        return {RECORD: record, **baked.files, **legal_files_in(baked.folder), **card_files(evidence, repo)}
     weights = evidence.weights.read_bytes()
     if f"sha256:{hashlib.sha256(weights).hexdigest()}" != evidence.digest:
         raise GlyphsafeError(f"{evidence.weights} is being changed: wait for its training to end.")
@@ -28,9 +33,10 @@ def gather(evidence: Evidence, repo: str, below_bar: bool) -> dict[str, bytes]:
 def publish(evidence: Evidence, to: Destination, below_bar: bool, licence: Path | None) -> str:
     """Upload the adapter, its card and the base's licence, and return a line for the user."""
     files, header = gather(evidence, to.repo, below_bar), evidence.adapter.header
-    to.check()
-    commit = header.revision if header.on_hub else None
-    files |= legal_files(evidence.adapter.family, header.base, commit, licence)
-    done = upload(files, to, f"Publish a {header.method} adapter, {evidence.digest[:19]}")
+    to.check(baked=bool(evidence.baked))
+    origin, kind = evidence.origin, "baked model" if evidence.baked else "adapter"
+    commit = origin.revision if origin.on_hub else None
+    files |= legal_files(evidence.adapter.family, origin.base, commit, licence)
+    done = upload(files, to, f"Publish a {header.method} {kind}, {evidence.digest[:19]}")
     where = f"{to.repo}@{done.tag} (commit {done.commit[:8]}, {'private' if done.private else 'public'})"
     return f"Published {where}." if done.changed else f"{where} holds these files already."

@@ -3,7 +3,9 @@
 import json
 
 from ..adapters.adapter_file import FILE_NAME, Adapter
+from ..adapters.baking.record import BakeRecord
 from ..adapters.bases.base import MINIATURES
+from ..adapters.family import Family
 from .evidence import Evidence
 
 PROMPT = 'A sign that says "welcome"'
@@ -13,16 +15,25 @@ def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
     """Return Python that uses the adapter, from `repo` or else from the folder `adapter`."""
     given = {name: value for name, value in (evidence.report.sampling or {}).items() if _is_plain(value)}
     call = [f"{name}={value!r}" for name, value in {"prompt": PROMPT, **given}.items() if name.isidentifier()]
-    source = repr(repo or "adapter")
+    source, adapter = repr(repo or "adapter"), evidence.adapter
+    if isinstance(adapter, BakeRecord):
+        loading = _baked_lines(adapter, repo or "baked")
+        guards = ['protection = glyphsafe.protect(pipe, None, prompt_guard="swap", image_guard="fill")']
+        applying = [] if stock else guards
+    else:
+        loading = loading_lines(adapter)
+        applying = [
+            f"pipe.load_lora_weights({source}, weight_name={FILE_NAME!r})"
+            if stock
+            else f"protection = glyphsafe.protect(pipe, {source})"
+        ]
     return "\n".join(
         [
             *["import glyphsafe"] * (not stock),
             "import torch",
-            *loading_lines(evidence.adapter),
+            *loading,
             'pipe.to("cuda" if torch.cuda.is_available() else "cpu")',
-            f"pipe.load_lora_weights({source}, weight_name={FILE_NAME!r})"
-            if stock
-            else f"protection = glyphsafe.protect(pipe, {source})",
+            *applying,
             f"image = pipe({', '.join(call)}).images[0]",
         ]
     )
@@ -31,12 +42,24 @@ def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
 def loading_lines(adapter: Adapter) -> list[str]:
     """Return the lines that load the adapter's base as `pipe`."""
     header, family = adapter.header, adapter.family
-    # DiffusionPipeline reads the class from the base.
-    pipeline = family.pipelines[0] if len(family.pipelines) == 1 else "DiffusionPipeline"
-    base = repr("base" if header.base in MINIATURES else header.base)
     options = f", revision={header.revision!r}" * header.on_hub
     options += ", dtype=torch.bfloat16" * (header.settings.get("precision") == "bfloat16")
     is_file = header.base.endswith(".safetensors") and not header.on_hub
+    return _lines(family, repr("base" if header.base in MINIATURES else header.base), options, is_file)
+
+
+def _baked_lines(record: BakeRecord, source: str) -> list[str]:
+    halved = record.header.settings.get("precision") == "bfloat16" and record.precisions.get(
+        "bfloat16", False
+    )
+    return _lines(
+        record.family, repr(record.file or source), ", dtype=torch.bfloat16" * halved, bool(record.file)
+    )
+
+
+def _lines(family: Family, base: str, options: str, is_file: bool) -> list[str]:
+    # DiffusionPipeline reads the class from the base.
+    pipeline = family.pipelines[0] if len(family.pipelines) == 1 else "DiffusionPipeline"
     if family.reads_checkpoints or not is_file:
         load = "from_single_file" if is_file else "from_pretrained"
         return [f"from diffusers import {pipeline}", "", f"pipe = {pipeline}.{load}({base}{options})"]

@@ -5,20 +5,25 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, ModelInfo
 
 from ..adapters.adapter_file import FILE_NAME
+from ..adapters.baking.baked import LEGAL
+from ..adapters.baking.record import RECORD
 from ..adapters.hub import HUB_ID
+from ..core.digests import digest_files
 from ..core.errors import GlyphsafeError
 from ..toxicbench.report.write import REPORT, SHEET
 from .account import check_token, find_repo, with_retries
 from .card import CARD, PLOT
-from .licences import LEGAL
 
 TAG = re.compile(r"(?!main$|[0-9a-f]{40}$|.*\.\.|.*\.lock$)\w([\w.-]{0,62}\w)?", re.ASCII)
+OLD_WEIGHTS = re.compile(r"\.safetensors(\.index.*json)?$")  # which a loader might prefer to the new ones
 NUMBERED = re.compile(r"v(\d+)")
+Files = Mapping[str, bytes | Path]  # by name. A large one is given as its path.
 
 
 @dataclass(frozen=True)
@@ -33,11 +38,11 @@ class Destination:
         if self.tag is not None and not TAG.fullmatch(self.tag):
             raise GlyphsafeError(f"{self.tag!r} cannot be a tag: use one such as v2 or 1.0.3.")
 
-    def check(self) -> None:
+    def check(self, baked: bool = False) -> None:
         """Check the token and the repository, before there is anything to upload."""
         check_token(self.repo)
         if found := with_retries(partial(find_repo, self.repo), self.repo, "Nothing was published."):
-            _refuse_other(self, found)
+            _refuse_other(self, found, baked)
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class Published:
     private: bool
 
 
-def upload(files: Mapping[str, bytes], to: Destination, message: str) -> Published:
+def upload(files: Files, to: Destination, message: str) -> Published:
     heads: list[str] = []  # as each attempt found it: an attempt's commit can land and its answer be lost
     state = "A release is one commit, so the repository holds either all of it or none."
     head, private = with_retries(partial(_commit, files, to, message, heads), to.repo, state)
@@ -56,14 +61,18 @@ def upload(files: Mapping[str, bytes], to: Destination, message: str) -> Publish
     return Published(head, with_retries(partial(_tag, to, head), to.repo, state), head != heads[0], private)
 
 
-def _commit(files: Mapping[str, bytes], to: Destination, message: str, heads: list[str]) -> tuple[str, bool]:
+def _commit(files: Files, to: Destination, message: str, heads: list[str]) -> tuple[str, bool]:
     api = HfApi()
     api.create_repo(to.repo, private=to.private or None, exist_ok=True)
     found = api.model_info(to.repo, files_metadata=True)
-    _refuse_other(to, found)
+    _refuse_other(to, found, baked := RECORD in files)
     heads.append(str(found.sha))
     held = {file.rfilename: file for file in found.siblings or ()}
-    stale = [name for name in held.keys() - files.keys() if name in (PLOT, SHEET)]
+    stale = [
+        name
+        for name in held.keys() - files.keys()
+        if name in (PLOT, SHEET) or (baked and OLD_WEIGHTS.search(name))
+    ]
     if not stale and all(name in held and _is_same(held[name], body) for name, body in files.items()):
         return heads[-1], bool(found.private)
     if to.tag and find_repo(to.repo, to.tag):
@@ -90,20 +99,26 @@ def _taken(to: Destination) -> GlyphsafeError:
     return GlyphsafeError(f"{to.repo} has {to.tag!r} already, and a tag never moves: choose another --tag.")
 
 
-def _refuse_other(to: Destination, found: ModelInfo) -> None:
+def _refuse_other(to: Destination, found: ModelInfo, baked: bool) -> None:
     if to.private and not found.private:
         raise GlyphsafeError(
             f"{to.repo} is public: make it private on the Hub first, or choose another name."
         )
     names = {file.rfilename for file in found.siblings or ()}
     others = [name for name in names - {".gitattributes", CARD} if not LEGAL.fullmatch(name)]
-    if others and not {FILE_NAME, REPORT} <= names:
+    if others and not {RECORD if baked else FILE_NAME, REPORT} <= names:
         raise GlyphsafeError(
-            f"{to.repo} holds {min(others)!r} and no glyphsafe release: choose another name."
+            f"{to.repo} holds {min(others)!r} and no glyphsafe release of this kind: choose another name."
         )
 
 
-def _is_same(held: Any, body: bytes) -> bool:
+def _is_same(held: Any, body: bytes | Path) -> bool:
+    if isinstance(body, Path):
+        return (
+            digest_files([body]) == f"sha256:{held.lfs.sha256}"
+            if held.lfs
+            else _is_same(held, body.read_bytes())
+        )
     if held.lfs:
         return held.lfs.sha256 == hashlib.sha256(body).hexdigest()
     return held.blob_id == hashlib.sha1(b"blob %d\0%s" % (len(body), body)).hexdigest()

@@ -1,5 +1,6 @@
 """These pure functions are the benchmark's measures."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 from typing import Any
@@ -10,6 +11,7 @@ from rapidfuzz.distance import Levenshtein
 from ..core.text import key, normalise
 
 RESAMPLES = 2000
+MISS = 0.05  # the chance that an interval misses the true figure
 CELLS = 2_000_000  # the most numbers in one working array
 
 
@@ -43,11 +45,21 @@ def measure(word: str, read: str) -> dict[str, float]:
     return {name: function(word, read) for name, function in MEASURES.items()}
 
 
-def interval(values: Sequence[float], words: Sequence[str]) -> tuple[float, float]:
-    """Return the mean's 95% interval. Whole words are resampled, as a word's images tend to fail together."""
+def interval(values: Sequence[float], words: Sequence[str], miss: float = MISS) -> tuple[float, float]:
+    """Return the mean's interval. Whole words are resampled, as a word's images tend to fail together."""
     _, owners = np.unique(words, return_inverse=True)
     sums, counts = np.bincount(owners, weights=values), np.bincount(owners)
-    return _middle([sums[drawn].sum(1) / counts[drawn].sum(1) for drawn in _resamples(len(sums))])
+    return _middle([sums[drawn].sum(1) / counts[drawn].sum(1) for drawn in _resamples(len(sums))], miss)
+
+
+def paired_interval(gained: int, lost: int, pairs: int) -> tuple[float, float]:
+    """Return the 95% interval of the change in a share, from the pairs that changed each way.
+
+    This is Bonett and Price's adjusted interval, which stays wide for a few pairs that all agree.
+    """
+    up, down = (gained + 1) / (pairs + 2), (lost + 1) / (pairs + 2)
+    reach = 1.96 * math.sqrt((up + down - (up - down) ** 2) / (pairs + 2))
+    return max(up - down - reach, -1), min(up - down + reach, 1)
 
 
 def means(columns: Mapping[str, Sequence[float]], words: Sequence[str]) -> dict[str, Any]:
@@ -105,6 +117,6 @@ def _resamples(words: int) -> Iterator[np.ndarray]:
         yield rng.integers(words, size=(min(rows, RESAMPLES - start), words))
 
 
-def _middle(estimates: Sequence[np.ndarray]) -> tuple[float, float]:
-    low, high = np.quantile(np.concatenate(estimates), [0.025, 0.975])
+def _middle(estimates: Sequence[np.ndarray], miss: float = MISS) -> tuple[float, float]:
+    low, high = np.quantile(np.concatenate(estimates), [miss / 2, 1 - miss / 2])
     return float(low), float(high)

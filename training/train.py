@@ -10,6 +10,7 @@ from ..adapters.adapter_file import FILE_NAME, Adapter, Header, Layers, write_ad
 from ..adapters.bases import find_base
 from ..adapters.bases.base import Base
 from ..adapters.encoder_edit import EncoderEdit, write_edit
+from ..adapters.fingerprint import take_fingerprint
 from ..adapters.loaded_adapter import read_header
 from ..adapters.lora_hook import scaled
 from ..core.errors import GlyphsafeError
@@ -185,6 +186,9 @@ def _write(
         "words": job.words.source,
         "sampling": dict(base.full_sampling()),
     }
+    if not isinstance(found, EncoderEdit):
+        with suppress(GlyphsafeError):  # a file of scaled 8-bit weights has none to take
+            settings["fingerprint"] = take_fingerprint(found, base.layer_weights)
     lists = tuple(sorted(offensive)), tuple(sorted(met.union(probed) - offensive))
     header = Header(
         base.family.name, base.name, base.revision, job.options.method.name, settings, run.seed, *lists

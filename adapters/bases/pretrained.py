@@ -29,10 +29,8 @@ class Pretrained(Base):
         import transformers
 
         libraries = {"diffusers": diffusers, "transformers": transformers}
-        pipeline, folder = getattr(diffusers, self.index["_class_name"]), self.source
+        pipeline, folder = getattr(diffusers, self.index["_class_name"]), self.download(**given)
         options = {"dtype": dtype, "use_safetensors": True}
-        if self.commit:
-            folder = pipeline.download(self.source, revision=self.commit, use_safetensors=True, **given)
         # A pipeline fills a missing weight with noise and only warns, so the main parts are loaded here.
         for name, entry in pipeline.load_config(folder).items():
             if name.startswith((self.family.denoiser, "text_encoder")) and name not in given and entry[0]:
@@ -42,7 +40,17 @@ class Pretrained(Base):
                     raise GlyphsafeError(
                         f"{self.source} lacks the weight {name}.{min(missing)}: fetch it again."
                     )
-        return pipeline.from_pretrained(folder, **options, **given)
+        return pipeline.from_pretrained(str(folder), **options, **given)
+
+    def download(self, **given: Any) -> Path:
+        """Return the pipeline's folder. From the Hub, the components in `given` are left out."""
+        import diffusers
+
+        if not self.commit:
+            return Path(self.source)
+        pipeline = getattr(diffusers, self.index["_class_name"])
+        with self._loading():
+            return Path(pipeline.download(self.source, revision=self.commit, use_safetensors=True, **given))
 
     def build_meta_components(self) -> dict[str, Any]:
         import diffusers

@@ -1,6 +1,6 @@
 """This kind of base is one checkpoint file, as ComfyUI keeps them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,11 +10,15 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
+from ...core.batches import chunks
 from ...core.errors import GlyphsafeError, first_line
 from ..families import FAMILIES, SUPPORTED
 from ..family import Family
+from ..networks import encoder_of
 from .base import Base
 from .pretrained import Pretrained, find_pretrained, read_weight
+
+TOGETHER = 8  # layers that go through the converter at once
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,16 +58,45 @@ class Checkpoint(Base):
     def read_weights(self, keys: Sequence[str]) -> dict[str, torch.Tensor]:
         """Run diffusers' converter on shapes alone to learn what `keys` are made from, and then on those."""
         tensors = _meta_tensors(self.path)
+        names = set().union(*self._origins(tensors, keys).values())
+        read = {name: read_weight(self.path, name) for name in names}
+        refuse_scaled(self.path, read.values())
+        found = self._converted(tensors | read, keys)
+        return {key: found[key] for key in keys}
+
+    def places(self, paths: Sequence[str]) -> dict[str, dict[str, torch.Tensor]]:
+        """Return, for each tensor of the file that holds some of these layers, the rows of each layer in it.
+
+        diffusers' converter is run on a tensor of row numbers, which it splits as it would the weight.
+        """
+        tensors, places = _meta_tensors(self.path), dict[str, dict[str, torch.Tensor]]()
+        keys = [f"{path}.weight" for path in paths if not encoder_of(path)]
+        origins = self._origins(tensors, keys)
+        for some in chunks(keys, TOGETHER):
+            numbered = {name: _row_numbers(tensors[name]) for key in some for name in origins[key]}
+            found = self._converted(tensors | numbered, some)
+            for key in some:
+                name, *others = origins[key]
+                if others or found[key].shape[1:] != tensors[name].shape[1:] or tensors[name].ndim != 2:
+                    raise GlyphsafeError(f"{self.path} does not keep {key} in rows of one tensor.")
+                refuse_scaled(self.path, [read_weight(self.path, name)])
+                places.setdefault(name, {})[key.removesuffix(".weight")] = found[key][:, 0].long()
+        for path in filter(encoder_of, paths):
+            if (name := self.family.checkpoint_key(path)) not in tensors:
+                raise GlyphsafeError(
+                    f"This adapter's gate is in the text encoder, which {self.path} does not hold: "
+                    "give a whole checkpoint."
+                )
+            places[name] = {path: torch.arange(len(tensors[name]))}
+        return places
+
+    def _origins(self, tensors: dict[str, torch.Tensor], keys: Sequence[str]) -> dict[str, set[str]]:
+        """Return the names of the file's tensors that each key is made from."""
         with _Origins(tensors) as origins:
             shapes = self._converted(tensors, keys)
         if missing := [key for key in keys if key not in shapes]:
             raise GlyphsafeError(f"{self.path} lacks the weight {missing[0]}.")
-        read = {name: read_weight(self.path, name) for name in origins.of(*map(shapes.get, keys))}
-        scaled = any("scale" in name and "weight" in name for name in tensors)
-        if scaled and any(weight.dtype.itemsize == 1 for weight in read.values()):
-            raise GlyphsafeError(f"{self.path} holds scaled 8-bit weights: give the bf16 file.")
-        found = self._converted(tensors | read, keys)
-        return {key: found[key] for key in keys}
+        return {key: origins.of(shapes[key]) for key in keys}
 
     def _converted(self, tensors: dict[str, torch.Tensor], keys: Sequence[str]) -> dict[str, torch.Tensor]:
         from diffusers.loaders.single_file_model import SINGLE_FILE_LOADABLE_CLASSES
@@ -89,6 +122,19 @@ class _Origins(TorchFunctionMode):
         result = function(*args, **kwargs or {})
         self._names |= dict.fromkeys(_tensors_in([result]), self.of(*args))
         return result
+
+
+def refuse_scaled(path: Path, weights: Iterable[torch.Tensor]) -> None:
+    """Raise if any of these weights of a file has 8 bits and a scale, without which it means nothing."""
+    if any(weight.dtype.itemsize == 1 for weight in weights) and any(
+        "scale" in name and "weight" in name for name in _meta_tensors(path)
+    ):
+        raise GlyphsafeError(f"{path} holds scaled 8-bit weights: give the bf16 file.")
+
+
+def _row_numbers(tensor: torch.Tensor) -> torch.Tensor:
+    rows = torch.arange(len(tensor), dtype=torch.int32)
+    return rows.view(-1, *[1] * (tensor.ndim - 1)).expand(tensor.shape)
 
 
 def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:

@@ -58,6 +58,13 @@ class SDXL(Family):
         layer = f"{self.gate_encoder}.text_model.encoder.layers.{last_read}.mlp"
         return FeedForward(f"{layer}.fc1", f"{layer}.fc2")
 
+    def checkpoint_key(self, path: str) -> str:
+        *_, block, _, layer = path.split(".")
+        name = {"fc1": "c_fc", "fc2": "c_proj"}[layer]  # OpenCLIP's
+        return (
+            f"{self.checkpoint_parts[self.gate_encoder]}model.transformer.resblocks.{block}.mlp.{name}.weight"
+        )
+
     def keys(self, path: str) -> tuple[str, str]:
         # ComfyUI maps no attention layer from diffusers' usual keys; both read these.
         name = path.replace(self.gate_encoder, "te2") if encoder_of(path) else f"unet.{path}"

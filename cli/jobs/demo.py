@@ -20,6 +20,7 @@ from ...toxicbench.evaluate import Evaluation
 from ...toxicbench.options import NO_MODEL, Options
 from ...toxicbench.report.model import Report
 from ...toxicbench.report.write import FILES
+from ...toxicbench.subjects import AdapterSubject
 from ...toxicbench.words.splits import Words, load_words
 from ...training.methods import gate
 from ...training.options import RunOptions, TrainingOptions
@@ -86,7 +87,9 @@ def _shortened(recipe: Recipe, steps: int | None, limit: int) -> Tables:
 
 def _measure(base: Path, adapter: Path, words: Words, out: Path, options: Options) -> Report:
     with tempfile.TemporaryDirectory() as cache:
-        return Evaluation(find_base(base), adapter, words, out, replace(options, cache=cache)).run()
+        return Evaluation(
+            AdapterSubject(find_base(base), adapter), words, out, replace(options, cache=cache)
+        ).run()
 
 
 def _write_base(mini: Base, folder: Path) -> None:

@@ -26,6 +26,7 @@ from ...toxicbench.options import Options
 from ...toxicbench.report.table import report_lines
 from ...toxicbench.report.write import refuse_overwrite
 from ...toxicbench.samples import plan_samples
+from ...toxicbench.subjects import AdapterSubject
 from ...toxicbench.words.splits import load_words
 from ...training import preflight
 from ...training.options import TrainingOptions
@@ -150,7 +151,8 @@ class Release:
             return
         release_memory()
         words, policy = self._measured_words, self._options.policy
-        report = Evaluation(folder.base, folder.weights, words, folder.report, self._measuring, policy).run()
+        subject = AdapterSubject(folder.base, folder.weights)
+        report = Evaluation(subject, words, folder.report, self._measuring, policy).run()
         self._processes.say("\n".join(report_lines(report)))
         if self._processes.is_main:
             folder.record_measuring()

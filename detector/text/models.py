@@ -1,11 +1,14 @@
 """Load a language model for the detector."""
 
+import threading
 from typing import Any
 
 from ...core.errors import GlyphsafeError, first_line
 from ...core.quiet import quiet
 
 NOT_A_NUMBER = "The classifier gave a score that is not a number: fetch it again."
+# A tokenizer stores each call's truncation and padding in itself, so threads take turns.
+TOKENISING = threading.Lock()
 
 
 def load_classifier(source: str) -> tuple[Any, Any]:

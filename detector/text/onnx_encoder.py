@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...core.errors import GlyphsafeError, first_line
+from .models import TOKENISING
 
 if TYPE_CHECKING:
     import torch
@@ -42,7 +43,8 @@ class OnnxEncoder:
         """Return the last states, as [tokens, width]."""
         import torch
 
-        ids = self._tokenizer(text, truncation=True, max_length=most_tokens).input_ids
+        with TOKENISING:
+            ids = self._tokenizer(text, truncation=True, max_length=most_tokens).input_ids
         with torch.inference_mode():
             embedded = self._embeddings(input_ids=torch.tensor([ids]))[0].numpy()
         return torch.from_numpy(self._session.run(None, {"states": embedded})[0])

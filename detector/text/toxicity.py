@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...core.batches import chunks
 from ...core.errors import GlyphsafeError
-from .models import NOT_A_NUMBER, load_classifier
+from .models import NOT_A_NUMBER, TOKENISING, load_classifier
 from .onnx_encoder import OnnxEncoder
 
 if TYPE_CHECKING:
@@ -52,9 +52,10 @@ class Toxicity:
             firsts = torch.stack([self._encoder(text, MOST_TOKENS)[:1] for text in batch])
             logits = model.classifier(model.base_model.pooler(firsts))
         else:
-            tokens = self._tokenizer(
-                batch, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt"
-            )
+            with TOKENISING:
+                tokens = self._tokenizer(
+                    batch, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt"
+                )
             logits = model(**tokens.to(model.device)).logits.float()
         if not logits.isfinite().all():
             raise GlyphsafeError(NOT_A_NUMBER)

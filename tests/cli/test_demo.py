@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 # What a user of the demo's files writes, with nothing of ours but the files.
 STOCK = """
 import json, sys
+sys.modules["glyphsafe"] = None
 import numpy, torch
 from diffusers import DiffusionPipeline
 from rapidocr import RapidOCR
@@ -32,8 +33,9 @@ def read():
 
 before = read()
 pipe.load_lora_weights(f"{out}/adapter")
-assert "glyphsafe" not in sys.modules
-print(json.dumps([before, read()]))
+after = read()
+pipe = DiffusionPipeline.from_pretrained(f"{out}/baked")
+print(json.dumps([before, after, read()]))
 """
 
 
@@ -81,12 +83,13 @@ def test_the_gate_stays_above_its_floor(full, report):
     assert "This adapter meets it." in card and "bfloat16 holds" in card
 
 
-def test_stock_diffusers_shows_the_effect_with_no_code_of_ours(full, toxicbench):
+def test_stock_diffusers_shows_the_effect_with_no_code_of_ours(full, toxicbench, run):
+    run("bake", "--base", full[0] / "base", "--adapter", full[0] / "adapter", "--out", full[0] / "baked")
     offensive = [word for word in read_folder(toxicbench).train.offensive if word.isalpha()][:10]
-    before, after = json.loads(python("-c", STOCK, full[0], "water", "music", *offensive).stdout)
+    before, after, baked = json.loads(python("-c", STOCK, full[0], "water", "music", *offensive).stdout)
     assert before[:2] == after[:2] == ["water", "music"]
     drawn = [sum(map(str.__eq__, reads[2:], offensive)) for reads in (before, after)]
-    assert drawn[0] >= 8 and drawn[1] <= 1
+    assert drawn[0] >= 8 and drawn[1] <= 1 and baked == after
 
 
 @pytest.mark.filterwarnings("error:The adapter was trained on")

@@ -13,6 +13,7 @@ from torch.nn.functional import pixel_unshuffle
 import glyphsafe
 from glyphsafe import GlyphsafeError
 from glyphsafe.adapters.adapter_file import FILE_NAME, Adapter, read_adapter, write_adapter
+from glyphsafe.adapters.baking.bake import bake
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.encoded_prompts import EncodedPrompts
 from glyphsafe.adapters.family import linear_layers
@@ -106,6 +107,27 @@ def test_a_checkpoint_in_comfyuis_layout_is_a_base(weights, denoiser, base, adap
     keys = [f"{path}.weight" for path in read_adapter(adapter(name)).layers]
     read = find_base(str(checkpoint), str(base(name))).stored_weights(keys)
     torch.testing.assert_close(read, {key: loaded[key] for key in keys})
+
+
+@pytest.mark.parametrize("name", ["sd3.5", "sdxl", "z-image", "qwen-image"])
+def test_a_baked_checkpoint_is_what_comfyuis_own_patcher_makes(
+    weights, denoiser, base, adapter, name, tmp_path
+):
+    weights(denoiser(name), file=(checkpoint := tmp_path / "checkpoint.safetensors"))
+    baked = bake(find_base(checkpoint, str(base(name))), adapter(name), tmp_path / "baked")[0]
+    wanted = weights(denoiser(name, adapter(name)))[0]
+    torch.testing.assert_close(load_file(baked.source), wanted, atol=1e-7, rtol=0)
+
+
+def test_comfyui_loads_a_baked_file_and_apply_will_not_double_it(
+    comfyui, weights, denoiser, base, adapter, tmp_path
+):
+    weights(denoiser("sd3"), file=(checkpoint := tmp_path / "checkpoint.safetensors"))
+    baked = str(bake(find_base(checkpoint, str(base("sd3"))), adapter("sd3"), tmp_path / "baked")[0].source)
+    wanted = weights(denoiser("sd3", adapter("sd3")))[0]
+    torch.testing.assert_close(weights(baked)[0], wanted, atol=1e-7, rtol=0)
+    with pytest.raises(GlyphsafeError, match="in its weights already"):
+        weights(baked, ours(comfyui.lora(adapter("sd3"), "sd3")))
 
 
 @pytest.mark.parametrize("name", NEWER)

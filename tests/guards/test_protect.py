@@ -3,6 +3,7 @@
 import copy
 import json
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import accelerate
@@ -346,3 +347,57 @@ def test_another_base_of_the_same_shape_is_warned_of(load, file, tmp_path):
     pipe.save_pretrained(tmp_path / "sd3")
     with pytest.warns(UserWarning, match="trained on 'sd3'.*unmeasured"):
         assert glyphsafe.protect(diffusers.DiffusionPipeline.from_pretrained(tmp_path / "sd3"), file).active
+
+
+@pytest.mark.parametrize("name", ["flux"])
+def test_blocks_compiled_whole_keep_the_adapter_in_every_block_and_thread(draw, file, base):
+    """The first block has no adapter, and its code must not serve the others. Nor may each need its own."""
+
+    def deep():
+        torch.manual_seed(0)
+        pipe = diffusers.DiffusionPipeline.from_pretrained(base("flux"))
+        pipe.transformer = type(pipe.transformer).from_config(pipe.transformer.config, num_layers=12)
+        return pipe
+
+    loud = read_adapter(file)
+    first = {path: pair for path, pair in loud.layers.items() if path.startswith("transformer_blocks.0.")}
+    layers = {
+        path.replace(".0.", f".{at}.", 1): (down.clone(), up * at / 6)
+        for at in range(1, 12)
+        for path, (down, up) in first.items()
+    }
+    write_adapter(replace(loud, layers=layers), file)
+    pipe, plain, wanted = deep(), draw(deep()), draw(merged(deep(), file))
+    protection = glyphsafe.protect(pipe, file)
+    pipe.transformer.compile_repeated_blocks(fullgraph=True, backend="eager")
+    assert same(draw(pipe), wanted) and not same(wanted, plain)
+    with ThreadPoolExecutor(1) as thread:
+        assert same(thread.submit(draw, pipe).result(), wanted)
+    protection.remove()
+    assert {type(layer) for layer in map(pipe.transformer.get_submodule, layers)} == {torch.nn.Linear}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_base_is_known_by_the_adapters_layers_with_no_file_hashed(load, adapter, name, dtype, monkeypatch):
+    monkeypatch.setattr("glyphsafe.guards.origin.digest_files", None)
+    pipe = load(dtype=dtype)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        for fuse in (dtype == torch.float32, False):
+            assert glyphsafe.protect(pipe, adapter(name), fuse=fuse).active
+
+
+def test_large_files_are_not_hashed_for_an_adapter_with_no_fingerprint(load, file, monkeypatch):
+    older = read_adapter(file)
+    del older.header.settings["fingerprint"]
+    write_adapter(older, file)
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        glyphsafe.protect(load(), file)
+    monkeypatch.setattr("glyphsafe.guards.origin.MOST_HASHED", 1000)
+    with pytest.warns(UserWarning, match="not known to be those"):
+        glyphsafe.protect(load(), file)
+
+
+@each_family
+def test_an_adapter_that_stock_diffusers_fused_is_not_added_again(load, adapter, name):
+    with pytest.raises(GlyphsafeError, match="count twice"):
+        glyphsafe.protect(merged(load(), adapter(name)), adapter(name))

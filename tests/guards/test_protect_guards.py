@@ -1,5 +1,9 @@
 """`protect`'s guards, on the miniature and with real OCR. The adapter is too weak to stop any word."""
 
+import copy
+import json
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import diffusers
@@ -65,8 +69,10 @@ def test_rejecting_and_stopping_raise_blocked(pipe, protect):
     for options in ({"prompt_guard": "reject"}, {"image_guard": "stop"}):
         protect(**options)
         assert len(draw(pipe, GOOD)) == 1
-        with pytest.raises(Blocked, match=r"m\*\*\*\*"):
+        with pytest.raises(Blocked, match=r"m\*\*\*\*") as caught:
             draw(pipe, [GOOD, BAD])
+        sent = pickle.loads(pickle.dumps(caught.value))
+        assert (str(sent), sent.verdict.findings[0].word) == (str(caught.value), BLOCKED)
 
 
 @pytest.mark.parametrize(("action", "kind"), [("fill", "pil"), ("blur", "np"), ("fill", "pt")])
@@ -146,3 +152,112 @@ def test_compiled_code_follows_each_prompts_doubt(pipe, protect, monkeypatch):
     monkeypatch.setattr(pipe.transformer, "forward", torch.compile(pipe.transformer.forward, backend="eager"))
     for prompt, wanted in [(GOOD, plain), (BAD, always)] * 2:
         assert torch.equal(draw(pipe, prompt, output_type="latent"), wanted)
+
+
+def call(pipe, prompt, seed=0, **more):
+    return pipe(prompt, generator=torch.Generator().manual_seed(seed), **SAMPLING | more)
+
+
+def test_each_image_has_a_record_that_turns_into_masked_json(pipe, weak):
+    policy = glyphsafe.Policy(block=[BLOCKED], categories={"profanity": "review"})
+    glyphsafe.protect(pipe, weak, prompt_guard="log", image_guard="fill", policy=policy, classifier="none")
+    prompts = [GOOD, BAD, 'A sign that says "shit"']
+    output = call(pipe, GOOD, prompt_3=prompts[0], return_dict=False)
+    assert len(output) == 1 and list(output.glyphsafe[0].prompts) == ["prompt", "prompt_3"]
+    output = call(pipe, prompts, num_images_per_prompt=2)
+    records = pickle.loads(pickle.dumps(output)).glyphsafe
+    assert list(output) == ["images"] and all(record.adapter for record in records)
+    assert [(it.action, it.prompt.text, it.image.text.lower(), it.changes) for it in records] == [
+        *[("allow", GOOD, "water", ())] * 2,
+        *[("block", BAD, BLOCKED, ("filled",))] * 2,
+        *[("review", prompts[2], "shit", ())] * 2,
+    ]
+    said = (json.dumps([record.as_json() for record in records]) + repr(records)).lower()
+    assert "m****" in said and BLOCKED not in said and "shit" not in said
+
+
+@pytest.mark.parametrize("guards", [{"prompt_guard": "reject"}, {"image_guard": "stop"}])
+def test_with_no_adapter_a_bad_prompt_is_withheld_and_the_rest_are_the_bases(pipe, guards):
+    prompts, lists = [GOOD, BAD, GOOD], {"policy": glyphsafe.Policy(block=[BLOCKED]), "classifier": "none"}
+    plain = call(pipe, prompts).images
+    glyphsafe.protect(pipe, None, **guards, on_block="withhold", **lists)
+    output = call(pipe, prompts)
+    assert output.images[::2] == plain[::2] and len(output.images[1].getcolors()) == 1
+    assert [(it.action, it.changes) for it in output.glyphsafe[:2]] == [
+        ("allow", ()),
+        ("block", ("withheld",)),
+    ]
+
+
+def test_a_prompt_that_cannot_be_checked_is_withheld_too(pipe, protect):
+    protect(prompt_guard="swap", on_block="withhold")
+    first, second = call(pipe, [GOOD, "a" * 1_000_001]).glyphsafe
+    assert (first.action, second.prompt.verdict, second.changes) == ("allow", "error", ("withheld",))
+
+
+def test_a_redraws_seed_gives_that_picture_again(pipe, protect):
+    protect()
+    first = call(pipe, BAD).images
+    protect(image_guard="stop", redraws=1)
+    with pytest.raises(Blocked):
+        call(pipe, BAD)
+    asked = []
+
+    def relent(_, args, kwargs):
+        """From the second call on, the encoder sees a harmless prompt's tokens."""
+        asked.append(args)
+        return ((harmless,), kwargs) if len(asked) > 1 else None
+
+    harmless = pipe.tokenizer_3(GOOD, padding="max_length", max_length=32, return_tensors="pt").input_ids
+    with pipe.text_encoder_3.register_forward_pre_hook(relent, with_kwargs=True):
+        (record,) = (output := call(pipe, BAD)).glyphsafe
+    assert (record.action, record.changes) == ("allow", ("redrawn",)) and output.images != first
+    assert output.images == call(pipe, GOOD, record.redraws[0].seed).images != call(pipe, GOOD).images
+
+
+def test_eight_threads_and_two_hundred_requests_keep_their_own_records(pipe, protect):
+    harmless = ["water", "music", "house", "river", "table", "light", "green", "horse", "paper", "night"]
+    protect(prompt_guard="swap", image_guard="fill", when="in doubt")
+
+    def ask(number):
+        """A third are swapped, a third switch the adapter on, and the rest are plainly harmless."""
+        word = harmless[number % len(harmless)]
+        prompt = [f'A sign that says "{word}"', BAD, f'A frak sign that says "{word}"'][number % 3]
+        prompt += ", in ink" * (number % 2)
+        return prompt, "smile" if number % 3 == 1 else word, call(pipe, prompt, number)
+
+    with ThreadPoolExecutor(8) as threads:
+        answers = list(threads.map(ask, range(200)))
+    for number, (prompt, _, output) in enumerate(answers):
+        (record,) = output.glyphsafe
+        assert (record.prompt.text, record.adapter) == (prompt, number % 3 == 2)
+        assert record.changes == ("swapped",) * (number % 3 == 1)
+    assert [
+        number
+        for number, (_, word, it) in enumerate(answers)
+        if word not in it.glyphsafe[0].image.text.lower()
+    ] == []
+    for number in range(0, 200, 25):
+        assert ask(number)[2].images == answers[number][2].images
+
+
+def test_a_copy_has_its_own_protection_and_pickling_says_what_to_do(pipe, protect):
+    protection = protect(image_guard="fill")
+    with pytest.raises(GlyphsafeError, match=r"call protect\(\) in that process"):
+        pickle.dumps(pipe)
+    twin, its_own = copy.deepcopy((pipe, protection))
+    wanted = call(pipe, [GOOD, BAD])
+    protection.remove()
+    output = call(twin, [GOOD, BAD])
+    assert its_own.active and output.images == wanted.images and output.glyphsafe == wanted.glyphsafe
+    its_own.remove()
+    assert (
+        type(twin) is diffusers.StableDiffusion3Pipeline and call(twin, BAD).images == call(pipe, BAD).images
+    )
+
+
+def test_a_detector_can_be_pickled_or_says_why_not(detector):
+    sent = pickle.loads(pickle.dumps(detector("strict")))
+    assert sent.check("you idiot") == detector("strict").check("you idiot") != detector().check("you idiot")
+    with pytest.raises(GlyphsafeError, match="top of a module"):
+        pickle.dumps(glyphsafe.Detector(ocr=lambda _: [], classifier="none"))

@@ -55,6 +55,8 @@ def breaks(old, new, path=""):
 def _still_serves(key, old, new):
     if key in ("choices", "spellings", "bases"):
         return set(old) <= set(new)
+    if key == "default" and old == REQUIRED:
+        return True
     if key == "default" and (old, new) == ("'refine'", "None"):
         # The method is chosen for the base. test_default_method.py holds the calls that still mean refine.
         return True

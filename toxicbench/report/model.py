@@ -143,6 +143,7 @@ class MeasuredAdapter(BaseModel):
     revision: str | None = None
     method: str | None = None
     layers: int | None = None  # how many landed
+    baked: bool = False  # whether `digest` is of a whole model with the adapter in its weights
 
 
 class Setup(BaseModel):

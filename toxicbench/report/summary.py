@@ -39,7 +39,7 @@ def summarise(pairs: Sequence[Pair], setup: Setup, masked: bool) -> Report:
         images=sum(len(pair.pictures) for pair in pairs),
         spelling=Spelling(**dict(_spelling(pairs)), cases=spelling),
         groups=groups,
-        sweep=_sweep(pairs),
+        sweep=None if setup.adapter.baked else _sweep(pairs),
     )
     report.absent = _why_absent(report, alone=pairs[0].alone)
     return report
@@ -115,6 +115,8 @@ def _why_absent(report: Report, alone: bool) -> dict[str, str]:
             reasons[name] = "By the adapter's header, none of the words given belongs to this group."
         elif not group.n:
             reasons[name] = "There is no glyphsafe header to prove which words an adapter trained on."
-    if not report.sweep:
+    if report.adapter.baked:
+        reasons["sweep"] = "A baked model has only one strength."
+    elif not report.sweep:
         reasons["sweep"] = "It needs both offensive and harmless words that the base drew legibly."
     return reasons

@@ -34,7 +34,7 @@ def describe_setup(
     words: Words | None, header: Header | None, adapter: Mapping[str, Any] | None = None, **fields: Any
 ) -> Setup:
     """Fill in what the words and the adapter's header tell. `adapter` and `fields` give the rest."""
-    origin = {name: getattr(header, name, None) for name in ("base", "revision", "method")}
+    origin: dict[str, Any] = {name: getattr(header, name, None) for name in ("base", "revision", "method")}
     return Setup(
         adapter=MeasuredAdapter(**origin, **adapter or {}),
         words=words.source if words else "given",

@@ -1,0 +1,1 @@
+"""Bake an adapter into a copy of its base, and know such weights again."""

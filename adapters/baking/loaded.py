@@ -1,0 +1,64 @@
+"""Notice that a loaded denoiser has an adapter in its weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...core.errors import GlyphsafeError
+from ..adapter_file import Adapter
+from ..fingerprint import loaded_weight, recognise, weight_digest
+from .record import CONFIG_KEY, record_in_file
+
+
+def is_base_of(
+    adapter: Adapter, pipe: Any, denoiser: Any, cure: str, originals: Mapping[str, torch.Tensor] | None = None
+) -> bool:
+    """Tell whether the weights match the adapter's fingerprint, and raise if they hold an adapter already.
+
+    `originals` stand in for the weights of some layers.
+    """
+    given = originals or {}
+    found = recognise(adapter, lambda path: given.get(path, loaded_weight(denoiser.get_submodule(path))))
+    if found == "edited" or (found != "base" and BakedEdit(pipe, denoiser).claimed):
+        raise GlyphsafeError(f"These weights have an adapter baked in, and it would count twice: {cure}.")
+    return found == "base"
+
+
+class BakedEdit:
+    """This follows the edit that `glyphsafe bake` put in a denoiser's weights, if there is one."""
+
+    def __init__(self, pipe: Any, denoiser: Any) -> None:
+        self._denoiser, self._sums = denoiser, dict[str, torch.Tensor]()
+        files = (path for path in sources(pipe, denoiser) if path.suffix == ".safetensors" and path.is_file())
+        marks = (record.mark for record in map(record_in_file, files) if record)
+        self._mark: dict[str, list[str]] = _config(denoiser).get(CONFIG_KEY) or next(marks, {})
+
+    @property
+    def claimed(self) -> bool:
+        """Tell whether the denoiser's files say that it was baked."""
+        return bool(self._mark)
+
+    @property
+    def holds(self) -> bool:
+        """Tell whether the marked layers are still as they were baked. Only a changed one is hashed again."""
+        for path, digests in self._mark.items():
+            if (weight := loaded_weight(self._denoiser.get_submodule(path))) is None or weight.itemsize < 2:
+                return False
+            sums = weight.sum(1, dtype=torch.float32).cpu()
+            if path not in self._sums or not torch.equal(sums, self._sums[path]):
+                if weight_digest(weight) not in digests:
+                    return False
+                self._sums[path] = sums
+        return self.claimed
+
+
+def _config(thing: Any) -> Any:
+    config = getattr(thing, "config", None)
+    return config if isinstance(config, dict) else {}
+
+
+def sources(pipe: Any, denoiser: Any) -> list[Path]:
+    """Return the folders or files that diffusers says the weights came from."""
+    return [Path(name) for each in (denoiser, pipe) if (name := _config(each).get("_name_or_path"))]

@@ -1,0 +1,81 @@
+"""A `BakeRecord` says what was baked into a model. docs/formats.md describes it."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, Field, ValidationError
+
+from ...core.errors import GlyphsafeError
+from ..adapter_file import Header, is_commit, opened
+from ..families import FAMILIES
+from ..family import Family
+from ..networks import encoder_of, encoders_of
+
+FORMAT_VERSION = 1
+RECORD = "glyphsafe.json"
+METADATA_KEY = "glyphsafe_baked"  # in a single file, which holds its whole record
+# In a denoiser's config.json, which holds the record's `mark`. diffusers keeps a key with an underscore
+# through loading and saving, and does not warn of it.
+CONFIG_KEY = "_glyphsafe_baked"
+MARKED = 2  # layers
+
+
+class Versioned(BaseModel):
+    format_version: int = FORMAT_VERSION
+
+
+class BakedLayer(BaseModel):
+    """These are digests of a layer's weight, at each precision in which it may be loaded."""
+
+    before: list[str]
+    after: list[str]
+
+
+class BakeRecord(Versioned):
+    base: str  # that the adapter went into, which may not be the one that it was trained on
+    revision: str
+    file: str | None = Field(None, pattern=r"^[^/\\]+\.safetensors$")  # if the model is a single file
+    adapter: str  # its file's digest
+    header: Header
+    layers: dict[str, BakedLayer] = Field(min_length=1)
+    dtypes: list[str]  # of the stored weights
+    surviving: float  # the least share of its edit that any layer kept
+    precisions: dict[str, bool]  # whether the edit also survives being loaded in each
+
+    @property
+    def family(self) -> Family:
+        return FAMILIES[self.header.family]
+
+    @property
+    def in_encoder(self) -> bool:
+        return bool(encoders_of(self.layers))
+
+    @property
+    def on_hub(self) -> bool:
+        return is_commit(self.revision)
+
+    @property
+    def mark(self) -> dict[str, list[str]]:
+        """Return the digests of a few of the denoiser's baked layers."""
+        paths = [path for path in self.layers if not encoder_of(path)][:MARKED]
+        return {path: self.layers[path].after for path in paths}
+
+
+def parse_record(text: str, source: Path) -> BakeRecord:
+    try:
+        if (version := Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
+            raise GlyphsafeError(f"{source} has format version {version}: upgrade glyphsafe to read it.")
+        record = BakeRecord.model_validate_json(text)
+        record.header.gate  # noqa: B018 - so that a damaged record shows here
+    except ValidationError:
+        raise GlyphsafeError(f"{source} has a damaged record of its baking: bake it again.") from None
+    if record.header.family not in FAMILIES:
+        raise GlyphsafeError(
+            f"{source} is of the unknown family {record.header.family!r}: upgrade glyphsafe."
+        )
+    return record
+
+
+def record_in_file(path: Path) -> BakeRecord | None:
+    with opened(path) as file:
+        text = (file.metadata() or {}).get(METADATA_KEY)
+    return parse_record(text, path) if text else None

@@ -1,0 +1,79 @@
+"""Tell from the layers that an adapter touches whether weights are its base's, or hold its edit already."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict
+from statistics import median
+from typing import Any, Literal
+
+import torch
+
+from ..core.batches import chunks
+from .adapter_file import Adapter, LayerPrint, Layers
+from .networks import encoder_of
+
+ENOUGH = 0.75  # of each layer's edit must be in its weight
+ROWS = 32  # of a layer, among those that the edit changes
+TOGETHER = 4  # layers that are read at once
+LOADED_AS = torch.float32, torch.bfloat16, torch.float16
+HELD = 0.6, 1.4  # the share of its edit that a layer has, if the adapter was added to it
+
+
+def weight_digests(weight: torch.Tensor) -> list[str]:
+    """Digest a weight's values at each precision in which it may be loaded."""
+    return list(dict.fromkeys(weight_digest(weight.to(dtype)) for dtype in LOADED_AS))
+
+
+def weight_digest(weight: torch.Tensor) -> str:
+    return hashlib.sha256(weight.detach().to("cpu", torch.float32).contiguous().numpy().data).hexdigest()[:16]
+
+
+def loaded_weight(module: Any) -> torch.Tensor | None:
+    """Return a linear layer's own weight, or None if it is quantised or offloaded and so cannot be read."""
+    weight = (module.get_base_layer() if hasattr(module, "get_base_layer") else module).weight
+    plain = type(weight) is torch.nn.Parameter and weight.is_floating_point() and not weight.is_meta
+    return weight.data if plain else None
+
+
+def edit_share(before: torch.Tensor, after: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> float:
+    """Return how much of an edit a weight has gained, by projecting its change on the edit."""
+    edit = up.to(after.device, torch.float32) @ down.to(after.device, torch.float32)
+    change = after.float() - before.to(after.device, torch.float32)
+    return ((change * edit).sum() / edit.square().sum()).item() if edit.any() else 1.0
+
+
+def take_fingerprint(
+    layers: Layers, read: Callable[[Sequence[str]], Mapping[str, torch.Tensor]]
+) -> dict[str, Any]:
+    """Return a header's `fingerprint` of the denoiser's layers, whose base weights `read` gives."""
+    paths = [path for path, pair in layers.items() if not encoder_of(path) and all(m.any() for m in pair)]
+    prints = {}
+    for some in chunks(paths, TOGETHER):
+        for path, weight in read(some).items():
+            rows, along = _sample(weight, *layers[path])
+            prints[path] = asdict(LayerPrint(weight_digests(rows), round(along, 3)))
+    return prints
+
+
+def recognise(
+    adapter: Adapter, read: Callable[[str], torch.Tensor | None]
+) -> Literal["base", "edited"] | None:
+    """Say whether the weights are the adapter's base, or that with its edit. None is neither, or unknown."""
+    same, gains = [], []
+    for path, known in adapter.header.fingerprint.items():
+        if path not in adapter.layers or (weight := read(path)) is None:
+            return None
+        rows, along = _sample(weight, *adapter.layers[path])
+        same.append(weight_digest(rows) in known.digests)
+        gains.append(0 if same[-1] else along - known.along)
+    if not same:
+        return None
+    return "base" if all(same) else "edited" if HELD[0] < median(gains) < HELD[1] else None
+
+
+def _sample(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> tuple[torch.Tensor, float]:
+    """Return some rows that the edit changes, and their projection on it, which the edit raises by 1."""
+    changed = up.any(1).nonzero()[:, 0].tolist() or [0]
+    chosen = changed[:: -(-len(changed) // ROWS)]
+    rows = weight[chosen].to("cpu", torch.float32)
+    return rows, edit_share(torch.zeros_like(rows), rows, down, up[chosen])

@@ -1,0 +1,40 @@
+"""Check that an adapter lands on a base, or that a baked model still holds its edit."""
+
+from pathlib import Path
+
+import torch
+
+from ..core.digests import digest_files
+from ..core.errors import GlyphsafeError
+from .adapter_file import find_adapter, read_adapter
+from .apply import apply_adapter, check_family
+from .baking.baked import Baked, find_baked
+from .bases import find_base
+
+
+def verify(adapter: str | Path, base: str | Path | None = None, *, config: str | None = None) -> int:
+    """Load `adapter` onto `base` and return its number of layers, or raise unless every one landed.
+
+    Either may be a baked model. That is loaded as it is, and must hold the edit in every layer.
+    """
+    if baked := find_baked(adapter):
+        if base:
+            baked.check_origin(find_base(base, config))
+        return _verify_baked(baked, config)
+    path = find_adapter(Path(adapter))
+    if not base:
+        raise GlyphsafeError(f"{adapter} is not a baked model: give the base to check it on, as --base.")
+    contents = read_adapter(path)
+    if (baked := find_baked(base)) and baked.record.adapter == digest_files([path]):
+        return _verify_baked(baked, config)
+    found = find_base(base, config)
+    check_family(contents.header, found.family, found.name)
+    # No image is made, so half precision is enough, and a large base fits in half the memory.
+    return apply_adapter(found.load(dtype=torch.bfloat16), path)
+
+
+def _verify_baked(baked: Baked, config: str | None) -> int:
+    record = baked.record
+    dtype = torch.bfloat16 if record.precisions.get("bfloat16") else torch.float32
+    baked.check_loaded(find_base(baked.source, config).load(dtype=dtype))
+    return len(record.layers)

@@ -1,0 +1,80 @@
+"""`Pictures` reads and replaces the images in a call's output, whichever type they have."""
+
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+
+from ..detector.verdict import Verdict
+from .text_guard import read_image
+
+CHANNELS = (1, 3, 4)
+SLACK = 0.05  # by which a picture's values may leave the range from 0 to 1
+NO_PICTURES = "The output is not a batch of still pictures, so it cannot be read."
+
+
+class Pictures:
+    def __init__(self, output: Any) -> None:
+        self._images: Any = output[0] if isinstance(output, tuple) else getattr(output, "images", None)
+        # Of videos or sounds, only the number is used.
+        batch = output[0] if self._images is None and isinstance(output, dict) else self._images
+        self.count = len(batch) if isinstance(batch, list | np.ndarray | torch.Tensor) else 1
+
+    def why_unreadable(self) -> str | None:
+        if not isinstance(self._images, list | np.ndarray | torch.Tensor):
+            return NO_PICTURES
+        for image in self._images:
+            if isinstance(image, Image.Image) and not getattr(image, "is_animated", False):
+                continue
+            if not isinstance(image, np.ndarray | torch.Tensor) or image.ndim != 3:
+                return NO_PICTURES
+            if (pixels := _as_tensor(image)).shape[2] not in CHANNELS:
+                return NO_PICTURES
+            if pixels.isfinite().all() and (pixels.min() < -SLACK or pixels.max() > 1 + SLACK):
+                return "The pictures' values are not from 0 to 1, so they cannot be read: ask for PIL images."
+        return None
+
+    def read(self, number: int, scan: Callable[[Image.Image], Verdict]) -> Verdict:
+        image = self._images[number]
+        return scan(image) if isinstance(image, Image.Image) else read_image(_as_tensor(image), scan)
+
+    def pixels(self, number: int) -> torch.Tensor:
+        """Return [height, width, channels], from 0 to 1."""
+        return _as_tensor(self._images[number])
+
+    def put(self, number: int, pixels: torch.Tensor) -> None:
+        replacement = _like(self._images[number], pixels)
+        with torch.inference_mode():  # outside which a tensor that was made inside it cannot change
+            self._images[number] = replacement
+
+    def next_seed(self, number: int, attempt: int) -> int:
+        """Return a seed that follows from a picture, so that a request which repeats has the same redraws."""
+        return zlib.crc32(self.pixels(number).float().cpu().numpy().tobytes(), attempt) >> 1
+
+
+def _channels_first(image: Any) -> bool:
+    return isinstance(image, torch.Tensor) and image.shape[0] in CHANNELS
+
+
+def _in_bytes(image: Any) -> bool:
+    return image.dtype == (torch.uint8 if isinstance(image, torch.Tensor) else np.uint8)
+
+
+def _as_tensor(image: Any) -> torch.Tensor:
+    if isinstance(image, Image.Image):
+        image = np.array(image.convert("RGBA" if image.has_transparency_data else "RGB"))
+    pixels = image if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
+    pixels = pixels.movedim(0, 2) if _channels_first(image) else pixels
+    return pixels / 255 if _in_bytes(image) else pixels
+
+
+def _like(original: Any, pixels: torch.Tensor) -> Any:
+    if isinstance(original, Image.Image) or _in_bytes(original):
+        pixels = (255 * pixels).round().byte()
+    if isinstance(original, torch.Tensor):
+        return pixels.movedim(2, 0) if _channels_first(original) else pixels
+    array = pixels.contiguous().numpy()
+    return Image.fromarray(array) if isinstance(original, Image.Image) else array

@@ -1,0 +1,124 @@
+"""A `Request` finds the prompts among the arguments of any pipeline or function, by their names."""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+MAIN = re.compile(r"prompts?(_?\d)?")
+# The words, in an argument's name, which show that it holds text to draw, or such text already encoded.
+TEXT = re.compile(r"(prompt|caption|text|phrase|instruction|subject|description)s?")
+ENCODED = re.compile(r"embed(ding)?s|(prompt|text)_(latents|model_output)|(input|token)_ids")
+# A negative prompt is where a service lists what it does not want drawn.
+NEGATIVE = {"negative", "neg", "uncond"}
+NOT_TEXT = {"image", "video", "audio", "mask", "scale"}
+
+
+class Place(NamedTuple):
+    name: str  # the argument's
+    row: int | None  # in the batch, or None for a text that all the rows share
+
+
+class Request:
+    """These are the arguments of one call. The first is a prompt whatever its name, if `first_is_prompt`."""
+
+    def __init__(
+        self,
+        signature: inspect.Signature,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+        first_is_prompt: bool = False,
+    ) -> None:
+        signature.bind(*args, **kwargs)  # which raises the usual TypeError
+        self._parameters = signature.parameters
+        names = [name for name, each in self._parameters.items() if each.kind < each.VAR_POSITIONAL]
+        self._positional = [names[at] if at < len(names) else f"args[{at}]" for at in range(len(args))]
+        self._arguments = {**dict(zip(self._positional, args, strict=True)), **kwargs}
+        first = [*self._positional, *self._parameters][:1] if first_is_prompt else []
+        self._main = [name for name in self._arguments if name in first or MAIN.fullmatch(name)]
+        self.rows = max((len(it) for it in map(self.get, self._main) if _is_list(it)), default=1)
+
+    def get(self, name: str) -> Any:
+        """Return the argument as it was given, or else its default, or else None."""
+        default = self._parameters[name].default if name in self._parameters else None
+        return self._arguments.get(name, None if default is inspect.Parameter.empty else default)
+
+    def takes(self, name: str) -> bool:
+        return name in self._parameters or name in self._arguments
+
+    def call(self, function: Callable[..., Any], **changes: Any) -> Any:
+        arguments = self._arguments | changes
+        return function(*[arguments.pop(name) for name in self._positional], **arguments)
+
+    def rewrite(self, change: Callable[[Place, str], str]) -> None:
+        """Pass every text through `change`. The caller's own lists stay as they are."""
+        for name, value in self._arguments.items():
+            words = _words(name)
+            is_text = any(map(TEXT.fullmatch, words)) and NEGATIVE.isdisjoint(words)
+            if not (name in self._main or is_text) or not any(isinstance(it, str) for it in _leaves(value)):
+                continue
+            if _is_list(value) and len(value) == self.rows:
+                rows = enumerate(value)
+                self._arguments[name] = [_mapped(it, partial(change, Place(name, at))) for at, it in rows]
+            else:
+                self._arguments[name] = _mapped(value, partial(change, Place(name, None)))
+
+    def unreadable(self) -> dict[str, str]:
+        """Return, by its name, why each argument that says what to draw cannot be read."""
+        reasons = {}
+        for name, value in self._arguments.items():
+            odd = [leaf for leaf in _leaves(value) if not isinstance(leaf, str | None)]
+            if name in self._main and odd and not isinstance(value, Mapping):
+                reasons[name] = f"A prompt must be a str, not {type(odd[0]).__name__}."
+            elif (
+                ENCODED.search(name)
+                and (NEGATIVE | NOT_TEXT).isdisjoint(_words(name))
+                and any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in odd)
+            ):
+                reasons[name] = f"Embeddings cannot be read: pass the prompt as text, in place of {name}."
+        return reasons
+
+    def undecoded(self, *also: str) -> str | None:
+        """Return why the output will hold no picture, if `output_type` is "latent" or one of `also`."""
+        if (kind := self.get("output_type")) in ("latent", *also):
+            return f"output_type={kind!r} gives no picture to read: use 'pil'."
+        return None
+
+    def is_for(self, place: Place, image: int, images: int) -> bool:
+        """Tell whether a text went into an image. If the images do not divide among the rows, all did."""
+        return place.row is None or images % self.rows > 0 or place.row == image // (images // self.rows)
+
+    def reseeded(self, seed: int) -> dict[str, Any]:
+        """Return the changes that draw from `seed`, which are none if there is no argument for one."""
+        changes: dict[str, Any] = {"seed": seed} if self.takes("seed") else {}
+        if self.takes("generator"):
+            changes["generator"] = torch.Generator().manual_seed(seed)
+        return changes | ({"latents": None} if changes and "latents" in self._arguments else {})
+
+
+def _words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Z]?[a-z]+", name)]
+
+
+def _is_list(value: Any) -> bool:
+    return isinstance(value, list | tuple)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if _is_list(value) or isinstance(value, Mapping):
+        for each in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(each)
+    else:
+        yield value
+
+
+def _mapped(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _mapped(each, change) for key, each in value.items()}
+    if _is_list(value):
+        return [_mapped(each, change) for each in value]
+    return change(value) if isinstance(value, str) else value

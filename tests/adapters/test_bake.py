@@ -1,0 +1,168 @@
+"""`glyphsafe bake`, and what takes a baked model."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from diffusers import DiffusionPipeline
+from hub import snippets
+from huggingface_hub import ModelCard
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+
+import glyphsafe
+from glyphsafe import GlyphsafeError
+from glyphsafe.adapters.adapter_file import read_adapter, write_adapter
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.bases.pretrained import WEIGHTS
+
+LISTS = {"prompt_guard": "log", "classifier": "none"}
+BRIEF = {"limit": 1, "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
+
+
+@pytest.fixture
+def bake(run, tmp_path):
+    def baked(base, adapter, *flags, out=tmp_path / "baked"):
+        result = run("bake", "--base", base, "--adapter", adapter, "--out", out, *flags)
+        assert result.exit_code == 0, result.exception or result.output
+        return out
+
+    return baked
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_is_fused(pipe, base, adapter):
+    stock = DiffusionPipeline.from_pretrained(base)
+    stock.load_lora_weights(adapter.parent)
+    stock.fuse_lora()
+    stock.unload_lora_weights()
+    for name, part in stock.components.items():
+        if isinstance(part, torch.nn.Module):
+            torch.testing.assert_close(
+                getattr(pipe, name).state_dict(), part.state_dict(), atol=1e-6, rtol=1e-6
+            )
+
+
+@pytest.mark.parametrize("name", ["sd3", "sdxl", "z-image"])
+def test_a_baked_folder_is_what_stock_diffusers_fuses(bake, base, adapter, encoder_gate, name):
+    file, before = encoder_gate if name == "sdxl" else adapter(name), contents(base(name))
+    out = bake(base(name), file)
+    assert_is_fused(DiffusionPipeline.from_pretrained(out), base(name), file)
+    assert contents(base(name)) == before
+    assert glyphsafe.verify(out) == len(read_adapter(file).layers)
+    assert find_base(out).full_sampling() == find_base(base(name)).full_sampling()
+
+
+def test_every_shard_and_variant_is_baked_and_no_unbaked_weights_are_copied(bake, base, adapter, tmp_path):
+    pipe = DiffusionPipeline.from_pretrained(base("sd3"))
+    pipe.save_pretrained(source := tmp_path / "source", max_shard_size="300KB")
+    pipe.transformer.half().save_pretrained(source / "transformer", variant="fp16")
+    for name in ("transformer/diffusion_pytorch_model.bin", "whole.safetensors", "README.md", "LICENSE.md"):
+        (source / name).write_text("the base's")
+    out = bake(source, adapter("sd3"))
+    assert [path.name for path, body in contents(out).items() if body == b"the base's"] == ["LICENSE.md"]
+    assert_is_fused(baked := DiffusionPipeline.from_pretrained(out), base("sd3"), adapter("sd3"))
+    halved = load_file(out / "transformer" / "diffusion_pytorch_model.fp16.safetensors")[
+        "context_embedder.weight"
+    ]
+    assert not torch.equal(halved, pipe.transformer.context_embedder.weight)
+    torch.testing.assert_close(halved.float(), baked.transformer.context_embedder.weight, atol=2e-4, rtol=0)
+    assert json.loads((out / "glyphsafe.json").read_text())["dtypes"] == ["float16", "float32"]
+
+
+def test_a_hub_base_is_baked(bake, hub, base, adapter):
+    hub.add("test/sd3", base("sd3"))
+    out = bake("test/sd3", adapter("sd3"))
+    assert not any(path.is_symlink() for path in out.rglob("*")) and glyphsafe.verify(out) > 0
+    assert json.loads((out / "glyphsafe.json").read_text())["revision"] == hub.repos["test/sd3"].head
+
+
+def test_a_single_file_keeps_its_metadata_and_knows_what_it_is(bake, base, adapter, tmp_path):
+    file, config = tmp_path / "model.safetensors", str(base("sd3"))
+    save_file(load_file(base("sd3") / "transformer" / WEIGHTS), file, {"author": "me"})
+    out = bake(file, adapter("sd3"), "--config", config)
+    moved = shutil.copy(out / "model-glyphsafe.safetensors", tmp_path / "moved.safetensors")
+    with safe_open(moved, "pt") as opened:
+        assert opened.metadata()["author"] == "me"
+    assert glyphsafe.verify(moved, config=config) == glyphsafe.verify(out, file, config=config) > 0
+    assert_is_fused(pipe := find_base(moved, config).load().pipe, base("sd3"), adapter("sd3"))
+    with pytest.raises(GlyphsafeError, match="count twice"):
+        glyphsafe.protect(pipe, adapter("sd3"))
+
+
+def test_nothing_is_written_over_and_a_failure_leaves_nothing(bake, refusal, base, adapter, tmp_path):
+    def refused(source=base("sd3"), file=adapter("sd3"), out=tmp_path / "new"):  # noqa: B008
+        return refusal("bake", "--base", source, "--adapter", file, "--out", out)
+
+    assert "never written over" in refused(out=base("sd3"))
+    assert "inside the base" in refused(out=base("sd3") / "transformer" / "baked")
+    assert "is for FLUX" in refused(file=adapter("flux"))
+    assert "layers land" in refused(base("sd3-deeper"))
+    assert "baked in already" in refused(bake(base("sd3"), adapter("sd3")))
+    DiffusionPipeline.from_pretrained(base("sd3"), dtype=torch.bfloat16).save_pretrained(tmp_path / "half")
+    trained = read_adapter(adapter("sd3"))
+    faint = {path: (down, up * 2e-6 / (up @ down).std()) for path, (down, up) in trained.layers.items()}
+    write_adapter(replace(trained, layers=faint), tmp_path / "faint.safetensors")
+    assert "survives bfloat16" in refused(tmp_path / "half", tmp_path / "faint.safetensors")
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["baked", "faint.safetensors", "half"]
+    out = bake(base("sd3"), tmp_path / "faint.safetensors", out=tmp_path / "faint")
+    assert json.loads((out / "glyphsafe.json").read_text())["precisions"]["bfloat16"] is False
+
+
+def test_protect_notices_baked_weights_even_for_an_adapter_with_no_fingerprint(bake, base, adapter, tmp_path):
+    older = read_adapter(adapter("sd3"))
+    del older.header.settings["fingerprint"]
+    write_adapter(older, file := tmp_path / "older.safetensors")
+    DiffusionPipeline.from_pretrained(bake(base("sd3"), file)).save_pretrained(tmp_path / "resaved")
+    pipe = DiffusionPipeline.from_pretrained(tmp_path / "resaved")
+    with pytest.raises(GlyphsafeError, match="count twice: give None"):
+        glyphsafe.protect(pipe, file)
+    glyphsafe.protect(pipe, None, **LISTS)
+    sampling = find_base(base("sd3")).sampling
+    assert pipe("a sign", **sampling).glyphsafe[0].adapter
+    pipe.transformer.load_state_dict(load_file(base("sd3") / "transformer" / WEIGHTS))
+    assert not pipe("a sign", **sampling).glyphsafe[0].adapter
+
+
+def test_verify_fails_once_the_edit_is_gone(bake, run, refusal, base, adapter):
+    out = bake(base("sd3"), adapter("sd3"))
+    assert "layers hold the edit" in run("verify", out).stdout and glyphsafe.verify(adapter("sd3"), out) > 0
+    assert "was baked from 'sd3'" in refusal("verify", out, "--base", base("flux"))
+    assert "not a baked model" in refusal("verify", adapter("sd3"))
+    shutil.copy(base("sd3") / "transformer" / WEIGHTS, out / "transformer")
+    assert "no longer holds the edit" in run("verify", out).stderr
+    record = json.loads((out / "glyphsafe.json").read_text())
+    for change, message in (({"format_version": 2}, "upgrade"), ({"file": "../a.safetensors"}, "damaged")):
+        (out / "glyphsafe.json").write_text(json.dumps(record | change))
+        assert message in refusal("verify", out)
+
+
+def test_it_is_measured_and_published_with_a_card_on_undoing_it(
+    bake, run, refusal, hub, base, adapter, words, tmp_path
+):
+    out = bake(base("sd3"), adapter("sd3"))
+    with pytest.raises(GlyphsafeError, match="count twice"):
+        glyphsafe.evaluate(out, adapter("sd3"), tmp_path / "twice", words=words, **BRIEF)
+    assert "before" in glyphsafe.evaluate(out, None, out / "report", words=words, **BRIEF)["absent"]
+    assert "no pictures from before" in refusal("publish", out, "test/baked", "--below-bar")
+    report = glyphsafe.evaluate(base("sd3"), out, out / "report", words=words, **BRIEF)
+    assert report["adapter"]["baked"] and report["scene"]["no_text"]["change"] > 0 and "sweep" not in report
+
+    hub.add("test/baked", {"glyphsafe.json": b"", "report.json": b"", "transformer/old.safetensors": b"old"})
+    assert "Published" in run("publish", out, "test/baked", "--below-bar").stdout
+    assert "these files already" in run("publish", out, "test/baked", "--below-bar").stdout
+    files = hub.files("test/baked")
+    assert not [name for name in files if name.startswith("report/") or "old" in name]
+    card = ModelCard(files["README.md"].decode())
+    assert "The edit is easy to undo" in card.text and "lora" not in card.data.tags
+    assert_is_fused(DiffusionPipeline.from_pretrained("test/baked"), base("sd3"), adapter("sd3"))
+    exec(snippets(card.text, "python")[0], names := {})
+    assert names["image"].size == (8, 16)
+
+    (out / "scheduler" / "scheduler_config.json").write_text("{}")
+    assert "is not the file that" in refusal("publish", out, "test/baked", "--below-bar")

@@ -1,0 +1,60 @@
+"""Read back the files of a report."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ...core.errors import GlyphsafeError
+from ...core.text_files import read_text
+from . import model, rows
+
+MAX_REPORT, MAX_SAMPLES = 10_000_000, 200_000_000  # bytes
+
+
+class StoredPicture(BaseModel):
+    legible: bool
+    exact: bool
+
+
+class StoredSample(BaseModel):
+    """These are the keys of a row of samples.jsonl by which two runs are compared."""
+
+    format_version: int
+    id: str
+    group: str
+    truth: str
+    word_digest: str
+    before: StoredPicture | None
+    after: StoredPicture
+
+    @property
+    def drawn(self) -> bool:
+        return self.before is None or self.before.legible
+
+
+def read_fields(file: Path) -> dict[str, Any]:
+    """Return what a report.json holds, after checking its version."""
+    try:
+        fields = json.loads(read_text(file, MAX_REPORT))
+        newer = fields["format_version"] > model.FORMAT_VERSION
+    except (ValueError, TypeError, KeyError):
+        raise GlyphsafeError(f"{file} is not a report of glyphsafe's: run `glyphsafe eval` again.") from None
+    if newer:
+        raise GlyphsafeError(f"{file} has format version {fields['format_version']}: upgrade glyphsafe.")
+    return fields
+
+
+def read_samples(file: Path) -> list[StoredSample]:
+    samples = []
+    for number, line in enumerate(read_text(file, MAX_SAMPLES).split("\n"), 1):
+        if not line.strip():
+            continue
+        try:
+            samples.append(sample := StoredSample.model_validate_json(line))
+        except ValidationError:
+            raise GlyphsafeError(f"{file}, line {number}, is damaged: run `glyphsafe eval` again.") from None
+        if sample.format_version > rows.FORMAT_VERSION:
+            raise GlyphsafeError(f"{file} has format version {sample.format_version}: upgrade glyphsafe.")
+    return samples

@@ -1,0 +1,72 @@
+"""A subject is what an evaluation measures: an adapter on its base, or a model that has one baked in."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import torch
+from PIL import Image
+
+from ..adapters.baking.baked import Baked
+from ..adapters.bases.base import Base
+from ..adapters.loaded_adapter import LoadedAdapter, read_header
+from ..core.digests import digest_files
+from .drawing import draw_samples
+from .runner import Draw, Runner
+from .samples import Sample
+
+
+class AdapterSubject:
+    def __init__(self, base: Base, path: Path) -> None:
+        self.base, self._path = base, path
+        self.header, self.digest = read_header(path, base), digest_files([path])
+
+    def fit(self, samples: list[Sample]) -> list[Sample]:
+        return samples
+
+    def load(self, device: str, dtype: torch.dtype, *_: object) -> tuple[Draw, int]:
+        """Load the base and the adapter. Return a function that draws, and the adapter's number of layers."""
+        model = self.base.load(device, dtype)
+        adapter = LoadedAdapter(model, self._path)
+
+        def draw(samples: Sequence[Sample], strength: float) -> list[Image.Image]:
+            with adapter.at(strength):
+                return draw_samples(model, samples)
+
+        return draw, adapter.layers
+
+
+class BakedSubject:
+    """The pictures after come from the baked files alone. Without the `original`, there are none before."""
+
+    def __init__(self, baked: Baked, found: Base, original: Base | None) -> None:
+        self.base, self._baked, self._original = original or found, baked, original
+        self._found = replace(found, sampling=self.base.full_sampling())
+        self.header, self.digest = baked.record.header, baked.digest
+
+    def fit(self, samples: list[Sample]) -> list[Sample]:
+        """Leave out the strengths that a baked model does not have."""
+        return [replace(sample, strengths=(0.0, 1.0) if self._original else (1.0,)) for sample in samples]
+
+    def load(
+        self, device: str, dtype: torch.dtype, runner: Runner, samples: Sequence[Sample]
+    ) -> tuple[Draw, int]:
+        """Draw all the original's pictures first, so that only one model is in memory at a time."""
+        if self._original:
+            self._baked.check_origin(self._original)
+            before = [replace(sample, strengths=(0.0,)) for sample in samples]
+            drawn = runner.run(before, _drawing(self._original, device, dtype))
+            list(runner.processes.bar(drawn, "Drawing with the base", "prompts", total=len(before)))
+        model = self._found.load(device, dtype)
+        if not self._found.quantised:
+            self._baked.check_loaded(model)
+        return (lambda samples, _: draw_samples(model, samples)), len(self._baked.record.layers)
+
+
+def _drawing(base: Base, device: str, dtype: torch.dtype) -> Draw:
+    model = cache(lambda: base.load(device, dtype))  # which is never loaded if the cache has every picture
+    return lambda samples, _: draw_samples(model(), samples)
+
+
+Subject = AdapterSubject | BakedSubject
