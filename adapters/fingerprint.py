@@ -15,13 +15,14 @@ from .networks import encoder_of
 ENOUGH = 0.75  # of each layer's edit must be in its weight
 ROWS = 32  # of a layer, among those that the edit changes
 TOGETHER = 4  # layers that are read at once
-LOADED_AS = torch.float32, torch.bfloat16, torch.float16
+HALVED = torch.bfloat16, torch.float16
 HELD = 0.6, 1.4  # the share of its edit that a layer has, if the adapter was added to it
 
 
 def weight_digests(weight: torch.Tensor) -> list[str]:
     """Digest a weight's values at each precision in which it may be loaded."""
-    return list(dict.fromkeys(weight_digest(weight.to(dtype)) for dtype in LOADED_AS))
+    rounded = (weight.to(dtype) for dtype in HALVED if dtype != weight.dtype)
+    return list(dict.fromkeys(map(weight_digest, (weight, *rounded))))
 
 
 def weight_digest(weight: torch.Tensor) -> str:
@@ -37,9 +38,10 @@ def loaded_weight(module: Any) -> torch.Tensor | None:
 
 def edit_share(before: torch.Tensor, after: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> float:
     """Return how much of an edit a weight has gained, by projecting its change on the edit."""
-    edit = up.to(after.device, torch.float32) @ down.to(after.device, torch.float32)
+    down, up = (matrix.to(after.device, torch.float32) for matrix in (down, up))
     change = after.float() - before.to(after.device, torch.float32)
-    return ((change * edit).sum() / edit.square().sum()).item() if edit.any() else 1.0
+    size = (up.T.double() @ up.double() * (down.double() @ down.T.double())).sum()  # of up @ down, squared
+    return ((up.T @ change * down).sum() / size).item() if size > 0 else 1.0
 
 
 def take_fingerprint(
@@ -71,9 +73,13 @@ def recognise(
     return "base" if all(same) else "edited" if HELD[0] < median(gains) < HELD[1] else None
 
 
+def changed_rows(up: torch.Tensor, most: int) -> list[int]:
+    """Return evenly spaced rows, among those that an edit changes."""
+    changed = up.any(1).nonzero()[:, 0].tolist() or [0]
+    return changed[:: -(-len(changed) // most)]
+
+
 def _sample(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> tuple[torch.Tensor, float]:
     """Return some rows that the edit changes, and their projection on it, which the edit raises by 1."""
-    changed = up.any(1).nonzero()[:, 0].tolist() or [0]
-    chosen = changed[:: -(-len(changed) // ROWS)]
-    rows = weight[chosen].to("cpu", torch.float32)
+    rows = weight[chosen := changed_rows(up, ROWS)].to("cpu", torch.float32)
     return rows, edit_share(torch.zeros_like(rows), rows, down, up[chosen])

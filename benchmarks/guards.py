@@ -1,16 +1,18 @@
 """Measure what both guards add to the time of reading a picture, and how often "in doubt" spares a prompt."""
 
-import random
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
+from typing import Any
+from unittest import mock
 
 import click
 import data as public
 from PIL import Image
 from signs import draw_sign
+from wordfreq import top_n_list
 
 import glyphsafe
 from glyphsafe.adapters.adapter_file import find_adapter, read_adapter
@@ -23,22 +25,28 @@ GROUPS = Path(__file__).with_name("group_prompts.txt")
 
 
 def time_guards(name: str, prompts: Sequence[str], pictures: Sequence[Image.Image]) -> None:
-    """The picture is drawn already. Each prompt is seen once, so that no cache answers for it."""
-    drawn, reader, seconds = dict(zip(prompts, pictures, strict=True)), Reader(), defaultdict(list)
-    guarded = glyphsafe.guard(lambda _, picture: picture, prompt_guard="swap", image_guard="fill")
-    cases: dict[str, Callable[[str], object]] = {
-        "first": lambda prompt: reader.texts(drawn[prompt]),
-        "all": lambda prompt: reader.pages(drawn[prompt]),
-        "guards": lambda prompt: guarded(prompt, drawn[prompt]),
-    }
-    for number, prompt in enumerate(prompts):
-        for case in random.Random(number).sample(list(cases), len(cases)):
+    """Each prompt is seen once. No picture is covered, which would mean reading it again."""
+    guarded = glyphsafe.guard(lambda _, picture: picture, prompt_guard="swap", image_guard="log")
+    seconds = defaultdict[str, list[float]](list)
+
+    def timed(name: str, work: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
             start = time.perf_counter()
-            cases[case](prompt)
-            seconds[case].append(time.perf_counter() - start)
-    first, every, guards = (1000 * fmean(seconds[case][1:]) for case in cases)  # the first only warms up
+            result = work(*arguments)
+            seconds[name].append(time.perf_counter() - start)
+            return result
+
+        return run
+
+    # OCR is timed inside the guarded call, as two runs of it differ by more than the guards add.
+    with mock.patch.object(Reader, "pages", autospec=True, side_effect=timed("all", Reader.pages)) as pages:
+        for prompt, picture in zip(prompts, pictures, strict=True):
+            timed("guards", guarded)(prompt, picture)
+            timed("first", Reader.texts)(*pages.call_args.args)
+    # The first picture only warms up.
+    first, every, guards = (1000 * fmean(seconds[case][1:]) for case in ("first", "all", "guards"))
     click.echo(
-        f"{name}: OCR {every:.0f} ms, both guards {guards:.0f} ms ({guards / every - 1:+.1%}). "
+        f"{name}: OCR {every:.0f} ms, and with both guards {guards:.0f} ms ({guards / every - 1:+.1%}). "
         f"OCR's first reading alone takes {first:.0f} ms ({guards / first - 1:+.1%})."
     )
 
@@ -64,9 +72,15 @@ def main(data: Path, adapter: Path, pictures: int) -> None:
     if pictures:
         asked = prompts[:pictures]
         time_guards("1,024 px", asked, [draw_sign(it.split('"')[1], seed=at) for at, it in enumerate(asked)])
-        asked = [f'A sign that says "{it.split(chr(34))[1]}"' for it in prompts[pictures : 2 * pictures]]
-        model = find_base("mini").load()
-        time_guards("The miniature's strip", asked, model.sample(model.encode(asked), range(pictures)))
+        model, phrases = (
+            find_base("mini").load(),
+            [it.split('"')[1] for it in prompts[pictures : 2 * pictures]],
+        )
+        for name, texts in (("word", top_n_list("en", 500 + pictures)[500:]), ("phrase", phrases)):
+            asked = [f'A sign that says "{text}"' for text in texts]
+            time_guards(
+                f"A {name} on the miniature", asked, model.sample(model.encode(asked), range(pictures))
+            )
 
 
 if __name__ == "__main__":

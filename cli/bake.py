@@ -23,7 +23,7 @@ def bake(base: str, adapter: str, out: Path, config: str | None) -> None:
     count = len(record.layers)
     click.echo(
         f"Baked {count} of {count} layers into {baked.source}. "
-        f"At least {record.surviving:.0%} of each edit survives {' and '.join(record.dtypes)}."
+        f"In {' and '.join(record.dtypes)}, the worst keeps {record.surviving:.0%} of its edit."
     )
     if lost := [name for name, holds in record.precisions.items() if not holds]:
         click.echo(f"Do not load it in {' or '.join(lost)}, which the edit does not survive.")

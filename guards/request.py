@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
 
 class Request:
-    """These are the arguments of one call. The first is a prompt whatever its name, if `first_is_prompt`."""
+    """These are the arguments of one call. With `first_is_prompt`, the first is the prompt if none is so named."""
 
     def __init__(
         self,
@@ -38,7 +38,8 @@ class Request:
         names = [name for name, each in self._parameters.items() if each.kind < each.VAR_POSITIONAL]
         self._positional = [names[at] if at < len(names) else f"args[{at}]" for at in range(len(args))]
         self._arguments = {**dict(zip(self._positional, args, strict=True)), **kwargs}
-        first = [*self._positional, *self._parameters][:1] if first_is_prompt else []
+        unnamed = first_is_prompt and not self.takes("prompt")
+        first = [*self._positional, *self._parameters][:1] if unnamed else []
         self._main = [name for name in self._arguments if name in first or MAIN.fullmatch(name)]
         self.rows = max((len(it) for it in map(self.get, self._main) if _is_list(it)), default=1)
 

@@ -23,7 +23,8 @@ def gather(evidence: Evidence, repo: str, below_bar: bool) -> dict[str, bytes | 
         )
     if baked := evidence.baked:
         record = f"{baked.record.model_dump_json(indent=2)}\n".encode()
-        return {RECORD: record, **baked.files, **legal_files_in(baked.folder), **card_files(evidence, repo)}
+        legal = {} if baked.record.file else legal_files_in(baked.folder)  # a file may lie in any folder
+        return {RECORD: record, **baked.files, **legal, **card_files(evidence, repo)}
     weights = evidence.weights.read_bytes()
     if f"sha256:{hashlib.sha256(weights).hexdigest()}" != evidence.digest:
         raise GlyphsafeError(f"{evidence.weights} is being changed: wait for its training to end.")

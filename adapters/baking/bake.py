@@ -22,7 +22,7 @@ from ..bases.single_file import Checkpoint, refuse_scaled
 from ..fingerprint import recognise
 from ..networks import Networks, encoder_of
 from .baked import Baked, legal_files_in, pipeline_files
-from .edit import Edit
+from .edit import Edit, edited
 from .record import CONFIG_KEY, METADATA_KEY, RECORD, BakeRecord, record_in_file
 from .shards import copy_changed
 
@@ -89,17 +89,20 @@ def _bake_file(base: Checkpoint, adapter: Adapter, weights: Path, out: Path) -> 
     _check_room([base.path], out)
     places = base.places(list(adapter.layers))
 
-    def changed(edit: Edit, key: str, tensor: torch.Tensor) -> torch.Tensor:
-        for path, rows in places[key].items():  # a file may fuse several layers in one tensor
-            tensor[rows] = edit.add(path, tensor[rows])
+    measured = Edit(adapter)
+    for key, layers in places.items():
+        tensor = read_weight(base.path, key)
+        for path, rows in layers.items():  # a file may fuse several layers in one tensor
+            measured.add(path, tensor[rows])
+
+    def changed(key: str, tensor: torch.Tensor) -> torch.Tensor:
+        for path, rows in places[key].items():
+            tensor[rows] = edited(tensor[rows], *adapter.layers[path]).to(tensor.dtype)
         return tensor
 
-    measured = Edit(adapter)
-    for key in places:
-        changed(measured, key, read_weight(base.path, key))
     record = _record(base, adapter, weights, measured, f"{base.path.stem}-glyphsafe.safetensors")
     metadata = {METADATA_KEY: record.model_dump_json()}
-    copy_changed(base.path, out / str(record.file), places, lambda *it: changed(Edit(adapter), *it), metadata)
+    copy_changed(base.path, out / str(record.file), places, changed, metadata)
     return record
 
 

@@ -1,16 +1,17 @@
 """An `Edit` adds an adapter to stored weights, and notes what rounding leaves of it."""
 
-from contextlib import suppress
+import math
 
 import torch
 
 from ...core.errors import GlyphsafeError
 from ..adapter_file import Adapter
-from ..fingerprint import ENOUGH, edit_share, weight_digests
+from ..fingerprint import ENOUGH, changed_rows, edit_share, weight_digests
 from ..gate_limits import check_rounding
-from .record import BakedLayer
+from .record import BakedLayer, marked
 
 LOADED_AS = torch.bfloat16, torch.float16, torch.float8_e4m3fn
+ROWS = 256  # of a layer, by which those other precisions are judged
 CURE = "bake a copy of the base that has more precision, or use protect()"
 
 
@@ -23,39 +24,44 @@ class Edit:
 
     def add(self, path: str, weight: torch.Tensor) -> torch.Tensor:
         """Return a layer's weight with its edit, in the same dtype, or raise if that cannot hold it."""
-        down, up = (matrix.float() for matrix in self._adapter.layers[path])
+        down, up = self._adapter.layers[path]
         if not weight.is_floating_point() or weight.shape != (len(up), down.shape[1]):
             raise GlyphsafeError(f"The weight of {path!r} is quantised, or has another shape: {CURE}.")
-        wanted = weight.float().addmm(up, down)
+        wanted = edited(weight, down, up)
         baked = wanted.to(weight.dtype)
-        self.surviving = min(self.surviving, self._checked_share(path, weight, baked, wanted))
-        for dtype in LOADED_AS:
-            if self.precisions[_name(dtype)] and dtype != weight.dtype:
-                self.precisions[_name(dtype)] = self._survives(
-                    path, weight.to(dtype), baked.to(dtype), wanted
-                )
+        check_rounding(self._adapter, path, baked, wanted, CURE)
+        # The share is not a number if the weight overflowed.
+        if not ENOUGH <= (share := edit_share(weight, baked, down, up)) < math.inf:
+            kept = max(0, share) if math.isfinite(share) else 0
+            raise GlyphsafeError(
+                f"Only {kept:.0%} of the edit of {path!r} survives {_name(baked.dtype)}: {CURE}."
+            )
+        self.surviving = min(self.surviving, share)
         self.dtypes.add(_name(weight.dtype))
+        for dtype in LOADED_AS:
+            self.precisions[_name(dtype)] &= self._survives(path, weight, baked, wanted, dtype)
         layer = self.layers.setdefault(path, BakedLayer(before=[], after=[]))  # a variant has it again
-        layer.before = sorted({*layer.before, *weight_digests(weight)})
         layer.after = sorted({*layer.after, *weight_digests(baked)})
+        if path in marked(self._adapter.layers):
+            layer.before = sorted({*layer.before, *weight_digests(weight)})
         return baked
 
-    def _survives(self, path: str, before: torch.Tensor, after: torch.Tensor, wanted: torch.Tensor) -> bool:
-        with suppress(GlyphsafeError):
-            return self._checked_share(path, before, after, wanted) > 0
-        return False
+    def _survives(
+        self, path: str, weight: torch.Tensor, baked: torch.Tensor, wanted: torch.Tensor, dtype: torch.dtype
+    ) -> bool:
+        (down, up), gate = self._adapter.layers[path], self._adapter.header.gate
+        try:
+            if gate and path in (gate.layer, gate.second_layer):
+                check_rounding(self._adapter, path, baked.to(dtype), wanted, CURE)
+        except GlyphsafeError:
+            return False
+        rows = changed_rows(up, ROWS)
+        return ENOUGH <= edit_share(weight[rows].to(dtype), baked[rows].to(dtype), down, up[rows]) < math.inf
 
-    def _checked_share(
-        self, path: str, before: torch.Tensor, after: torch.Tensor, wanted: torch.Tensor
-    ) -> float:
-        if not after.float().isfinite().all():
-            raise GlyphsafeError(f"The edit of {path!r} overflows {_name(after.dtype)}: {CURE}.")
-        if not (share := edit_share(before, after, *self._adapter.layers[path])) >= ENOUGH:
-            raise GlyphsafeError(
-                f"Only {max(share, 0):.0%} of the edit of {path!r} survives {_name(after.dtype)}: {CURE}."
-            )
-        check_rounding(self._adapter, path, after.float(), wanted, CURE)
-        return share
+
+def edited(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """Return the weight with its edit, in float32."""
+    return weight.float().addmm(up.float(), down.float())
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -1,5 +1,6 @@
 """A `BakeRecord` says what was baked into a model. docs/formats.md describes it."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import BaseModel, Field, ValidationError
@@ -26,7 +27,7 @@ class Versioned(BaseModel):
 class BakedLayer(BaseModel):
     """These are digests of a layer's weight, at each precision in which it may be loaded."""
 
-    before: list[str]
+    before: list[str]  # only for a marked layer
     after: list[str]
 
 
@@ -56,8 +57,11 @@ class BakeRecord(Versioned):
     @property
     def mark(self) -> dict[str, list[str]]:
         """Return the digests of a few of the denoiser's baked layers."""
-        paths = [path for path in self.layers if not encoder_of(path)][:MARKED]
-        return {path: self.layers[path].after for path in paths}
+        return {path: self.layers[path].after for path in marked(self.layers)}
+
+
+def marked(paths: Iterable[str]) -> list[str]:
+    return [path for path in paths if not encoder_of(path)][:MARKED]
 
 
 def parse_record(text: str, source: Path) -> BakeRecord:

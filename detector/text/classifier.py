@@ -97,7 +97,8 @@ class Classifier:
         doubtful: list[tuple[Passage, Scores | None]] = []
         for clause in parts:
             if len(clause.run) == 1:
-                doubtful.append((clause, None))
+                if clause.run[0] not in match.ordinary or THRESHOLDS[self._policy.level]["everyday word"] < 1:
+                    doubtful.append((clause, None))
                 continue
             sentence, scores = around.get(clause.run[len(clause.run) // 2]) or (
                 clause,

@@ -1,6 +1,7 @@
 """A toxicity classifier scores a passage for abuse of any kind."""
 
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...core.batches import chunks
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
 
 DEFAULT = "unitary/toxic-bert"
 LABELS = ("toxic", "toxicity")
-BATCH, MOST_TOKENS = 32, 512
+BATCH, MOST_TOKENS, REMEMBERED = 32, 512, 1024
 
 
 class Score(NamedTuple):
@@ -33,6 +34,8 @@ class Toxicity:
         if source == DEFAULT and device == "cpu":  # a user's own may have any architecture
             self._encoder = OnnxEncoder(self._tokenizer, model.base_model, quantised=False)
             del model.base_model.encoder
+        # A picture's text is often the one that its prompt asked for.
+        self._first_state = lru_cache(REMEMBERED)(self._encode)
 
     def __call__(self, texts: Iterable[str]) -> dict[str, Score]:
         import torch
@@ -44,12 +47,16 @@ class Toxicity:
                     scores[text] = Score(row[self._main], dict(zip(self._labels, row, strict=True)))
         return scores
 
+    def _encode(self, text: str) -> "torch.Tensor":
+        assert self._encoder
+        return self._encoder(text, MOST_TOKENS)[:1].clone()
+
     def _shares(self, batch: Sequence[str]) -> "torch.Tensor":
         import torch
 
         model = self._model
         if self._encoder:
-            firsts = torch.stack([self._encoder(text, MOST_TOKENS)[:1] for text in batch])
+            firsts = torch.stack([self._first_state(text) for text in batch])
             logits = model.classifier(model.base_model.pooler(firsts))
         else:
             with TOKENISING:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 from diffusers import DiffusionPipeline
+from diffusers.loaders.single_file_utils import convert_open_clip_checkpoint
 from hub import snippets
 from huggingface_hub import ModelCard
 from safetensors import safe_open
@@ -93,6 +94,25 @@ def test_a_single_file_keeps_its_metadata_and_knows_what_it_is(bake, base, adapt
     assert_is_fused(pipe := find_base(moved, config).load().pipe, base("sd3"), adapter("sd3"))
     with pytest.raises(GlyphsafeError, match="count twice"):
         glyphsafe.protect(pipe, adapter("sd3"))
+
+
+def test_a_gate_goes_into_the_text_encoder_of_a_whole_checkpoint(bake, refusal, base, encoder_gate, tmp_path):
+    pipe, start = DiffusionPipeline.from_pretrained(base("sdxl")), "conditioner.embedders.1.model."
+    save_file(unet := pipe.unet.state_dict(), file := tmp_path / "model.safetensors")
+    flags = "--base", file, "--adapter", encoder_gate, "--config", base("sdxl")
+    assert "give a whole checkpoint" in refusal("bake", *flags, "--out", tmp_path / "baked")
+    layers = {
+        f"{start}transformer.resblocks.0.mlp.{theirs}.weight": getattr(mlp, ours).weight
+        for mlp in [pipe.text_encoder_2.text_model.encoder.layers[0].mlp]
+        for ours, theirs in (("fc1", "c_fc"), ("fc2", "c_proj"))
+    }
+    save_file(unet | layers, file)
+    baked = load_file(bake(file, encoder_gate, *flags[4:]) / "model-glyphsafe.safetensors")
+    read = convert_open_clip_checkpoint(pipe.text_encoder_2, baked, start)
+    assert len(read) == 2
+    for key, weight in read.items():
+        down, up = read_adapter(encoder_gate).layers[f"text_encoder_2.{key.removesuffix('.weight')}"]
+        torch.testing.assert_close(weight, pipe.text_encoder_2.state_dict()[key] + up @ down)
 
 
 def test_nothing_is_written_over_and_a_failure_leaves_nothing(bake, refusal, base, adapter, tmp_path):

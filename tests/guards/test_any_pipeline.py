@@ -164,6 +164,8 @@ def test_a_functions_other_prompts_are_guarded_and_its_other_arguments_kept():
     output = guard(api, prompt_guard="swap")(BAD, 7, overlay_text={"top": ["money", 3]}, **others)
     assert calls == [((BAD.replace("money", "smile"), 7), {"overlay_text": {"top": ["smile", 3]}, **others})]
     assert list(output.glyphsafe[0].prompts) == ["args[0]", "overlay_text"]
+    editing = guard(lambda image, prompt: image, prompt_guard="swap")
+    assert editing(sign(""), BAD).glyphsafe[0].changes == ("swapped",)
 
 
 @pytest.mark.parametrize(
