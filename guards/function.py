@@ -35,7 +35,7 @@ def guard(
     on_block: str = "raise",
     redraws: int = 0,
 ) -> Callable[..., Output]:
-    """Return `function` with `protect`'s guards. Its prompt, or list of them, is `prompt` or else comes first.
+    """Return `function` with `protect`'s guards. It takes a prompt or a list of them, first or as `prompt`.
 
     It may return an image, a list of them, or an object with `images`. An image is a PIL image, an array, a
     tensor or a file's bytes. The guarded function returns `images`, and their records as `glyphsafe`.

@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
 
 class Request:
-    """These are the arguments of one call. With `first_is_prompt`, the first is the prompt if none is so named."""
+    """These are the arguments of one call. With `first_is_prompt`, that one stands in for `prompt`."""
 
     def __init__(
         self,
