@@ -9,7 +9,6 @@ import torch
 from ..core.errors import GlyphsafeError, first_line
 from ..core.quiet import quiet
 from .adapter_file import Adapter, Header, read_adapter
-from .baking.loaded import is_base_of
 from .families import FAMILIES
 from .family import Family
 from .model import Model
@@ -33,7 +32,6 @@ def apply_adapter(model: Model, path: Path) -> int:
     """
     adapter = read_adapter(path)
     find_layers(networks := model.networks(adapter.layers), adapter)
-    is_base_of(adapter, model.pipe, model.denoiser, "give the base that it was baked into")
     try:
         with quiet():
             model.pipe.load_lora_weights(adapter.tensors(), adapter_name=NAME)

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..core.quiet import quiet
 from .adapter_file import Header, is_ours, read_adapter
 from .apply import NAME, apply_adapter, check_family
+from .baking.loaded import is_base_of
 from .bases.base import Base
 from .encoder_edit import check_landing, edited, is_edit, read_edit
 from .model import Model
@@ -39,8 +40,11 @@ class LoadedAdapter:
         if self._edit:
             check_landing(model.pipe, self._edit)
             self.layers = len(self._edit.paths)
+        elif path and is_ours(path):
+            self.layers = apply_adapter(model, path)
+            is_base_of(read_adapter(path), model.pipe, model.denoiser, "give the base that it was baked into")
         elif path:
-            self.layers = apply_adapter(model, path) if is_ours(path) else apply_third_party(model, path)
+            self.layers = apply_third_party(model, path)
         if style:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "Already found a `peft_config`")  # two are meant

@@ -1,5 +1,6 @@
 """Check that an adapter lands on a base, or that a baked model still holds its edit."""
 
+import warnings
 from pathlib import Path
 
 import torch
@@ -9,6 +10,7 @@ from ..core.errors import GlyphsafeError
 from .adapter_file import find_adapter, read_adapter
 from .apply import apply_adapter, check_family
 from .baking.baked import Baked, find_baked
+from .baking.loaded import is_base_of
 from .bases import find_base
 
 
@@ -30,7 +32,12 @@ def verify(adapter: str | Path, base: str | Path | None = None, *, config: str |
     found = find_base(base, config)
     check_family(contents.header, found.family, found.name)
     # No image is made, so half precision is enough, and a large base fits in half the memory.
-    return apply_adapter(found.load(dtype=torch.bfloat16), path)
+    layers = apply_adapter(model := found.load(dtype=torch.bfloat16), path)
+    try:
+        is_base_of(contents, model.pipe, model.denoiser, "use them with no adapter")
+    except GlyphsafeError as error:
+        warnings.warn(str(error), stacklevel=2)
+    return layers
 
 
 def _verify_baked(baked: Baked, config: str | None) -> int:
