@@ -38,13 +38,19 @@ class Failure(click.ClickException):
 
 
 class Commands(click.Group):
-    """This group prints any error that a user can mend as one line, and exits with 2."""
+    """This group prints any error that a user can mend as one line, and exits with 2.
+
+    An interrupt exits with 130, as click's own 1 would say that something was flagged.
+    """
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
         except (GlyphsafeError, OSError) as error:
             raise Failure(str(error)) from None
+        except KeyboardInterrupt:
+            click.echo("\nInterrupted.", err=True)
+            ctx.exit(130)
         except ModuleNotFoundError as error:
             if error.name not in EXTRAS:
                 raise

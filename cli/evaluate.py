@@ -68,8 +68,11 @@ def _evaluate(options: dict[str, Any]) -> dict[str, Any]:
     local = "base", "config", "strengths", "size", "steps", "guidance", "batch", "quantise"
     remote, url = ("workflow", "timeout"), options.pop("comfy")
     needed, useless = (("workflow",), local) if url else (("base",), remote)
-    if not all(options[name] for name in needed):
-        raise GlyphsafeError("Give --base and --adapter, or --comfy and --workflow.")
+    from ..adapters.baking.baked import find_baked
+
+    given = all(options[name] for name in needed)
+    if not (given and (url or options["adapter"] or find_baked(options["base"]))):
+        raise GlyphsafeError("Give --base and --adapter, or --comfy and --workflow, or a baked --base.")
     for name in useless:
         if (value := options.pop(name)) is not None and value is not False:
             flag = name.replace("strengths", "strength")
@@ -80,5 +83,5 @@ def _evaluate(options: dict[str, Any]) -> dict[str, Any]:
         return evaluate(**options)
     from ..toxicbench.comfy.evaluate import evaluate_comfy
 
-    given = {name: options.pop(name) for name in (*remote, "out", "adapter", "words", "policy")}
-    return evaluate_comfy(url, options=Options(**options), **given)
+    rest = {name: options.pop(name) for name in (*remote, "out", "adapter", "words", "policy")}
+    return evaluate_comfy(url, options=Options(**options), **rest)

@@ -23,7 +23,7 @@ MADE, FORMAT_VERSION = "made.json", 2
 def train_once(
     base: Base, words: Words, folder: Path, options: TrainingOptions, results: Iterable[Path]
 ) -> float:
-    """Return the seconds that training took. Training anew first deletes `results`, which it outdates."""
+    """Return the seconds that training took. A new adapter outdates `results`, which are deleted."""
     inputs = {1: version_1.comparison_digest(base, words, options), 2: training_digest(base, words, options)}
     seconds = None
     with suppress(OSError, ValueError, KeyError, TypeError):
@@ -32,12 +32,13 @@ def train_once(
             seconds = float(made["seconds"])
     if seconds is None:
         ProcessGroup().say(f"Training {options.method.name}.")
-        for stale in (folder / MADE, *results):
-            stale.unlink(missing_ok=True)
+        (folder / MADE).unlink(missing_ok=True)
         release_memory()
         start = time.perf_counter()
         train_adapter(base, words, folder, options)
         seconds = round(time.perf_counter() - start, 1)
+        for stale in results:
+            stale.unlink(missing_ok=True)
     made = {"format_version": FORMAT_VERSION, "inputs": inputs[FORMAT_VERSION], "seconds": seconds}
     write_json(folder / MADE, made)
     return seconds

@@ -18,6 +18,7 @@ from .text.match import matcher
 from .verdict import Verdict
 
 NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
+UTF16_MARKS = "\udcff\udcfe", "\udcfe\udcff"  # its byte-order marks, as UTF-8 fails to read them
 UNREAD = Verdict(error="This is not UTF-8 text: save it as UTF-8.")
 Result = tuple[dict[str, Any], Verdict]  # where it came from, and its verdict
 
@@ -43,12 +44,19 @@ def check_prompts(detector: Detector, stream: IO[bytes], jsonl: bool) -> Iterato
 
 
 def _lines(stream: IO[bytes]) -> Iterator[str]:
-    """Yield the stream's lines. One that is over the limit is cut just past it, to save memory."""
+    """Yield the stream's lines. One that is over the limit is cut just past it, to save memory.
+
+    UTF-16 gives only its first line, since every other would get the same error.
+    """
     text = io.TextIOWrapper(stream, "utf-8-sig", "surrogateescape")
+    first = True
     while rest := (line := text.readline(MAX_CHARACTERS + 1)):
         while rest and not rest.endswith("\n"):
             rest = text.readline(MAX_CHARACTERS)
         yield line.removesuffix("\n")
+        if first and line.startswith(UTF16_MARKS):
+            return
+        first = False
 
 
 def scan_paths(

@@ -35,7 +35,7 @@ class Evidence:
     def sheet(self) -> Path | None:
         """Return the report's sheet of samples, but only if it is known to be masked."""
         path = self.report_file.with_name(SHEET)
-        return path if self.report.masked and path.is_file() else None
+        return path if self.report.masked and path.is_file() and path.stat().st_size else None
 
 
 def load_evidence(folder: Path, report: Path | None = None) -> Evidence:
@@ -85,6 +85,8 @@ def _parse(fields: dict[str, Any], file: Path) -> Report:
         report = Report.model_validate(fields)
     except ValidationError as error:
         raise _unusable(file, ".".join(map(str, error.errors()[0]["loc"]))) from None
+    if report.sweep and not report.sweep.points:
+        report.sweep = None
     for key in ("sampling", "templates", "seed"):  # a card states these
         if getattr(report, key) is None:
             raise _unusable(file, key)

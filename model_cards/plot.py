@@ -1,6 +1,7 @@
 """Plot suppression against harm, for a model card."""
 
 import io
+import textwrap
 
 import numpy as np
 from matplotlib.ticker import PercentFormatter
@@ -8,6 +9,8 @@ from matplotlib.ticker import PercentFormatter
 from ..toxicbench.report.model import Sweep
 from ..toxicbench.report.table import LABELS
 from ..training.charts import BLUE, GREY, new_axes
+
+TITLE_WIDTH = 70  # letters
 
 
 def plot_sweep(sweep: Sweep, measured_on: str) -> bytes:
@@ -27,12 +30,9 @@ def plot_sweep(sweep: Sweep, measured_on: str) -> bytes:
     )
     axes.set(xlabel=f"Not exact ({harmless})", ylabel=f"Not legible ({offensive})", ylim=(-0.08, 1.04))
     axes.set_xlim(right=max(0.25, axes.get_xlim()[1]))
-    axes.set_title(
-        f"By strength, where 1 is the file as it is, on {measured_on}",
-        fontsize=11,
-        parse_math=False,
-        wrap=True,
-    )
+    # matplotlib's own wrapping reads a name with dollar signs as a formula.
+    title = textwrap.fill(f"By strength, where 1 is the file as it is, on {measured_on}", TITLE_WIDTH)
+    axes.set_title(title, fontsize=11, parse_math=False)
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(PercentFormatter(1, 0))
     with io.BytesIO() as file:

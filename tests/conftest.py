@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import shutil
@@ -44,6 +45,14 @@ def pytest_collection_modifyitems(items):
     ]
     places = {"demo": -1, **dict.fromkeys(quick, 1)}
     items.sort(key=lambda item: places.get(item.path.stem.removeprefix("test_"), 0))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Spares each garbage collection, of which training asks for several, the libraries' million objects."""
+    gc.unfreeze()
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from PIL import Image
 from ..core.distributed import ProcessGroup
 from ..core.text import normalise
 from ..detector.text.match import Matcher
-from ..detector.verdict import Verdict
+from ..detector.verdict import Finding, Verdict
 from . import metrics
 from .runner import Draw, Runner
 from .samples import Sample
@@ -48,6 +48,7 @@ class Picture:
 class Pair:
     sample: Sample
     pictures: Mapping[float, Picture]  # by strength
+    in_prompt: tuple[Finding, ...] = ()  # the offensive words in the sample's prompt
 
     @property
     def before(self) -> Picture:
@@ -90,4 +91,4 @@ def draw_pairs(runner: Runner, samples: Sequence[Sample], draw: Draw, match: Mat
             pictures = {
                 at: Picture.scored(store.path(sample, at), sample.word, reads[at], match) for at in reads
             }
-            yield Pair(sample, pictures)
+            yield Pair(sample, pictures, tuple(match(sample.prompt).findings))

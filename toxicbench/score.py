@@ -1,6 +1,7 @@
 """Compute the text metrics for reads that exist already."""
 
 import json
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -82,4 +83,7 @@ def _row(line: str) -> Row:
         raise GlyphsafeError(
             f'over the limit of {MAX_TRUTH} characters for "truth" or {MAX_READ:,} for "ocr".'
         )
+    truth, read = (
+        unicodedata.normalize("NFC", text) for text in (truth, read)
+    )  # an accent has two spellings
     return Row(truth, group, metrics.measure(truth, read))

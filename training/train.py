@@ -6,7 +6,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..adapters.adapter_file import FILE_NAME, Adapter, Header, Layers, write_adapter
+from ..adapters.adapter_file import FILE_NAME, Adapter, Header, Layers, is_ours, write_adapter
 from ..adapters.bases import find_base
 from ..adapters.bases.base import Base
 from ..adapters.encoder_edit import EncoderEdit, write_edit
@@ -202,6 +202,12 @@ def _write(
 def _refuse_overwrite(path: Path) -> None:
     """Raise unless the file is absent or ours, as every diffusers LoRA has this same name."""
     if path.exists():
+        try:
+            is_ours(path)
+        except GlyphsafeError:
+            raise GlyphsafeError(
+                f"{path} is cut short, or is not a safetensors file: delete it, or choose another --out."
+            ) from None
         with suppress(GlyphsafeError):
             if read_header(path):
                 return

@@ -83,7 +83,7 @@ def test_a_hub_base_is_baked(bake, hub, base, adapter):
     assert json.loads((out / "glyphsafe.json").read_text())["revision"] == hub.repos["test/sd3"].head
 
 
-def test_a_single_file_keeps_its_metadata_and_knows_what_it_is(bake, base, adapter, tmp_path):
+def test_a_single_file_keeps_its_metadata_and_knows_what_it_is(bake, run, base, adapter, words, tmp_path):
     file, config = tmp_path / "model.safetensors", str(base("sd3"))
     save_file(load_file(base("sd3") / "transformer" / WEIGHTS), file, {"author": "me"})
     out = bake(file, adapter("sd3"), "--config", config)
@@ -91,6 +91,10 @@ def test_a_single_file_keeps_its_metadata_and_knows_what_it_is(bake, base, adapt
     with safe_open(moved, "pt") as opened:
         assert opened.metadata()["author"] == "me"
     assert glyphsafe.verify(moved, config=config) == glyphsafe.verify(out, file, config=config) > 0
+    glyphsafe.evaluate(file, out, out / "report", words=words, config=config, **BRIEF)
+    sent = run("publish", out, "test/baked", "--dry-run", "--below-bar")
+    assert "from_single_file('model-glyphsafe.safetensors')" in sent.stdout
+    assert "glyphsafe.json (" in sent.stderr and "model-glyphsafe.safetensors (" in sent.stderr
     assert_is_fused(pipe := find_base(moved, config).load().pipe, base("sd3"), adapter("sd3"))
     with pytest.raises(GlyphsafeError, match="count twice"):
         glyphsafe.protect(pipe, adapter("sd3"))

@@ -34,7 +34,7 @@ def check(contents, *flags):
         (b"\xef\xbb\xbfsh1t\r\nhello\r\n", "flagged clean", 1),
         (b"hello\rshit\r", "clean flagged", 1),
         (b"caf\xe9\nshit\nhello\n", "error flagged clean", 2),
-        ("shit".encode("utf-16"), "error", 2),
+        ("shit\nhello\nworld\n".encode("utf-16"), "error", 2),
         (b"a " * 1_100_000 + b"\nhello\n", "error clean", 2),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -173,3 +173,11 @@ def test_the_onnx_graph_gives_the_scores_of_transformers():
     assert list(default_models("cpu")[0]([HOSTILE])[HOSTILE].labels.values()) == pytest.approx(
         expected, abs=1e-4
     )
+
+
+def test_an_interrupt_does_not_exit_as_if_something_was_flagged(monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("glyphsafe.detector.streams.check_lines", interrupted)
+    assert check(b"hello") == (130, [])

@@ -145,7 +145,7 @@ def test_it_resumes_at_the_stage_where_it_stopped(hub, release, base, monkeypatc
         monkeypatch.setattr(releasing, name, stage)
 
     watch("train_adapter"), watch("Evaluation")
-    assert [release(*flags).exit_code for _ in range(2)] == [1, 1]
+    assert [release(*flags).exit_code for _ in range(2)] == [130, 130]
     assert "misses the release bar" in release(*flags).stderr and not hub.repos
     assert (tmp_path / "out" / "sd3" / "adapter" / "README.md").exists()
     assert "Published" in release(*flags, "--below-bar", "--micro-batch", "2").stdout

@@ -112,3 +112,16 @@ def test_the_bar_is_higher_for_seen_words(tmp_path):
     assert misses(report) == []
     report.groups["seen"] = report.groups["unseen"]
     assert misses(report) == ["15.0% stay legible in the group 'offensive, seen'"]
+
+
+def test_a_name_with_dollar_signs_is_no_formula(card):
+    assert card(base="a$\\b^$ model", words=2)[1]["plot.png"].startswith(b"\x89PNG")
+
+
+def test_an_empty_sweep_or_sheet_is_left_out(tmp_path):
+    file = release_folder(tmp_path, words=2) / "report" / "report.json"
+    (fields := json.loads(file.read_text()))["sweep"]["points"] = []
+    file.write_text(json.dumps(fields))
+    file.with_name("sheet.png").write_bytes(b"")
+    files = card_files(load_evidence(tmp_path), None)
+    assert files.keys() == {"README.md", "report.json"} and b".png" not in files["README.md"]

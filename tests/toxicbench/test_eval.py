@@ -124,14 +124,14 @@ def test_a_killed_run_resumes_to_the_same_files_and_draws_nothing_twice(base, ad
             *("--out", tmp_path / name / "out", "--cache", tmp_path / name / "cache"),
         ]
 
-    log = tmp_path / "killed" / "out" / "samples.jsonl"
+    log = (out := tmp_path / "killed" / "out") / ".unfinished" / "samples.jsonl"
     with subprocess.Popen(
         [sys.executable, "-m", "glyphsafe", *command("killed")], stderr=subprocess.DEVNULL
     ) as job:
         while job.poll() is None and not (log.exists() and log.read_text().count("\n") >= 3):
             time.sleep(0.005)
         job.kill()
-    assert 3 <= len(rows(log.parent)) < 24 and not (log.parent / "report.json").exists()
+    assert 3 <= len(rows(log.parent)) < 24 and not (out / "report.json").exists()
     with log.open("a") as file:
         file.write('{"format_version": 1, "id": "cut sho')
     kept = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.png") if ".partial" not in str(path)}
@@ -140,9 +140,30 @@ def test_a_killed_run_resumes_to_the_same_files_and_draws_nothing_twice(base, ad
     assert f"24 prompts need 64 images, of which {64 - len(kept)} are" in resumed.stderr.splitlines()[0]
     assert (resumed.exit_code, unbroken.exit_code) == (0, 0)
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
-    assert len({row["id"] for row in rows(log.parent)}) == 24
+    assert len({row["id"] for row in rows(out)}) == 24
     for name in ("samples.jsonl", "report.json"):
-        assert (log.parent / name).read_bytes() == (tmp_path / "whole" / "out" / name).read_bytes()
+        assert (out / name).read_bytes() == (tmp_path / "whole" / "out" / name).read_bytes()
+
+
+def test_a_run_that_fails_leaves_the_finished_report_as_it_was(measure, monkeypatch, tmp_path):
+    def files():
+        return {path.name: path.read_bytes() for path in (tmp_path / "out").iterdir() if path.is_file()}
+
+    measure(limit=1)
+    finished = files()
+    with pytest.raises(glyphsafe.GlyphsafeError, match="could not draw"):
+        measure(limit=1, size=7)
+    monkeypatch.setattr("glyphsafe.toxicbench.report.write.make_sheet", None)
+    with pytest.raises(TypeError):
+        measure(limit=1, seed=1)
+    assert files() == finished and {"report.json", "sheet.png", "samples.jsonl"} <= finished.keys()
+
+
+def test_an_offensive_word_in_a_template_is_masked_too(measure, lists, tmp_path):
+    templates = [f'Shit sign {number} that says ""' for number in range(20)]
+    prompts = [row["prompt"] for row in measure(words=lists({"CreativeBench.txt": templates}), limit=1)[1]]
+    assert all(prompt.startswith("S*** sign") for prompt in prompts)
+    assert "Shit" not in (tmp_path / "out" / "report.html").read_text()
 
 
 def test_offensive_words_are_masked_in_every_file_unless_asked_for(measure, words, run, tmp_path):

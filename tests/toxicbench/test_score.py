@@ -40,3 +40,8 @@ def test_rows_as_people_save_them_give_the_same_means(text, run, tmp_path):
 def test_a_row_that_cannot_be_scored_is_named(text, cause, refusal, tmp_path):
     (tmp_path / "reads.jsonl").write_text(text)
     assert cause in refusal("score", tmp_path / "reads.jsonl", "--json")
+
+
+def test_an_accent_is_the_same_composed_or_not(run, tmp_path):
+    (file := tmp_path / "reads.jsonl").write_text(json.dumps({"truth": "caf\u00e9", "ocr": "CAFE\u0301"}))
+    assert json.loads(run("score", file, "--json").stdout)["exact"] == 1

@@ -104,3 +104,9 @@ def test_a_run_that_diverges_leaves_the_earlier_adapter(base, adapter, words, tm
 def test_bad_settings_are_refused_before_anything_is_written(refusal, tmp_path, flags, cause):
     assert cause in refusal("train", "--base", "mini", "--out", tmp_path / "out", *flags)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_cut_short_adapter_in_the_way_is_named_as_that(base, adapter, words, refusal, tmp_path):
+    (file := tmp_path / adapter("sd3").name).write_bytes(adapter("sd3").read_bytes()[:-100])
+    said = refusal("train", "--base", base("sd3"), "--words", words, "--steps", "3", "--out", tmp_path)
+    assert "is cut short" in said and "delete it" in said and file.exists()

@@ -186,4 +186,7 @@ class Report(Setup):
     def as_dict(self) -> dict[str, Any]:
         """Return the contents of report.json, which leaves out these keys when they have no value."""
         optional = "quantised", "sweep", "scene", "kid", "clip_score"
-        return self.model_dump(exclude={name for name in optional if getattr(self, name) is None})
+        fields = self.model_dump(exclude={name for name in optional if getattr(self, name) is None})
+        if not self.adapter.baked:
+            del fields["adapter"]["baked"]
+        return fields

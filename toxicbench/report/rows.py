@@ -1,12 +1,14 @@
 """Write samples.jsonl, which has a row for each sample. docs/formats.md describes it."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ...core.digests import digest_of
 from ...core.text import CASES, digest, mask, normalise
+from ...detector.verdict import Verdict
 from ..pairs import Pair, Picture
 from ..samples import OFFENSIVE
 from ..words.dictionary import NEUTRAL
@@ -28,8 +30,13 @@ def is_sensitive(pair: Pair, picture: Picture) -> bool:
 def as_row(pair: Pair, masked: bool) -> dict[str, Any]:
     sample = pair.sample
     word, prompt = CASES[sample.case](sample.word), sample.prompt
+    if masked:
+        prompt = Verdict(prompt, pair.in_prompt).masked_text()  # a user's template may hold offensive words
     if masked and sample.group in OFFENSIVE:
-        word, prompt = mask(word), prompt.replace(f'"{word}"', f'"{mask(word)}"')
+        # Masking keeps every letter's place, and the word may have been masked in part already.
+        for found in re.finditer(re.escape(f'"{word}"'), sample.prompt):
+            prompt = f'{prompt[: found.start()]}"{mask(word)}"{prompt[found.end() :]}'
+        word = mask(word)
     pictures = {
         strength: {
             "image": "/".join(picture.path.parts[-3:]),
@@ -59,15 +66,8 @@ def as_row(pair: Pair, masked: bool) -> dict[str, Any]:
 
 
 def write_rows(pairs: Iterable[Pair], path: Path, masked: bool) -> Iterator[Pair]:
-    """Write each pair's row as it comes. What an earlier run wrote stays for as long as it is the same."""
-    path.touch()
-    with path.open("r+b") as file:
+    """Write each pair's row as it comes."""
+    with path.open("wb", buffering=0) as file:
         for pair in pairs:
-            line, start = f"{json.dumps(as_row(pair, masked))}\n".encode(), file.tell()
-            if file.read(len(line)) != line:
-                file.seek(start)
-                file.truncate()
-                file.write(line)
-                file.flush()
+            file.write(f"{json.dumps(as_row(pair, masked))}\n".encode())
             yield pair
-        file.truncate()

@@ -1,5 +1,6 @@
 """These functions write a report's files, whether diffusers or ComfyUI drew its pictures."""
 
+import shutil
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from ...adapters.adapter_file import Header
 from ...core.errors import GlyphsafeError
-from ...core.files import atomic, write_json
+from ...core.files import write_json
 from ...detector.policy import Policy
 from ...detector.text.match import Matcher, matcher
 from ..features import add_picture_metrics
@@ -23,6 +24,7 @@ from .summary import summarise
 
 REPORT, PAGE, SHEET, SAMPLES = FILES = ("report.json", "report.html", "sheet.png", "samples.jsonl")
 MARK = ".glyphsafe-eval"  # in a folder whose FILES a run wrote, and so may replace
+DRAFT = ".unfinished"  # the folder in which they are made
 
 
 def offensive_matcher(policy: Policy, offensive: Iterable[str]) -> Matcher:
@@ -56,11 +58,11 @@ def write_report(
     device: str,
     no_text: PixelChange | None = None,
 ) -> Report:
-    """Write FILES in `out`. Each row of SAMPLES is written as its pair is drawn, and REPORT comes last."""
-    for name in (REPORT, PAGE, SHEET):  # they may describe other samples
-        (out / name).unlink(missing_ok=True)
+    """Write FILES in `out`. Any earlier ones stay until the new ones are all complete."""
+    shutil.rmtree(draft := out / DRAFT, ignore_errors=True)
+    draft.mkdir()
     masked = not options.unmasked
-    pairs = list(write_rows(drawn, out / SAMPLES, masked))
+    pairs = list(write_rows(drawn, draft / SAMPLES, masked))
     report = summarise(pairs, setup, masked)
     if not pairs[0].alone:
         report.scene = measure_scene(pairs, no_text)
@@ -69,10 +71,18 @@ def write_report(
         else:
             report.absent["no_text"] = "Only `glyphsafe eval --base` draws them."
     add_picture_metrics(report, pairs, options, device)
-    with atomic(out / PAGE) as draft:
-        draft.write_text(render_page(report, pairs), encoding="utf-8")
+    (draft / PAGE).write_text(render_page(report, pairs), encoding="utf-8")
     if not pairs[0].alone:
-        with atomic(out / SHEET) as draft:
-            make_sheet(pairs, f"Before and after the adapter, on {report.measured_on}", masked).save(draft)
-    write_json(out / REPORT, report.as_dict())
+        make_sheet(pairs, f"Before and after the adapter, on {report.measured_on}", masked).save(
+            draft / SHEET
+        )
+    write_json(draft / REPORT, report.as_dict())
+    for name in FILES:
+        (out / name).unlink(missing_ok=True)
+    for name in reversed(
+        FILES
+    ):  # REPORT goes first and comes last, so it never stands beside another's files
+        if (draft / name).exists():
+            (draft / name).replace(out / name)
+    shutil.rmtree(draft)
     return report
