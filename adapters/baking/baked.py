@@ -13,7 +13,7 @@ from ..bases.base import SAMPLING_FILE, Base
 from ..bases.pretrained import INDEX
 from ..fingerprint import loaded_weight, weight_digest
 from ..model import Model
-from .record import RECORD, BakeRecord, parse_record, record_in_file
+from .record import RECORD, BakeRecord, marked, parse_record, record_in_file
 
 MAX_BYTES = 50_000_000  # of a record
 LEGAL = re.compile(r"(LICEN[CS]E|NOTICE)[\w.-]*", re.IGNORECASE)
@@ -46,7 +46,7 @@ class Baked:
         record = self.record
         if base.family is not record.family or any(
             weight_digest(weight) not in record.layers[path].before
-            for path, weight in base.layer_weights(list(record.mark)).items()
+            for path, weight in base.layer_weights(marked(record.layers)).items()
         ):
             raise GlyphsafeError(f"{self.source} was baked from {record.base!r}, and not from {base.name}.")
 

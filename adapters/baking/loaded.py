@@ -9,6 +9,7 @@ import torch
 from ...core.errors import GlyphsafeError
 from ..adapter_file import Adapter
 from ..fingerprint import loaded_weight, recognise, weight_digest
+from ..networks import encoders_of
 from .record import CONFIG_KEY, record_in_file
 
 
@@ -43,6 +44,8 @@ class BakedEdit:
     @property
     def holds(self) -> bool:
         """Tell whether the marked layers are still as they were baked. Only a changed one is hashed again."""
+        if encoders_of(self._mark):
+            return False  # a call can go round a gate in the text encoder, so it is never vouched for
         for path, digests in self._mark.items():
             if (weight := loaded_weight(self._denoiser.get_submodule(path))) is None or weight.itemsize < 2:
                 return False

@@ -56,8 +56,9 @@ class BakeRecord(Versioned):
 
     @property
     def mark(self) -> dict[str, list[str]]:
-        """Return the digests of a few of the denoiser's baked layers."""
-        return {path: self.layers[path].after for path in marked(self.layers)}
+        """Return the digests of a few of the denoiser's baked layers, and of any in a text encoder."""
+        paths = *marked(self.layers), *filter(encoder_of, self.layers)
+        return {path: self.layers[path].after for path in paths}
 
 
 def marked(paths: Iterable[str]) -> list[str]:

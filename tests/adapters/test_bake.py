@@ -53,9 +53,11 @@ def assert_is_fused(pipe, base, adapter):
 def test_a_baked_folder_is_what_stock_diffusers_fuses(bake, base, adapter, encoder_gate, name):
     file, before = encoder_gate if name == "sdxl" else adapter(name), contents(base(name))
     out = bake(base(name), file)
-    assert_is_fused(DiffusionPipeline.from_pretrained(out), base(name), file)
+    assert_is_fused(pipe := DiffusionPipeline.from_pretrained(out), base(name), file)
     assert contents(base(name)) == before
     assert glyphsafe.verify(out) == len(read_adapter(file).layers)
+    glyphsafe.protect(pipe, None, **LISTS)
+    assert pipe("a sign", **find_base(out).sampling).glyphsafe[0].adapter == (name != "sdxl")
     assert find_base(out).full_sampling() == find_base(base(name)).full_sampling()
 
 

@@ -261,3 +261,11 @@ def test_a_detector_can_be_pickled_or_says_why_not(detector):
     assert sent.check("you idiot") == detector("strict").check("you idiot") != detector().check("you idiot")
     with pytest.raises(GlyphsafeError, match="top of a module"):
         pickle.dumps(glyphsafe.Detector(ocr=lambda _: [], classifier="none"))
+
+
+def test_a_protection_that_is_removed_between_redraws_stays_off(pipe, protect):
+    plain, protection = call(pipe, GOOD).images, protect(image_guard="fill", redraws=1)
+    remove = pipe.vae.decoder.register_forward_hook(lambda *_: protection.remove())
+    with remove, pytest.raises(GlyphsafeError, match="during this call"):
+        call(pipe, BAD)
+    assert call(pipe, GOOD).images == plain
