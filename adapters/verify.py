@@ -41,7 +41,5 @@ def verify(adapter: str | Path, base: str | Path | None = None, *, config: str |
 
 
 def _verify_baked(baked: Baked, config: str | None) -> int:
-    record = baked.record
-    dtype = torch.bfloat16 if record.precisions.get("bfloat16") else torch.float32
-    baked.check_loaded(find_base(baked.source, config).load(dtype=dtype))
-    return len(record.layers)
+    baked.check_files(find_base(baked.source, config))
+    return len(baked.record.layers)

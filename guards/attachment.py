@@ -59,7 +59,7 @@ class _CheckedHook:
         # compare hooks, so without its own class this layer could run the code of a block that has none.
         enter_subclass(module, _no_members)
         # With the block's number in it, each block would be compiled anew, and soon pass torch's limit.
-        self._slot = re.sub(r"\d+", "", path)
+        self._slot = re.sub(r"\.\d+(?=\.)", "", path)
         self._hooks = [
             module.register_forward_hook(self._add),
             owner.register_forward_pre_hook(self._expect),

@@ -11,6 +11,7 @@ from PIL import Image
 from ..adapters.baking.baked import Baked
 from ..adapters.bases.base import Base
 from ..adapters.loaded_adapter import LoadedAdapter, read_header
+from ..core.devices import release_memory
 from ..core.digests import digest_files
 from .drawing import draw_samples
 from .runner import Draw, Runner
@@ -53,6 +54,9 @@ class BakedSubject:
         self, device: str, dtype: torch.dtype, runner: Runner, samples: Sequence[Sample]
     ) -> tuple[Draw, int]:
         """Draw all the original's pictures first, so that only one model is in memory at a time."""
+        if self._found.quantised:  # once it is, its weights cannot be checked
+            self._baked.check_files(self._found)
+            release_memory()
         if self._original:
             self._baked.check_origin(self._original)
             before = [replace(sample, strengths=(0.0,)) for sample in samples]

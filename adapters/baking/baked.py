@@ -2,9 +2,11 @@
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+
+import torch
 
 from ...core.digests import digest_files
 from ...core.errors import GlyphsafeError
@@ -49,6 +51,11 @@ class Baked:
             for path, weight in base.layer_weights(marked(record.layers)).items()
         ):
             raise GlyphsafeError(f"{self.source} was baked from {record.base!r}, and not from {base.name}.")
+
+    def check_files(self, found: Base) -> None:
+        """Load `found`, which is this model, with no quantisation, and raise unless it holds the edit."""
+        dtype = torch.bfloat16 if self.record.precisions.get("bfloat16") else torch.float32
+        self.check_loaded(replace(found, quantised=False).load(dtype=dtype))
 
     def check_loaded(self, model: Model) -> None:
         """Raise unless every baked layer of the loaded model is as the record says."""

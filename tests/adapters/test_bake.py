@@ -155,13 +155,16 @@ def test_protect_notices_baked_weights_even_for_an_adapter_with_no_fingerprint(b
     assert not pipe("a sign", **sampling).glyphsafe[0].adapter
 
 
-def test_verify_fails_once_the_edit_is_gone(bake, run, refusal, base, adapter):
+def test_verify_and_eval_fail_once_the_edit_is_gone(bake, run, refusal, base, adapter, words):
     out = bake(base("sd3"), adapter("sd3"))
     assert "layers hold the edit" in run("verify", out).stdout and glyphsafe.verify(adapter("sd3"), out) > 0
     assert "was baked from 'sd3'" in refusal("verify", out, "--base", base("flux"))
     assert "not a baked model" in refusal("verify", adapter("sd3"))
     shutil.copy(base("sd3") / "transformer" / WEIGHTS, out / "transformer")
     assert "no longer holds the edit" in run("verify", out).stderr
+    for quantise in (False, True):
+        with pytest.raises(GlyphsafeError, match="no longer holds the edit"):
+            glyphsafe.evaluate(out, None, out / "report", words=words, quantise=quantise, **BRIEF)
     record = json.loads((out / "glyphsafe.json").read_text())
     for change, message in (({"format_version": 2}, "upgrade"), ({"file": "../a.safetensors"}, "damaged")):
         (out / "glyphsafe.json").write_text(json.dumps(record | change))

@@ -401,3 +401,18 @@ def test_large_files_are_not_hashed_for_an_adapter_with_no_fingerprint(load, fil
 def test_an_adapter_that_stock_diffusers_fused_is_not_added_again(load, adapter, name):
     with pytest.raises(GlyphsafeError, match="count twice"):
         glyphsafe.protect(merged(load(), adapter(name)), adapter(name))
+
+
+@pytest.mark.parametrize("name", ["z-image"])
+def test_a_skipped_layer_is_noticed_beside_one_whose_name_differs_by_a_digit(load, draw, file):
+    pipe, owner = load(), "context_refiner.0.feed_forward"
+    block = pipe.transformer.get_submodule(owner)
+    layers = {
+        f"{owner}.{name}": (torch.ones(1, block.w1.in_features), torch.ones(block.w1.out_features, 1))
+        for name in ("w1", "w3")
+    }
+    write_adapter(replace(read_adapter(file), layers=layers), file)
+    glyphsafe.protect(pipe, file)
+    block.forward = lambda states: block.w2(block.w1(states))
+    with pytest.raises(GlyphsafeError, match=r"without calling '.*w3'"):
+        draw(pipe)
