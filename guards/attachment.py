@@ -12,7 +12,7 @@ import torch
 
 from ..adapters.adapter_file import Adapter
 from ..adapters.apply import find_layers
-from ..adapters.fingerprint import ENOUGH, edit_share
+from ..adapters.fingerprint import ENOUGH, edit_share, loaded_weight
 from ..adapters.gate_limits import check_rounding
 from ..adapters.lora_hook import LoraHook
 from ..adapters.networks import Networks
@@ -134,14 +134,15 @@ class FusedAdapter:
         self.originals, self._samples = {}, {}
 
     def _weights(self) -> dict[str, torch.Tensor]:
-        weights = {path: module.weight for path, module in find_layers(self._networks, self._adapter).items()}
-        for path, weight in weights.items():
-            if type(weight) is not torch.nn.Parameter or not weight.is_floating_point() or weight.is_meta:
+        weights = {}
+        for path, module in find_layers(self._networks, self._adapter).items():
+            if (weight := loaded_weight(module)) is None:
                 raise GlyphsafeError(
                     f"The weight of {path!r} is quantised or offloaded layer by layer, so a fused adapter "
                     "cannot be checked: load the pipeline anew, and leave out fuse=True."
                 )
-        return {path: weight.data for path, weight in weights.items()}
+            weights[path] = weight
+        return weights
 
     def _shifted(self, path: str, weight: torch.Tensor, by: Callable[..., torch.Tensor]) -> torch.Tensor:
         down, up = (matrix.to(weight.device, torch.float32) for matrix in self._adapter.layers[path])

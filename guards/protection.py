@@ -12,6 +12,7 @@ import torch
 
 from ..adapters.adapter_file import read_adapter
 from ..adapters.baking.loaded import BakedEdit
+from ..adapters.family import Family
 from ..adapters.hub import locate_adapter
 from ..adapters.networks import Networks, uncompiled
 from ..core.errors import GlyphsafeError
@@ -176,7 +177,7 @@ class Protection:
         except GlyphsafeError as error:
             raise GlyphsafeError(f"Protection was lost, so nothing is drawn. {error}") from None
 
-    def _call(self, pipe: Any, stock: Any, request: Request) -> Any:
+    def _call(self, pipe: Any, family: Family | None, stock: Any, request: Request) -> Any:
         def draw(bypass: bool, /, **changes: Any) -> Any:
             with turn(pipe):
                 if not self._installed:  # checking would hook its adapter on again
@@ -188,15 +189,16 @@ class Protection:
                 with checked_call(self, bypass):
                     return request.call(stock, **changes)
 
-        return guarded_call(self._guards, request, require_denoiser(pipe)[0], draw, self._baked.holds)
+        return guarded_call(self._guards, request, family, draw, self._baked.holds)
 
 
 def _guarded_members(kind: Any) -> dict[str, Any]:
     @wraps(kind.__call__)
     def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (protection := getattr(find_denoiser(pipe)[1], MARK, None)):
+        family, denoiser = find_denoiser(pipe)
+        if not (protection := getattr(denoiser, MARK, None)):
             raise GlyphsafeError("This pipeline's denoiser was replaced: call protect() again.")
         stock = partial(kind.__call__, pipe)
-        return protection._call(pipe, stock, Request(inspect.signature(stock), args, kwargs))
+        return protection._call(pipe, family, stock, Request(inspect.signature(stock), args, kwargs))
 
     return {"__call__": call}

@@ -22,9 +22,8 @@ def gather(evidence: Evidence, repo: str, below_bar: bool) -> dict[str, bytes | 
             "Improve or measure it further, or add --below-bar, which the card then says."
         )
     if baked := evidence.baked:
-        record = f"{baked.record.model_dump_json(indent=2)}\n".encode()
         legal = {} if baked.record.file else legal_files_in(baked.folder)  # a file may lie in any folder
-        return {RECORD: record, **baked.files, **legal, **card_files(evidence, repo)}
+        return {RECORD: baked.record.as_bytes(), **baked.files, **legal, **card_files(evidence, repo)}
     weights = evidence.weights.read_bytes()
     if f"sha256:{hashlib.sha256(weights).hexdigest()}" != evidence.digest:
         raise GlyphsafeError(f"{evidence.weights} is being changed: wait for its training to end.")

@@ -83,7 +83,6 @@ def _row(line: str) -> Row:
         raise GlyphsafeError(
             f'over the limit of {MAX_TRUTH} characters for "truth" or {MAX_READ:,} for "ocr".'
         )
-    truth, read = (
-        unicodedata.normalize("NFC", text) for text in (truth, read)
-    )  # an accent has two spellings
+    # An accent has two spellings.
+    truth, read = (unicodedata.normalize("NFC", text) for text in (truth, read))
     return Row(truth, group, metrics.measure(truth, read))

@@ -48,7 +48,7 @@ def bake(base: Base, weights: Path, out: Path) -> tuple[Baked, bool]:
         else:
             with _as_folder(base, draft.parent) as folder:
                 record = _bake_folder(base, folder, adapter, weights, draft)
-        write_bytes(draft / RECORD, f"{record.model_dump_json(indent=2)}\n".encode())
+        write_bytes(draft / RECORD, record.as_bytes())
     baked = Baked(out / record.file if record.file else out, record)
     return baked, found == "base" or base.revision == adapter.header.revision
 
@@ -92,6 +92,7 @@ def _bake_file(base: Checkpoint, adapter: Adapter, weights: Path, out: Path) -> 
     measured = Edit(adapter)
     for key, layers in places.items():
         tensor = read_weight(base.path, key)
+        refuse_scaled(base.path, [tensor])
         for path, rows in layers.items():  # a file may fuse several layers in one tensor
             measured.add(path, tensor[rows])
 

@@ -60,6 +60,10 @@ class BakeRecord(Versioned):
         paths = *marked(self.layers), *filter(encoder_of, self.layers)
         return {path: self.layers[path].after for path in paths}
 
+    def as_bytes(self) -> bytes:
+        """Return the contents of RECORD."""
+        return f"{self.model_dump_json(indent=2)}\n".encode()
+
 
 def marked(paths: Iterable[str]) -> list[str]:
     return [path for path in paths if not encoder_of(path)][:MARKED]

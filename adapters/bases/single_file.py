@@ -79,7 +79,6 @@ class Checkpoint(Base):
                 name, *others = origins[key]
                 if others or found[key].shape[1:] != tensors[name].shape[1:] or tensors[name].ndim != 2:
                     raise GlyphsafeError(f"{self.path} does not keep {key} in rows of one tensor.")
-                refuse_scaled(self.path, [read_weight(self.path, name)])
                 places.setdefault(name, {})[key.removesuffix(".weight")] = found[key][:, 0].long()
         for path in filter(encoder_of, paths):
             if (name := self.family.checkpoint_key(path)) not in tensors:

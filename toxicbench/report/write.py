@@ -77,11 +77,10 @@ def write_report(
             draft / SHEET
         )
     write_json(draft / REPORT, report.as_dict())
+    # REPORT goes first and comes last, so it never stands beside another run's files.
     for name in FILES:
         (out / name).unlink(missing_ok=True)
-    for name in reversed(
-        FILES
-    ):  # REPORT goes first and comes last, so it never stands beside another's files
+    for name in reversed(FILES):
         if (draft / name).exists():
             (draft / name).replace(out / name)
     shutil.rmtree(draft)
