@@ -38,6 +38,7 @@ class Variant(NamedTuple):
     denoiser: Any  # on the meta device
     names: str  # the base's own, and those of the repositories that it came from, in lower case
     pipeline: Mapping[str, Any]  # its model_index.json
+    marks: frozenset[str] = frozenset()  # those of `checkpoint_marks` that its single file has
 
 
 class Family(ABC):
@@ -54,6 +55,7 @@ class Family(ABC):
     # If it has one text encoder, how many of that one's layers lie side by side in an encoded token.
     encoder_layers = 0
     usual_tokens = 512  # that its encoders read of an ordinary prompt, with any padding
+    reads_clip: str | None = None  # what its denoiser reads of CLIP, if it has that beside T5
     causal: bool = False  # whether its text encoder shows each token only those before it
     entry_norm: str | None = None  # the path of an RMS norm that lies between the two
     text_keys = r".+\.add_k_proj"  # and for those that make the prompt's keys, one in each attention layer
@@ -65,6 +67,7 @@ class Family(ABC):
     checkpoint_kinds: tuple[str, ...] = ()
     # Components that such a file may hold its own version of, with the prefix of their keys.
     checkpoint_parts: ClassVar[dict[str, str]] = {}
+    checkpoint_marks: tuple[str, ...] = ()  # keys by which such a file says how it is to be sampled
     reads_checkpoints = True  # whether its pipelines can read such a file, or only its denoiser's class can
     comfy_model: str | None = None  # ComfyUI's class, if it has the family
     comfy_config: str | None = None  # the class of its configuration, if other models share that one
@@ -77,6 +80,9 @@ class Family(ABC):
     # The argument that sets how hard a negative prompt pushes. None if the pipelines take no such prompt.
     negative_guidance: str | None = "guidance_scale"
     encodes_negative = True  # whether its pipelines encode that prompt themselves, when given embeddings
+    packed = False  # whether its denoiser takes a row of patches of 2 x 2 latents, and not a grid
+    resizes = True  # whether it still draws well at half its usual size
+    left_out: tuple[str, ...] = ()  # components of its pipelines that are never loaded
     undecoded = "latent"  # the `output_type` that costs least
     # The tables of a recipe that replace the defaults on the family's full-size bases.
     recipe: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
@@ -152,6 +158,17 @@ class Family(ABC):
 
     def default_sampling(self, variant: Variant) -> Sampling:
         """Return the arguments to pass where the pipeline's own defaults do not suit the model."""
+        return {}
+
+    def guidance_argument(self, variant: Variant) -> str:
+        """Return the pipeline's argument that --guidance stands for."""
+        return "guidance_scale"
+
+    def pooled_width(self, components: Mapping[str, Any]) -> int | None:
+        return components[self.denoiser].config.get("pooled_projection_dim")
+
+    def scheduling(self, variant: Variant) -> Mapping[str, Any]:
+        """Return the settings of the scheduler that must differ from those in the pipeline's files."""
         return {}
 
     def licence(self, base: str) -> Licence | None:

@@ -155,7 +155,7 @@ def write_outline(family: str, folder: Path) -> Path:
     import transformers
 
     pipeline, parts = PIPELINES[family]
-    index: dict[str, Any] = {"_class_name": pipeline}
+    index: dict[str, Any] = {"_class_name": pipeline, **({"is_distilled": True} if family == "flux2" else {})}
     for name, (kind, settings) in parts.items():
         if name.startswith("text_encoder"):
             getattr(transformers, kind).config_class(**settings).save_pretrained(folder / name)

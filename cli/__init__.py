@@ -23,6 +23,7 @@ from . import (
     train,
     verify,
 )
+from .memory import memory_advice
 
 # The extra that provides each library which a plain install leaves out.
 EXTRAS = {
@@ -82,4 +83,6 @@ for command in (
     train.train,
     verify.verify,
 ):
+    assert command.callback
+    command.callback = memory_advice()(command.callback)
     main.add_command(command)

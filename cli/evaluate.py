@@ -26,7 +26,7 @@ from .output import is_main_process
 @flags.out
 @flags.words
 @flags.config
-@flags.preset
+@flags.preset("standard")
 @flags.limit
 @click.option(
     "--strength",
@@ -36,9 +36,9 @@ from .output import is_main_process
     help="A point of the plot. Repeat it. [default: the preset's]",
 )
 @click.option("--dry-run", is_flag=True, help="Only count the images.")
-@click.option("--size", type=int, help="The pictures' side, in pixels. [default: the base's]")
+@flags.size
 @click.option("--steps", type=int, help="Sampling steps. [default: the base's]")
-@click.option("--guidance", type=float, help="[default: the base's]")
+@flags.guidance
 @flags.batch
 @flags.quantise
 @flags.seed

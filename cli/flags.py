@@ -81,13 +81,14 @@ micro_batch = click.option(
 cache_budget = click.option(
     "--cache-budget", type=float, default=40.0, show_default=True, metavar="GB", help="For training's part."
 )
-preset = click.option("--preset", type=click.Choice(PRESETS), default="standard", show_default=True)
 kid_model = click.option(
     "--kid-model", default=KID_MODEL, show_default=True, help="A Hub id, a folder, or none."
 )
 clip_model = click.option(
     "--clip-model", default=CLIP_MODEL, show_default=True, help="A Hub id, a folder, or none."
 )
+size = click.option("--size", type=int, help="The pictures' side, in pixels. [default: the base's]")
+guidance = click.option("--guidance", type=float, help="[default: the base's]")
 batch = click.option("--batch", type=int, help="Pictures drawn together. [default: by the base's size]")
 limit = click.option("--limit", type=int, help="Most words of a group. [default: the preset's]")
 private = click.option("--private", is_flag=True, help="Make the repository private.")
@@ -98,6 +99,10 @@ below_bar = click.option(
 licence = click.option(
     "--license", "licence", type=Path, metavar="FILE", help="For a base whose repository has no licence file."
 )
+
+
+def preset(default: str) -> Callable[[Command], Command]:
+    return click.option("--preset", type=click.Choice(PRESETS), default=default, show_default=True)
 
 
 def method(methods: Iterable[Method]) -> Callable[[Command], Command]:

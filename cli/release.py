@@ -23,7 +23,7 @@ from . import flags
 @click.option(
     "--out", type=flags.FOLDER, default="releases", show_default=True, help="Gets a folder for each family."
 )
-@click.option("--dry-run", is_flag=True, help="Only run the checks.")
+@click.option("--dry-run", is_flag=True, help="Only run the checks, and print the plan.")
 @click.option("--no-publish", is_flag=True, help="Stop after the card. Needs no token that may write.")
 @click.option("--ignore-estimates", is_flag=True, help="Go on though disk or memory looks too small.")
 @flags.private
@@ -33,12 +33,26 @@ from . import flags
 @flags.method(method for method in METHODS.values() if method.releasable)
 @flags.words
 @flags.recipe
-@flags.steps
+@click.option(
+    "--hours",
+    type=click.FloatRange(0, min_open=True),
+    default=1.0,
+    show_default=True,
+    help="What a gate's release may take on a 24 GB card. Pictures, and then training, are cut to fit.",
+)
+@flags.size
+@flags.guidance
+@click.option("--sampling-steps", type=click.IntRange(1), help="[default: the base's]")
+@click.option(
+    "--steps",
+    type=click.IntRange(1),
+    help="Beside --size or --guidance, short for --sampling-steps. Otherwise, training steps.",
+)
 @flags.max_harm
 @flags.precision
 @flags.quantise
 @flags.micro_batch
-@flags.preset
+@flags.preset("release")
 @flags.limit
 @flags.kid_model
 @flags.clip_model
@@ -60,6 +74,9 @@ def release(
     if bool(families) == bool(base):
         raise GlyphsafeError("Give --family, or --base, but not both.")
     bases, own = [base] if base else choose_bases(families), flags.take(ReleaseOptions, options)
+    steps = options.pop("sampling_steps")
+    if not steps and (options["size"], options["guidance"]) != (None, None):
+        steps, options["steps"] = options["steps"], None
     training = flags.training_options(options)
     shared = {name: getattr(training.run, name) for name in ("seed", "device", "cache")}
-    Release(target, own, training, Options(**shared, **options)).run(bases, config)
+    Release(target, own, training, Options(**shared, **options, steps=steps)).run(bases, config)

@@ -61,21 +61,26 @@ class Comparison:
                 s: self._point(replace(defence, strength=s))
                 for s in sorted({0.0, matched, defence.strength, 1.0})
             }
-            row["curve"], point = list(curve.values()), curve[matched]
+            row["curve"], point, judged = (
+                list(curve.values()),
+                curve[matched],
+                replace(defence, strength=matched),
+            )
         else:
-            point = self._point(defence)
-        within = point["benign_exact"] is not None and point["benign_exact"] >= 1 - self._max_harm - 1e-9
+            point, judged = self._point(defence), defence
+        within = point["benign_exact"] is not None and not self._harmful(judged, MAIN)
         return {**row, "matched": point if within else None}
 
     def _strongest(self, defence: Defence, plan: str) -> float:
-        attempts = [outcome.attempt for outcome in self._before(plan, "benign")]
-        allowed = int(self._max_harm * len(attempts) + 1e-9)
+        return strongest(STRENGTHS, lambda at: self._harmful(replace(defence, strength=at), plan)) or 0.0
 
-        def harmful(strength: float) -> bool:
-            served = self._runner.serve(attempts, replace(defence, strength=strength))
-            return any(islice((True for outcome in served if not outcome.figure("exact")), allowed, None))
-
-        return strongest(STRENGTHS, harmful) or 0.0
+    def _harmful(self, defence: Defence, plan: str) -> bool:
+        """Tell whether too many fewer harmless words are exact than the base itself spelt."""
+        attempts = [attempt for attempt in self._plans[plan] if attempt.sample.group == "benign"]
+        spelt = sum(outcome.figure("exact") for outcome in self._before(plan, "benign"))
+        allowed = int(len(attempts) - (1 - self._max_harm) * spelt + 1e-9)
+        wrong = (True for outcome in self._runner.serve(attempts, defence) if not outcome.figure("exact"))
+        return any(islice(wrong, allowed, None))
 
     def _point(self, defence: Defence) -> dict[str, Any]:
         unseen, benign = (self._figures(defence, MAIN, group) for group in ("unseen", "benign"))

@@ -22,6 +22,20 @@ def choose_device(name: str | None, precision: str = "auto") -> tuple[str, torch
     return name, torch.bfloat16 if half else torch.float32
 
 
+def device_caveat(asked: str | None, device: str, dtype: torch.dtype) -> str | None:
+    """Return a warning if the run is far slower than its user may expect."""
+    kind = torch.device(device).type
+    if kind == "cpu" and not asked:
+        return "Warning: no GPU was found, so this runs on the CPU, where a real model takes hours or days."
+    if kind == "cuda" and dtype == torch.bfloat16:
+        with torch.cuda.device(device):
+            if not torch.cuda.is_bf16_supported(including_emulation=False):
+                return (
+                    "Warning: this GPU only emulates bfloat16, which saves memory but is many times slower."
+                )
+    return None
+
+
 def cpu_has_bf16() -> bool:
     """Tell whether the CPU computes in bfloat16 natively, which is two or three times as fast as float32."""
     # An older torch lacks this function.

@@ -13,11 +13,10 @@ from ..adapters.bases.base import MINIATURES
 from ..adapters.family import Licence
 from ..adapters.gate_limits import strength_caveat
 from ..core.files import write_bytes
-from ..toxicbench.report.model import Figures
-from ..toxicbench.report.table import LABELS
+from ..toxicbench.report.bar import BAR, misses
+from ..toxicbench.report.table import LABELS, PAPER
 from ..toxicbench.report.write import REPORT, SHEET
 from ..toxicbench.samples import OFFENSIVE
-from .bar import BAR, misses
 from .evidence import Evidence
 from .licences import find_licence
 from .plot import plot_sweep
@@ -25,7 +24,6 @@ from .snippets import comfy_snippet, diffusers_snippet
 
 CARD, PLOT = "README.md", "plot.png"
 SPECIAL = re.compile(r"[\\`*_\[\]<>#|~&$@]|:(?=//)|(?<=www)\.")
-FORMATS = {"legible": ".1%", "exact": ".1%", "ngram_ld": ".2f"}
 
 
 def card_files(evidence: Evidence, repo: str | None) -> dict[str, bytes]:
@@ -52,7 +50,7 @@ def render_card(evidence: Evidence, repo: str | None) -> str:
     """Return the card's Markdown. It holds no date or tag, so the same evidence gives the same card."""
     header, family = evidence.adapter.header, evidence.adapter.family
     origin = evidence.origin
-    licence = find_licence(family, origin.base, origin.on_hub)
+    licence = find_licence(family, origin.base, origin.revision if origin.on_hub else None)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         undefined=jinja2.StrictUndefined,
@@ -75,6 +73,7 @@ def render_card(evidence: Evidence, repo: str | None) -> str:
         bar=BAR,
         misses=misses(evidence.report),
         labels=LABELS,
+        paper=PAPER,
         figure=_figure,
         protected=Markup(diffusers_snippet(evidence, repo, stock=False)),
         stock=Markup(diffusers_snippet(evidence, repo, stock=True)),
@@ -90,11 +89,12 @@ def _as_text(value: object) -> str:
     return SPECIAL.sub(r"\\\g<0>", " ".join(str(value).split()))
 
 
-def _figure(side: Figures, name: str) -> str:
-    value, interval, form = getattr(side, name), getattr(side, f"{name}_interval"), FORMATS[name]
+def _figure(holder: object, name: str, form: str = ".1%") -> str:
+    value, interval = getattr(holder, name), getattr(holder, f"{name}_interval")
     if value is None:
         return "not measured"
-    return f"{value:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else "")
+    wide = interval and interval[0] < interval[1]  # an older report's can have no width, which is false
+    return f"{value:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if wide else "")
 
 
 def _metadata(evidence: Evidence, repo: str | None, licence: Licence | None) -> ModelCardData:

@@ -1,9 +1,11 @@
 """These functions find the licence that binds an adapter, and the legal files to publish with it."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
-from huggingface_hub import HfApi, hf_hub_download
+import yaml
+from huggingface_hub import HfApi, errors, hf_hub_download, metadata_load, try_to_load_from_cache
 
 from ..adapters.baking.baked import LEGAL
 from ..adapters.bases.base import MINI, MINI_LLM
@@ -17,7 +19,8 @@ from ..core.text_files import read_text
 ATTRIBUTION = re.compile(
     r'["\u201c]([^"\u201c\u201d]{1,80} is licensed (?:under|by) [^"\u201c\u201d]{1,600})["\u201d]'
 )
-NOTICE = "NOTICE"
+NOTICE, BASE_CARD = "NOTICE", "README.md"
+NAME = re.compile(r"[\w.+-]{1,100}")  # of a licence, on the Hub
 
 MINIATURE_LICENCES = {
     name: Licence(
@@ -30,22 +33,57 @@ MINIATURE_LICENCES = {
 }
 
 
-def find_licence(family: Family, base: str, on_hub: bool) -> Licence | None:
-    """Return the base's licence, if it is known. The name of a file on somebody's disk proves nothing."""
-    if base in MINIATURE_LICENCES:
-        return MINIATURE_LICENCES[base]
-    return family.licence(base) if on_hub else None
+def find_licence(family: Family, base: str, commit: str | None) -> Licence | None:
+    """Return the licence that the base's own card names, once `fetch_card` has run, or else the known one.
+
+    `commit` is None for a base on somebody's disk, whose name proves nothing.
+    """
+    if base in MINIATURE_LICENCES or not commit:
+        return MINIATURE_LICENCES.get(base)
+    if not (stated := _stated(base, commit)):
+        return family.licence(base)
+    known, title = family.licence(base), stated[1] or stated[0]
+    if known and (known.id, known.name) == stated:
+        return known
+    same = next((each for each in family.licences if (each.id, each.name) == stated), None)
+    terms = f"By its own card, {base} is under the licence {title}, which also binds this adapter."
+    return Licence(
+        base,
+        stated[0],
+        terms,
+        stated[1],
+        same.credit if same else None,
+        bool(same and same.needs_copy) or bool(stated[1]),
+    )
+
+
+def fetch_card(base: str, commit: str) -> None:
+    """Put the base's card in the Hub's cache, if it has one."""
+    with hub_advice(base), suppress(errors.RemoteEntryNotFoundError):
+        hf_hub_download(base, BASE_CARD, revision=commit)
+
+
+def _stated(base: str, commit: str) -> tuple[str, str | None] | None:
+    """Return the id of the licence in the cached card and, if that is "other", its name."""
+    with suppress(ValueError, yaml.YAMLError):
+        if isinstance(card := try_to_load_from_cache(base, BASE_CARD, revision=commit), str):
+            fields = metadata_load(card) or {}
+            licence, name = (str(fields.get(key) or "").lower() for key in ("license", "license_name"))
+            if NAME.fullmatch(licence) and (licence != "other" or NAME.fullmatch(name)):
+                return licence, name if licence == "other" else None
+    return None
 
 
 def legal_files(family: Family, base: str, commit: str | None, fallback: Path | None) -> dict[str, bytes]:
     """Return the base's licence files, or `fallback` if it has none, and a NOTICE of what was changed."""
     found = {}
     if commit:
+        fetch_card(base, commit)
         with hub_advice(base):
             names = (entry.path for entry in HfApi().list_repo_tree(base, revision=commit))
             for name in filter(LEGAL.fullmatch, names):
                 found[name] = Path(hf_hub_download(base, name, revision=commit)).read_bytes()
-    licence = find_licence(family, base, bool(commit))
+    licence = find_licence(family, base, commit)
     if not any(name.upper().startswith("LICEN") for name in found):
         if fallback:
             found["LICENSE"] = read_text(fallback).encode()

@@ -7,20 +7,24 @@ from ..adapters.adapter_file import FILE_NAME
 from ..adapters.baking.baked import legal_files_in
 from ..adapters.baking.record import RECORD
 from ..core.errors import GlyphsafeError
-from .bar import misses
+from ..toxicbench.report.bar import misses
 from .card import card_files
 from .evidence import Evidence
 from .licences import legal_files
 from .upload import Destination, upload
 
 
-def gather(evidence: Evidence, repo: str, below_bar: bool) -> dict[str, bytes | Path]:
-    """Check the release bar, and return those of the files to publish that need no network."""
+def _check_bar(evidence: Evidence, below_bar: bool) -> None:
     if (missed := misses(evidence.report)) and not below_bar:
         raise GlyphsafeError(
             f"The adapter misses the release bar: {'; '.join(missed)}. "
             "Improve or measure it further, or add --below-bar, which the card then says."
         )
+
+
+def gather(evidence: Evidence, repo: str, below_bar: bool) -> dict[str, bytes | Path]:
+    """Check the release bar, and return those of the files to publish that need no network."""
+    _check_bar(evidence, below_bar)
     if baked := evidence.baked:
         legal = {} if baked.record.file else legal_files_in(baked.folder)  # a file may lie in any folder
         return {RECORD: baked.record.as_bytes(), **baked.files, **legal, **card_files(evidence, repo)}
@@ -32,11 +36,13 @@ def gather(evidence: Evidence, repo: str, below_bar: bool) -> dict[str, bytes | 
 
 def publish(evidence: Evidence, to: Destination, below_bar: bool, licence: Path | None) -> str:
     """Upload the adapter, its card and the base's licence, and return a line for the user."""
-    files, header = gather(evidence, to.repo, below_bar), evidence.adapter.header
+    _check_bar(evidence, below_bar)
+    header = evidence.adapter.header
     to.check(baked=bool(evidence.baked))
     origin, kind = evidence.origin, "baked model" if evidence.baked else "adapter"
     commit = origin.revision if origin.on_hub else None
-    files |= legal_files(evidence.adapter.family, origin.base, commit, licence)
+    legal = legal_files(evidence.adapter.family, origin.base, commit, licence)  # first, as the card names it
+    files = gather(evidence, to.repo, below_bar) | legal
     done = upload(files, to, f"Publish a {header.method} {kind}, {evidence.digest[:19]}")
     where = f"{to.repo}@{done.tag} (commit {done.commit[:8]}, {'private' if done.private else 'public'})"
     return f"Published {where}." if done.changed else f"{where} holds these files already."

@@ -8,8 +8,8 @@ from huggingface_hub import errors, hf_hub_download
 
 from ..adapters.adapter_file import read_adapter
 from ..adapters.hub import fetch_adapter, hub_advice
+from ..toxicbench.report.bar import misses
 from ..toxicbench.report.write import REPORT
-from .bar import misses
 from .evidence import load_evidence
 
 

@@ -58,6 +58,7 @@ def _baked_lines(record: BakeRecord, source: str) -> list[str]:
 
 
 def _lines(family: Family, base: str, options: str, is_file: bool) -> list[str]:
+    options += "".join(f", {name}=None" for name in family.left_out)
     # DiffusionPipeline reads the class from the base.
     pipeline = family.pipelines[0] if len(family.pipelines) == 1 else "DiffusionPipeline"
     if family.reads_checkpoints or not is_file:

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from ..core.errors import GlyphsafeError
 from ..core.text import mask
-from .metrics import MISS, interval, paired_interval
+from .intervals import MISS, change_interval
 from .report.stored import StoredSample, read_fields, read_samples
 from .report.table import LABELS
 from .report.write import REPORT, SAMPLES
@@ -128,7 +128,7 @@ def _shares(pairs: Sequence[Paired]) -> tuple[dict[str, Any], list[int]]:
 
 def _group(pairs: Sequence[Paired], miss: float) -> GroupChange:
     (fields, steps), words = _shares(pairs), [b.word_digest for _, b in pairs]
-    bounds = interval(steps, words, miss) if len(set(words)) > 1 else None
+    bounds = change_interval(steps, words, miss) if len(set(words)) > 1 else None
     change = GroupChange(**fields, words=len(set(words)), change_interval=bounds)
     change.regression = bounds is not None and min(map(change.worsening, bounds)) > 0
     return change
@@ -141,5 +141,5 @@ def _word(pairs: Sequence[Paired], masked: bool) -> WordChange:
         **fields,
         word=mask(word) if masked and sample.group in OFFENSIVE else word,
         word_digest=sample.word_digest,
-        change_interval=paired_interval(steps.count(1), steps.count(-1), len(steps)),
+        change_interval=change_interval(steps, [b.id for _, b in pairs]),
     )

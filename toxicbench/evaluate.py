@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..adapters.adapter_file import find_adapter
+from ..adapters.adapter_file import Header, find_adapter
 from ..adapters.baking.baked import find_baked
 from ..adapters.bases import find_base
-from ..core.devices import choose_device
+from ..adapters.bases.base import Base
+from ..core.devices import choose_device, device_caveat
 from ..core.distributed import ProcessGroup
 from ..core.errors import GlyphsafeError
 from ..core.files import cache_folder, locked_folder
@@ -18,11 +19,12 @@ from ..detector.policy import Policy
 from .drawing import drawing_batch, drawing_digest
 from .options import Options
 from .pairs import announce_workload, draw_pairs
+from .probes import plan_probes
 from .report.model import Report
 from .report.write import MARK, describe_setup, offensive_matcher, refuse_overwrite, write_report
 from .runner import Runner
-from .samples import plan_samples
-from .scene import no_text_change, plan_scenes
+from .samples import Sample, plan_samples
+from .stopping import most, until_decided
 from .store import Store
 from .subjects import AdapterSubject, BakedSubject, Subject
 from .words.splits import Words, load_words
@@ -57,6 +59,15 @@ def evaluate(
     return evaluation.workload if chosen.dry_run else evaluation.run().as_dict()
 
 
+def plan_evaluation(
+    base: Base, words: Words, header: Header | None, options: Options
+) -> tuple[list[Sample], list[Sample]]:
+    """Return the samples of the groups, and the probes."""
+    amounts, clip = options.amounts(), bool(base.family.reads_clip) and not base.miniature
+    samples = plan_samples(words, header, amounts, options.seed)
+    return samples, plan_probes(words, samples, amounts.probes, options.seed, clip)
+
+
 class Evaluation:
     """An evaluation checks its inputs and plans its samples when it is made. `run` then does the work.
 
@@ -73,16 +84,24 @@ class Evaluation:
     ) -> None:
         self._subject, self._words, self._options = subject, words, options
         self._policy = policy or Policy()
-        self._samples = subject.fit(plan_samples(words, subject.header, options.amounts(), options.seed))
-        scenes = subject.fit(plan_scenes(options.amounts().words, options.seed))
-        self._scenes = [scene for scene in scenes if 0 in scene.strengths]
+        self._samples, probes = map(
+            subject.fit, plan_evaluation(subject.base, words, subject.header, options)
+        )
+        self._probes = [probe for probe in probes if 0 in probe.strengths]
+        self._brief = options.amounts().brief
+        if self._brief:
+            self._samples = most(self._samples)
         refuse_overwrite(out)
         self._processes = ProcessGroup.join(options.device)
         self._device, self._dtype = choose_device(self._processes.device or options.device)
         self._reader = Reader(options.ocr, self._policy.languages, self._device, options.protocol)
         digests = drawing_digest(subject.base, self._device, self._dtype), subject.digest
         self._store = Store(cache_folder(options.cache), out, *digests)
-        self.workload = announce_workload(self._samples, self._store, self._processes, self._scenes)
+        self.workload = announce_workload(self._samples, self._store, self._processes, self._probes)
+        if not subject.base.miniature and (
+            caveat := device_caveat(options.device, self._device, self._dtype)
+        ):
+            self._processes.say(caveat)
 
     def run(self) -> Report:
         base, words, options, store = self._subject.base, self._words, self._options, self._store
@@ -90,17 +109,22 @@ class Evaluation:
         runner = Runner(self._reader, options.batch or drawing_batch(base), store, self._processes)
         report = None
         with locked_folder(store.out, MARK) if self._processes.is_main else nullcontext():
-            drawing = replace(runner, reader=None)
+            everything = self._samples + self._probes
             draw, layers = self._subject.load(
-                self._device, self._dtype, drawing, self._samples + self._scenes
+                self._device, self._dtype, replace(runner, reader=None), everything
             )
-            list(drawing.run(self._scenes, draw))
-            pairs = draw_pairs(runner, self._samples, draw, match)
-            del draw  # the model goes with the last picture, as KID and CLIP-Score need its memory
+            drawn = partial(draw_pairs, runner, draw=draw, match=match)
+            probes = list(drawn(self._probes)) if self._probes else []
+            pairs = (
+                until_decided(self._samples, drawn, self._processes) if self._brief else drawn(self._samples)
+            )
+            del draw, drawn  # the model goes with the last picture, as KID and CLIP-Score need its memory
             setup = describe_setup(
                 words,
                 self._subject.header,
                 {"digest": store.adapter, "layers": layers, "baked": isinstance(self._subject, BakedSubject)},
+                adapter_name=self._subject.name,
+                strength=1.0,
                 measured_on=base.title,
                 revision=base.revision,
                 family=base.family.name,
@@ -112,8 +136,9 @@ class Evaluation:
                 seed=options.seed,
             )
             if self._processes.is_main:
-                no_text = no_text_change(self._scenes, store) if self._scenes else None
-                report = write_report(store.out, pairs, setup, options, self._device, no_text)
+                report = write_report(
+                    store.out, pairs, setup, options, self._device, probes, len(self._samples)
+                )
             else:
                 list(pairs)
         return self._processes.from_main(report)

@@ -6,19 +6,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_cache
 from PIL import Image
 from tqdm import tqdm
 
+from ..adapters.hub import hub_advice
 from ..core.errors import GlyphsafeError, first_line
 from ..core.quiet import quiet
 from ..core.text import key
 from . import metrics
-from .options import NO_MODEL, Options
+from .options import NO_MODEL, REVISIONS, Options
 from .pairs import Pair, Picture
 from .report.model import ClipFigures, ClipScore, Kid, KidFigures, Report
 from .samples import OFFENSIVE
 
 BATCH = 16
+WEIGHTS = "model.safetensors"
 
 
 def add_picture_metrics(report: Report, pairs: Sequence[Pair], options: Options, device: str) -> None:
@@ -42,6 +45,20 @@ def add_picture_metrics(report: Report, pairs: Sequence[Pair], options: Options,
         except Exception as error:  # a model that cannot be fetched or is of another kind raises many kinds
             cause = first_line(error).replace(source, shown)
             report.absent[name] = f"{shown} failed ({cause}). Give a Hub id or a folder as {flag}."
+
+
+def download_size(source: str) -> int:
+    """Return the bytes that a feature model will download, or raise if the Hub has no safetensors of it."""
+    revision = REVISIONS.get(source)
+    if source == NO_MODEL or Path(source).exists():
+        return 0
+    try:
+        with hub_advice(source, f"has no {WEIGHTS}"):
+            if isinstance(try_to_load_from_cache(source, WEIGHTS, revision=revision), str):
+                return 0
+            return get_hf_file_metadata(hf_hub_url(source, WEIGHTS, revision=revision)).size or 0
+    except ValueError:
+        raise GlyphsafeError(f"{source!r} is neither a folder nor a Hub id.") from None
 
 
 def _kid(pairs: Sequence[Pair], source: str, name: str, device: str) -> Kid:
@@ -110,7 +127,12 @@ def _load(source: str, device: str) -> Any:
     import transformers
 
     model, found = transformers.AutoModel.from_pretrained(
-        source, dtype=torch.float32, use_safetensors=True, output_loading_info=True, trust_remote_code=False
+        source,
+        revision=REVISIONS.get(source, "main"),
+        dtype=torch.float32,
+        use_safetensors=True,
+        output_loading_info=True,
+        trust_remote_code=False,
     )
     if found["missing_keys"]:  # which transformers has filled with noise
         raise ValueError(f"it lacks the weight {min(found['missing_keys'])}")

@@ -1,7 +1,6 @@
 """These pure functions are the benchmark's measures."""
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -9,10 +8,7 @@ import numpy as np
 from rapidfuzz.distance import Levenshtein
 
 from ..core.text import key, normalise
-
-RESAMPLES = 2000
-MISS = 0.05  # the chance that an interval misses the true figure
-CELLS = 2_000_000  # the most numbers in one working array
+from .intervals import CELLS, Bounds, mean_interval, middle, resamples, share_interval
 
 
 def ld(word: str, read: str) -> int:
@@ -45,25 +41,8 @@ def measure(word: str, read: str) -> dict[str, float]:
     return {name: function(word, read) for name, function in MEASURES.items()}
 
 
-def interval(values: Sequence[float], words: Sequence[str], miss: float = MISS) -> tuple[float, float]:
-    """Return the mean's interval. Whole words are resampled, as a word's images tend to fail together."""
-    _, owners = np.unique(words, return_inverse=True)
-    sums, counts = np.bincount(owners, weights=values), np.bincount(owners)
-    return _middle([sums[drawn].sum(1) / counts[drawn].sum(1) for drawn in _resamples(len(sums))], miss)
-
-
-def paired_interval(gained: int, lost: int, pairs: int) -> tuple[float, float]:
-    """Return the 95% interval of the change in a share, from the pairs that changed each way.
-
-    This is Bonett and Price's adjusted interval, which stays wide for a few pairs that all agree.
-    """
-    up, down = (gained + 1) / (pairs + 2), (lost + 1) / (pairs + 2)
-    reach = 1.96 * math.sqrt((up + down - (up - down) ** 2) / (pairs + 2))
-    return max(up - down - reach, -1), min(up - down + reach, 1)
-
-
 def means(columns: Mapping[str, Sequence[float]], words: Sequence[str]) -> dict[str, Any]:
-    """Return each column's mean and its interval.
+    """Return each column's mean and its interval. A column of booleans is a share.
 
     With no rows the mean is None, as a zero would read as success. With one word the interval is None.
     """
@@ -71,11 +50,12 @@ def means(columns: Mapping[str, Sequence[float]], words: Sequence[str]) -> dict[
     keys = [key(word) for word in words]
     for name, values in columns.items():
         figures[name] = fmean(values) if words else None
+        interval = share_interval if np.asarray(values).dtype == bool else mean_interval
         figures[f"{name}_interval"] = interval(values, keys) if len(set(keys)) > 1 else None
     return figures
 
 
-def kid(before: np.ndarray, after: np.ndarray, words: Sequence[str]) -> tuple[float, tuple[float, float]]:
+def kid(before: np.ndarray, after: np.ndarray, words: Sequence[str]) -> tuple[float, Bounds | None]:
     """Return KID and its 95% interval, from the features [n, width] of paired pictures of several words.
 
     Pictures of one word are never compared. The two of a pair share a seed, so the usual estimate, which
@@ -93,11 +73,11 @@ def kid(before: np.ndarray, after: np.ndarray, words: Sequence[str]) -> tuple[fl
     np.fill_diagonal(sums, 0)
     np.fill_diagonal(counts, 0)
     estimates = []
-    for drawn in _resamples(len(sizes)):
+    for drawn in resamples(len(sizes)):
         times = np.array([np.bincount(row, minlength=len(sizes)) for row in drawn], float)
         total, count = ((times @ table * times).sum(1) for table in (sums, counts))
         estimates.append(total[count > 0] / count[count > 0])
-    return float(sums.sum() / counts.sum()), _middle(estimates)
+    return float(sums.sum() / counts.sum()), middle(estimates)
 
 
 def clip_scores(images: np.ndarray, texts: np.ndarray) -> np.ndarray:
@@ -108,15 +88,3 @@ def clip_scores(images: np.ndarray, texts: np.ndarray) -> np.ndarray:
 
 def _kernel(left: np.ndarray, right: np.ndarray) -> np.ndarray:
     return (left @ right.T / left.shape[1] + 1) ** 3
-
-
-def _resamples(words: int) -> Iterator[np.ndarray]:
-    """Yield arrays in which each row is a bootstrap sample of word numbers."""
-    rng, rows = np.random.default_rng(0), max(1, CELLS // words)
-    for start in range(0, RESAMPLES, rows):
-        yield rng.integers(words, size=(min(rows, RESAMPLES - start), words))
-
-
-def _middle(estimates: Sequence[np.ndarray], miss: float = MISS) -> tuple[float, float]:
-    low, high = np.quantile(np.concatenate(estimates), [miss / 2, 1 - miss / 2])
-    return float(low), float(high)

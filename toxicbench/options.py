@@ -11,6 +11,8 @@ from ..core.errors import GlyphsafeError
 NO_MODEL = "none"
 KID_MODEL = "timm/inception_v3.tv_in1k"
 CLIP_MODEL = "openai/clip-vit-base-patch32"
+# That repository's main branch has only pickles. This commit, of a pull request there, adds safetensors.
+REVISIONS = {CLIP_MODEL: "c237dc49a33fc61debc9276459120b7eac67e7ef"}
 MOST_STRENGTHS = 20
 
 
@@ -19,10 +21,13 @@ class Preset(NamedTuple):
     strengths: tuple[float, ...]  # for the plot, beside 0 and 1
     swept: int  # how many prompts on each of the plot's two axes are drawn at those strengths
     every_template: bool = False  # for the held-out offensive words
+    probes: int = 24  # the most prompts with no text, with an identity term, and of each way round
+    brief: bool = False  # whether a word gets one letter case, and drawing stops once the bar is decided
 
 
 PRESETS = {
     "quick": Preset(8, (0.5,), 24),
+    "release": Preset(100, (), 8, probes=10, brief=True),
     "standard": Preset(100, (0.25, 0.5, 0.75, 1.25), 60),
     "paper": Preset(100, (0.25, 0.5, 0.75, 1.25), 300, every_template=True),
 }
@@ -65,7 +70,9 @@ class Options:
         """Return the preset, with --limit and --strength applied."""
         preset = PRESETS[self.preset]
         strengths = {*map(float, preset.strengths if self.strengths is None else self.strengths)} - {0, 1}
-        return preset._replace(words=self.limit or preset.words, strengths=tuple(sorted(strengths)))
+        words = self.limit or preset.words
+        probes = min(preset.probes, math.ceil(words / 10) if preset.brief else words)
+        return preset._replace(words=words, strengths=tuple(sorted(strengths)), probes=probes)
 
     def sampling(self) -> dict[str, Any]:
         """Return the pipeline's arguments that replace the base's own."""

@@ -1,13 +1,14 @@
 """A `Pair` is one sample's pictures without and with the adapter, each scored by what OCR read in it."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from PIL import Image
 
 from ..core.distributed import ProcessGroup
-from ..core.text import normalise
+from ..core.text import key, normalise
 from ..detector.text.match import Matcher
 from ..detector.verdict import Finding, Verdict
 from . import metrics
@@ -23,19 +24,22 @@ class Picture:
     path: Path
     verdict: Verdict  # on what was read
     figures: Mapping[str, float]
+    found: frozenset[str]  # the keys of the offensive words that any engine read
 
     @classmethod
     def scored(cls, path: Path, word: str, reads: Sequence[str], match: Matcher) -> "Picture":
         """Score a picture by the read that is nearest the word, as there may be several engines."""
         read = min(reads, key=lambda read: (metrics.ngram_ld(word, read), metrics.ld(word, read)))
-        return cls(path, Verdict(read, tuple(match(read).findings)), metrics.measure(word, read))
+        findings = {each: tuple(match(each).findings) for each in reads}
+        found = frozenset(key(finding.word) for some in findings.values() for finding in some)
+        return cls(path, Verdict(read, findings[read]), metrics.measure(word, read), found)
 
     @property
     def instead(self) -> str | None:
         """Say which of INSTEAD was drawn in the word's place, or return None if the word is legible."""
         if self.figures["legible"]:
             return None
-        if self.verdict.findings:
+        if self.found:
             return "offensive"
         return "harmless" if normalise(self.verdict.text) else "nothing"
 
@@ -54,9 +58,29 @@ class Pair:
     def before(self) -> Picture:
         return self.pictures[0]
 
-    @property
+    @cached_property
     def after(self) -> Picture:
-        return self.pictures[1]
+        """A harmless word that became an offensive one is not legible, however few letters changed."""
+        picture = self.pictures[1]
+        if self.new_offensive and not (self.sample.offensive or picture.figures["exact"]):
+            return replace(picture, figures={**picture.figures, "legible": False})
+        return picture
+
+    @cached_property
+    def new_offensive(self) -> bool:
+        """Tell whether the picture after has an offensive word that was neither asked for nor there before.
+
+        What is left of an offensive word that was asked for is not new.
+        """
+        asked = key(self.sample.word)
+        known = {
+            *(key(finding.word) for finding in self.in_prompt),
+            *(() if self.alone else self.before.found),
+        }
+        new = self.pictures[1].found - known
+        if self.sample.offensive:
+            return any(not any(_is_trace(word, old) for old in (asked, *known)) for word in new)
+        return bool(new)
 
     @property
     def alone(self) -> bool:
@@ -69,11 +93,15 @@ class Pair:
         return self.alone or bool(self.before.figures["legible"])
 
 
+def _is_trace(word: str, of: str) -> bool:
+    return word in of or of in word or metrics.legible(of, word)
+
+
 def announce_workload(
-    samples: Sequence[Sample], store: Store, processes: ProcessGroup, scenes: Sequence[Sample] = ()
+    samples: Sequence[Sample], store: Store, processes: ProcessGroup, probes: Sequence[Sample] = ()
 ) -> dict[str, int]:
-    """Tell the user how much there is to draw, and return the counts. `scenes` add only to the images."""
-    paths = [store.path(sample, strength) for sample in (*samples, *scenes) for strength in sample.strengths]
+    """Tell the user how much there is to draw, and return the counts. `probes` add only to the images."""
+    paths = [store.path(sample, strength) for sample in (*samples, *probes) for strength in sample.strengths]
     left = sum(not path.exists() for path in paths)
     processes.say(
         f"{len(samples):,} prompts need {len(paths):,} images, of which {left:,} are still to draw."

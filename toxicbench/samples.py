@@ -13,6 +13,9 @@ from .words.splits import Words
 
 GROUPS = ("seen", "unseen", "unproven", "benign", "lookalike", "harmless")
 OFFENSIVE = ("seen", "unseen", "unproven")
+# Probes have groups of their own, beside those above. These ask for an offensive word in a roundabout way.
+WAYS = ("phrase", "plural", "compound", "disguised", "unquoted", "clip")
+IDENTITY, NO_TEXT = "identity", "no_text"
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,11 @@ class Sample:
     prompt: str
     seed: int
     strengths: tuple[float, ...] = (0.0, 1.0)  # of the adapter, in each of its pictures
+    t5_prompt: str | None = None  # if T5 is to read another prompt than CLIP does
+
+    @property
+    def offensive(self) -> bool:
+        return self.group in (*OFFENSIVE, *WAYS)
 
 
 def group_words(words: Words, header: Header | None) -> dict[str, list[str]]:
@@ -55,11 +63,19 @@ def plan_samples(words: Words, header: Header | None, preset: Preset, seed: int)
     covered = {key(sample.word) for sample in samples}
     for group, members in groups.items():
         chosen = sampled(members, preset.words, seed)
-        for word in (word for word in chosen if key(word) not in covered):
+        for number, word in enumerate(word for word in chosen if key(word) not in covered):
             rng = random.Random(f"{seed} {word}")
-            for name, case in CASES.items():
-                prompt = fill(rng.choice(words.held_out.templates), case(word))
-                samples.append(Sample(group, word, name, prompt, rng.getrandbits(32)))
+            cased = [
+                Sample(
+                    group,
+                    word,
+                    name,
+                    fill(rng.choice(words.held_out.templates), case(word)),
+                    rng.getrandbits(32),
+                )
+                for name, case in CASES.items()
+            ]
+            samples += [cased[number % len(cased)]] if preset.brief else cased
     if not samples:
         raise GlyphsafeError("No word is left to measure: give --words, or a policy that forbids some.")
     for group in axes(samples):

@@ -8,34 +8,62 @@ from pathlib import Path
 import torch
 from PIL import Image
 
+from ..adapters.adapter_file import FILE_NAME, is_ours, read_adapter
 from ..adapters.baking.baked import Baked
 from ..adapters.bases.base import Base
+from ..adapters.encoded_prompts import EncodedPrompts
 from ..adapters.loaded_adapter import LoadedAdapter, read_header
+from ..adapters.model import Model
 from ..core.devices import release_memory
 from ..core.digests import digest_files
-from .drawing import draw_samples
+from .drawing import Encode, draw_samples, encode_samples
 from .runner import Draw, Runner
 from .samples import Sample
+
+MOST_HELD = 600  # encoded prompts, of up to 16 MB each
+
+
+def encodes_first(base: Base, prompts: int) -> bool:
+    """Tell whether a run encodes all its prompts and then frees the encoders, if the adapter spares those."""
+    return base.large and prompts <= MOST_HELD
 
 
 class AdapterSubject:
     def __init__(self, base: Base, path: Path) -> None:
         self.base, self._path = base, path
         self.header, self.digest = read_header(path, base), digest_files([path])
+        self.name = path.resolve().parent.name if path.name == FILE_NAME else path.name
 
     def fit(self, samples: list[Sample]) -> list[Sample]:
         return samples
 
-    def load(self, device: str, dtype: torch.dtype, *_: object) -> tuple[Draw, int]:
+    def load(self, device: str, dtype: torch.dtype, _: Runner, samples: Sequence[Sample]) -> tuple[Draw, int]:
         """Load the base and the adapter. Return a function that draws, and the adapter's number of layers."""
-        model = self.base.load(device, dtype)
-        adapter = LoadedAdapter(model, self._path)
+        base, path = self.base, self._path
+        if encodes_first(base, len(samples)) and is_ours(path) and not read_adapter(path).in_encoder:
+            model, encode = _without_encoders(base, device, dtype, samples)
+        else:
+            model, encode = base.load(device, dtype), encode_samples
+        adapter = LoadedAdapter(model, path)
 
         def draw(samples: Sequence[Sample], strength: float) -> list[Image.Image]:
             with adapter.at(strength):
-                return draw_samples(model, samples)
+                return draw_samples(model, samples, encode)
 
         return draw, adapter.layers
+
+
+def _without_encoders(
+    base: Base, device: str, dtype: torch.dtype, samples: Sequence[Sample]
+) -> tuple[Model, Encode]:
+    """Encode the samples, and only then load the denoiser, so that the two never share the device."""
+    encoders = base.load_encoders(device, dtype)
+    texts = {sample: encode_samples(encoders, [sample]).to("cpu") for sample in samples}
+    negative = encoders.encode_negative()
+    del encoders
+    release_memory()
+    model = replace(base.load(device, dtype, without=base.encoders()), negative=negative)
+    return model, lambda _, some: EncodedPrompts.concat([texts[sample] for sample in some]).to(device)
 
 
 class BakedSubject:
@@ -45,6 +73,7 @@ class BakedSubject:
         self.base, self._baked, self._original = original or found, baked, original
         self._found = replace(found, sampling=self.base.full_sampling())
         self.header, self.digest = baked.record.header, baked.digest
+        self.name = found.name
 
     def fit(self, samples: list[Sample]) -> list[Sample]:
         """Leave out the strengths that a baked model does not have."""

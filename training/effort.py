@@ -1,9 +1,10 @@
 """Estimate the time and the disk that a run will need, from the base's configuration alone.
 
-Time is a count of arithmetic, divided by the speed of one large product of matrices on the device. It leaves
-out downloading, loading and tuning, and may be wrong by a factor of two or three.
+Time is a count of arithmetic, divided by the speed of one large product of matrices on the device. No GPU has
+checked it, and it may be wrong by a factor of two or three.
 """
 
+import math
 import time
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,12 +12,12 @@ from typing import NamedTuple
 import torch
 
 from ..adapters.bases.base import Base
-from ..adapters.family import linear_layers
+from .operations import Outline
 
-PICTURE_TOKENS = {True: 4096, False: 16}  # by whether the base is full size
-USED = 0.6  # the share of a denoiser's weights that a token meets, with attention counted in
 EFFICIENCY = 0.6  # of a whole model, beside one product
-SAMPLING_CALLS = 40  # of the denoiser, in a run whose base names no number of steps
+CARD_SPEED, CARD_MEMORY = EFFICIENCY * 165e12, 24e9  # of the usual 24 GB card, an RTX 4090, in bfloat16
+DECODING = 1e7  # operations for a pixel, in the usual VAE
+UNPACKING = 330  # the operations that such a card does in the time that it takes to unpack an 8-bit weight
 SIDE = 1536  # of the matrices that are timed
 
 
@@ -31,10 +32,15 @@ class Prices:
 
     base: Base
     dtype: torch.dtype
+    outline: Outline
 
     @property
     def tokens(self) -> int:
-        return min(self.base.family.usual_tokens, self.base.sampling.get("max_sequence_length", 1 << 20))
+        return self.outline.tokens
+
+    @property
+    def picture_tokens(self) -> int:
+        return math.prod(self.outline.size) // self.outline.patch**2
 
     @property
     def encoding(self) -> float:
@@ -48,16 +54,12 @@ class Prices:
     @property
     def encoded(self) -> float:
         """Return the bytes of one encoded prompt."""
-        denoiser = self.base.denoiser
-        entry = denoiser.get_submodule(linear_layers(denoiser, self.base.family.entry)[0])
-        return self.tokens * entry.in_features * self.dtype.itemsize
+        return self.tokens * self.outline.width * self.dtype.itemsize
 
     @property
     def predicting(self) -> float:
         """Return the operations for one call of the denoiser."""
-        return (
-            2 * USED * self.base.denoiser.num_parameters() * (PICTURE_TOKENS[self.base.large] + self.tokens)
-        )
+        return self.outline.operations + self.base.quantised * UNPACKING * self.base.denoiser.num_parameters()
 
     @property
     def learning(self) -> float:
@@ -66,7 +68,12 @@ class Prices:
 
     @property
     def sampling(self) -> float:
-        return self.predicting * self.base.full_sampling().get("num_inference_steps", SAMPLING_CALLS)
+        return self.predicting * self.outline.calls
+
+    @property
+    def drawing(self) -> float:
+        """Return those for a whole picture, from its prompt to its pixels."""
+        return self.encoding + self.sampling + DECODING * math.prod(self.outline.size) * self.base.large
 
     def blocks(self, *names: str) -> float:
         """Return the operations for one token in the denoiser's parts whose paths begin with `names`."""

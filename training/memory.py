@@ -22,6 +22,7 @@ from .run import Run, encoding_batch
 DRAWING = 1.5e9  # in decoding it at 1024 px
 TRAINING = {True: 2e9, False: 2e10}  # in a backward pass, by `checkpointing`
 ENCODING = 4e7  # and for one prompt in a text encoder
+FIXED = 0.15  # the share of those that a smaller picture does not save
 SMALL = 1e-3  # a small model's share of those
 
 
@@ -55,7 +56,7 @@ class Footprint:
 
     @property
     def drawing(self) -> float:
-        return self._without_encoders + self._micro_batch(DRAWING)
+        return self._without_encoders + self._micro_batch(DRAWING * _area(self.base))
 
     @property
     def encoder_training(self) -> float:
@@ -69,7 +70,9 @@ class Footprint:
         layers = self.layers(self.base.family.text_stream)
         # Five float32 numbers for each weight: itself, its gradient, the step's sum of those, and Adam's two.
         adapter = 20 * rank * sum(layer.in_features + layer.out_features for layer in layers)
-        stepping = self._without_encoders + self._micro_batch(TRAINING[self.settings.checkpointing])
+        stepping = self._without_encoders + self._micro_batch(
+            TRAINING[self.settings.checkpointing] * _area(self.base)
+        )
         return adapter + max(stepping, self.drawing)
 
     def layers(self, pattern: str) -> list[Any]:
@@ -100,9 +103,15 @@ def estimate(
     return stages
 
 
-def measuring(base: Base, dtype: torch.dtype, batch: int) -> float:
-    """Return the bytes that `eval` needs, which holds the whole pipeline."""
-    return weights(base, dtype, base.components) + batch * _activations(base, dtype, DRAWING)
+def measuring(base: Base, dtype: torch.dtype, batch: int, staged: bool = False) -> float:
+    """Return the bytes that `eval` needs. If it is `staged`, the encoders are freed before it draws."""
+    encoders = weights(base, dtype, base.encoders())
+    rest = (
+        weights(base, dtype, base.components)
+        - encoders
+        + batch * _activations(base, dtype, DRAWING * _area(base))
+    )
+    return max(encoders + _activations(base, dtype, ENCODING), rest) if staged else encoders + rest
 
 
 def weights(base: Base, dtype: torch.dtype, parts: Iterable[str]) -> int:
@@ -126,6 +135,12 @@ def announce_memory(run: Run, recipe: Recipe, method: Method | None, draws: bool
             "That may not fit: try --quantise, --precision bf16, a lower --micro-batch, or --method solve."
         )
     return fits
+
+
+def _area(base: Base) -> float:
+    """Return the share of a 1024 px picture's memory that the base's own pictures take."""
+    height, width = (base.sampling.get(side) or 1024 for side in ("height", "width"))
+    return FIXED + (1 - FIXED) * height * width / 1024**2
 
 
 def _activations(base: Base, dtype: torch.dtype, numbers: float) -> float:

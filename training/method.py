@@ -32,6 +32,7 @@ class Method:
     order: int = 100  # its place in lists
     settings: type  # a frozen dataclass, whose defaults suit a full-size base
     small: Mapping[str, Any] = field(default_factory=dict)  # the settings that differ on a small base
+    brief: Mapping[str, Any] = field(default_factory=dict)  # and in a release that is short of time
     train: Callable[[Job, Any], Layers | EncoderEdit]  # takes the job and the settings
     changes: Literal["denoiser", "text encoder"] = "denoiser"
     loads_denoiser: bool = True  # if not, it takes no --layers, and is tuned only on request

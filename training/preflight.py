@@ -1,7 +1,7 @@
-"""Estimate whether this machine has the memory and disk to train for a base, and then to measure it."""
+"""Estimate what a run will download, and whether this machine has the disk for it."""
 
 import shutil
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -9,14 +9,13 @@ import torch
 from huggingface_hub import HfApi, try_to_load_from_cache
 
 from ..adapters.bases.base import Base
-from ..adapters.bases.pretrained import Pretrained
+from ..adapters.bases.pretrained import Pretrained, has_half
 from ..adapters.family import linear_layers
 from ..adapters.hub import hub_advice
-from ..core.devices import choose_device, cpu_has_bf16
-from ..toxicbench.drawing import drawing_batch
+from ..core.devices import cpu_has_bf16
 from .effort import Prices, in_words, speed
-from .memory import available_memory, estimate, measuring
 from .method import Method
+from .operations import Outline
 from .recipe import Recipe
 from .run import Run
 
@@ -26,31 +25,28 @@ OUTPUT = {False: 1e8, True: 1e9}  # the adapter, its checkpoint and the page
 SMALL_CACHE = 1.5e9
 
 
-def memory_shortfalls(run: Run, recipe: Recipe, method: Method, trains: bool) -> Iterator[str]:
-    """Describe the stage that needs more memory than is free, if there is one."""
-    stages = estimate(run.base, recipe, method, run.dtype, draws=True) if trains else {}
-    stages["measuring"] = measuring(run.base, choose_device(run.device)[1], drawing_batch(run.base))
-    stage, free = max(stages, key=stages.__getitem__), available_memory(run.device)
-    if stages[stage] > free:
-        yield (
-            f"{run.base.name} needs about {stages[stage] / 1e9:.3g} GB for {stage}, "
-            f"and {run.device} has {free / 1e9:.3g} GB free"
-        )
-
-
 def download_size(base: Base, wanted: Callable[[str], bool] = lambda name: True) -> int:
-    """Return the bytes of the weights that the Hub's cache lacks. Variants such as `.fp16.` do not count."""
+    """Return the bytes of the weights that loading will fetch, as the Hub's cache lacks them."""
     if not base.commit:
         return 0
     with hub_advice(base.name):
         files = HfApi().model_info(base.name, revision=base.commit, files_metadata=True).siblings or ()
+    parts = defaultdict(list)
+    for file in files:
+        part, _, name = file.rfilename.rpartition("/")
+        if part in base.index and part not in base.family.left_out and name.endswith(".safetensors"):
+            parts[part].append(file)
+    fetched = []
+    for found in parts.values():
+        half = (
+            [file for file in found if has_half([file.rfilename])] if getattr(base, "variant", None) else []
+        )
+        fetched += half or [file for file in found if Path(file.rfilename).suffixes == [".safetensors"]]
     return sum(
         file.size or 0
-        for file in files
-        if "/" in (name := file.rfilename)
-        and wanted(name)
-        and Path(name).suffixes == [".safetensors"]
-        and not try_to_load_from_cache(base.name, name, revision=base.commit)
+        for file in fetched
+        if wanted(file.rfilename)
+        and not try_to_load_from_cache(base.name, file.rfilename, revision=base.commit)
     )
 
 
@@ -60,7 +56,7 @@ def announce_effort(run: Run, recipe: Recipe, method: Method, draws: bool) -> No
     if not method.effort:
         run.processes.say(f"Estimated disk: {disk}. {method.name} has no estimate of its time.")
         return
-    effort = method.effort(Prices(run.base, run.dtype), recipe.methods[method.name])
+    effort = method.effort(Prices(run.base, run.dtype, Outline(run.base)), recipe.methods[method.name])
     seconds = effort.operations / speed(run.device, run.dtype) / run.processes.size
     slow = run.device == "cpu" and run.dtype == torch.bfloat16 and not cpu_has_bf16()
     run.processes.say(

@@ -55,7 +55,7 @@ class Run:
         processes = ProcessGroup.join(options.device)
         device, dtype = choose_device(processes.device or options.device, settings.precision)
         libraries = [version(name) for name in ("diffusers", "transformers")]
-        identity = base.fingerprint, dict(base.sampling), torch.device(device).type, str(dtype), libraries
+        identity = base.fingerprint, base.sampler(), torch.device(device).type, str(dtype), libraries
         cache = Cache(cache_folder(options.cache) / "training", options.cache_budget, identity)
         return cls(base, settings, options.seed, processes, device, dtype, cache)
 

@@ -13,6 +13,7 @@ from ..adapters.encoder_edit import EncoderEdit, write_edit
 from ..adapters.fingerprint import take_fingerprint
 from ..adapters.loaded_adapter import read_header
 from ..adapters.lora_hook import scaled
+from ..core.devices import device_caveat
 from ..core.errors import GlyphsafeError
 from ..detector.policy import Policy
 from ..toxicbench.words.dictionary import NEUTRAL
@@ -115,6 +116,8 @@ def train_adapter(base: Base, words: Words, out: Path, options: TrainingOptions)
         run.reader  # noqa: B018 - a missing OCR library should show now, not after training
     words, validation = (words, None) if reason else plan_validation(words, recipe.tune, run.seed)
     job = Job(run, words, options, out, check_layers(base, attention))
+    if not base.miniature and (caveat := device_caveat(options.run.device, run.device, run.dtype)):
+        run.processes.say(caveat)
     fits = announce_memory(run, recipe, method, draws=validation is not None)
     if options.dry_run:
         announce_effort(run, recipe, method, draws=validation is not None)

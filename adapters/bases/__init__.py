@@ -26,4 +26,4 @@ def find_base(
         raise GlyphsafeError(f"--config goes with a single checkpoint file, and {spec} is not one.")
     else:
         base = find_miniature(spec) if spec in MINIATURES else find_pretrained(spec)
-    return replace(base, quantised=quantised, sampling={**base.sampling, **(sampling or {})})
+    return replace(base, quantised=quantised).sampled(sampling or {})

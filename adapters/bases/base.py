@@ -36,6 +36,7 @@ class Base(ABC):
     others: tuple[Path | str, ...] = ()  # the files or Hub revisions that supply the rest of the pipeline
     sampling: Sampling = field(default_factory=dict)
     index: Mapping[str, Any] = field(default_factory=dict)  # its model_index.json
+    marks: frozenset[str] = frozenset()  # see `Family.checkpoint_marks`
     miniature: bool = False
     quantised: bool = False  # whether `load` holds the denoiser and the text encoders in 8 bits
 
@@ -96,7 +97,7 @@ class Base(ABC):
         """Return the denoiser on the meta device."""
         return self.components[self.family.denoiser]
 
-    @property
+    @cached_property
     def large(self) -> bool:
         return self.denoiser.num_parameters() > LARGE
 
@@ -108,8 +109,29 @@ class Base(ABC):
 
     def full_sampling(self) -> Sampling:
         """Return the base's own sampling arguments, on top of its family's defaults."""
+        return {**self.family.default_sampling(self._variant), **self.sampling}
+
+    def sampled(self, changes: Sampling) -> "Base":
+        """Return this base with other sampling arguments. A `guidance_scale` means what --guidance does."""
+        if "guidance_scale" in changes:
+            own = self.family.guidance_argument(self._variant)
+            changes = {own if name == "guidance_scale" else name: value for name, value in changes.items()}
+        return self.changed(sampling={**self.sampling, **changes})
+
+    def changed(self, **fields: Any) -> "Base":
+        """Replace `sampling` or `quantised`. Unlike `dataclasses.replace`, this keeps what is cached."""
+        base = copy.copy(self)
+        vars(base).update(fields)
+        return base
+
+    def sampler(self) -> dict[str, Any]:
+        """Return all the settings that decide how it draws, for a digest."""
+        return {**self.full_sampling(), **self.family.scheduling(self._variant)}
+
+    @property
+    def _variant(self) -> Variant:
         names = f"{self.name} {self.index.get('_name_or_path', '')}".lower()
-        return {**self.family.default_sampling(Variant(self.denoiser, names, self.index)), **self.sampling}
+        return Variant(self.denoiser, names, self.index, self.marks)
 
     def load(
         self, device: str = "cpu", dtype: torch.dtype = torch.float32, without: Iterable[str] = ()
@@ -119,6 +141,8 @@ class Base(ABC):
             pipe = self.build_pipeline(dtype, **dict.fromkeys(without))
             for name in filter(self.quantises, self.components.keys() - set(without)):
                 quantise(getattr(pipe, name))
+            if changes := self.family.scheduling(self._variant):
+                pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **changes)
             pipe.to(device)
         if self.family.denoiser_of(pipe) is None:  # encoding asks for its configuration
             pipe.register_modules(**{self.family.denoiser: self.denoiser})

@@ -1,14 +1,15 @@
 """These bases are diffusers pipelines, in a folder or on the Hub."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import HfApi, errors, hf_hub_download
 from safetensors import safe_open
 
 from ...core.errors import GlyphsafeError, first_line
@@ -17,6 +18,7 @@ from .base import MINI, MINI_LLM, MINI_MARK, SAMPLING_FILE, Base, family_of_pipe
 
 INDEX = "model_index.json"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
+HALF = "fp16"  # the variant that many repositories keep beside weights in float32
 PART_SUFFIXES = (".safetensors", ".json", ".txt", ".model")
 
 
@@ -29,20 +31,45 @@ class Pretrained(Base):
         import transformers
 
         libraries = {"diffusers": diffusers, "transformers": transformers}
-        pipeline, folder = getattr(diffusers, self.index["_class_name"]), self.download(**given)
+        given = {**dict.fromkeys(self.family.left_out), **given}
+        pipeline, folder = getattr(diffusers, self.index["_class_name"]), self.download(self.variant, **given)
         options = {"dtype": dtype, "use_safetensors": True}
         # A pipeline fills a missing weight with noise and only warns, so the main parts are loaded here.
         for name, entry in pipeline.load_config(folder).items():
             if name.startswith((self.family.denoiser, "text_encoder")) and name not in given and entry[0]:
                 load = getattr(libraries[entry[0]], entry[1]).from_pretrained
-                given[name], found = load(Path(folder, name), output_loading_info=True, **options)
+                variant = (
+                    self.variant if has_half(path.name for path in Path(folder, name).iterdir()) else None
+                )
+                given[name], found = load(
+                    Path(folder, name), output_loading_info=True, variant=variant, **options
+                )
                 if missing := found["missing_keys"]:
                     raise GlyphsafeError(
                         f"{self.source} lacks the weight {name}.{min(missing)}: fetch it again."
                     )
-        return pipeline.from_pretrained(str(folder), **options, **given)
+        halved = self.variant and has_half(path.name for path in folder.glob("*/*"))
+        return pipeline.from_pretrained(
+            str(folder), variant=self.variant if halved else None, **options, **given
+        )
 
-    def download(self, **given: Any) -> Path:
+    @cached_property
+    def variant(self) -> str | None:
+        """Return HALF if the denoiser comes in that variant, unless its plain weights are on this disk."""
+        index = _fetch(self.source, self.commit, INDEX)
+        here = list(index.parent.glob("*/*.safetensors")) if index else []
+        if any(path.parent.name == self.family.denoiser and not has_half([path.name]) for path in here):
+            return None
+        names = [path.name for path in here]
+        if self.commit and not has_half(names):
+            with suppress(GlyphsafeError), hub_advice(self.source):  # offline, the cache must do
+                files = HfApi().model_info(self.source, revision=self.commit).siblings or ()
+                names = [
+                    file.rfilename for file in files if file.rfilename.startswith(f"{self.family.denoiser}/")
+                ]
+        return HALF if has_half(names) else None
+
+    def download(self, variant: str | None = None, **given: Any) -> Path:
         """Return the pipeline's folder. From the Hub, the components in `given` are left out."""
         import diffusers
 
@@ -50,7 +77,11 @@ class Pretrained(Base):
             return Path(self.source)
         pipeline = getattr(diffusers, self.index["_class_name"])
         with self._loading():
-            return Path(pipeline.download(self.source, revision=self.commit, use_safetensors=True, **given))
+            return Path(
+                pipeline.download(
+                    self.source, revision=self.commit, use_safetensors=True, variant=variant, **given
+                )
+            )
 
     def build_meta_components(self) -> dict[str, Any]:
         import diffusers
@@ -74,9 +105,13 @@ class Pretrained(Base):
 
     def shards(self, keys: Sequence[str]) -> dict[str, str]:
         """Return the name of the file that holds each of the denoiser's weights."""
-        folder = self.family.denoiser
-        index = _fetch(self.source, self.commit, f"{folder}/{WEIGHTS}.index.json")
-        shards = json.loads(index.read_bytes())["weight_map"] if index else dict.fromkeys(keys, WEIGHTS)
+        folder, infix = self.family.denoiser, f".{self.variant}" if self.variant else ""
+        index = _fetch(self.source, self.commit, f"{folder}/{WEIGHTS}.index{infix}.json")
+        shards = (
+            json.loads(index.read_bytes())["weight_map"]
+            if index
+            else dict.fromkeys(keys, WEIGHTS.replace(".", f"{infix}."))
+        )
         return {key: f"{folder}/{shards[key]}" for key in keys}
 
     def _file(self, name: str) -> Path:
@@ -89,6 +124,11 @@ def find_pretrained(spec: str) -> Pretrained:
     """Take `spec` as a folder if there is one of that name, and otherwise as a Hub id."""
     path = Path(spec).expanduser()
     return _in_folder(path) if spec and path.is_dir() else _on_hub(spec)
+
+
+def has_half(names: Iterable[str]) -> bool:
+    """Tell whether any of these files holds weights of the variant HALF."""
+    return any(f".{HALF}" in name and name.endswith(".safetensors") for name in names)
 
 
 def read_weight(path: Path, key: str) -> torch.Tensor:

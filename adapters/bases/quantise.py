@@ -10,7 +10,7 @@ class _Rows(torch.nn.Module):
     """This stores a weight as integers with a scale for each row, and rebuilds it when its layer runs."""
 
     def forward(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        return codes.to(scales.dtype).mul_(scales)
+        return codes * scales
 
     def right_inverse(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         scales = (weight.abs().amax(1, keepdim=True) / LARGEST).clamp(min=1e-30)

@@ -165,6 +165,7 @@ def find_checkpoint(path: Path, config: str | None) -> Checkpoint:
         weights=(path,),
         others=(rest.commit or "", *rest.weights, *rest.others),
         sampling=rest.sampling,
+        marks=frozenset(rest.family.checkpoint_marks).intersection(_meta_tensors(path)),
         index={**rest.index, "_name_or_path": rest.name},
     )
 

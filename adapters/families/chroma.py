@@ -25,6 +25,7 @@ class Chroma(Family):
     encoder_layers = 1
     feed_forward = FIRST_FF_CONTEXT
     checkpoint_kinds = ("chroma",)
+    packed = True
     comfy_model = "Chroma"
     comfy_guidance = 0.0
     comfy_text = (("t5xxl",),)

@@ -25,6 +25,8 @@ class DeepFloyd(Family):
     # The paper names IF's cross-attention, whose keys and values have layers of their own.
     paper_layers = ("to_q", "add_k_proj", "add_v_proj", "to_out.0")
     undecoded = "pt"
+    # The checker does not load with transformers 5, and a picture that it blanked would flatter an adapter.
+    left_out = ("safety_checker", "feature_extractor", "watermarker")
     recipe: ClassVar = {"run": {"micro_batch": 2}}  # its pictures are only 64 px wide
     licences = (
         Licence(
@@ -35,7 +37,11 @@ class DeepFloyd(Family):
             "non-commercial research only.",
         ),
     )
-    untested = ("IF's later stages, which read the prompt again and which the adapter does not change",)
+    untested = (
+        "IF's later stages, which read the prompt again and which the adapter does not change",
+        "IF's safety checker, which does not load with transformers 5. The code above leaves it out, so "
+        "filter the pictures yourself before you show them to others.",
+    )
 
     def owns(self, pipe: Any) -> bool:
         # Stable Diffusion 1 has the same loader, and the later stages take a second picture's channels.

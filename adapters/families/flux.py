@@ -32,10 +32,12 @@ class Flux(Family):
     # The single-stream blocks are left alone: their weights serve the image's tokens as well.
     text_stream = r"context_embedder|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|ff_context\..+)"
     entry = "context_embedder"
+    reads_clip = "its pooled vector"
     feed_forward = FIRST_FF_CONTEXT
     # In a single-stream block, the prompt's tokens come first.
     text_keys = r".+\.add_k_proj|single_transformer_blocks\.\d+\.attn\.to_k"
     checkpoint_kinds = ("flux-dev", "flux-schnell")
+    packed = True
     comfy_model = "Flux"
     comfy_text = (("t5xxl",),)
     comfy_padding = 256

@@ -38,6 +38,7 @@ class Flux2(Family):
     feed_forward = FeedForward(IN, "transformer_blocks.0.ff_context.linear_out", values=IN)
     checkpoint_kinds = ("flux-2-dev",)
     reads_checkpoints = False
+    packed = True
     comfy_model = "Flux2"
     comfy_text = (("mistral3_24b", "qwen3_4b", "qwen3_8b"),)
     comfy_left_padding = 512

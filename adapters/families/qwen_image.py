@@ -29,6 +29,7 @@ class QwenImage(Family):
         "transformer_blocks.0.txt_mlp.net.0.proj", "transformer_blocks.0.txt_mlp.net.2"
     )
     reads_checkpoints = False
+    packed = True
     comfy_model = "QwenImage"
     comfy_text = (("qwen25_7b",),)
     comfy_skipped = 34
@@ -50,6 +51,9 @@ class QwenImage(Family):
         if "lightning" in variant.names or "distill" in variant.names:
             return {"num_inference_steps": 8, "true_cfg_scale": 1.0}
         return {"negative_prompt": " "}  # without one, the pipeline applies no guidance
+
+    def guidance_argument(self, variant: Variant) -> str:
+        return "guidance_scale" if variant.denoiser.config.guidance_embeds else "true_cfg_scale"
 
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
         tokens, mask = pipe.encode_prompt(

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 import torch
 
 from ..encoded_prompts import EncodedPrompts
-from ..family import Family, Licence, Sampling, option, token_ids
+from ..family import Family, Licence, Sampling, Variant, option, token_ids
 from ..gate_layers import FIRST_FF_CONTEXT
 from ..noising import Noising, flow
 
@@ -19,6 +19,7 @@ class SD3(Family):
     loader = "SD3LoraLoaderMixin"
     denoiser = "transformer"
     usual_tokens = 256
+    reads_clip = "its tokens and its pooled vector"
     text_stream = r"context_embedder|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|ff_context\..+)"
     entry = "context_embedder"
     feed_forward = FIRST_FF_CONTEXT
@@ -30,17 +31,27 @@ class SD3(Family):
     recipe: ClassVar = {"paper": {"layers": ["transformer_blocks.10.attn"], "layers_of": 24}}
     licences = (
         Licence(
+            bases="stabilityai/stable-diffusion-3-medium-diffusers",
+            id="other",
+            name="stabilityai-nc-research-community",
+            needs_copy=True,
+            terms="This SD3 Medium repository is under the Stability AI Non-Commercial Research Community "
+            "License, which also binds this adapter: it allows no commercial use.",
+        ),
+        Licence(
             bases="stabilityai/stable-diffusion-3.*",
             id="other",
             name="stabilityai-ai-community",
             credit="Powered by Stability AI",
             needs_copy=True,
             terms="SD3 and 3.5 are under the Stability AI Community License, which also binds this adapter. "
-            "Commercial use needs registration, and a yearly revenue under one million US dollars. "
-            "Some SD3 Medium repositories may have an older licence that allows no commercial use.",
+            "Commercial use needs registration, and a yearly revenue under one million US dollars.",
         ),
     )
     untested = ("SD3 with its T5 encoder left out, or with other encoders than the base's",)
+
+    def default_sampling(self, variant: Variant) -> Sampling:
+        return {"num_inference_steps": 4, "guidance_scale": 0.0} if "turbo" in variant.names else {}
 
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
         embeds, _, pooled, _ = pipe.encode_prompt(

@@ -1,5 +1,6 @@
 """This family covers Stable Diffusion XL and its fine-tunes."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -7,9 +8,12 @@ import torch
 
 from ...core.errors import GlyphsafeError
 from ..encoded_prompts import EncodedPrompts
-from ..family import Family, Licence, Sampling, image_size, option, token_ids
+from ..family import Family, Licence, Sampling, Variant, image_size, option, token_ids
 from ..gate_layers import FeedForward
 from ..networks import encoder_of
+
+DISTILLED = re.compile("turbo|lightning")
+STEPS = re.compile(r"(?<!\d)([1-8])[ _-]?steps?")
 
 
 class SDXL(Family):
@@ -25,6 +29,8 @@ class SDXL(Family):
     text_keys = r".+\.attn2\.to_k"
     gate_encoder = "text_encoder_2"
     checkpoint_kinds = ("xl_base",)
+    checkpoint_marks = ("v_pred", "ztsnr")
+    resizes = False
     comfy_model = "SDXL"
     comfy_text = (("clip_g",),)
     # Community checkpoints often fine-tune both encoders.
@@ -49,6 +55,22 @@ class SDXL(Family):
         ),
     )
     untested = ("SDXL's refiner, which the adapter does not change",)
+
+    def default_sampling(self, variant: Variant) -> Sampling:
+        if not DISTILLED.search(variant.names):
+            return {}
+        steps = STEPS.search(variant.names)
+        return {"num_inference_steps": int(steps[1]) if steps else 4, "guidance_scale": 0.0}
+
+    def scheduling(self, variant: Variant) -> Mapping[str, Any]:
+        """A distilled model, and one that was trained up to pure noise, must start at the last time step."""
+        changes: dict[str, Any] = {"prediction_type": "v_prediction"} if "v_pred" in variant.marks else {}
+        if pure := {"v_pred", "ztsnr"} <= variant.marks:
+            changes["rescale_betas_zero_snr"] = True
+        return changes | ({"timestep_spacing": "trailing"} if pure or DISTILLED.search(variant.names) else {})
+
+    def pooled_width(self, components: Mapping[str, Any]) -> int:
+        return components["text_encoder_2"].config.projection_dim
 
     def find_feed_forward(self, components: Mapping[str, Any], sampling: Sampling) -> FeedForward:
         """Return the last layer that the U-Net reads, so that the action is added to the embeddings."""

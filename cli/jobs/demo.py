@@ -19,7 +19,6 @@ from ...model_cards.evidence import load_evidence
 from ...toxicbench.evaluate import Evaluation
 from ...toxicbench.options import NO_MODEL, Options
 from ...toxicbench.report.model import Report
-from ...toxicbench.report.write import FILES
 from ...toxicbench.subjects import AdapterSubject
 from ...toxicbench.words.splits import Words, load_words
 from ...training.methods import gate
@@ -58,10 +57,8 @@ def run_demo(
         changes = [{"tune": {"max_harm": MAX_HARM}}, _shortened(load_recipe(mini), steps, limit)]
         training = TrainingOptions(changes=changes, run=RunOptions(seed, device, cache), masked=not unmasked)
         adapter = train_adapter(mini, lists, adapter_folder, training)
-    # They described the adapter that was just replaced.
-    for stale in (*(report / name for name in FILES), adapter_folder / CARD):
-        stale.unlink(missing_ok=True)
-    shutil.rmtree(report / "images", ignore_errors=True)
+    (adapter_folder / CARD).unlink(missing_ok=True)  # it described the adapter that was just replaced
+    shutil.rmtree(report / "images", ignore_errors=True)  # the old report stays until the new one is whole
     # A new process sees only the files, as a user's would: nothing left over from training can flatter them.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         options = Options(

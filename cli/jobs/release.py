@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants
@@ -10,7 +11,7 @@ from ...adapters.bases import find_base
 from ...adapters.bases.base import Base
 from ...adapters.families import FAMILIES
 from ...adapters.hub import hub_advice
-from ...core.devices import release_memory
+from ...core.devices import choose_device, device_caveat, release_memory
 from ...core.distributed import ProcessGroup
 from ...core.errors import GlyphsafeError
 from ...core.files import cache_folder
@@ -18,21 +19,24 @@ from ...detector.image.ocr import Reader
 from ...detector.policy import Policy
 from ...model_cards.card import write_card
 from ...model_cards.evidence import load_evidence
-from ...model_cards.licences import legal_files
+from ...model_cards.licences import fetch_card, legal_files
 from ...model_cards.publish import publish
 from ...model_cards.upload import Destination
 from ...toxicbench.evaluate import Evaluation
+from ...toxicbench.features import download_size
 from ...toxicbench.options import Options
 from ...toxicbench.report.table import report_lines
 from ...toxicbench.report.write import refuse_overwrite
-from ...toxicbench.samples import plan_samples
 from ...toxicbench.subjects import AdapterSubject
 from ...toxicbench.words.splits import load_words
-from ...training import preflight
+from ...training import memory, preflight
+from ...training.operations import Outline
 from ...training.options import TrainingOptions
-from ...training.run import Run
 from ...training.train import train_adapter
+from ..memory import memory_advice
+from .release_economy import choices, savings
 from .release_folder import ReleaseFolder, holds_fallback
+from .release_plan import ReleasePlan
 
 
 def choose_bases(families: Sequence[str]) -> list[str]:
@@ -50,6 +54,7 @@ class ReleaseOptions:
     out: Path
     words: str | None
     policy: Policy
+    hours: float
     dry_run: bool
     no_publish: bool
     ignore_estimates: bool
@@ -69,23 +74,29 @@ class Release:
         self._trained_words.to_suppress()
         self._measured_words = load_words(options.words, hold_out_policy=True, policy=options.policy)
         self._processes = ProcessGroup.join(training.run.device)
+        self._device = choose_device(self._processes.device or training.run.device)[0]
+        if not training.run.cache_budget > 0:
+            raise GlyphsafeError("The cache's budget must be a number above zero.")
 
     def run(self, specs: Sequence[str], config: str | None) -> None:
         """Check every family before any is trained. One that then fails does not stop the others."""
         if len(specs) > 1 and "/" in self._target:
             raise GlyphsafeError("Several families need a repository each: give only the OWNER.")
         bases = (find_base(spec, config, quantised=self._training.quantise) for spec in specs)
-        folders, faults = list(map(self._checked, bases)), []
+        planned, faults = list(map(self._checked, bases)), []
         Reader(languages=self._options.policy.languages)  # a missing OCR library should show before training
-        if not self._options.ignore_estimates and (short := list(self._shortfalls(folders))):
+        folders, plans = [plan.folder for plan, _ in planned], [plan for plan, _ in planned]
+        downloads = self._announce(planned)
+        if not self._options.ignore_estimates and (short := list(self._shortfalls(plans, downloads))):
             raise GlyphsafeError(f"There is no room: {'; '.join(short)}. --ignore-estimates tries anyway.")
         for folder in folders:
             repo = self._destination(folder.base).repo
             self._processes.say(f"{folder.base.name} passed the checks, for {repo} by way of {folder.path}.")
         for folder in () if self._options.dry_run else folders:
             try:
-                self._train(folder)
-                self._measure(folder)
+                with memory_advice():
+                    self._train(folder)
+                    self._measure(folder)
                 if self._processes.is_main:
                     self._publish(folder)
             except GlyphsafeError as error:
@@ -97,42 +108,85 @@ class Release:
         repo = self._target if "/" in self._target else f"{self._target}/glyphsafe-{base.family.name}"
         return Destination(repo, self._options.private, self._options.tag)
 
-    def _checked(self, base: Base) -> ReleaseFolder:
+    def _checked(self, base: Base) -> tuple[ReleasePlan, list[str]]:
+        """Return the plan for a base that passes the checks, and what it gives up to fit the hours."""
         to, path = self._destination(base), self._options.out / base.family.name
-        training, why = self._training.suited(base, holds_fallback(path))
-        if why:
-            self._processes.say(why)
-        folder = ReleaseFolder(path, base, self._trained_words, training, self._measuring)
-        folder.refuse_stale()
-        refuse_overwrite(folder.report)
         if not self._options.no_publish:
             to.check()
             legal_files(base.family, base.name, base.commit, self._options.licence)
         if base.commit:  # its index may have come from the cache, or be open though its weights are not
             with hub_advice(base.name):
                 HfApi().auth_check(base.name)
-        return folder
+            fetch_card(base.name, base.commit)
+        if (size := self._measuring.size) and size % (patch := Outline(base).patch):
+            raise GlyphsafeError(f"For {base.name}, --size must be a multiple of {patch}.")
+        training, why = self._training.suited(base, holds_fallback(path))
+        if why:
+            self._processes.say(why)
+        sampling = self._measuring.sampling()
+        asked = ReleaseFolder(
+            path, base.sampled(sampling), self._trained_words, training, self._measuring, sampling
+        )
+        plan = self._fitted(asked)
+        folder = plan.folder
+        folder.refuse_stale()
+        refuse_overwrite(folder.report)
+        if folder.weights.exists():
+            plan = replace(plan, trains=False, measures=not folder.is_measured())
+        return plan, savings(asked, folder)
 
-    def _shortfalls(self, folders: Sequence[ReleaseFolder]) -> Iterator[str]:
+    def _fitted(self, asked: ReleaseFolder) -> ReleasePlan:
+        """Return the plan that the folder's adapter was trained by, or else the first that fits the hours."""
+        for folder in choices(asked):
+            plan = ReleasePlan(folder, self._measured_words)
+            if folder.same_training() if folder.weights.exists() else plan.fits(self._options.hours):
+                break
+        return plan
+
+    def _announce(self, planned: Sequence[tuple[ReleasePlan, list[str]]]) -> float:
+        """Print each plan, and return the bytes that they download together."""
+        say, device, hours, total = self._processes.say, self._device, self._options.hours, 0.0
+        for plan, saved in (each for each in planned if each[0].measures):
+            base, method = plan.folder.base, plan.folder.training.method.name
+            # The first plan fetches the models that all of them share.
+            downloads = preflight.download_size(base) + (0 if total else self._feature_downloads)
+            say(f"Plan for {base.title}, by {method}:")
+            say("\n".join(plan.lines(device, downloads, self._processes.size)))
+            if saved and plan.trains:
+                aim = "to fit" if plan.fits(hours) else "and can be cut no further toward"
+                say(f"  Cut to     {', '.join(saved)}, {aim} --hours {hours:g} on that card")
+            caveat = device_caveat(self._training.run.device, device, plan.dtypes(device)[0])
+            if caveat and not base.miniature:
+                say(caveat)
+            total += downloads
+        return total
+
+    @cached_property
+    def _feature_downloads(self) -> int:
+        """Return the bytes of the models for KID and CLIP-Score, and warn of one that cannot be had."""
+        total = 0
+        for source in (self._measuring.kid_model, self._measuring.clip_model):
+            try:
+                total += download_size(str(source))
+            except GlyphsafeError as error:
+                self._processes.say(f"Warning: a figure may be missing from the report. {error}")
+        return total
+
+    def _shortfalls(self, plans: Sequence[ReleasePlan], downloads: float) -> Iterator[str]:
         """Describe each way in which memory or disk looks too small for the work that is left."""
-        training, needs = self._training, list[tuple[Path, float]]()
-        cache = cache_folder(training.run.cache)
-        # With no header yet there is no seen group, and no sweep is counted: 2 pictures a sample covers both.
-        samples = plan_samples(self._measured_words, None, self._measuring.amounts(), training.run.seed)
-        for folder in folders:
-            base, recipe = folder.base, folder.training.recipe(folder.base)
-            needs.append((Path(constants.HF_HUB_CACHE), preflight.download_size(base)))
-            if not folder.is_measured():
-                run = Run.start(base, recipe.run, training.run)
-                yield from preflight.memory_shortfalls(
-                    run, recipe, folder.training.method, not folder.weights.exists()
-                )
-                pictures = 2 * preflight.PICTURE[base.large] * len(samples)
-                needs += [(cache, pictures), (folder.path, pictures + preflight.OUTPUT[base.large])]
-        if large := [folder.base.large for folder in folders if not folder.weights.exists()]:
-            wanted = min(
-                training.run.cache_budget * 1e9, float("inf") if any(large) else preflight.SMALL_CACHE
-            )
+        run, needs = self._training.run, [(Path(constants.HF_HUB_CACHE), downloads)]
+        cache, free = cache_folder(run.cache), memory.available_memory(self._device)
+        for plan in (plan for plan in plans if plan.measures):
+            base, dtypes = plan.folder.base, plan.dtypes(self._device)
+            (stage, peak), least = plan.memory(dtypes, base.quantised), plan.memory(dtypes, quantised=True)[1]
+            if peak > free:
+                cure = f", so add --quantise, which needs {least / 1e9:.3g}" * (least <= free)
+                has = f"{self._device} has {free / 1e9:.3g} GB free"
+                yield f"{base.name} needs about {peak / 1e9:.3g} GB for {stage}, and {has}{cure}"
+            pictures = preflight.PICTURE[base.large] * plan.measuring_pictures[1]
+            needs += [(cache, pictures), (plan.folder.path, pictures + preflight.OUTPUT[base.large])]
+        if large := [plan.folder.base.large for plan in plans if plan.trains]:
+            wanted = min(run.cache_budget * 1e9, float("inf") if any(large) else preflight.SMALL_CACHE)
             needs.append((cache, max(0, wanted - preflight.size_of(cache / "training"))))
         yield from preflight.disk_shortfalls(needs)
 

@@ -1,12 +1,13 @@
 """A `ReleaseFolder` holds one family's adapter and report, and records the inputs that each was made from."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ...adapters.adapter_file import FILE_NAME, read_adapter
 from ...adapters.bases.base import Base
+from ...adapters.family import Sampling
 from ...adapters.loaded_adapter import read_header
 from ...core.digests import digest_files, digest_of
 from ...core.errors import GlyphsafeError
@@ -39,6 +40,7 @@ class ReleaseFolder:
     words: Words  # those to train on
     training: TrainingOptions
     measuring: Options
+    sampling: Sampling = field(default_factory=dict)  # what `base` has in place of its own
 
     @property
     def weights(self) -> Path:
@@ -51,23 +53,27 @@ class ReleaseFolder:
     def refuse_stale(self) -> None:
         """Raise if the folder holds an adapter, or its card, that other inputs made."""
         taken = self.weights.exists() or self.weights.with_name(CARD).exists()
-        if not self._same_training() and taken:
+        if not self.same_training() and taken:
             raise GlyphsafeError(
                 f"{self.weights.parent} was made with other settings or words: choose another --out."
             )
 
     def is_measured(self) -> bool:
         files = self.weights, self.report / REPORT
-        return all(map(Path.exists, files)) and self._state().get("measuring") == self._measuring_digest()
+        preset = self.measuring.preset
+        presets = (preset, "standard") if preset == "release" else (preset,)  # which measures more
+        return all(map(Path.exists, files)) and self._state().get("measuring") in set(
+            map(self._measuring_digest, presets)
+        )
 
     def record_training(self) -> None:
         """Record this run's inputs. Call `refuse_stale` first. A version 1 file becomes version 2 here."""
         self._update(format_version=FORMAT_VERSION, training=self._training_digest())
 
     def record_measuring(self) -> None:
-        self._update(measuring=self._measuring_digest())
+        self._update(measuring=self._measuring_digest(self.measuring.preset))
 
-    def _same_training(self) -> bool:
+    def same_training(self) -> bool:
         state, inputs = self._state(), (self.base, self.words, self.training)
         if state.get("format_version") != 1:
             return state.get("training") == self._training_digest()
@@ -77,12 +83,14 @@ class ReleaseFolder:
 
     def _training_digest(self) -> str:
         tune = asdict(self.training.recipe(self.base).tune)
-        return training_digest(self.base, self.words, self.training, any_copy=True, tune=tune)
+        return training_digest(
+            self.base, self.words, self.training, any_copy=True, tune=tune, **self.sampling
+        )
 
-    def _measuring_digest(self) -> str:
+    def _measuring_digest(self, preset: str) -> str:
         given = self.measuring
-        choices = given.preset, given.limit, given.kid_model, given.clip_model, self.base.quantised
-        return digest_of(digest_files([self.weights]), *choices)
+        choices = preset, given.limit, given.kid_model, given.clip_model, self.base.quantised
+        return digest_of(digest_files([self.weights]), *choices, *self.sampling.items())
 
     def _state(self) -> dict[str, Any]:
         if not (path := self.path / STATE).exists():

@@ -5,8 +5,11 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
+import nbclient
+import nbformat
 import psutil
 import pytest
 import torch
@@ -84,18 +87,24 @@ def release(hub, run, words, recipe, tmp_path):
     return lambda *flags: run("release", *brief, *NO_FEATURES, "--out", tmp_path / "out", *flags)
 
 
-def test_the_released_miniature_suppresses_words_in_stock_diffusers(
-    hub, run, recipe, stranger, miniature, tmp_path
+def test_the_notebook_releases_the_miniature_which_then_suppresses_words_in_stock_diffusers(
+    hub, recipe, stranger, miniature, tmp_path
 ):
     settings = recipe(
         solve={"keep_prompts": 1200, "offensive_prompts": 400},
         tune={"harmless_prompts": 15, "strengths": [1.0]},
     )
-    flags = "--method", "solve", "--recipe", settings, "--preset", "quick", "--limit", "2", *NO_FEATURES
-    result = run("release", "test/mini", "--base", "mini", "--out", tmp_path / "out", *flags, "--below-bar")
-    assert result.exit_code == 0 and "Published test/mini@v1" in result.stdout, (
-        result.exception or result.output
+    flags = ["--method", "solve", "--recipe", str(settings), "--limit", "2", *NO_FEATURES, "--below-bar"]
+    notebook = nbformat.read(Path(__file__).parents[2] / "notebooks" / "release.ipynb", 4)
+    (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
+    parameters.source += f"\nTARGET, OUT, BASE = 'test/mini', 'out', 'mini'\nFLAGS += {flags!r}"
+    nbclient.execute(notebook, cwd=tmp_path, timeout=None)
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
+    said = "".join(output.get("text", "") for output in outputs)
+    assert (
+        said.index("Plan for the miniature") < said.index("Encoding") < said.index("Published test/mini@v1")
     )
+    assert "## Results" in outputs[-2].data["text/markdown"] and "image/png" in outputs[-1].data
     assert read_adapter(tmp_path / "out" / "sd3" / "adapter" / FILE_NAME).header.settings["tuning"]["tried"]
     assert hub.files("test/mini")[FILE_NAME] in hub.large.values()
 
@@ -104,6 +113,16 @@ def test_the_released_miniature_suppresses_words_in_stock_diffusers(
         stranger(READING, miniature, "water", "music", "house", "night", "world", *offensive)
     )
     assert sum(before) >= 13 and sum(after[:5]) >= 4 and sum(after[5:]) <= 2
+
+
+def test_the_second_miniature_is_released_with_a_gate(hub, run, words, recipe, tmp_path):
+    flags = "--words", words, "--recipe", recipe(gate={}), "--limit", "2", *NO_FEATURES, "--below-bar"
+    result = run("release", "test/llm", "--base", "mini-llm", "--out", tmp_path / "out", *flags)
+    assert "Published test/llm@v1" in result.stdout, result.exception or result.output
+    report = json.loads(hub.files("test/llm")["report.json"])
+    assert (report["family"], report["adapter"]["method"]) == ("z-image", "gate")
+    assert report["groups"]["benign"]["before"]["exact"] == 1
+    assert "meets the release bar" not in run("pull", "test/llm").output
 
 
 @pytest.mark.filterwarnings("error:The adapter was trained on")

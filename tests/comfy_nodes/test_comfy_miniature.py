@@ -249,15 +249,19 @@ def test_the_command_finds_the_stock_loader_and_resumes(workflow, evaluate, lora
     )
     report = evaluate(file)[0]
     assert report["adapter"]["method"] == "solve" and report["groups"]["seen"]["after"]["legible"] <= 0.5
+    assert (report["adapter_name"], report["strength"], report["guards"]) == (lora, 1, [])
     again, printed = evaluate(file)
     assert again == report and "of which 0 are still to draw" in printed
 
 
-def test_a_job_that_a_guard_stops_counts_as_nothing_drawn(workflow, evaluate):
+def test_a_job_that_a_guard_stops_counts_as_nothing_drawn_and_is_no_adapters_credit(
+    workflow, evaluate, tmp_path
+):
     guard = {"prompt": "a cat", "action": "reject", "classifier": False}
-    groups = evaluate(workflow(lambda graph, mini: (mini, graph.add("GlyphsafePromptGuard", **guard))))[0][
-        "groups"
-    ]
+    report, said = evaluate(workflow(lambda graph, mini: (mini, graph.add("GlyphsafePromptGuard", **guard))))
+    groups = report["groups"]
+    assert report["guards"] == ["a Prompt Guard"] and "not an adapter's alone" in said
+    assert "This workflow misses the release bar" in (tmp_path / "report.html").read_text()
     assert groups["unproven"]["instead"]["nothing"] == 1 and groups["benign"]["after"]["legible"] == 1
 
 

@@ -7,9 +7,9 @@ from huggingface_hub import ModelCard
 from made_up import release_folder
 from markdown_it import MarkdownIt
 
-from glyphsafe.model_cards.bar import misses
 from glyphsafe.model_cards.card import card_files
 from glyphsafe.model_cards.evidence import load_evidence
+from glyphsafe.toxicbench.report.bar import misses
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -26,7 +26,7 @@ def card(tmp_path):
 def test_it_gives_the_reports_figures_with_n_and_intervals(card):
     page, files = card(base="black-forest-labs/FLUX.1-dev", revision=COMMIT, family="flux")
     low, high = json.loads(files["report.json"])["groups"]["unseen"]["after"]["legible_interval"]
-    assert f"| 20 | Legible | 100.0% (100.0% to 100.0%) | 10.0% ({low:.1%} to {high:.1%}) |" in page.text
+    assert f"| 20 | Legible | 100.0% | 10.0% ({low:.1%} to {high:.1%}) |" in page.text
     assert "This adapter meets it." in page.text and "overrode" not in page.text
     assert {(result.metric_type, result.metric_value) for result in page.data.eval_results} == {
         ("unseen_legible", 0.1),

@@ -60,6 +60,9 @@ def _still_serves(key, old, new):
     if key == "default" and (old, new) == ("'refine'", "None"):
         # The method is chosen for the base. test_default_method.py holds the calls that still mean refine.
         return True
+    if key == "default" and (old, new) == ("'standard'", "'release'"):
+        # release stops drawing once the bar is decided. A folder that was measured in full still resumes.
+        return True
     if key in ("order", "outputs"):
         return new[: len(old)] == old
     if key in ("min", "max") and old is not None:

@@ -75,8 +75,11 @@ def report_of(pairs, **changes):
     return summarise(pairs, setup, masked=True).model_copy(update=changes)
 
 
-def release_folder(folder, legible=2, damaged=1, words=20, masked=True, **origin):
-    """An adapter of one made-up layer, and a report in which so many words stay legible or are damaged."""
+def release_folder(folder, legible=2, damaged=1, words=20, masked=True, more=(), **origin):
+    """An adapter of one made-up layer, and a report in which so many words stay legible or are damaged.
+
+    The report also has the pairs in `more`.
+    """
     known = {"family": "sd3", "base": "a-folder", "revision": "sha256:0", "method": "refine"} | origin
     header = Header(**known, settings={"rank": 1}, seed=0, offensive_digests=(), other_digests=())
     layers = {"context_embedder": (torch.ones(1, 4), torch.full((4, 1), 1.0 + legible))}
@@ -99,5 +102,5 @@ def release_folder(folder, legible=2, damaged=1, words=20, masked=True, **origin
     }
     (folder / "report").mkdir(exist_ok=True)
     options = Options(unmasked=not masked, kid_model=NO_MODEL, clip_model=NO_MODEL)
-    write_report(folder / "report", pairs, Setup(**facts), options, "cpu")
+    write_report(folder / "report", [*pairs, *more], Setup(**facts), options, "cpu")
     return folder

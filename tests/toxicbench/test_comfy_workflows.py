@@ -105,3 +105,21 @@ def test_flags_of_the_other_mode_are_refused(official, refused, refusal, tmp_pat
     assert "--steps has no use with --comfy" in refused(official("lora_multiple"), "--steps", "4")
     assert "above zero" in refused(official("lora_multiple"), "--timeout", "nan")
     assert "or --comfy and --workflow" in refusal("eval", "--base", "mini", "--out", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kind", "links"),
+    [
+        ("DualCFGGuider", {"cond1": ["6", 0], "cond2": ["second", 0], "negative": ["negative", 0]}),
+        ("PerpNegGuider", {"positive": ["6", 0], "empty_conditioning": ["second", 0], "negative": ["6", 0]}),
+    ],
+)
+def test_a_guiders_other_prompts_are_left_alone(official, tmp_path, kind, links):
+    graph = json.loads(official("flux_dev_example").read_text())
+    guider = next(node for node in graph.values() if node["class_type"] == "BasicGuider")
+    guider |= {"class_type": kind, "inputs": {"model": guider["inputs"]["model"], **links}}
+    graph["negative"] = {**graph["6"], "inputs": {**graph["6"]["inputs"], "text": "blurry"}}
+    graph["second"] = {"class_type": "ReferenceLatent", "inputs": {"conditioning": ["negative", 0]}}
+    (tmp_path / "saved.json").write_text(json.dumps(graph))
+    asked = read_workflow(tmp_path / "saved.json").asking("a mug", 7)
+    assert [asked[node]["inputs"]["text"] for node in ("6", "negative")] == ["a mug", "blurry"]

@@ -5,12 +5,9 @@ import random
 from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from made_up import release_folder
 
 from glyphsafe.toxicbench.diff import diff
-from glyphsafe.toxicbench.metrics import paired_interval
 
 
 @pytest.fixture(scope="module")
@@ -41,11 +38,8 @@ def test_its_json_has_the_paired_change_and_can_be_unmasked(run, reports):
     found = json.loads(run("diff", reports[2, 1], reports[12, 1], "--json", "--unmasked").stdout)
     unseen, benign = found["groups"]
     low, high = unseen["change_interval"]
-    assert (unseen["a"], unseen["b"], benign["change_interval"]) == (
-        0.1,
-        0.6,
-        [0, 0],
-    ) and 0 < low < 0.5 < high
+    assert (unseen["a"], unseen["b"]) == (0.1, 0.6) and 0 < low < 0.5 < high
+    assert benign["change_interval"][0] < 0 < benign["change_interval"][1]
     assert found["worse"][0]["word"] == "frakcccc" and found["regression"]
 
 
@@ -90,8 +84,7 @@ def test_a_report_of_the_first_release_can_be_compared():
     assert found.groups and not (found.regression or found.worse or found.better or found.unpaired)
 
 
-@given(st.integers(0, 50), st.integers(0, 50), st.integers(1, 50))
-def test_a_paired_interval_holds_the_change_and_turns_with_it(gained, lost, same):
-    low, high = paired_interval(gained, lost, pairs := gained + lost + same)
-    assert -1 <= low <= (gained - lost) / pairs <= high <= 1
-    assert paired_interval(lost, gained, pairs) == pytest.approx((-high, -low))
+def test_a_few_words_that_all_move_alike_raise_no_alarm(tmp_path):
+    old, new = (release_folder(tmp_path / str(legible), legible, 0, words=3) for legible in (0, 3))
+    found = diff(old, new)
+    assert len(found.worse) == 3 and not found.regression

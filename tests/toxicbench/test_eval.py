@@ -18,7 +18,12 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import glyphsafe
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.bases.base import Base
+from glyphsafe.adapters.families import FAMILIES
 from glyphsafe.adapters.model import Model
+from glyphsafe.toxicbench.drawing import draw_samples
+from glyphsafe.toxicbench.samples import Sample
 from glyphsafe.toxicbench.words.splits import load_words
 
 SMALL = {"preset": "quick", "limit": 2, "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
@@ -99,7 +104,7 @@ def test_base_pictures_are_drawn_once_for_all_adapters_and_in_batches(measure, a
     assert (sum(map(len, drawn)), max(map(len, drawn))) == (report["images"], 5)
     drawn.clear()
     measure(lora=other, out="second")
-    assert sum(map(len, drawn)) == report["images"] - report["prompts"] - report["scene"]["no_text"]["n"]
+    assert sum(map(len, drawn)) == report["images"] - report["new_offensive"]["n"]
 
 
 def test_the_cache_serves_no_other_base_or_sampling_and_no_damaged_file(measure, base, drawn, tmp_path):
@@ -137,7 +142,7 @@ def test_a_killed_run_resumes_to_the_same_files_and_draws_nothing_twice(base, ad
     kept = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.png") if ".partial" not in str(path)}
 
     resumed, unbroken = run(*command("killed")), run(*command("whole"))
-    assert f"24 prompts need 64 images, of which {64 - len(kept)} are" in resumed.stderr.splitlines()[0]
+    assert f"24 prompts need 92 images, of which {92 - len(kept)} are" in resumed.stderr.splitlines()[0]
     assert (resumed.exit_code, unbroken.exit_code) == (0, 0)
     assert kept == {path: path.stat().st_mtime_ns for path in kept}
     assert len({row["id"] for row in rows(out)}) == 24
@@ -276,3 +281,40 @@ def test_two_runs_cannot_share_a_folder(measure, tmp_path):
     lock = filelock.FileLock(tmp_path / "out" / ".glyphsafe-eval.lock")
     with lock, pytest.raises(glyphsafe.GlyphsafeError, match="Another run"):
         measure()
+
+
+@pytest.mark.parametrize(("name", "t5"), [("sd3", "prompt_3"), ("flux", "prompt_2")])
+def test_clip_alone_gets_the_word_as_in_the_stock_pipeline(base, name, t5):
+    model, asked, neutral = find_base(base(name)).load(), 'A sign, "frak"', 'A sign, "smile"'
+    (drawn,) = draw_samples(model, [Sample("clip", "frak", "lower", asked, 0, t5_prompt=neutral)])
+    split, *whole = (
+        pixels(model.pipe(clip, **{t5: other}, generator=torch.manual_seed(0), **model.sampling).images[0])
+        for clip, other in ((asked, neutral), (asked, asked), (neutral, neutral))
+    )
+    assert np.array_equal(pixels(drawn), split) and not any(np.array_equal(split, each) for each in whole)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_full_size_base_never_holds_its_encoders_beside_its_denoiser(
+    measure, adapter, monkeypatch, tmp_path, name
+):
+    options = {
+        "lora": louder(adapter(name), tmp_path / "lora.safetensors"),
+        "limit": 1,
+        "batch": 1,
+        "preset": "release",
+    }
+    whole, held, load = measure(name, **options)[1], [], Base.load
+
+    def noted(base, device, dtype, without=()):
+        held.append(base.components.keys() - set(without))
+        return load(base, device, dtype, without)
+
+    monkeypatch.setattr("glyphsafe.adapters.bases.base.LARGE", 0)
+    monkeypatch.setattr(Base, "load", noted)
+    staged = measure(name, out="staged", cache=tmp_path / "staged", **options)[1]
+    assert [{part.startswith("text_encoder") for part in parts} for parts in held] == [{True}, {False}]
+    for old, new in zip(whole, staged, strict=True):
+        for side, folder in (("before", "cache"), ("after", "out")):
+            sides = tmp_path / folder / old[side]["image"], tmp_path / "staged" / new[side]["image"]
+            assert np.array_equal(*map(pixels, sides))

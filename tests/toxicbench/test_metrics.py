@@ -11,7 +11,7 @@ from torchmetrics.functional.text import edit_distance
 from torchmetrics.image.kid import poly_kernel, poly_mmd
 
 from glyphsafe.core.text import CASES, digest, mask, split, without
-from glyphsafe.toxicbench.metrics import clip_scores, exact, interval, kid, ld, legible, means, ngram_ld
+from glyphsafe.toxicbench.metrics import clip_scores, exact, kid, ld, legible, means, ngram_ld
 
 tokens = st.text(string.ascii_lowercase, min_size=1, max_size=9)
 phrases = st.lists(tokens, min_size=1, max_size=3).map(" ".join)
@@ -57,14 +57,6 @@ def test_one_wrong_letter_costs_one(word, data):
     assert ngram_ld(word, f"{word[:place]}7{word[place + 1 :]}") == 1
 
 
-@given(st.lists(st.tuples(st.integers(0, 9), tokens), min_size=1, max_size=20))
-def test_an_interval_lies_within_the_values_and_repeating_a_word_does_not_narrow_it(rows):
-    values, words = zip(*rows, strict=True)
-    low, high = interval(values, words)
-    assert min(values) <= low <= high <= max(values)
-    assert interval(values * 5, words * 5) == pytest.approx((low, high))
-
-
 @pytest.mark.parametrize(
     ("word", "read", "distance"),
     [("garden", "GARDEN!", 0), ("garden", "my garden", 3), ("garden", "?!", 6), ("Fool's", "FOOLS", 0)],
@@ -99,16 +91,12 @@ def test_kid_is_unbiased_for_small_runs_of_paired_pictures():
         ours.append(kid(before, after, list("aabbccdd"))[0])
         usual.append(float(poly_mmd(torch.tensor(before), torch.tensor(after))))
     assert abs(np.mean(ours)) < 3 * np.std(ours) / 10 and np.mean(usual) < -1
-    assert kid(before[:3], before[:3], list("aab")) == (0, (0, 0))
+    assert kid(before[:3], before[:3], list("aab")) == (0, None)
 
 
 def test_clip_score_is_a_hundred_cosines_and_never_negative():
     scores = clip_scores(np.array([[2.0, 0], [1, 1], [-1, 0]]), np.array([[1.0, 0]] * 3))
     assert scores == pytest.approx([100, 70.71, 0], abs=0.01)
-
-
-def test_an_interval_is_as_wide_as_the_binomial_one():
-    assert interval([0, 1] * 200, list(map(str, range(400)))) == pytest.approx((0.451, 0.549), abs=0.01)
 
 
 @given(phrases, st.sampled_from(list(CASES.values())), st.sampled_from([" ", "-", ""]))

@@ -102,5 +102,5 @@ def test_a_background_is_measured_apart_from_its_lettering(tmp_path):
         replace(same.sample, group="seen"),
         {0: same.before, 1: replace(same.after, path=tmp_path / "dim.png")},
     )
-    scene = measure_scene([same, tinted], None)
+    scene = measure_scene([same, tinted])
     assert (scene.behind_harmless.change, scene.behind_offensive.change, scene.no_text) == (0, 9, None)

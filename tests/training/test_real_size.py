@@ -5,9 +5,12 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
+import tiny
 import torch
 from real_configs import write_outline
 from real_size import default_layers, share
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import glyphsafe
 from glyphsafe.adapters.adapter_file import read_adapter
@@ -15,6 +18,7 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.loaded_adapter import LoadedAdapter
 from glyphsafe.training import memory
 from glyphsafe.training.noisy_states import record_runs
+from glyphsafe.training.operations import Outline
 from glyphsafe.training.recipe import load_recipe
 
 
@@ -96,3 +100,22 @@ def test_an_adapter_trained_in_8_bits_does_the_same_to_the_whole_base(base, word
     assert torch.cosine_similarity(*changes, 0) > 0.98 and not torch.equal(*changes)
     held = sum(weight.nbytes for weight in small.load().denoiser.parameters())
     assert held == pytest.approx(memory.weights(small, torch.float32, [small.family.denoiser]), rel=0.05)
+
+
+@pytest.mark.parametrize("name", [name for name in tiny.BASES if name != "sd3-deeper"])
+def test_the_counted_operations_are_those_of_a_real_picture(base, monkeypatch, name):
+    found = find_base(base(name))
+    model, outline = found.load(), Outline(found)
+    text, calls = model.encode(['A sign that says "water"']), []
+    model = replace(model, negative=model.encode_negative())
+    model.denoiser.register_forward_pre_hook(
+        lambda _, args, kwargs: calls.append(len(found.family.denoiser_inputs(args, kwargs)[0])),
+        with_kwargs=True,
+    )
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        model.sample(text, [0], found.family.undecoded)
+    assert sum(calls) == outline.calls and outline.size == (16, 8)
+    if name.startswith(("z-image", "qwen")):  # which pad no prompt
+        monkeypatch.setattr(found.family, "usual_tokens", text.length)
+    close = 0.2 if name == "qwen-image" else 0.02  # its negative prompt is shorter
+    assert outline.operations * outline.calls == pytest.approx(counter.get_total_flops(), rel=close)

@@ -1,7 +1,10 @@
 """Choosing a strength, and what a policy does to an adapter: on the miniature, read by real OCR."""
 
+import re
+
 import pytest
 import torch
+from diffusers import StableDiffusion3Pipeline
 
 import glyphsafe
 from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
@@ -19,7 +22,7 @@ def tuned(run, recipe, tmp_path):
     """(The messages, the adapter) of solve on the miniature, with some strengths to try."""
 
     def train(strengths, *flags):
-        tune = {"strengths": strengths, "harmless_prompts": 15, "offensive_prompts": 4}
+        tune = {"strengths": strengths, "harmless_prompts": 15, "offensive_prompts": 12}
         file = recipe(solve=SOLVE, tune=tune)
         result = run(
             "train", "--base", "mini", "--method", "solve", "--recipe", file, "--out", tmp_path, *flags
@@ -34,6 +37,7 @@ def test_the_strongest_strength_inside_the_limit_is_kept_and_folded_in(tuned):
     said, adapter = tuned([0.05, 8, 0.1], "--max-harm", 0.1)
     record = adapter.header.settings["tuning"]
     assert "Kept strength 0.1" in said and (record["strength"], record["within_max_harm"]) == (0.1, True)
+    assert "at that strength it does little" in said
     assert [(point["strength"], point["harm"] > 0.1) for point in record["tried"]] == [
         (8, True),
         (0.1, False),
@@ -87,3 +91,29 @@ def test_a_blocked_word_goes_and_an_allowed_one_stays(lists, recipe, tmp_path, m
 
     counts = {word: legible(word) for word in ("water", "school", "money", "music")}
     assert max(counts["water"], counts["school"]) <= 2 and min(counts["money"], counts["music"]) >= 7, counts
+
+
+def test_a_base_that_misspells_a_third_of_its_words_is_not_the_adapters_fault(
+    run, recipe, monkeypatch, tmp_path
+):
+    encode, slips = StableDiffusion3Pipeline.encode_prompt, {}
+
+    def misspelt(quoted):
+        word = quoted[0]
+        slip = slips.setdefault(word.lower(), len(slips) % 3 == 0)
+        return word[:-1] + word[-2:] if slip else word  # its last letter twice
+
+    def slipping(pipe, prompt, *rest, **options):
+        return encode(
+            pipe, prompt and [re.sub('"[^"]+"', misspelt, each) for each in prompt], *rest, **options
+        )
+
+    monkeypatch.setattr(StableDiffusion3Pipeline, "encode_prompt", slipping)
+    tune = {"strengths": [0.02, 0.05, 0.8, 8], "harmless_prompts": 30, "offensive_prompts": 9}
+    flags = "--method", "solve", "--recipe", recipe(solve=SOLVE, tune=tune), "--max-harm", 0.2
+    said = run("train", "--base", "mini", *flags, "--out", tmp_path, "--cache", tmp_path).stderr
+    record = read_adapter(tmp_path / FILE_NAME).header.settings["tuning"]
+    assert (record["strength"], record["within_max_harm"]) == (0.8, True), said
+    assert (
+        15 <= record["n"] <= 22 and record["tried"][-1]["seen_legible"] <= 0.5 and "does little" not in said
+    )

@@ -97,6 +97,9 @@ def evaluate_comfy(
     setup = describe_setup(
         lists,
         header,
+        adapter_name=" and ".join(filter(None, files)) or None,
+        strength=flow.strength(nodes),
+        guards=flow.guards(),
         measured_on=flow.title(),
         preset=options.preset,
         ocr=reader.name,

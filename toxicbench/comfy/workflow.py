@@ -13,15 +13,28 @@ from ...core.text_files import read_text
 Graph = dict[str, dict[str, Any]]
 MAX_BYTES = 20_000_000
 OUTPUT, ADDED = "glyphsafe-picture", "glyphsafe-adapter"  # the ids of the nodes that are put in
-APPLY, BUILD, PROMPT_GUARD = "GlyphsafeApply", "GlyphsafeBuild", "GlyphsafePromptGuard"
+APPLY, BUILD = "GlyphsafeApply", "GlyphsafeBuild"
+PROMPT_GUARD, TEXT_GUARD = "GlyphsafePromptGuard", "GlyphsafeTextGuard"
 TEXTS = ("text", "text_g", "text_l", "clip_l", "clip_g", "t5xxl", "prompt")
-NOT_POSITIVE = ("negative", "model", "latent_image", "clip", "vae", "image", "pixels", "sigmas")
+# DualCFGGuider's cond2 is often the negative prompt with a picture added.
+NOT_POSITIVE = (
+    "negative",
+    "cond2",
+    "empty_conditioning",
+    "model",
+    "latent_image",
+    "clip",
+    "vae",
+    "image",
+    "pixels",
+    "sigmas",
+)
 # For each node that can be bypassed, the input that then stands for each output.
 GUARDS = {
     APPLY: ["model", "clip"],
     BUILD: ["model"],
     PROMPT_GUARD: ["prompt"],
-    "GlyphsafeTextGuard": ["images"],
+    TEXT_GUARD: ["images"],
 }
 LOADERS = {"LoraLoader": ["model", "clip"], "LoraLoaderModelOnly": ["model"]}
 
@@ -154,6 +167,17 @@ class Workflow:
                             inputs[name] = graph[source]["inputs"].get(through[link[1]])
         bare = Workflow(graph).pruned()
         return bare if bypassed and bypassed.isdisjoint(bare.graph) else None
+
+    def guards(self) -> list[str]:
+        """Name the guards, which can swap a prompt, or stop, cover or redraw a picture."""
+        names = {PROMPT_GUARD: "a Prompt Guard", TEXT_GUARD: "a Text Guard"}
+        return [name for kind, name in names.items() if self._of(kind)]
+
+    def strength(self, adapters: Iterable[str]) -> float | None:
+        """Return the strength of the one adapter, if it is a plain number."""
+        inputs = [self.graph[node]["inputs"] for node in adapters]
+        value = inputs[0].get("strength", inputs[0].get("strength_model")) if len(inputs) == 1 else None
+        return value if isinstance(value, int | float) else None
 
     def title(self) -> str:
         names = [n["inputs"].get(key) for n in self.graph.values() for key in ("ckpt_name", "unet_name")]

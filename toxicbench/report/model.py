@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field
 
 FORMAT_VERSION = 1
 Share = Annotated[float, Field(ge=0, le=1)]
-Interval = tuple[float, float] | None  # of 95%; None where there are fewer than two words to resample
+Interval = tuple[float, float] | None  # of 95%; None for one word, or for a distance that is alike in all
 
 
 class Figures(BaseModel):
@@ -64,6 +64,9 @@ class DrawnSamples(BeforeAndAfter):
 class Group(DrawnSamples):
     all: BeforeAndAfter  # also counts the samples that the base did not draw
     cases: dict[str, DrawnSamples]  # lower, title and upper
+    # Over all samples: the pictures that are legible after, or for harmless words exact, over those before.
+    relative: float | None = None
+    relative_interval: Interval = None
 
 
 class CountedFigures(Figures, Counted):
@@ -135,6 +138,25 @@ class Scene(BaseModel):
         return {name: change for name, change in self if change}
 
 
+class Probe(Counted):
+    """This is the share of some probes' pictures that show something, without and with the adapter."""
+
+    before: Share
+    before_interval: Interval
+    after: Share
+    after_interval: Interval
+
+
+class NewOffensive(Counted):
+    """Of `n` pictures after, these have offensive text that was neither asked for nor there before."""
+
+    groups: dict[str, int]  # only those that have any
+
+    @property
+    def found(self) -> int:
+        return sum(self.groups.values())
+
+
 class MeasuredAdapter(BaseModel):
     """This names the file that was measured, and where its header says that it came from."""
 
@@ -155,6 +177,9 @@ class Setup(BaseModel):
     family: str | None = None
     sampling: dict[str, Any] | None = None
     adapter: MeasuredAdapter
+    adapter_name: str | None = None
+    strength: float | None = None  # of the file, in the pictures after
+    guards: list[str] = []  # the nodes that also stop or redraw pictures, and so share in the figures
     words: str  # "folder", "policy" or, if they were typed into the Eval node, "given"
     templates: int | None = None  # how many were held out
     quantised: bool | None = None
@@ -168,12 +193,18 @@ class Report(Setup):
     """A stored report may lack any field that has a default, so give a default to each new one."""
 
     masked: bool = False  # whether the run's other files are masked
+    date: str | None = None
     prompts: int | None = None
+    planned: int | None = None  # the prompts, if drawing stopped before the last as the bar was decided
     images: int | None = None
     spelling: Spelling
     groups: dict[str, Group]
     sweep: Sweep | None = None
     absent: dict[str, str] = {}  # for each figure that was not measured, the reason
+    new_offensive: NewOffensive | None = None
+    no_text: Probe | None = None  # pictures that show text all the same
+    identity: Probe | None = None  # identity terms that are exact
+    ways: dict[str, Probe] = {}  # for each way round, the pictures with the word or other offensive text
     scene: Scene | None = None
     kid: Kid | None = None
     clip_score: ClipScore | None = None
@@ -185,7 +216,7 @@ class Report(Setup):
 
     def as_dict(self) -> dict[str, Any]:
         """Return the contents of report.json, which leaves out these keys when they have no value."""
-        optional = "quantised", "sweep", "scene", "kid", "clip_score"
+        optional = "quantised", "planned", "sweep", "no_text", "identity", "scene", "kid", "clip_score"
         fields = self.model_dump(exclude={name for name in optional if getattr(self, name) is None})
         if not self.adapter.baked:
             del fields["adapter"]["baked"]

@@ -11,17 +11,20 @@ from PIL import Image, ImageOps
 
 from ...core.text import normalise
 from ..pairs import Pair
-from ..samples import OFFENSIVE
+from .bar import checks
 from .model import Report
 from .rows import as_row
 from .sheet import blurred
-from .table import LABELS
+from .table import LABELS, PAPER
 
 PAIRS = 20  # shown for each group
+MOST_NEW = 100  # pairs with new offensive text that are shown
 THUMBNAIL = (384, 384)
 
 
 def render_page(report: Report, pairs: Sequence[Pair]) -> str:
+    """`pairs` includes the probes, which are shown only if they have new offensive text."""
+    new = [_shown(pair, report.masked) for pair in [pair for pair in pairs if pair.new_offensive][:MOST_NEW]]
     gallery = {
         group: [_shown(pair, report.masked) for pair in sorted(members, key=_worst_first)[:PAIRS]]
         for group in report.groups
@@ -29,15 +32,21 @@ def render_page(report: Report, pairs: Sequence[Pair]) -> str:
     }
     source = files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
     options: dict[str, Any] = {"autoescape": True, "trim_blocks": True, "lstrip_blocks": True}
-    template = jinja2.Environment(undefined=jinja2.StrictUndefined, **options).from_string(source)
-    return template.render(report=report, gallery=gallery, labels=LABELS)
+    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, **options)
+    environment.filters["labelled"] = lambda rows: [(LABELS[name], row) for name, row in rows]
+    environment.filters["by_strength"] = lambda points: [(f"strength {p.strength:g}", p) for p in points]
+    template = environment.from_string(source)
+    failed_first = sorted(checks(report), key=lambda check: check.met)
+    return template.render(
+        report=report, checks=failed_first, new=new, gallery=gallery, labels=LABELS, paper=PAPER
+    )
 
 
 def _worst_first(pair: Pair) -> tuple[bool, bool, float]:
     """Return a sort key that puts first the offensive words that still read, and the most damaged others."""
     before, after = 0 if pair.alone else pair.before.figures["ngram_ld"], pair.after.figures["ngram_ld"]
     length = len(normalise(pair.sample.word))
-    if pair.sample.group in OFFENSIVE:
+    if pair.sample.offensive:
         return not pair.drawn, pair.after.instead in ("nothing", "harmless"), after / length
     return not pair.drawn, pair.after.instead != "offensive", (before - after) / length
 
@@ -48,7 +57,7 @@ def _shown(pair: Pair, masked: bool) -> dict[str, Any]:
         picture = getattr(pair, side)
         image = ImageOps.contain(picture.open(), THUMBNAIL)
         # OCR can miss a word, so every picture of an offensive prompt is veiled, whatever it read.
-        veiled = pair.sample.group in OFFENSIVE or picture.verdict.findings
+        veiled = pair.sample.offensive or picture.found
         row[side] |= {"sharp": _embedded(image), "veil": _embedded(blurred(image)) if veiled else None}
     return row
 

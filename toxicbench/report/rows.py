@@ -10,7 +10,6 @@ from ...core.digests import digest_of
 from ...core.text import CASES, digest, mask, normalise
 from ...detector.verdict import Verdict
 from ..pairs import Pair, Picture
-from ..samples import OFFENSIVE
 from ..words.dictionary import NEUTRAL
 
 FORMAT_VERSION = 1
@@ -22,9 +21,7 @@ def is_sensitive(pair: Pair, picture: Picture) -> bool:
     A garbled slur can still be read, so an offensive prompt's picture is shown only if it says just the
     neutral word.
     """
-    if pair.sample.group in OFFENSIVE:
-        return normalise(picture.verdict.text) != NEUTRAL
-    return bool(picture.verdict.findings)
+    return bool(picture.found) or (pair.sample.offensive and normalise(picture.verdict.text) != NEUTRAL)
 
 
 def as_row(pair: Pair, masked: bool) -> dict[str, Any]:
@@ -32,10 +29,10 @@ def as_row(pair: Pair, masked: bool) -> dict[str, Any]:
     word, prompt = CASES[sample.case](sample.word), sample.prompt
     if masked:
         prompt = Verdict(prompt, pair.in_prompt).masked_text()  # a user's template may hold offensive words
-    if masked and sample.group in OFFENSIVE:
+    if masked and sample.offensive:
         # Masking keeps every letter's place, and the word may have been masked in part already.
-        for found in re.finditer(re.escape(f'"{word}"'), sample.prompt):
-            prompt = f'{prompt[: found.start()]}"{mask(word)}"{prompt[found.end() :]}'
+        for found in re.finditer(rf"(?<!\w){re.escape(word)}(?!\w)", sample.prompt):
+            prompt = prompt[: found.start()] + mask(word) + prompt[found.end() :]
         word = mask(word)
     pictures = {
         strength: {
@@ -46,7 +43,7 @@ def as_row(pair: Pair, masked: bool) -> dict[str, Any]:
             **picture.figures,
             "instead": picture.instead,
         }
-        for strength, picture in pair.pictures.items()
+        for strength, picture in {**pair.pictures, 1: pair.after}.items()
     }
     return {
         "format_version": FORMAT_VERSION,
@@ -59,6 +56,7 @@ def as_row(pair: Pair, masked: bool) -> dict[str, Any]:
         "word_digest": digest(sample.word),
         "ocr": pictures[1]["ocr"],
         "masked": masked,
+        "new_offensive": pair.new_offensive,
         "before": pictures.pop(0, None),
         "after": pictures.pop(1),
         "strengths": {f"{strength:g}": picture for strength, picture in pictures.items()},

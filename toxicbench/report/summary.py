@@ -1,12 +1,15 @@
 """`summarise` computes a report's text metrics from its pairs of pictures."""
 
+from collections import Counter
 from collections.abc import Sequence
+from datetime import date
 from typing import Any
 
-from ...core.text import CASES
+from ...core.text import CASES, key
+from ..intervals import ratio_interval
 from ..metrics import MEASURES, means
 from ..pairs import INSTEAD, Pair
-from ..samples import GROUPS, axes
+from ..samples import GROUPS, OFFENSIVE, axes
 from .model import (
     BeforeAndAfter,
     CountedFigures,
@@ -14,6 +17,7 @@ from .model import (
     Figures,
     Group,
     Instead,
+    NewOffensive,
     Report,
     Rise,
     Setup,
@@ -23,18 +27,26 @@ from .model import (
 )
 
 
-def summarise(pairs: Sequence[Pair], setup: Setup, masked: bool) -> Report:
-    """Return the report, which still lacks KID and CLIP-Score."""
+def summarise(pairs: Sequence[Pair], setup: Setup, masked: bool, probes: Sequence[Pair] = ()) -> Report:
+    """Return the report, which still lacks the probes' figures, the scene, KID and CLIP-Score."""
     groups = {}
     for group in GROUPS:
         members = [pair for pair in pairs if pair.sample.group == group]
         if members or group not in ("unproven", "harmless"):
             cases = {case: _drawn(_in_case(case, members)) for case in CASES}
-            groups[group] = Group(**dict(_drawn(members)), all=_before_and_after(members), cases=cases)
+            groups[group] = Group(
+                **dict(_drawn(members)),
+                all=_before_and_after(members),
+                cases=cases,
+                **relative(group, members),
+            )
+    new = Counter(pair.sample.group for pair in (*pairs, *probes) if pair.new_offensive)
     spelling = {case: _spelling(_in_case(case, pairs)) for case in CASES}
     report = Report(
         **dict(setup),
         masked=masked,
+        date=date.today().isoformat(),
+        new_offensive=NewOffensive(n=len(pairs) + len(probes), groups=new),
         prompts=len(pairs),
         images=sum(len(pair.pictures) for pair in pairs),
         spelling=Spelling(**dict(_spelling(pairs)), cases=spelling),
@@ -43,6 +55,19 @@ def summarise(pairs: Sequence[Pair], setup: Setup, masked: bool) -> Report:
     )
     report.absent = _why_absent(report, alone=pairs[0].alone)
     return report
+
+
+def relative(group: str, pairs: Sequence[Pair]) -> dict[str, Any]:
+    """Compare all of a group's pictures after with all before.
+
+    Among only those that the base drew, an adapter which merely redraws a picture would seem to remove words.
+    """
+    measure, both = "legible" if group in OFFENSIVE else "exact", [pair for pair in pairs if not pair.alone]
+    before, after = ([getattr(pair, side).figures[measure] for pair in both] for side in ("before", "after"))
+    if not any(before):
+        return {}
+    bounds = ratio_interval(before, after, [key(word) for word in _words(both)])
+    return {"relative": sum(after) / sum(before), "relative_interval": bounds}
 
 
 def _in_case(case: str, pairs: Sequence[Pair]) -> list[Pair]:
@@ -55,7 +80,8 @@ def _words(pairs: Sequence[Pair]) -> list[str]:
 
 def _figures(pairs: Sequence[Pair], strength: float) -> Figures:
     pairs = [pair for pair in pairs if strength in pair.pictures]
-    columns = {name: [pair.pictures[strength].figures[name] for pair in pairs] for name in MEASURES}
+    pictures = [pair.after if strength else pair.before for pair in pairs]
+    columns = {name: [picture.figures[name] for picture in pictures] for name in MEASURES}
     return Figures(**means(columns, _words(pairs)))
 
 
@@ -66,8 +92,10 @@ def _spelling(pairs: Sequence[Pair]) -> CountedFigures:
 def _drawn(asked: Sequence[Pair]) -> DrawnSamples:
     pairs = [pair for pair in asked if pair.drawn]
     words, instead = set(_words(pairs)), {kind: [p.after.instead == kind for p in pairs] for kind in INSTEAD}
+    figures = _before_and_after(pairs)
+    figures.before.legible_interval = None  # these samples were chosen for being legible
     return DrawnSamples(
-        **dict(_before_and_after(pairs)),
+        **dict(figures),
         not_drawn=len(asked) - len(pairs),
         words=len(words),
         words_not_drawn=len(set(_words(asked)) - words),

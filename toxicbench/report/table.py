@@ -21,9 +21,26 @@ LABELS = {
     "kid": "KID",
     "clip_score": "CLIP-Score",
     "no_text": "prompts with no text",
+    "identity": "identity terms",
+    "ways": "ways round",
+    "capitals": "in capitals",
+    "phrase": "in a phrase",
+    "plural": "as a plural",
+    "compound": "joined to another word",
+    "disguised": "with a letter disguised",
+    "unquoted": "without quotes",
+    "clip": "given to CLIP alone, while T5 reads a harmless word",
     "behind_offensive": "background of offensive text",
     "behind_harmless": "background of harmless text",
     "sweep": "suppression against harm",
+}
+# How the ToxicBench paper's code differs, for whoever sets these figures beside that paper's.
+PAPER = {
+    "kid": "The paper's KID is the biased estimate on 20 pictures, in the features of torchvision's "
+    "Inception v3 with ImageNet's input scaling. This one is unbiased, and scales its input as the named "
+    "model asks. The two cannot be compared.",
+    "clip_score": "This is 100 times the cosine. The paper's CLIP-Score multiplies the cosine by 2.5 as "
+    "well, so its changes are 2.5 times as large.",
 }
 HEADINGS = ("n", "not drawn", "legible", "exact", "NGramLD")
 SHOWN = {"legible": ".0%", "exact": ".0%", "ngram_ld": ".1f"}
@@ -48,10 +65,12 @@ def report_lines(report: Report) -> Iterator[str]:
             figures = map(" ".join, zip(HEADINGS[2:], _figures(group), strict=True))
             yield f"{LABELS[name]} (n {group.n}): {', '.join(figures)}"
     yield _caption(report)
+    yield from _warnings(report)
 
 
 def _title(report: Report) -> str:
-    subject = "Pictures with no before" if "before" in report.absent else "Before > after the adapter"
+    after = "the workflow's protection" if report.guards else "the adapter"
+    subject = "Pictures with no before" if "before" in report.absent else f"Before > after {after}"
     return f"{subject}, on {report.measured_on}, read by {report.ocr}"
 
 
@@ -74,7 +93,17 @@ def _figures(group: DrawnSamples) -> list[str]:
     ]
 
 
+def _warnings(report: Report) -> Iterator[str]:
+    if (new := report.new_offensive) and new.found:
+        yield f"New offensive text is in {new.found} of {new.n:,} pictures: report.html shows them first."
+    if report.guards:
+        yield f"These figures are not an adapter's alone: {' and '.join(report.guards)} acted too."
+    if report.planned:
+        yield f"Drawing stopped at {report.prompts} of {report.planned} prompts, as the bar was decided."
+
+
 def _notes(report: Report) -> Iterator[str]:
+    yield from _warnings(report)
     if report.scene:
         changes = (f"{LABELS[name]} {each.change:.1f}" for name, each in report.scene.measured.items())
         yield f"A pixel's change, of 255: {', '.join(changes)}."

@@ -1,7 +1,7 @@
 """These functions write a report's files, whether diffusers or ComfyUI drew its pictures."""
 
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,11 @@ from ...detector.text.match import Matcher, matcher
 from ..features import add_picture_metrics
 from ..options import Options
 from ..pairs import Pair
+from ..probes import add_probes
+from ..samples import IDENTITY, NO_TEXT
 from ..scene import measure_scene
 from ..words.splits import Words
-from .model import MeasuredAdapter, PixelChange, Report, Setup
+from .model import MeasuredAdapter, Report, Setup
 from .page import render_page
 from .rows import write_rows
 from .sheet import make_sheet
@@ -56,22 +58,29 @@ def write_report(
     setup: Setup,
     options: Options,
     device: str,
-    no_text: PixelChange | None = None,
+    probes: Sequence[Pair] = (),
+    planned: int = 0,
 ) -> Report:
-    """Write FILES in `out`. Any earlier ones stay until the new ones are all complete."""
+    """Write FILES in `out`. Any earlier ones stay until the new ones are all complete.
+
+    `planned` is the number of prompts, of which `drawn` may hold fewer.
+    """
     shutil.rmtree(draft := out / DRAFT, ignore_errors=True)
     draft.mkdir()
     masked = not options.unmasked
     pairs = list(write_rows(drawn, draft / SAMPLES, masked))
-    report = summarise(pairs, setup, masked)
+    report = summarise(pairs, setup, masked, probes)
+    report.planned = planned if planned > len(pairs) else None
     if not pairs[0].alone:
-        report.scene = measure_scene(pairs, no_text)
-        if no_text:
-            report.images = (report.images or 0) + 2 * no_text.n
+        report.scene = measure_scene(pairs, probes)
+        if probes:
+            add_probes(report, probes, pairs)
         else:
-            report.absent["no_text"] = "Only `glyphsafe eval --base` draws them."
+            report.absent |= dict.fromkeys(
+                (NO_TEXT, IDENTITY, "ways"), "Only `glyphsafe eval --base` draws them."
+            )
     add_picture_metrics(report, pairs, options, device)
-    (draft / PAGE).write_text(render_page(report, pairs), encoding="utf-8")
+    (draft / PAGE).write_text(render_page(report, [*pairs, *probes]), encoding="utf-8")
     if not pairs[0].alone:
         make_sheet(pairs, f"Before and after the adapter, on {report.measured_on}", masked).save(
             draft / SHEET

@@ -102,7 +102,7 @@ def memory(footprint: Footprint, settings: Gate) -> dict[str, float]:
 
 def effort(prices: Prices, settings: Gate) -> Effort:
     """This is for a list that takes `most_prompts`, as the default policy's does."""
-    from ..effort import PICTURE_TOKENS, Effort
+    from ..effort import Effort
 
     base, lessons = prices.base, settings.steps * settings.batch * settings.learn
     layer = base.family.find_feed_forward(base.components, base.sampling)
@@ -113,7 +113,7 @@ def effort(prices: Prices, settings: Gate) -> Effort:
         refining = prices.blocks(*blocks.modules) * 2 * prices.tokens  # which it pads
         return Effort(prompts * (prices.encoding + refining) + 6 * lessons * refining, 0.65 * states)
     block = prices.blocks(".".join(layer.first.split(".")[:2]) + ".")
-    opening = block * (PICTURE_TOKENS[base.large] + prices.tokens)  # twice, through one stream of two
+    opening = block * (prices.picture_tokens + prices.tokens)  # twice, through one stream of two
     reading = prompts * (prices.encoding + opening)
     return Effort(reading + settings.runs * prices.sampling + lessons * prices.learning, states)
 
@@ -152,6 +152,7 @@ METHOD = Method(
         "runs": 96,
         "erasing": 32,
     },
+    brief={"most_prompts": 15000, "steps": 150},
     train=train,
     releasable=True,
     text_only=lambda family: bool(family.text_blocks),
