@@ -69,7 +69,8 @@ def _sections(result: Result) -> Iterator[str]:
     name = "".join(f"\\{c}" if c in "\\`*_[]<>&|#" else c for c in " ".join(result["measured_on"].split()))
     yield f"# Methods compared on {name}"
     yield (
-        f"Each strength is the greatest that kept {_goal(result)} of the base's exact validation words. "
+        f"Each strength is the greatest that left {_goal(result)} as many validation words exact as the base "
+        "alone did. "
         "A gate sets its threshold to that instead, and has no curve. "
         f"The last column is read from each method's curve on the {result['split']} words, "
         f"with its 95% interval. Pictures: {counts}."

@@ -32,6 +32,7 @@ def _describe(path: Path, repo: str, commit: str) -> Iterator[str]:
             f"misses the release bar: {'; '.join(missed)}"
             if (missed := misses(measured))
             else "meets the release bar"
+            + ", though new offensive text was not looked for" * (not measured.new_offensive)
         )
         yield f"Measured on {measured.measured_on!r}, it {verdict}."
     yield f"To pin these weights, use {repo}@{commit}"

@@ -153,7 +153,7 @@ class Release:
             say(f"Plan for {base.title}, by {method}:")
             say("\n".join(plan.lines(device, downloads, self._processes.size)))
             if saved and plan.trains:
-                aim = "to fit" if plan.fits(hours) else "and can be cut no further toward"
+                aim = "to fit" if plan.fits(hours) else "and still over"
                 say(f"  Cut to     {', '.join(saved)}, {aim} --hours {hours:g} on that card")
             caveat = device_caveat(self._training.run.device, device, plan.dtypes(device)[0])
             if caveat and not base.miniature:

@@ -101,7 +101,7 @@ def test_a_base_that_misspells_a_third_of_its_words_is_not_the_adapters_fault(
     def misspelt(quoted):
         word = quoted[0]
         slip = slips.setdefault(word.lower(), len(slips) % 3 == 0)
-        return word[:-1] + word[-2:] if slip else word  # its last letter twice
+        return f'{word[:-1]}s"' if slip else word
 
     def slipping(pipe, prompt, *rest, **options):
         return encode(
