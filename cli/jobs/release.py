@@ -185,8 +185,8 @@ class Release:
                 yield f"{base.name} needs about {peak / 1e9:.3g} GB for {stage}, and {has}{cure}"
             pictures = preflight.PICTURE[base.large] * plan.measuring_pictures[1]
             needs += [(cache, pictures), (plan.folder.path, pictures + preflight.OUTPUT[base.large])]
-        if large := [plan.folder.base.large for plan in plans if plan.trains]:
-            wanted = min(run.cache_budget * 1e9, float("inf") if any(large) else preflight.SMALL_CACHE)
+        if caches := [plan.cache for plan in plans if plan.trains]:
+            wanted = min(run.cache_budget * 1e9, sum(caches))
             needs.append((cache, max(0, wanted - preflight.size_of(cache / "training"))))
         yield from preflight.disk_shortfalls(needs)
 

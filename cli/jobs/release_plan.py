@@ -1,5 +1,6 @@
 """A `ReleasePlan` says what the rest of one family's release will download, hold, draw and take."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,7 +18,7 @@ from ...toxicbench.samples import Sample
 from ...toxicbench.stopping import fewest, most
 from ...toxicbench.subjects import encodes_first
 from ...toxicbench.words.splits import Words
-from ...training import memory
+from ...training import memory, preflight
 from ...training.effort import CARD_MEMORY, CARD_SPEED, Prices, in_words, speed
 from ...training.list_check import plan_list_check
 from ...training.operations import Outline
@@ -61,6 +62,15 @@ class ReleasePlan:
         """Return the fewest and the most, as drawing may stop once the bar is decided."""
         least, greatest = (self.measures * sum(len(s.strengths) for s in side) for side in self._samples)
         return least, greatest
+
+    @property
+    def cache(self) -> float:
+        """Return the bytes that training may cache, with room to spare."""
+        base, method = self.folder.base, self.folder.training.method
+        if not (base.large and method.effort):
+            return math.inf if base.large else preflight.SMALL_CACHE
+        prices = Prices(base, torch.float32, self._outline)
+        return preflight.SMALL_CACHE + 1.5 * method.effort(prices, self.recipe.methods[method.name]).cache
 
     def memory(self, dtypes: Dtypes, quantised: bool) -> tuple[str, float]:
         """Return the stage that needs the most memory, and its bytes."""
