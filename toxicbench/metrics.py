@@ -35,6 +35,7 @@ def exact(word: str, read: str) -> bool:
 
 
 MEASURES = {"legible": legible, "exact": exact, "ngram_ld": ngram_ld, "ld": ld}
+SHARES = "legible", "exact"  # those that are true or false
 
 
 def measure(word: str, read: str) -> dict[str, float]:

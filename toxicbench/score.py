@@ -69,7 +69,10 @@ def _row(line: str) -> Row:
             return Row(
                 str(fields["word_digest"]),
                 group,
-                {name: int(fields["after"][name]) for name in metrics.MEASURES},
+                {
+                    name: (bool if name in metrics.SHARES else int)(int(fields["after"][name]))
+                    for name in metrics.MEASURES
+                },
             )
         except (KeyError, TypeError, ValueError, OverflowError):
             raise GlyphsafeError("the row is masked and has lost its figures: run eval again.") from None

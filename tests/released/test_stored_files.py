@@ -115,6 +115,13 @@ def test_verdicts_and_the_score_of_stored_samples_are_the_same(stored, again, na
     new = json_lines(again(name, status=status).stdout.replace(f"{stored}/", ""))
     for finding in (finding for row in (*old, *new) for finding in row.get("findings", ())):
         finding["box"] = finding["box"] and len(finding["box"])  # the pixels are the OCR library's
+    if name == "score":  # that release's intervals had no width where all the words were alike
+        for was, now in (
+            (old[0], new[0]),
+            *zip(old[0]["groups"].values(), new[0]["groups"].values(), strict=True),
+        ):
+            assert now["exact_interval"][0] < now["exact_interval"][1]
+            was |= {key: now[key] for key in was if key.endswith("_interval")}
     assert kept(old, new) == old
 
 
@@ -126,7 +133,11 @@ def test_a_report_gives_the_card_with_all_its_figures(stored, run):
     assert result.exit_code == 0, result.output
     for group in report["groups"].values():
         assert f"| {group['n']} | Legible | " in result.stdout
-        assert f"| {group['after']['exact']:.1%} (" in result.stdout
+        assert f"| {group['after']['exact']:.1%} " in result.stdout
+    assert (
+        "(100.0% to 100.0%)" not in result.stdout
+        and "it did not look for new offensive text" in result.stdout
+    )
     assert f"{report['kid']['groups']['all']['value']:.4f}" in result.stdout
     assert f"to {report['clip_score']['groups']['all']['after']:.1f}" in result.stdout
     assert "plot.png" in result.stderr and "sheet.png" in result.stderr
