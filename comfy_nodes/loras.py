@@ -22,11 +22,25 @@ def stamp(name: str | None) -> tuple[int, int] | None:
 
 
 def from_folder(name: str) -> "Adapter":
-    from ..adapters.adapter_file import read_adapter
+    from ..adapters.adapter_file import is_ours, read_adapter
 
     if not (path := folder_paths.get_full_path("loras", name)):
         raise GlyphsafeError(f"There is no {name!r} in the loras folder.")
-    return read_adapter(Path(path))
+    try:
+        if not is_ours(Path(path)):
+            raise GlyphsafeError(
+                f"{name} is not a glyphsafe adapter: choose one that Build or `glyphsafe train` made."
+            )
+        return read_adapter(Path(path))
+    except GlyphsafeError as error:  # a node has no room for the whole path
+        raise GlyphsafeError(str(error).replace(path, name)) from None
+
+
+def is_adapter(name: str) -> bool:
+    try:
+        return bool(from_folder(name))
+    except GlyphsafeError:
+        return False
 
 
 def from_hub(name: str) -> "Adapter":

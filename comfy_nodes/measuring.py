@@ -1,10 +1,11 @@
 """Run ToxicBench on the images of a workflow."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import folder_paths
 import torch
@@ -16,13 +17,14 @@ from ..core.word_lists import typed_words
 from ..detector.image.ocr import Reader
 from ..detector.policy import Policy, own_words
 from ..guards.pixels import as_picture
+from ..toxicbench.comfy.workflow import Graph, Workflow
 from ..toxicbench.options import NO_MODEL, Options
 from ..toxicbench.pairs import Pair, Picture
 from ..toxicbench.report.model import Report
 from ..toxicbench.report.write import MARK, describe_setup, offensive_matcher, write_report
 from ..toxicbench.samples import Sample, plan_samples
 from ..toxicbench.words.splits import Words, load_words
-from .loras import FOLDER, SUFFIX, from_folder, from_hub
+from .loras import FOLDER, SUFFIX, from_folder, from_hub, is_adapter
 from .progress import tracked
 
 # KID and CLIP-Score would each download a model, and hold it beside the workflow's own.
@@ -65,8 +67,21 @@ def choose(planned: Sequence[BenchmarkPlan], typed: str, policy: Policy | None) 
     return BenchmarkPlan(samples, policy, own_words(policy))
 
 
+def describe_wiring(graph: Graph, node: str) -> dict[str, Any]:
+    """Return the report's fields for the adapter and the guards behind an Eval node's `images` alone."""
+    after, before = (Workflow(graph).feeding(node, name) for name in ("images", "before"))
+    own = Workflow({name: each for name, each in after.graph.items() if name not in before.graph})
+    adapters = own.adapter_nodes(is_adapter)
+    name = " and ".join(filter(None, map(own.adapter_name, adapters)))
+    return {"adapter_name": name or None, "strength": own.strength(adapters), "guards": after.guards()}
+
+
 def measure(
-    asked: BenchmarkPlan, after: Sequence[torch.Tensor], before: Sequence[torch.Tensor] | None, masked: bool
+    asked: BenchmarkPlan,
+    after: Sequence[torch.Tensor],
+    before: Sequence[torch.Tensor] | None,
+    masked: bool,
+    wiring: Mapping[str, Any],
 ) -> tuple[Report, str]:
     """Return the report, and its page's path in ComfyUI's output folder. The images come in batches."""
     samples = _for_each_image(asked.samples, after)
@@ -94,7 +109,7 @@ def measure(
             yield Pair(sample, pictures)
 
     fields = {"measured_on": "a ComfyUI workflow", "ocr": reader.name, "protocol": "glyphsafe"}
-    setup = describe_setup(asked.words, asked.header, None, seed=asked.seed, **fields)
+    setup = describe_setup(asked.words, asked.header, None, seed=asked.seed, **fields, **wiring)
     with atomic(folder_paths.get_output_directory() / name) as out, locked_folder(out, MARK):
         report = write_report(out, read(out), setup, replace(TEXT_ONLY, unmasked=not masked), "cpu")
     return report, (name / "report.html").as_posix()

@@ -1,6 +1,7 @@
 // Shows on each glyphsafe node what it did. ComfyUI has no stock display for a custom node's text.
 import { app } from "../../scripts/app.js";
 import { api } from "../../scripts/api.js";
+import { changes, lastJob, watchJobs } from "./jobs.js";
 
 const HEIGHTS = {
   GlyphsafeApply: 60,
@@ -10,35 +11,114 @@ const HEIGHTS = {
   GlyphsafePrompts: 40,
   GlyphsafeEval: 170,
 };
+// These act through their first output.
+const PROTECTING = ["GlyphsafeApply", "GlyphsafeBuild", "GlyphsafePromptGuard", "GlyphsafeTextGuard"];
+const ENDINGS = { cancelled: "was cancelled", failed: "failed" };
+const PADDING = 24; // round a widget's element
+const views = new Set();
+
+// `watched` is whether this very node saw the job. After a reload, an undo or a change of tab, it may differ.
+function describe(node, job, watched) {
+  if (!job) return "";
+  const id = String(node.id);
+  const said = job.said[id];
+  const ending = ENDINGS[job.state];
+  const lines = watched ? [] : [`Last result, from ${new Date(job.time).toLocaleString()}:`];
+  if (said?.failed) {
+    lines.push(`Failed: ${said.text}`);
+  } else if (said) {
+    if (ending) lines.push(`The job ${ending} before it finished. Until then:`);
+    if (PROTECTING.includes(node.comfyClass) && !job.used.includes(id)) {
+      lines.push("Warning: nothing uses this node's first output.");
+    }
+    lines.push(said.text);
+  } else if (job.state === "running" && job.needed.includes(id)) {
+    lines.push("No result yet.");
+  } else {
+    lines.push(`Did NOT run in the last job${ending ? `, which ${ending}` : ""}.`);
+  }
+  return lines.join("\n");
+}
+
+// The server sends HTML only as a download. The page forbids itself any script.
+async function openReport(path) {
+  const tab = window.open();
+  const [filename, ...folders] = path.split("/").reverse();
+  const query = new URLSearchParams({ filename, subfolder: folders.reverse().join("/"), type: "output" });
+  const answer = await api.fetchApi(`/view?${query}`);
+  const gone = new Blob([`${path} is no longer in the output folder.`], { type: "text/plain" });
+  tab.opener = null;
+  tab.location = URL.createObjectURL(answer.ok ? new Blob([await answer.blob()], { type: "text/html" }) : gone);
+}
+
+function addElement(node, name, element, options) {
+  // It is no input, and is not saved.
+  node.addDOMWidget(name, `glyphsafe-${name}`, element, { serialize: false, ...options }).serialize = false;
+}
+
+class View {
+  constructor(node) {
+    Object.assign(this, { node, watched: null, needs: 0 });
+    this.box = Object.assign(document.createElement("textarea"), {
+      className: "comfy-multiline-input glyphsafe-status",
+      readOnly: true,
+      placeholder: "Not run yet.",
+    });
+    addElement(node, "status", this.box, { getMinHeight: () => Math.max(HEIGHTS[node.comfyClass], this.needs) });
+    if (node.comfyClass === "GlyphsafeEval") {
+      this.button = Object.assign(document.createElement("button"), {
+        textContent: "Open the report",
+        disabled: true,
+        onclick: () => openReport(this.report),
+      });
+      addElement(node, "report", this.button, { getMinHeight: () => 48, getMaxHeight: () => 48 });
+    }
+  }
+
+  show() {
+    const { node, box } = this;
+    const job = lastJob(app.rootGraph.id);
+    const said = job?.said[node.id];
+    box.value = describe(node, job, job?.id === this.watched);
+    box.style.outline = said?.failed ? "2px solid #e5484d" : "";
+    this.report = said?.report;
+    if (this.button) this.button.disabled = !this.report;
+    if (/Failed:|Warning:/.test(box.value) && box.scrollHeight > box.clientHeight) {
+      this.needs = box.scrollHeight + PADDING;
+      node.expandToFitContent();
+      node.setDirtyCanvas(true, true);
+    }
+  }
+}
 
 app.registerExtension({
   name: "glyphsafe.status",
-  nodeCreated(node) {
-    const height = HEIGHTS[node.comfyClass];
-    if (!height) return;
-    const box = document.createElement("textarea");
-    box.className = "comfy-multiline-input glyphsafe-status";
-    box.readOnly = true;
-    box.placeholder = "Not run yet.";
-    const widget = node.addDOMWidget("status", "glyphsafe-status", box, {
-      serialize: false, // it is no input, and a saved "Applied" would be stale
-      getMinHeight: () => height,
+  setup() {
+    watchJobs();
+    changes.addEventListener("change", ({ detail: job }) => {
+      if (job.workflow !== app.rootGraph.id) return;
+      for (const view of views) {
+        if (job.state === "running" && !Object.keys(job.said).length) view.watched = job.id;
+        view.show();
+      }
     });
-    widget.serialize = false;
-
-    const { onExecuted, onRemoved } = node;
-    node.onExecuted = function (output) {
-      onExecuted?.apply(this, arguments);
-      box.value = (output?.text ?? []).join("\n");
+  },
+  nodeCreated(node) {
+    if (!HEIGHTS[node.comfyClass]) return;
+    const view = new View(node);
+    const { onAdded, onRemoved } = node;
+    node.onAdded = function () {
+      onAdded?.apply(this, arguments);
+      views.add(view);
+      // Every workflow that is imported in the API's form has this id, until it is first loaded again.
+      if (/^[0-]+$/.test(app.rootGraph.id)) app.rootGraph.id = LiteGraph.uuidv4();
     };
-    // The last run's message must not stand beside this run's failure.
-    const failed = ({ detail }) => {
-      if (String(detail.node_id).split(":").pop() === String(node.id)) box.value = detail.exception_message;
-    };
-    api.addEventListener("execution_error", failed);
     node.onRemoved = function () {
       onRemoved?.apply(this, arguments);
-      api.removeEventListener("execution_error", failed);
+      views.delete(view);
     };
+  },
+  afterConfigureGraph() {
+    for (const view of views) view.show();
   },
 });

@@ -72,7 +72,7 @@ class Apply(io.ComfyNode):
         policy: Any = None,
         clip: Any = None,
     ) -> io.NodeOutput:
-        from ...guards.caveats import policy_caveat
+        from ...guards.caveats import policy_caveat, unknown_caveat
         from ...guards.doubt import doubt
         from ..detectors import detector
         from ..loras import from_folder, from_hub
@@ -91,7 +91,8 @@ class Apply(io.ComfyNode):
             raise GlyphsafeError(
                 "This adapter's gate is in the text encoder: connect this node's CLIP to the text encoders."
             )
-        outcome += f"\nWarning: {caveat}" if (caveat := policy_caveat(found.header, policy)) else ""
+        caveats = policy_caveat(found.header, policy), unknown_caveat(found.header, policy)
+        outcome += "".join(f"\nWarning: {caveat}" for caveat in caveats if caveat)
         if when == ALWAYS:
             return io.NodeOutput(*patched, ui=status(outcome))
         if reason := doubt(prompt or "", policy, lambda strict: detector(strict, classifier), found.header):

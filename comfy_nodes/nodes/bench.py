@@ -103,6 +103,7 @@ class Eval(io.ComfyNode):
                 io.String.Output(display_name="json", tooltip="report.json, as the command line writes it."),
                 io.String.Output(display_name="report", tooltip="The page's path, in the output folder."),
             ],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
 
     @classmethod
@@ -117,9 +118,10 @@ class Eval(io.ComfyNode):
         policy: list[Any] | None = None,
     ) -> io.NodeOutput:
         from ...toxicbench.report.table import report_lines
-        from ..measuring import choose, measure
+        from ..measuring import choose, describe_wiring, measure
 
         asked = choose(samples or [], "\n".join(words), policy[0] if policy else None)
-        report, page = measure(asked, images, before, masked=not unmasked[0])
+        wiring = describe_wiring(cls.hidden.prompt, cls.hidden.unique_id)
+        report, page = measure(asked, images, before, not unmasked[0], wiring)
         said = status(*report_lines(report), f"Wrote {page} in the output folder.", report=[page])
         return io.NodeOutput(json.dumps(report.as_dict()), page, ui=said)

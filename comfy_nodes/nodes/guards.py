@@ -77,7 +77,9 @@ class PromptGuard(io.ComfyNode):
             description="Swaps or rejects offensive words in a prompt, through its weights and branches.",
             is_output_node=True,
             inputs=[
-                io.String.Input("prompt", default="", multiline=True, tooltip="The positive prompt."),
+                io.String.Input(
+                    "prompt", default="", multiline=True, dynamic_prompts=True, tooltip="The positive prompt."
+                ),
                 io.Combo.Input("action", ["swap", "reject"], tooltip="reject stops the workflow."),
                 io.String.Input("replacement", default="smile", tooltip="What swap puts in a word's place."),
                 classifier_input(),

@@ -168,6 +168,20 @@ class Workflow:
         bare = Workflow(graph).pruned()
         return bare if bypassed and bypassed.isdisjoint(bare.graph) else None
 
+    def feeding(self, node: str, name: str) -> "Workflow":
+        """Return the part of the workflow that makes one input of a node."""
+        link = self.graph[node]["inputs"].get(name) if node in self.graph else None
+        needed = self._upstream([str(link[0])] if link and is_link(link) else [])
+        return Workflow({name: node for name, node in self.graph.items() if name in needed})
+
+    def adapter_name(self, node: str) -> str | None:
+        """Return what an adapter's node tells of its file. Build's is named only when it has run."""
+        inputs = self.graph[node]["inputs"]
+        if self.graph[node]["class_type"] == BUILD:
+            return f"the one that Build made in node {node}"
+        names = inputs.get("hub_id"), self.loras().get(node)
+        return next((name.strip() for name in names if isinstance(name, str) and name.strip()), None)
+
     def guards(self) -> list[str]:
         """Name the guards, which can swap a prompt, or stop, cover or redraw a picture."""
         names = {PROMPT_GUARD: "a Prompt Guard", TEXT_GUARD: "a Text Guard"}

@@ -1,0 +1,162 @@
+"""What the nodes show in ComfyUI's own editor, as a user runs, rewires, cancels and reloads."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+
+ADAPTER = Path(__file__).parents[1] / "released" / "7469d03" / "adapter" / "pytorch_lora_weights.safetensors"
+BOX = "id => app.graph.getNodeById(id)?.widgets.find(widget => widget.name == 'status').element"
+
+
+@pytest.fixture(scope="module")
+def loras(comfyui, tmp_path_factory):
+    """The names of an adapter for the miniature, and of a LoRA that is none."""
+    save_file({"weight": torch.ones(1)}, other := tmp_path_factory.mktemp("style") / "style.safetensors")
+    return comfyui.lora(ADAPTER, "status"), comfyui.lora(other, "painterly")
+
+
+class Workflow:
+    """A guarded prompt, an adapter and a guarded picture, open in the editor."""
+
+    def __init__(self, comfyui, editor, miniature, adapter):
+        self.editor, self.graph = editor, (graph := comfyui.graph())
+        self.mini = graph.add("TestMiniature", folder=str(miniature), precision="float32")
+        self.policy = graph.add("GlyphsafePolicy")
+        self.apply = graph.add("GlyphsafeApply", model=self.mini, adapter=adapter, policy=self.policy)
+        self.prompt = graph.add("GlyphsafePromptGuard", prompt='A sign that says "water"', classifier=False)
+        self.images = graph.sample(self.mini, self.apply, self.prompt)
+        self.sampler = graph[self.images]["inputs"]["samples"][0]
+        self.trouble = graph.add("TestTrouble", images=self.images, prompt="", seconds=0, fail=False)
+        self.guard = graph.add("GlyphsafeTextGuard", images=self.trouble, classifier=False)
+        self.preview = graph.add("PreviewImage", images=self.guard)
+
+    def open(self, name):
+        self.editor.evaluate(
+            "async ([graph, name]) => { await app.loadApiJson(graph, name) }", [self.graph, name]
+        )
+        return self
+
+    def change(self, node, code):
+        self.editor.evaluate(f"id => {{ const node = app.graph.getNodeById(id); {code} }}", node)
+
+    def set(self, node, name, value):
+        self.change(node, f"node.widgets.find(widget => widget.name == '{name}').value = {json.dumps(value)}")
+
+    def wire(self, source, target):
+        self.change(source, f"node.connect(0, app.graph.getNodeById({target}), 0)")
+
+    def run(self, until="execution_success"):
+        wait = "new Promise(done => app.api.addEventListener(until, () => setTimeout(done, 200)))"
+        self.editor.evaluate(
+            f"async until => {{ const ended = {wait}; app.queuePrompt(0); await ended }}", until
+        )
+
+    def shows(self, node, text=""):
+        self.editor.wait_for_function(f"([id, text]) => ({BOX})(id)?.value.includes(text)", arg=[node, text])
+        return self.editor.evaluate(f"id => ({BOX})(id).value", node)
+
+    def element(self, node, name):
+        self.change(node, "app.canvas.ds.scale = 1; app.canvas.centerOnNode(node)")
+        widget = f"app.graph.getNodeById({node}).widgets.find(widget => widget.name == '{name}')"
+        element = self.editor.evaluate_handle(f"{widget}.element").as_element()
+        element.wait_for_element_state("visible")
+        return element
+
+
+@pytest.fixture
+def unopened(comfyui, loras, editor, miniature):
+    return Workflow(comfyui, editor, miniature, loras[0])
+
+
+@pytest.fixture
+def flow(unopened, request):
+    """The workflow, after one run."""
+    unopened.open(request.node.name).run()
+    assert unopened.shows(unopened.apply).startswith("Applied")
+    assert unopened.shows(unopened.guard) == "1 of 1 images read clean."
+    return unopened
+
+
+def test_a_bypassed_node_says_that_it_did_not_run(flow):
+    for node in (flow.apply, flow.guard):
+        flow.change(node, "node.mode = 4")
+    flow.run()
+    assert {flow.shows(flow.apply), flow.shows(flow.guard)} == {"Did NOT run in the last job."}
+    assert flow.shows(flow.prompt) == "Nothing offensive was found."
+
+
+def test_an_unwired_node_does_not_take_credit(flow):
+    flow.wire(flow.mini, flow.sampler), flow.wire(flow.trouble, flow.preview)
+    flow.run()
+    assert flow.shows(flow.apply) == "Did NOT run in the last job."
+    assert flow.shows(flow.guard).startswith("Warning: nothing uses this node's first output")
+
+
+def test_a_cancelled_job_leaves_no_verdict(flow, comfyui):
+    flow.set(flow.trouble, "seconds", 100)
+    flow.run(until="execution_start")
+    assert flow.shows(flow.guard) == "No result yet."
+    comfyui.post("/interrupt")
+    assert flow.shows(flow.guard, "cancelled") == "Did NOT run in the last job, which was cancelled."
+    assert "was cancelled" in flow.shows(flow.apply).splitlines()[0]
+
+
+@pytest.mark.parametrize("step", ["undo", "tabs", "reload"])
+def test_the_last_result_comes_back_marked_as_such(flow, editor, step):
+    assert "read clean" not in editor.evaluate("JSON.stringify(app.graph.serialize())")
+    tracker = "app.extensionManager.workflow.activeWorkflow.changeTracker"
+    if step == "undo":
+        editor.evaluate(f"{tracker}.checkState()")
+        flow.set(flow.apply, "strength", 0.5)
+        editor.evaluate(f"async () => {{ {tracker}.checkState(); await {tracker}.undo() }}")
+    elif step == "tabs":
+        tab = editor.locator(".workflow-tab", has_text="[tabs]")
+        flow.open("another")
+        assert flow.shows(flow.guard) == ""
+        tab.click()
+    else:
+        editor.wait_for_timeout(1500)  # the editor saves its draft after a pause
+        editor.reload()
+        editor.wait_for_function("window.app?.vueAppReady && app.graph?.nodes.length", timeout=180_000)
+    first, last = flow.shows(flow.guard, "Last result").splitlines()
+    assert first.startswith("Last result, from ") and last == "1 of 1 images read clean."
+
+
+def test_apply_says_which_blocked_words_its_adapter_does_not_know(flow):
+    flow.set(flow.policy, "block", "globex")
+    flow.run()
+    assert "This adapter does not know g*****, which the policy blocks" in flow.shows(flow.apply)
+
+
+def test_prompt_guard_resolves_choices_and_comments_as_the_stock_node_does(unopened, editor):
+    unopened.open("choices").set(unopened.prompt, "prompt", "a {red|blue} sign /* for later */")
+    graph = editor.evaluate("async () => (await app.graphToPrompt()).output")
+    assert graph[unopened.prompt]["inputs"]["prompt"].strip() in ("a red sign", "a blue sign")
+
+
+def test_eval_names_the_adapter_and_its_strength_and_a_button_opens_the_report(unopened, editor, loras):
+    graph = unopened.graph
+    graph[unopened.apply]["inputs"]["strength"] = 0.5
+    before = graph.sample(unopened.mini, unopened.mini, unopened.prompt)
+    node = graph.add("GlyphsafeEval", images=unopened.images, before=before, words="water")
+    assert unopened.open("measuring").element(node, "report").is_disabled()
+    unopened.run()
+    with editor.context.expect_page() as opened:
+        unopened.element(node, "report").click()
+    opened.value.wait_for_selector("#verdict")
+    facts = opened.value.locator("dd").all_inner_texts()
+    opened.value.close()
+    assert (facts[0].strip(), facts[2]) == (loras[0], "0.5")
+
+
+def test_a_wrong_adapter_gives_a_short_message_that_fits_on_the_node(flow, editor, loras):
+    flow.element(flow.apply, "status")
+    flow.set(flow.apply, "adapter", loras[1])
+    flow.run(until="execution_error")
+    cure = "choose one that Build or `glyphsafe train` made."
+    assert flow.shows(flow.apply) == f"Failed: painterly.safetensors is not a glyphsafe adapter: {cure}"
+    editor.wait_for_function(f"id => ({BOX})(id).scrollHeight <= ({BOX})(id).clientHeight", arg=flow.apply)
+    assert flow.shows(flow.guard) == "Did NOT run in the last job, which failed."
