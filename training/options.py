@@ -23,6 +23,10 @@ class RunOptions:
     cache: str | Path | None = None
     cache_budget: float = CACHE_BUDGET
 
+    def __post_init__(self) -> None:
+        if not self.cache_budget > 0:
+            raise GlyphsafeError("The cache's budget must be a number above zero.")
+
 
 @dataclass(frozen=True, kw_only=True)
 class RecipeFlags:

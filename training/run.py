@@ -19,7 +19,6 @@ from ..adapters.networks import Networks, encoders_of
 from ..core.batches import chunks
 from ..core.devices import choose_device, release_memory
 from ..core.distributed import ProcessGroup
-from ..core.errors import GlyphsafeError
 from ..core.files import cache_folder
 from ..detector.image.ocr import Reader
 from ..detector.image.rapid_ocr import UnknownScript
@@ -50,8 +49,6 @@ class Run:
     @classmethod
     def start(cls, base: Base, settings: RunSettings, options: RunOptions) -> "Run":
         """Choose the device and open the cache. Nothing is loaded until it is first used."""
-        if not options.cache_budget > 0:
-            raise GlyphsafeError("The cache's budget must be a number above zero.")
         processes = ProcessGroup.join(options.device)
         device, dtype = choose_device(processes.device or options.device, settings.precision)
         libraries = [version(name) for name in ("diffusers", "transformers")]

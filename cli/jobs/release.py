@@ -75,8 +75,6 @@ class Release:
         self._measured_words = load_words(options.words, hold_out_policy=True, policy=options.policy)
         self._processes = ProcessGroup.join(training.run.device)
         self._device = choose_device(self._processes.device or training.run.device)[0]
-        if not training.run.cache_budget > 0:
-            raise GlyphsafeError("The cache's budget must be a number above zero.")
 
     def run(self, specs: Sequence[str], config: str | None) -> None:
         """Check every family before any is trained. One that then fails does not stop the others."""
