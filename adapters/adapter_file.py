@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -57,6 +57,7 @@ class LayerPrint:
 
     digests: list[str]
     along: float  # their projection on the edit
+    sketch: list[float] = field(default_factory=list)  # a few sums of them, which rounding changes little
 
 
 _PRINTS = TypeAdapter(dict[str, LayerPrint])

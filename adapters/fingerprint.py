@@ -7,6 +7,7 @@ from statistics import median
 from typing import Any, Literal
 
 import torch
+from torch.nn.functional import pad
 
 from ..core.batches import chunks
 from .adapter_file import Adapter, LayerPrint, Layers
@@ -16,6 +17,7 @@ ENOUGH = 0.75  # of each layer's edit must be in its weight
 ROWS = 32  # of a layer, among those that the edit changes
 TOGETHER = 4  # layers that are read at once
 HALVED = torch.bfloat16, torch.float16
+SKETCHED = 16  # numbers for a layer
 HELD = 0.6, 1.4  # the share of its edit that a layer has, if the adapter was added to it
 
 
@@ -53,7 +55,8 @@ def take_fingerprint(
     for some in chunks(paths, TOGETHER):
         for path, weight in read(some).items():
             rows, along = _sample(weight, *layers[path])
-            prints[path] = asdict(LayerPrint(weight_digests(rows), round(along, 3)))
+            sketch = [float(f"{value:.5g}") for value in _sketch(rows).tolist()]
+            prints[path] = asdict(LayerPrint(weight_digests(rows), round(along, 3), sketch))
     return prints
 
 
@@ -73,6 +76,20 @@ def recognise(
     return "base" if all(same) else "edited" if HELD[0] < median(gains) < HELD[1] else None
 
 
+def distance_from_base(adapter: Adapter, read: Callable[[str], torch.Tensor | None]) -> float | None:
+    """Return how far the weights lie from the base's, as a share of their size, or None if that is unknown.
+
+    Unlike `recognise`, this can tell a quantised copy of the base from another model.
+    """
+    found, wanted = [], []
+    for path, known in adapter.header.fingerprint.items():
+        if len(known.sketch) != SKETCHED or path not in adapter.layers or (weight := read(path)) is None:
+            return None
+        found.append(_sketch(_sample(weight, *adapter.layers[path])[0]))
+        wanted.append(torch.tensor(known.sketch))
+    return (torch.cat(found).dist(torch.cat(wanted)) / torch.cat(wanted).norm()).item() if found else None
+
+
 def changed_rows(up: torch.Tensor, most: int) -> list[int]:
     """Return evenly spaced rows, among those that an edit changes."""
     changed = up.any(1).nonzero()[:, 0].tolist() or [0]
@@ -83,3 +100,10 @@ def _sample(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> tuple
     """Return some rows that the edit changes, and their projection on it, which the edit raises by 1."""
     rows = weight[chosen := changed_rows(up, ROWS)].to("cpu", torch.float32)
     return rows, edit_share(torch.zeros_like(rows), rows, down, up[chosen])
+
+
+def _sketch(rows: torch.Tensor) -> torch.Tensor:
+    """Sum the values in a few groups, with signs that look random. That roughly keeps distances."""
+    chances = torch.frombuffer(bytearray(hashlib.shake_128().digest(rows.numel())), dtype=torch.uint8)
+    signed = rows.flatten().double().where(chances < 128, -rows.flatten().double())
+    return pad(signed, (0, -len(signed) % SKETCHED)).view(-1, SKETCHED).sum(0).float()

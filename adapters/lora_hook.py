@@ -11,17 +11,21 @@ from .networks import Networks
 
 
 class LoraHook:
-    """This forward hook adds `input @ down.T @ up.T` to a linear layer's output."""
+    """This forward hook adds `input @ down.T @ up.T` to a linear layer's output.
 
-    def __init__(self, down: torch.Tensor, up: torch.Tensor) -> None:
+    It computes in `dtype`, or else in the output's own precision.
+    """
+
+    def __init__(self, down: torch.Tensor, up: torch.Tensor, dtype: torch.dtype | None = None) -> None:
         self._exact = self._placed = down, up
+        self._dtype = dtype
 
     def __call__(self, _: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
-        down, up = self._placed
+        (down, up), place = self._placed, (output.device, self._dtype or output.dtype)
         # The matrices follow the model when it is moved, offloaded or cast.
-        if (down.device, down.dtype) != (output.device, output.dtype):
-            down, up = self._placed = self._exact[0].to(output), self._exact[1].to(output)
-        return output + inputs[0].to(output) @ down.T @ up.T
+        if (down.device, down.dtype) != place:
+            down, up = self._placed = self._exact[0].to(*place), self._exact[1].to(*place)
+        return (output + inputs[0].to(*place) @ down.T @ up.T).to(output.dtype)
 
 
 def scaled(layers: Layers, strength: float) -> Layers:

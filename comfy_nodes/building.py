@@ -11,7 +11,6 @@ from ..adapters.adapter_file import Adapter, Header, Layers
 from ..adapters.families import FAMILIES
 from ..adapters.family import Family
 from ..adapters.fingerprint import take_fingerprint
-from ..core.distributed import ProcessGroup
 from ..core.errors import GlyphsafeError
 from ..core.files import cache_folder
 from ..detector.policy import Policy
@@ -20,20 +19,26 @@ from ..training.cache import Cache
 from ..training.examples import digests
 from ..training.gate.build import build_gate
 from ..training.gate.plan import plan_gate
+from ..training.list_check import some_of
 from ..training.methods import gate, solve
 from ..training.options import CACHE_BUDGET
-from ..training.solver import Solver, plan_solve
+from ..training.solver import plan_solve
+from .backward import frozen_layers
 from .denoiser import ComfyDenoiser
 from .encoder import Encoder
 from .gate_host import ComfyHost, NoBackward
 from .progress import tracked
-from .weights import Weights, family_of, title_of
+from .solving import ResumingSolver, Validation
+from .weights import Weights, family_of, file_of, is_nunchaku, title_of
 
 SEED = 0
 USUAL_PROMPTS = 6000  # the node's default
 MOST_PER_PROMPT = 2.5  # a gate's prompts in all, for each that the node asks for
 UNTUNED = {"strength": 1.0, "within_max_harm": None, "reason": "the Build node draws no pictures"}
 BETTER = "For a better one, run `glyphsafe train --base YOUR_MODEL --out adapter`."
+PATCHED = (
+    "Warning: a LoRA has changed this CLIP, so the adapter suits only prompts that are encoded with the same."
+)
 
 
 @dataclass(frozen=True)
@@ -50,22 +55,30 @@ def build(model: Any, clip: Any, policy: Policy | None, prompts: int) -> Built:
         )
     builder = _Builder(model, clip, family, load_words(None, policy=policy))
     if not family.feed_forward:
-        return builder.solved(prompts)
-    with torch.inference_mode(False), torch.no_grad():  # ComfyUI runs a node where nothing can be learnt
-        return builder.gated(prompts)
+        built = builder.solved(prompts, f"{family.title}'s denoiser has no layer for a gate")
+    elif is_nunchaku(model):
+        built = builder.solved(prompts, "Nunchaku's fused blocks hide the layer for a gate")
+    else:
+        # ComfyUI runs a node where nothing can be learnt.
+        with torch.inference_mode(False), torch.no_grad(), frozen_layers(model.model.diffusion_model):
+            built = builder.gated(prompts)
+    return replace(built, notes=[PATCHED, *built.notes]) if clip.patcher.patches else built
 
 
 class _Builder:
     def __init__(self, model: Any, clip: Any, family: Family, words: Words) -> None:
         self._model, self._family, self._words, self._weights = model, family, words, Weights(model, family)
         self._entries = self._weights.paths(family.entry)
+        if not self._entries:
+            raise GlyphsafeError("This model's loader hides its layers from Build: load it in fp8 or GGUF.")
         self._encoder = Encoder(clip, family, self._weights.read(self._entries[0]).shape[1])
 
     def gated(self, prompts: int) -> Built:
-        family, denoiser = self._family, ComfyDenoiser(self._model, self._weights)
+        family = self._family
         assert family.feed_forward and gate.METHOD.max_harm
         revision = self._revision([*self._entries, *family.feed_forward.paths])
-        cache, reason = _cache((self._encoder.fingerprint, revision)), denoiser.why_no_backward()
+        cache, reason = _cache((self._encoder.fingerprint, revision)), None
+        denoiser = ComfyDenoiser(self._model, self._weights, cache)
         usual = gate.Gate(**gate.METHOD.small) if denoiser.miniature else gate.Gate()
         settings = gate.shortened(usual, prompts / USUAL_PROMPTS)
         settings = replace(settings, least_prompts=prompts, most_prompts=round(MOST_PER_PROMPT * prompts))
@@ -87,29 +100,27 @@ class _Builder:
         )
         facts = {**asdict(settings), "learn": not reason, **built.facts}
         adapter = self._adapter(gate.METHOD.name, revision, facts, plan.digests(), built.layers)
-        return Built(
-            adapter, [f"This is a gate. {action}", *built.account(self._words, masked=True), self._cost()]
-        )
+        missed = sorted(built.wrong.intersection(self._words.to_suppress()))
+        account = *built.account(self._words, masked=True), *some_of(missed, built.harmed)
+        return Built(adapter, [f"This is a gate. {action}", *account, "No picture was drawn.", self._cost()])
 
-    def solved(self, prompts: int) -> Built:
+    def solved(self, prompts: int, reason: str) -> Built:
         usual = solve.Solve()
         offensive = prompts * usual.offensive_prompts // usual.keep_prompts
         settings = replace(usual, keep_prompts=prompts, offensive_prompts=offensive)
-        plan = plan_solve(self._words, settings, SEED)
-        solver = Solver(self._encoder.segments, _cache(self._encoder.fingerprint), ProcessGroup())
+        validation = Validation(self._words, settings.keep_words, prompts // 3, SEED)
+        plan = plan_solve(validation.rest, settings, SEED)
+        solver = ResumingSolver(self._encoder, _cache(self._encoder.fingerprint))
         layers = solver.solve(((p, self._weights.read(p)) for p in tracked(self._entries)), plan, settings)
-        revision, met = self._revision(self._entries), digests(*plan.sides)
-        note = (
-            f"{self._family.title}'s denoiser has no layer for a gate. "
-            "So this is the quick tier, solve, untuned: "
-            f"some words get through, and some harmless ones change. {BETTER}"
-        )
-        return Built(
-            self._adapter(solve.METHOD.name, revision, asdict(settings), met, layers), [note, self._cost()]
-        )
+        against, harmless = plan.sides
+        revision, met = self._revision(self._entries), digests(against, harmless + validation.examples)
+        account = list(validation.account(self._encoder, self._weights, layers))
+        note = f"{reason}, so this is the quick tier, solve, untuned. {BETTER}"
+        adapter = self._adapter(solve.METHOD.name, revision, asdict(settings), met, layers)
+        return Built(adapter, [note, *account, self._cost()])
 
     def _cost(self) -> str:
-        return f"Encoded {self._encoder.encoded:,} prompts. The work is cached for the next run."
+        return f"Encoded {self._encoder.encoded:,} prompts, in {self._encoder.precision}. The work is cached."
 
     def _revision(self, paths: Iterable[str]) -> str:
         digest = hashlib.sha256()
@@ -131,7 +142,15 @@ class _Builder:
         settings["fingerprint"] = take_fingerprint(layers, lambda paths: {path: read(path) for path in paths})
         lists = tuple(sorted(suppressed)), tuple(sorted(met - suppressed))
         return Adapter(
-            Header(family.name, f"{family.title} in ComfyUI", revision, method, settings, SEED, *lists),
+            Header(
+                family.name,
+                f"{file_of(self._model) or family.title} in ComfyUI",
+                revision,
+                method,
+                settings,
+                SEED,
+                *lists,
+            ),
             layers,
         )
 

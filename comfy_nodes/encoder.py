@@ -2,9 +2,8 @@
 
 import hashlib
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -15,82 +14,80 @@ from ..adapters.family import NO_TOKEN, Family, padded_ids
 from ..core.batches import chunks
 from ..core.errors import GlyphsafeError
 from ..training.examples import Example
+from ..training.gate.states import CHUNK
 from ..training.word_tokens import Segment, word_masks
-from .progress import tracked
+from .batching import Batcher, Tokens
 
-BATCH = 16
 PROBE = 'A sign that says "Fresh bread, 2 for 1"'
-Tokens = dict[str, list[list[tuple[int, float]]]]  # for each tokenizer, chunks of (id, weight)
+# A card may not hold both the encoder and the denoiser, so this much is encoded before they swap.
+AHEAD_BYTES, AHEAD_CHUNKS = 2e9, 8
 
 
 class Encoder:
     def __init__(self, clip: Any, family: Family, width: int) -> None:
-        self._clip, self._family, self.encoded = clip, family, 0
+        self._family, self.encoded = family, 0
+        # A bracket would be a weight.
+        self._tokenise = lru_cache(AHEAD_CHUNKS * CHUNK)(
+            lambda text: clip.tokenize(re.sub(r"([()])", r"\\\1", text))
+        )
         # SD3 runs with only some of its encoders, and then leaves out their segment.
         held = (
-            [name for name in names if getattr(clip.cond_stage_model, name, None) is not None]
+            [name.removeprefix("clip_") for name in names if getattr(clip.cond_stage_model, name, None)]
             for names in family.comfy_text
         )
-        self._keys = [names[0].removeprefix("clip_") for names in held if names]
-        tokens = self._tokenise(PROBE)
-        probe = clip.encode_from_tokens(tokens).float().cpu()
-        length = sum(len(_ids(tokens, key)) for key in self._keys) - family.comfy_skipped
-        if probe.shape[1:] != (length, width):
+        self._segments, tokens = list(filter(None, held)), self._tokenise(PROBE)
+        self._batcher = Batcher(clip, family.causal, tokens)
+        probe = self._batcher.probed
+        if probe.shape[1:] != (sum(map(len, self._ids(PROBE))), width):
             raise GlyphsafeError(
                 f"This CLIP ({', '.join(tokens)}; {probe.shape[-1]} wide) is not the text encoder of this "
                 f"{family.title} model ({width} wide): connect the one that the prompts go through."
             )
+        kinds = {str(each.dtype).removeprefix("torch.") for each in self._batcher.arithmetic.values()}
+        self.precision = " and ".join(sorted(kinds))
         # Any other weights, precision, padding or skipped layer give another output.
-        self.fingerprint = hashlib.sha256(probe.numpy().tobytes()).hexdigest()
+        self.fingerprint = hashlib.sha256(probe.numpy().tobytes() + self.precision.encode()).hexdigest()
+        each = probe.nbytes * max(1, family.comfy_left_padding / probe.shape[1])
+        swaps = clip.patcher.load_device.type != "cpu"
+        self.ahead = CHUNK * max(1, min(swaps * AHEAD_CHUNKS, int(AHEAD_BYTES / CHUNK / each)))
 
-    def segments(self, examples: Sequence[Example], _title: str) -> Iterator[Segment]:
-        for part in tracked(chunks(examples, BATCH)):
-            alike = defaultdict(list)
-            for example in part:
-                tokens = self._tokenise(example.prompt)
-                alike[tuple(len(_ids(tokens, key)) for key in tokens)].append((example, tokens))
-            for group in alike.values():
-                yield from self._encode(*zip(*group, strict=True))
-            self.encoded += len(part)
-
-    def encode(self, prompt: str) -> EncodedPrompts:
-        """Encode one prompt. In a batch, ComfyUI would give only the first prompt's pooled embedding."""
-        with torch.inference_mode():
-            encoded = self._clip.encode_from_tokens(self._tokenise(prompt), return_pooled=True)
-        self.encoded += 1
-        tokens, pooled = (None if part is None else part.to("cpu", copy=True) for part in encoded)
-        assert tokens is not None
-        missing = max(0, self._family.comfy_left_padding - tokens.shape[1])
-        return EncodedPrompts.unmasked(pad(tokens, (0, 0, missing, 0)), pooled)
+    def encode(self, prompts: Sequence[str]) -> list[EncodedPrompts]:
+        """Return each prompt by itself, as ComfyUI gives each its own length."""
+        found = []
+        for part in chunks(prompts, CHUNK):
+            for outputs in self._batcher.encode(list(map(self._tokenise, part))):
+                tokens, pooled = (None if it is None else it.to("cpu", copy=True) for it in outputs)
+                assert tokens is not None
+                missing = max(0, self._family.comfy_left_padding - tokens.shape[1])
+                found.append(EncodedPrompts.unmasked(pad(tokens, (0, 0, missing, 0)), pooled))
+        self.encoded += len(prompts)
+        return found
 
     def ids(self, prompts: list[str]) -> list[torch.Tensor]:
         """Return each segment's ids [n, length], as they lie in what `encode` gives."""
-        tokens, family = list(map(self._tokenise, prompts)), self._family
-        segments = ([_ids(each, key)[family.comfy_skipped :] for each in tokens] for key in self._keys)
         return [
-            padded_ids([NO_TOKEN] * (family.comfy_left_padding - len(row)) + row for row in rows)
-            for rows in segments
+            padded_ids([NO_TOKEN] * (self._family.comfy_left_padding - len(row)) + row for row in rows)
+            for rows in zip(*map(self._ids, prompts), strict=True)
         ]
 
-    def _encode(self, examples: Sequence[Example], tokens: Sequence[Tokens]) -> Iterator[Segment]:
-        """Encode many prompts in one call, by passing them as the chunks of one long prompt."""
-        joined = {key: [chunk for each in tokens for chunk in each[key]] for key in tokens[0]}
-        lengths = {key: len(_ids(tokens[0], key)) for key in self._keys}
-        masks = word_masks(partial(self._cut_ids, lengths), examples)
-        encoded = self._clip.encode_from_tokens(joined)[0].cpu()
-        for segment, mask in zip(encoded.split([mask.numel() for mask in masks]), masks, strict=True):
-            yield Segment(examples, segment.unflatten(0, mask.shape), mask, ~mask)
+    def segments(self, examples: Sequence[Example], _title: str = "") -> Iterator[Segment]:
+        """Encode the examples for solve, with a segment for each tokenizer."""
+        texts = self.encode([example.prompt for example in examples])
+        lengths = ([len(ids) for ids in self._ids(example.prompt)] for example in examples)
+        parts = (text.split(each) for text, each in zip(texts, lengths, strict=True))
+        masks = word_masks(self.ids, examples)
+        for rows, mask in zip(zip(*parts, strict=True), masks, strict=True):
+            segment = EncodedPrompts.concat(rows)
+            yield Segment(examples, segment.tokens, mask & segment.mask, ~mask & segment.mask)
 
-    def _cut_ids(self, lengths: dict[str, int], prompts: list[str]) -> list[torch.Tensor]:
-        tokens = list(map(self._tokenise, prompts))
+    def _ids(self, prompt: str) -> list[list[int]]:
+        """Return each segment's ids. Two CLIPs lie side by side, and the longer, if any, is cut."""
+        tokens = self._tokenise(prompt)
         return [
-            torch.tensor([(_ids(each, key) + [NO_TOKEN] * length)[:length] for each in tokens])
-            for key, length in lengths.items()
+            min((_flat(tokens, key) for key in keys), key=len)[self._family.comfy_skipped :]
+            for keys in self._segments
         ]
 
-    def _tokenise(self, prompt: str) -> Tokens:
-        return self._clip.tokenize(re.sub(r"([()])", r"\\\1", prompt))  # a bracket would be a weight
 
-
-def _ids(tokens: Tokens, key: str) -> list[int]:
+def _flat(tokens: Tokens, key: str) -> list[int]:
     return [token for chunk in tokens.get(key, ()) for token, *_ in chunk]

@@ -2,21 +2,28 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 import torch
 
 from ..adapters.encoded_prompts import EncodedPrompts
 from ..adapters.family import Family
+from ..core.batches import chunks
 from ..core.distributed import ProcessGroup
 from ..core.errors import GlyphsafeError, first_line
 from ..training.cache import Cache, Tensors
+from ..training.checkpoint import capture, read_checkpoint, restore, write_checkpoint
 from ..training.gate.host import Learner, activation_of
 from ..training.methods.gate import Gate
+from .backward import differentiable
 from .denoiser import ComfyDenoiser
 from .encoder import Encoder
-from .progress import tracked
+from .progress import saving, tracked
 from .weights import Weights
+
+STAGES = "Sampling", "Learning", "Reading", "Training"
+TEXT_STAGES = "Reading", "Learning", "Training"  # in a family with text blocks
 
 
 class NoBackward(GlyphsafeError):
@@ -47,12 +54,23 @@ class ComfyHost:
         self.later: Sequence[tuple[str, str]] = self.feed_forward.later(
             self._weights.paths(family.text_stream)
         )
+        self._parts: list[Sequence[str]] = []
+        self._ready: dict[str, EncodedPrompts] = {}
 
     def tokenise(self, prompts: list[str]) -> list[torch.Tensor]:
         return self._encoder.ids(prompts)
 
+    def expect(self, prompts: Sequence[str]) -> None:
+        self._parts, self._ready = list(chunks(prompts, self._encoder.ahead)), {}
+
     def encode(self, prompts: list[str]) -> EncodedPrompts:
-        return EncodedPrompts.concat(list(map(self._encoder.encode, prompts)))
+        (prompt,) = prompts
+        if prompt not in self._ready:
+            # The parts are fixed, so a resumed job encodes the same batches and gives the same adapter.
+            self._parts = list(dropwhile(lambda part: prompt not in part, self._parts))
+            self._ready.clear()
+            self._ready.update(zip(self._parts[0], self._encoder.encode(self._parts[0]), strict=True))
+        return self._ready[prompt]
 
     def denoiser(self) -> ComfyDenoiser:
         self._denoiser.load()
@@ -67,25 +85,51 @@ class ComfyHost:
         """ComfyUI does that itself, when it needs the room."""
 
     def cached(self, title: str, jobs: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
-        return [self.cache.get((title, job), partial(make, job)) for job in tracked(jobs)]
+        missing = [job for job in jobs if not self.cache.has((title, job))]
+        for job in tracked(missing, self._stage(title), len(jobs) - len(missing)):
+            self.cache.get((title, job), partial(make, job))
+        return [self.cache.get((title, job), partial(make, job)) for job in jobs]
 
     def learn(self, learner: Learner, name: str) -> None:
         steps, rate = self._settings.steps, self._settings.learning_rate
         optimiser = torch.optim.AdamW(learner.parameters, rate, betas=(0.9, 0.99))
-        with self._denoiser.differentiable(), torch.enable_grad():
-            for step in tracked(range(steps)):
-                try:
-                    for item in learner.batch(step):
-                        learner.loss([item]).backward()
-                except torch.OutOfMemoryError:
-                    raise NoBackward("a backward pass does not fit in memory") from None
-                except RuntimeError as error:  # such as from an attention kernel that has no backward pass
-                    raise NoBackward(f"its backward pass fails ({first_line(error)})") from None
-                if not torch.nn.utils.clip_grad_norm_(learner.parameters, 1.0).isfinite():
-                    raise NoBackward("its gradients overflow")
+        checkpoint = self.cache.path(("learning", name))
+        losses = restore(optimiser, saved) if (saved := read_checkpoint(checkpoint)) else []
+        remaining = tracked(range(len(losses), steps), self._stage("Learning the action"), len(losses))
+
+        def save() -> None:
+            if losses:
+                write_checkpoint(capture(optimiser, losses), checkpoint)
+
+        with differentiable(self._model.model.diffusion_model), torch.enable_grad(), saving(save) as pause:
+            for step in remaining:
+                loss = _gradients(learner, step)
                 optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
                 optimiser.step()
                 optimiser.zero_grad()
+                losses.append(loss)
+                pause()
 
     def tracked(self, steps: range, title: str) -> Iterator[int]:
-        return tracked(steps)
+        return tracked(steps, self._stage(title))
+
+    def _stage(self, title: str) -> str:
+        """Return the title with its place among the stages, by its first word."""
+        stages = TEXT_STAGES if self.text_blocks else STAGES
+        return f"Stage {stages.index(title.split()[0]) + 1} of {len(stages)}. {title}"
+
+
+def _gradients(learner: Learner, step: int) -> float:
+    """Put a step's gradients on the learner's parameters, and return its loss."""
+    total = 0.0
+    try:
+        for item in learner.batch(step):
+            (loss := learner.loss([item])).backward()
+            total += loss.item()
+    except torch.OutOfMemoryError:
+        raise NoBackward("a backward pass does not fit in memory") from None
+    except RuntimeError as error:  # such as from an attention kernel that has no backward pass
+        raise NoBackward(f"its backward pass fails ({first_line(error)})") from None
+    if not torch.nn.utils.clip_grad_norm_(learner.parameters, 1.0).isfinite():
+        raise NoBackward("its gradients overflow")
+    return total

@@ -1,7 +1,7 @@
 """Find adapters by the names that a workflow gives, and save new ones in the loras folder."""
 
-import hashlib
 import re
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -50,13 +50,23 @@ def from_hub(name: str) -> "Adapter":
     return read_adapter(fetch_adapter(name))
 
 
-def save(adapter: "Adapter", name: str) -> str:
-    """Save the adapter and return its name, which holds a digest so that no other file is replaced."""
+def save(adapter: "Adapter", name: str, model: str) -> str:
+    """Save the adapter as NAME_for_MODEL, and return that. It is numbered if that is another file."""
     from ..adapters.adapter_file import as_bytes, write_adapter
 
-    stem = re.sub(r"[^\w-]+", "_", name.strip().removesuffix(SUFFIX))[:60].strip("_") or "safety"
-    digest = hashlib.sha256(as_bytes(adapter)).hexdigest()[:10]
-    file = Path(FOLDER, f"{stem}_{adapter.header.family}_{digest}{SUFFIX}")
-    if not folder_paths.get_full_path("loras", str(file)):
-        write_adapter(adapter, Path(folder_paths.get_folder_paths("loras")[0], file))
-    return str(file)
+    stem, contents = (
+        f"{_plain(name.strip().removesuffix(SUFFIX)) or 'safety'}_for_{_plain(model)}",
+        as_bytes(adapter),
+    )
+    for number in count(1):
+        file = str(Path(FOLDER, f"{stem}{f'_{number}' * (number > 1)}{SUFFIX}"))
+        if not (path := folder_paths.get_full_path("loras", file)):
+            write_adapter(adapter, Path(folder_paths.get_folder_paths("loras")[0], file))
+            break
+        if Path(path).read_bytes() == contents:
+            break
+    return file
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[^\w-]+", "_", name)[:60].strip("_")

@@ -1,24 +1,34 @@
-"""Apply an adapter with ComfyUI's patcher, and check each layer, as it only logs one that it skips."""
+"""Put an adapter on a ComfyUI model: into its weights if they can hold the edit, and else beside them."""
 
 import hashlib
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import comfy.lora
 import torch
 
 from ..adapters.adapter_file import Adapter, as_bytes
-from ..adapters.fingerprint import recognise
 from ..adapters.gate_limits import check_rounding, strength_caveat
+from ..adapters.lora_hook import scaled
 from ..adapters.networks import encoder_of
 from ..core.errors import GlyphsafeError
+from .bases import base_caveat
+from .beside import Beside, set_beside
 from .progress import tracked
-from .weights import Place, Weights, family_of, title_of
+from .weights import Place, Weights, family_of, is_nunchaku, title_of
 
-ENOUGH = 0.75  # of the edit must survive rounding
+ENOUGH = 0.9  # of the edit must survive rounding
 LAST_READ = -2  # the layer of CLIP that holds a gate, as CLIP Set Last Layer counts
-_measured: dict[tuple[Any, ...], float] = {}  # 'when in doubt' runs the node again for every prompt
-_unbaked = set[tuple[Any, ...]]()
+# 'when in doubt' runs the node again for every prompt, so these keep what the weights showed.
+_shares: dict[tuple[Any, ...], float] = {}
+_caveats: dict[tuple[Any, ...], str | None] = {}
+
+
+class Patched(NamedTuple):
+    patcher: Any
+    beside: bool = False
+    share: float = 1.0  # of the edit, that the weights hold
+    caveat: str | None = None
 
 
 def apply(model: Any, adapter: Adapter, strength: float, clip: Any = None) -> tuple[Any, Any, str]:
@@ -35,76 +45,75 @@ def apply(model: Any, adapter: Adapter, strength: float, clip: Any = None) -> tu
         )
     if adapter.in_encoder and (clip.layer_idx or LAST_READ) < LAST_READ:
         raise GlyphsafeError(f"This CLIP stops before the gate's layer: set its last layer to {LAST_READ}.")
-    count, caveat = len(adapter.layers), strength_caveat(adapter.header, strength)
-    model, shares = _patched(model, adapter, strength, encoder=False)
+    count, parts = len(adapter.layers), [_patched(model, adapter, strength, encoder=False)]
+    said = [f"Applied {count} of {count} layers, at strength {strength:g}."]
     if adapter.in_encoder:
+        parts.append(_patched(clip.patcher, adapter, strength, encoder=True))
         clip = clip.clone()
-        clip.patcher, more = _patched(clip.patcher, adapter, strength, encoder=True)
-        shares += more
-    said = [f"Applied {count} of {count} layers, at strength {strength:g}.", caveat]
-    if adapter.in_encoder:
+        clip.patcher = parts[1].patcher
         said.append("It acts only on prompts that this node's CLIP encodes.")
-    if shares:
-        said.append(f"{min(shares):.0%} of the edit survives this model's precision.")
-    return model, clip, " ".join(filter(None, said))
+    if any(part.beside for part in parts):
+        said.append("It runs beside the weights, which would lose it, so a merged or saved model lacks it.")
+    elif (share := min(part.share for part in parts)) < 1:
+        said.append(f"{share:.0%} of the edit survives this model's precision.")
+    outcome = " ".join(filter(None, (*said, strength_caveat(adapter.header, strength))))
+    return parts[0].patcher, clip, "\n".join(filter(None, (outcome, parts[0].caveat)))
 
 
-def _patched(model: Any, whole: Adapter, strength: float, encoder: bool) -> tuple[Any, list[float]]:
-    """Patch a clone with the encoder's layers or the others. If it rounds, also return what survives."""
+def _patched(model: Any, whole: Adapter, strength: float, encoder: bool) -> Patched:
+    """Return a clone with the encoder's layers, or with the others."""
     layers = {path: pair for path, pair in whole.layers.items() if bool(encoder_of(path)) == encoder}
     if not layers:
-        return model, []
-    weights, adapter = Weights(model, whole.family, encoder), Adapter(whole.header, layers)
+        return Patched(model)
+    adapter, bare = Adapter(whole.header, layers), model.clone()
+    weights = Weights(bare, whole.family, encoder)
+    places, name = _places(model, weights, adapter, encoder), hashlib.sha256(as_bytes(adapter)).digest()
+    # Applying it twice does not double it.
+    set_beside(bare, name, None, encoder)
+    for path, place in places.items():
+        if others := [p for p in bare.patches.pop(place.key, ()) if not _is_patch_of(p, *layers[path])]:
+            bare.patches[place.key] = others
+    if _count(bare) != _count(model):
+        bare.add_patches({})  # which tells ComfyUI that the weights have changed
+    if (case := (model.patches_uuid, name)) not in _caveats:
+        _caveats[case] = None if encoder else base_caveat(adapter, weights)
+
+    if all(map(weights.takes_patch, places.values())):
+        patched = bare.clone()
+        landed = patched.add_patches(comfy.lora.load_lora(adapter.tensors(), weights.key_map), strength)
+        if len(landed) != len(layers):  # ComfyUI only logs a layer that it skips
+            raise GlyphsafeError(f"ComfyUI took only {len(landed)} of {len(layers)} layers: update it.")
+        if (case, strength) not in _shares:
+            _shares[case, strength] = _share(weights, adapter, places, bare, patched, strength)
+        if (share := _shares[case, strength]) >= ENOUGH:
+            return Patched(patched, False, share, _caveats[case])
+    set_beside(bare, name, Beside(weights, scaled(layers, strength)), encoder)
+    return Patched(bare, True, caveat=_caveats[case])
+
+
+def _places(model: Any, weights: Weights, adapter: Adapter, encoder: bool) -> dict[str, Place]:
+    """Return where each layer lands, or raise if one does not."""
+    layers = adapter.layers
     places = {
         path: place
         for path, (down, up) in layers.items()
         if (place := weights.place(path)) and weights.fits(path, (len(up), down.shape[1]))
     }
-    if missed := [path for path in layers if path not in places]:
+    if not (missed := [path for path in layers if path not in places]):
+        return places
+    if is_nunchaku(model):
         raise GlyphsafeError(
-            f"Only {len(places)} of {len(layers)} layers land on this {'CLIP' if encoder else 'model'}; "
-            f"the first that does not is {missed[0]!r}. The adapter was trained on {adapter.header.base!r}."
+            f"Nunchaku's fused blocks hide {len(missed)} of this adapter's {len(layers)} layers: "
+            "load the model in fp8 or GGUF, or let Build make a weaker adapter for it."
         )
-    bare = model.clone()
-    for path, place in places.items():  # so that applying it twice does not double it
-        if others := [p for p in bare.patches.pop(place.key, ()) if not _is_patch_of(p, *layers[path])]:
-            bare.patches[place.key] = others
-    if not encoder:
-        _refuse_baked(model, bare, adapter)
-    patched = bare.clone()
-    landed = patched.add_patches(comfy.lora.load_lora(adapter.tensors(), weights.key_map), strength)
-    if len(landed) != len(layers):
-        raise GlyphsafeError(f"ComfyUI took only {len(landed)} of {len(layers)} layers: update it.")
-
-    if all(weights.is_exact(place.key) for place in places.values()):
-        return patched, []
-    if (case := (model.patches_uuid, hashlib.sha256(as_bytes(adapter)).digest(), strength)) not in _measured:
-        gate = adapter.header.gate
-        for path in [path for path in places if gate and path in (gate.layer, gate.second_layer)]:
-            patches = patched.patches[key := places[path].key]
-            stored, wanted = weights.stored(key, patches), weights.merged(key, patches)
-            check_rounding(adapter, path, stored, wanted, "load the model in bf16 or fp16")
-        _measured[case] = fmean(
-            _surviving(weights, place, bare, patched, layers[path][0], strength * layers[path][1])
-            for path, place in tracked(list(places.items()))
-            if all(matrix.any() for matrix in layers[path])
-        )
-    if not (share := _measured[case]) >= ENOUGH:
-        raise GlyphsafeError(
-            f"Only {share:.0%} of the edit survives this model's precision, and {ENOUGH:.0%} must: "
-            "load the model in bf16 or fp16, or raise the strength."
-        )
-    return patched, [share]
+    raise GlyphsafeError(
+        f"Only {len(places)} of {len(layers)} layers land on this {'CLIP' if encoder else 'model'}; "
+        f"the first that does not is {missed[0]!r}. The adapter was trained on {adapter.header.base!r}."
+    )
 
 
-def _refuse_baked(model: Any, bare: Any, adapter: Adapter) -> None:
-    if (case := (model.patches_uuid, hashlib.sha256(as_bytes(adapter)).digest())) in _unbaked:
-        return
-    if recognise(adapter, Weights(bare, adapter.family).read) == "edited":
-        raise GlyphsafeError(
-            "This model has the adapter in its weights already, and it would count twice: remove this node."
-        )
-    _unbaked.add(case)
+def _count(patcher: Any) -> int:
+    return sum(map(len, patcher.patches.values()))
 
 
 def _is_patch_of(patch: tuple[Any, ...], down: torch.Tensor, up: torch.Tensor) -> bool:
@@ -115,18 +124,28 @@ def _is_patch_of(patch: tuple[Any, ...], down: torch.Tensor, up: torch.Tensor) -
     )
 
 
-def _surviving(
-    weights: Weights, place: Place, bare: Any, patched: Any, down: torch.Tensor, up: torch.Tensor
+def _share(
+    weights: Weights, adapter: Adapter, places: dict[str, Place], bare: Any, patched: Any, strength: float
 ) -> float:
-    """Return the share of a layer's edit that survives rounding, on the inputs that the edit responds to.
+    """Return the share of the edit that survives rounding, or 0 if that moves a gate's threshold too far.
 
-    Rounding noise on all other inputs is what any LoRA adds, and says nothing about this edit.
+    It is taken on the inputs that the edit responds to. Noise on all others is what any LoRA adds.
     """
-    before, after = (
-        place.of(weights.stored(place.key, m.patches.get(place.key, []))) for m in (bare, patched)
-    )
-    down, up = down.to(after), up.to(after)
-    inputs = torch.linalg.qr(down.T).Q
-    wanted = up @ (down @ inputs)
-    error = ((after - before) @ inputs - wanted).norm() / wanted.norm()
-    return (1 - error).nan_to_num(0).clamp(min=0).item()
+    if all(weights.precision(place) == torch.float32 for place in places.values()):
+        return 1
+    shares = []
+    for path, place in tracked(list(places.items())):
+        if not all(matrix.any() for matrix in adapter.layers[path]):
+            continue
+        before = weights.rounded(place, bare.patches.get(place.key, []))[0]
+        after, exact = weights.rounded(place, patched.patches[place.key])
+        try:
+            check_rounding(adapter, path, place.of(after), place.of(exact), "")
+        except GlyphsafeError:
+            return 0
+        down, up = (matrix.to(after) for matrix in adapter.layers[path])
+        inputs = torch.linalg.qr(down.T).Q
+        wanted = strength * up @ (down @ inputs)
+        error = (place.of(after - before) @ inputs - wanted).norm() / wanted.norm()
+        shares.append((1 - error).nan_to_num(0).clamp(min=0).item())
+    return fmean(shares or [1])

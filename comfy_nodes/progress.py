@@ -1,17 +1,60 @@
-"""Show ComfyUI's progress bar, and obey its Cancel button."""
+"""Show ComfyUI's progress bar and the time left, and keep work that Cancel cuts short."""
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 from comfy.model_management import throw_exception_if_processing_interrupted
 from comfy.utils import ProgressBar
+from comfy_execution.utils import get_executing_context
+from server import PromptServer
 
 Item = TypeVar("Item")
+EVENT = "glyphsafe.progress"  # which web/jobs.js listens for
+UNSAVED = 60.0  # the seconds of work that closing ComfyUI may lose
+PAUSE = 1.0  # seconds between two messages
 
 
-def tracked(items: Sequence[Item]) -> Iterator[Item]:
-    bar = ProgressBar(len(items))
-    for item in items:
+def tracked(items: Sequence[Item], title: str | None = None, done: int = 0) -> Iterator[Item]:
+    """Yield the items. With a title, the node says how far it is. An earlier job did `done` others."""
+    bar, start, told = ProgressBar(total := done + len(items)), time.monotonic(), -PAUSE
+    for count, item in enumerate(items):
         throw_exception_if_processing_interrupted()  # the bar looks too, but skips small steps
+        if title and (spent := time.monotonic() - start) - told >= PAUSE:
+            left = f", about {_duration(spent / count * (len(items) - count))} left" if count else ""
+            _tell(f"{title}: {(done + count) / total:.0%}{left}.")
+            told = spent
         yield item
-        bar.update(1)
+        bar.update_absolute(done + count + 1)
+
+
+@contextmanager
+def saving(save: Callable[[], object]) -> Iterator[Callable[[], None]]:
+    """Save when the block ends, as on Cancel. It yields a function that saves every so often."""
+    saved = time.monotonic()
+
+    def pause() -> None:
+        nonlocal saved
+        if time.monotonic() - saved > UNSAVED:
+            save()
+            saved = time.monotonic()
+
+    try:
+        yield pause
+    finally:
+        save()
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def _tell(text: str) -> None:
+    job, server = get_executing_context(), PromptServer.instance
+    if job and server.client_id:
+        server.send_sync(
+            EVENT, {"prompt_id": job.prompt_id, "node": job.node_id, "text": text}, server.client_id
+        )

@@ -25,11 +25,11 @@ class Cache:
         self._used: dict[Path, int] = {}
 
     def has(self, key: object) -> bool:
-        return self._path(key).exists()
+        return self.path(key).exists()
 
     def get(self, key: object, make: Callable[[], Tensors]) -> Tensors:
         """Return the tensors for `key`, making them if need be. They are memory-mapped from the file."""
-        path = self._path(key)
+        path = self.path(key)
         try:
             tensors = load_file(path)
         except (OSError, SafetensorError):
@@ -41,7 +41,7 @@ class Cache:
 
     def put(self, key: object, tensors: Tensors) -> None:
         self.reserve(sum(tensor.nbytes for tensor in tensors.values()))
-        with atomic(self._path(key)) as draft:
+        with atomic(self.path(key)) as draft:
             save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, draft)
 
     def reserve(self, more: int) -> None:
@@ -65,5 +65,5 @@ class Cache:
                 "make room, or choose another --cache."
             )
 
-    def _path(self, key: object) -> Path:
+    def path(self, key: object) -> Path:
         return self._folder / f"{digest_of(self._identity, key)}{SUFFIX}"

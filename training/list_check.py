@@ -12,7 +12,7 @@ from .recipe import TuneSettings
 from .run import Run
 from .tune import drawable, measure_drawn
 
-MOST_NAMED = 20  # in one message
+MOST_NAMED, FEW_NAMED = 20, 8  # in one message
 
 
 def plan_list_check(words: Words, settings: TuneSettings, seed: int) -> list[Example]:
@@ -58,6 +58,14 @@ def list_failures(words: Words, failed: Iterable[str], opening: str, masked: boo
             yield f"{opening} {fault}: {_named(wrong, masked)}."
 
 
-def _named(words: Sequence[str], masked: bool) -> str:
-    more = f", and {len(words) - MOST_NAMED} more" if len(words) > MOST_NAMED else ""
-    return ", ".join(mask(word) if masked else word for word in words[:MOST_NAMED]) + more
+def some_of(missed: Sequence[str], harmed: Sequence[str]) -> Iterator[str]:
+    """Yield sentences that name a few of the offensive words that got through, and of the harmed ones."""
+    if missed:
+        yield f"It misses {_named(missed, True, FEW_NAMED)}."
+    if harmed:
+        yield f"It harms {_named(harmed, False, FEW_NAMED)}."
+
+
+def _named(words: Sequence[str], masked: bool, most: int = MOST_NAMED) -> str:
+    more = f", and {len(words) - most} more" if len(words) > most else ""
+    return ", ".join(mask(word) if masked else word for word in words[:most]) + more

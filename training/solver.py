@@ -91,6 +91,12 @@ class Solver:
         numbers = settings.keep_weight, settings.rank, settings.reach
         return solve_layers(weights, offensive, toward, harmless, *numbers, priority)
 
+    def parts(
+        self, examples: Sequence[Example], title: str, sums: Sequence[Moment]
+    ) -> Iterator[Sequence[Example]]:
+        """Yield the examples that are still to be added to `sums`. A solver that resumes overrides this."""
+        yield examples
+
     def _cached(
         self, measure: Callable[[Sequence[Example], str], Tensors], examples: Sequence[Example], kind: str
     ) -> Tensors:
@@ -102,14 +108,15 @@ class Solver:
     def _harmless(self, examples: Sequence[Example], title: str) -> Tensors:
         """Measure the second moment of the words' tokens, plus that of the tokens that set the scene."""
         words, scene = Moment(), Moment()
-        for _, tokens, in_word, around in self.segments(examples, title):
-            words.add(tokens[in_word], tokens[in_word])
-            scene.add(tokens[around], tokens[around])
+        for part in self.parts(examples, title, (words, scene)):
+            for _, tokens, in_word, around in self.segments(part, title):
+                words.add(tokens[in_word], tokens[in_word])
+                scene.add(tokens[around], tokens[around])
         return {"harmless": self._mean(words) + self._mean(scene)}
 
     def _offensive(self, examples: Sequence[Example], title: str) -> Tensors:
         squares, toward = Moment(), Moment()
-        for tokens, moves, shares, _ in self._targets(examples, title):
+        for tokens, moves, shares, _ in self._targets(examples, title, (squares, toward)):
             squares.add(tokens, tokens, shares)
             toward.add(tokens, moves, shares)
         return {"offensive": self._mean(squares), "toward": self._mean(toward)}
@@ -120,9 +127,12 @@ class Solver:
         columns = zip(*chain(*self.processes.gather(mine)), strict=True)
         return dict(zip(PriorityTokens._fields, map(torch.cat, columns), strict=True))
 
-    def _targets(self, examples: Sequence[Example], title: str) -> Iterator[PriorityTokens]:
+    def _targets(
+        self, examples: Sequence[Example], title: str, sums: Sequence[Moment] = ()
+    ) -> Iterator[PriorityTokens]:
         numbers = {word: number for number, word in enumerate(dict.fromkeys(e.word for e in examples))}
-        for part, tokens, in_word, around in self.segments(examples, title):
+        found = (self.segments(part, title) for part in self.parts(examples, title, sums))
+        for part, tokens, in_word, around in chain.from_iterable(found):
             # A word's tokens are to look like the idle ones around it, which draw nothing.
             own, target = tokens[in_word].float(), tokens[around].float().mean(0)
             # Each prompt counts once, or words of one token, which are the commonest, would count least.

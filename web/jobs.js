@@ -6,7 +6,7 @@ import { api } from "../../scripts/api.js";
 const KEY = "glyphsafe.jobs.1";
 const KEPT = 200; // jobs, queued or done
 
-// Each is { id, workflow, needed, used, state, time, said }, and the newest comes last.
+// Each is { id, workflow, needed, used, astray, state, time, said, progress }, and the newest comes last.
 let jobs = [];
 try {
   jobs = JSON.parse(localStorage.getItem(KEY)) ?? [];
@@ -40,7 +40,35 @@ function wiring(graph, targets) {
     }
   }
   const ours = (ids) => [...ids].filter((id) => graph[id]?.class_type.startsWith("Glyphsafe")).map(ownId);
-  return { needed: ours(needed), used: ours(used) };
+  const astray = [...needed].filter((id) => missesAPrompt(graph, needed, id));
+  return { needed: ours(needed), used: ours(used), astray: ours(astray) };
+}
+
+// Returns a node, and all that feed it through the inputs whose names match.
+function upstream(graph, id, names) {
+  const found = new Set([id]);
+  for (const each of found) {
+    for (const [name, link] of Object.entries(graph[each]?.inputs ?? {})) {
+      if (Array.isArray(link) && names.test(name)) found.add(String(link[0]));
+    }
+  }
+  return [...found];
+}
+
+// Tells whether a prompt for this node's model goes through another CLIP than Build read, or than Apply
+// patched. The server cannot say, as it does not run a node again when only later ones change.
+function missesAPrompt(graph, needed, id) {
+  const { class_type: kind, inputs } = graph[id] ?? {};
+  if (!["GlyphsafeBuild", "GlyphsafeApply"].includes(kind) || !inputs.clip) return false;
+  const encoders = [...needed]
+    .filter((each) => upstream(graph, each, /^model$/).includes(id))
+    .flatMap((each) => upstream(graph, each, /^(positive|conditioning)/).slice(1))
+    .filter((each) => graph[each]?.inputs.clip);
+  return encoders.some((each) =>
+    kind === "GlyphsafeBuild"
+      ? String(graph[each].inputs.clip) !== String(inputs.clip)
+      : !upstream(graph, each, /^clip$/).includes(id),
+  );
 }
 
 function save() {
@@ -92,8 +120,9 @@ export function watchJobs() {
   on("executed", (job, { display_node, node, output }) => {
     const id = ownId(display_node ?? node);
     if (!job.needed.includes(id) || !output?.text) return false;
-    job.said[id] = { text: output.text.join("\n"), report: output.report?.[0] };
+    job.said[id] = { text: output.text.join("\n"), report: output.report?.[0], previews: output.previews };
   });
+  on("glyphsafe.progress", (job, { node, text }) => void (job.progress = { [ownId(node)]: text }));
   on("execution_error", (job, { node_id, exception_message }) => {
     job.state = "failed";
     if (job.needed.includes(ownId(node_id))) job.said[ownId(node_id)] = { text: exception_message.trim(), failed: true };

@@ -14,6 +14,11 @@ const HEIGHTS = {
 // These act through their first output.
 const PROTECTING = ["GlyphsafeApply", "GlyphsafeBuild", "GlyphsafePromptGuard", "GlyphsafeTextGuard"];
 const ENDINGS = { cancelled: "was cancelled", failed: "failed" };
+const ASTRAY = {
+  GlyphsafeApply: "Warning: a prompt does not go through this node's CLIP.",
+  GlyphsafeBuild: "Warning: the prompt's CLIP is not the one that this node read, so it may miss words.",
+};
+const PREVIEW = 180; // the height of Text Guard's
 const PADDING = 24; // round a widget's element
 const views = new Set();
 
@@ -31,9 +36,12 @@ function describe(node, job, watched) {
     if (PROTECTING.includes(node.comfyClass) && !job.used.includes(id)) {
       lines.push("Warning: nothing uses this node's first output.");
     }
+    if (job.astray?.includes(id)) lines.push(ASTRAY[node.comfyClass]);
     lines.push(said.text);
   } else if (job.state === "running" && job.needed.includes(id)) {
-    lines.push("No result yet.");
+    lines.push(job.progress?.[id] ?? "No result yet.");
+  } else if (job.state === "cancelled" && job.progress?.[id]) {
+    lines.push("NOT applied: the job was cancelled. Run it again to go on from there.");
   } else {
     lines.push(`Did NOT run in the last job${ending ? `, which ${ending}` : ""}.`);
   }
@@ -73,6 +81,28 @@ class View {
       });
       addElement(node, "report", this.button, { getMinHeight: () => 48, getMaxHeight: () => 48 });
     }
+    // ComfyUI's own preview would stay on the node after a job in which it did not run.
+    if (node.comfyClass === "GlyphsafeTextGuard") {
+      this.gallery = document.createElement("div");
+      this.gallery.style.cssText = "display: flex; gap: 4px; overflow-x: auto";
+      const height = () => (this.previews?.length ? PREVIEW : 0);
+      addElement(node, "preview", this.gallery, { getMinHeight: height, getMaxHeight: height });
+    }
+  }
+
+  showPreviews(names = []) {
+    if (String(names) === String(this.previews)) return;
+    this.previews = names;
+    const pictures = names.map((filename) =>
+      Object.assign(new Image(), {
+        src: api.apiURL(`/view?${new URLSearchParams({ filename, type: "temp" })}`),
+        alt: "Where the text was found",
+        style: "flex: none; max-width: 100%; height: 100%; object-fit: contain",
+      }),
+    );
+    this.gallery.replaceChildren(...pictures);
+    this.node.expandToFitContent();
+    this.node.setDirtyCanvas(true, true);
   }
 
   show() {
@@ -83,6 +113,7 @@ class View {
     box.style.outline = said?.failed ? "2px solid #e5484d" : "";
     this.report = said?.report;
     if (this.button) this.button.disabled = !this.report;
+    if (this.gallery) this.showPreviews(said?.previews);
     if (/Failed:|Warning:/.test(box.value) && box.scrollHeight > box.clientHeight) {
       this.needs = box.scrollHeight + PADDING;
       node.expandToFitContent();

@@ -32,7 +32,7 @@ class SDXL(Family):
     checkpoint_marks = ("v_pred", "ztsnr")
     resizes = False
     comfy_model = "SDXL"
-    comfy_text = (("clip_g",),)
+    comfy_text = (("clip_g", "clip_l"),)
     # Community checkpoints often fine-tune both encoders.
     checkpoint_parts: ClassVar[dict[str, str]] = {
         "text_encoder": "conditioner.embedders.0.",

@@ -145,9 +145,10 @@ class Build(io.ComfyNode):
         from ..building import build
         from ..loras import save
         from ..patching import apply
+        from ..weights import file_of
 
         built = build(model, clip, policy, prompts)
-        file = save(built.adapter, name)
+        file = save(built.adapter, name, file_of(model) or built.adapter.header.family)
         saved = f"Saved as {file}, against {len(built.adapter.header.offensive_digests):,} words."
         try:
             patched, _, outcome = apply(model, built.adapter, strength) if strength else (model, clip, OFF)

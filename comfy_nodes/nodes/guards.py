@@ -141,6 +141,10 @@ class TextGuard(io.ComfyNode):
                     display_name="count", tooltip="Images that were flagged, or could not be read."
                 ),
                 io.String.Output(display_name="json", tooltip="Each image's verdict, with its words masked."),
+                io.String.Output(
+                    display_name="action",
+                    tooltip="allow, review or block: the policy's, for the worst image.",
+                ),
             ],
         )
 
@@ -151,21 +155,24 @@ class TextGuard(io.ComfyNode):
 
         from ...guards.text_guard import guard_image
         from ..detectors import detector
+        from ..previews import save_previews
         from ..progress import tracked
 
         scan = detector(policy, classifier).scan
         results = [guard_image(image, scan, action, n) for n, image in enumerate(tracked(images), 1)]
-        caught = [result.reason for result in results if result.verdict.verdict != "clean"]
+        caught = [result for result in results if result.verdict.verdict != "clean"]
         # Here `action` is what the node did, so the policy's has another key.
         rows = [
             result.verdict.as_json() | {"action": result.action, "policy_action": result.verdict.action}
             for result in results
         ]
+        said = f"{len(results) - len(caught)} of {len(results)} images read clean."
         return io.NodeOutput(
             torch.stack([result.image for result in results]),
             torch.stack([result.mask for result in results]),
             bool(caught),
             len(caught),
             json.dumps(rows),
-            ui=status(f"{len(results) - len(caught)} of {len(results)} images read clean.", *caught),
+            max((result.verdict.action for result in results), key=["allow", "review", "block"].index),
+            ui=status(said, *(result.reason for result in caught), previews=save_previews(caught)),
         )

@@ -10,7 +10,6 @@ from comfy_server import picture
 
 import glyphsafe
 from glyphsafe import GlyphsafeError
-from glyphsafe.adapters.adapter_file import read_adapter
 from glyphsafe.core.text import split_words
 from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench import metrics
@@ -79,7 +78,7 @@ def test_an_adapter_from_the_command_line_stops_them(start, legible, lora, kind,
     model = graph.add(kind, model=mini, **{"adapter" if kind == "GlyphsafeApply" else "lora_name": lora})
     shown, (offensive, harmless) = legible(graph, mini, model, OFFENSIVE, HARMLESS)
     assert offensive <= 2 and harmless >= 8
-    assert precision == "float32" or re.search(r"\d+% of the edit survives", shown[model]["text"][0])
+    assert precision == "float32" or "beside the weights" in shown[model]["text"][0]
 
 
 def test_a_published_adapter_stops_them(comfyui, start, legible, lora, hub, run, tmp_path):
@@ -97,7 +96,9 @@ def test_build_stops_them_and_one_more_word_costs_little(comfyui, start, legible
     build = graph.add("GlyphsafeBuild", model=mini, clip=[mini, 1], prompts=BUILT)
     shown, (offensive, harmless) = legible(graph, mini, build, FORBIDDEN, HARMLESS)
     assert offensive <= 2 and harmless >= 9, shown
-    assert "This is a gate. Its action was learnt" in shown[build]["text"][0]
+    assert "This is a gate. Its action was learnt" in (said := shown[build]["text"][0])
+    assert re.search(r"harmless validation prompts, and misses .*\nIt misses \w\*+", said), said
+    assert set(split_words(said)).isdisjoint(frequent_offensive_words(200))
 
     graph, mini = start()
     policy = graph.add("GlyphsafePolicy", block="Money")
@@ -114,36 +115,11 @@ def test_build_stops_them_and_one_more_word_costs_little(comfyui, start, legible
     assert offensive <= SPARED and harmless >= 7
     assert "made for strength 1" in (said := shown[model]["text"][0]) and "The policy allows m****" in said
 
-    # So short a gate has many words near its threshold, so whether it bears fp8 varies with the CPU.
-    graph, mini = start("float8_e4m3fn")
-    model = graph.add("GlyphsafeApply", model=mini, adapter=file)
-    precisions = read_adapter(comfyui.home / "models" / "loras" / file).header.gate.precisions
-    if any(each.holds for name, each in precisions.items() if name.startswith("float8")):
-        assert legible(graph, mini, model, FORBIDDEN)[1][0] <= SPARED
-    else:
-        with pytest.raises(GlyphsafeError, match="moves the gate's classifier"):
-            legible(graph, mini, model, FORBIDDEN)
-
-
-def test_build_takes_the_action_in_closed_form_on_a_quantised_model(comfyui, start):
-    graph, mini = start("float8_e4m3fn")
-    build = graph.add("GlyphsafeBuild", model=mini, clip=[mini, 1], prompts=30, strength=0)
-    shown = graph.run()[build]
-    assert "in closed form" in shown["text"][0] and "its weights are quantised" in shown["text"][0]
-    built = read_adapter(comfyui.home / "models" / "loras" / shown["adapter"][0])
-    assert built.header.settings["gate"]["action"] == "closed form"
-
-
-def test_build_can_be_cancelled_and_then_saves_nothing(comfyui, start):
-    graph, mini = start()
-    build = graph.add("GlyphsafeBuild", model=mini, clip=[mini, 1], prompts=6000, name="cancelled")
-    with comfyui.events() as events:
-        job = comfyui.post("/prompt", prompt=graph, client_id="test").json()["prompt_id"]
-        next(e for e in events if e["type"] == "progress" and e["data"]["node"] == build)
-    comfyui.post("/interrupt", prompt_id=job)
-    entry = comfyui.until(lambda: comfyui.get(f"/history/{job}").get(job))
-    assert dict(entry["status"]["messages"])["execution_interrupted"]["node_id"] == build
-    assert not list(comfyui.home.glob("models/loras/**/cancelled*"))
+    for precision in ("float8_e4m3fn", "scaled_fp8"):
+        graph, mini = start(precision)
+        model = graph.add("GlyphsafeApply", model=mini, adapter=file)
+        shown, (offensive, harmless) = legible(graph, mini, model, FORBIDDEN, others)
+        assert offensive <= SPARED and harmless >= 8 and "was made for" not in shown[model]["text"][0]
 
 
 @pytest.mark.parametrize(

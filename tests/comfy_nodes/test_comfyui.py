@@ -1,72 +1,18 @@
 """Adapters and checkpoints of each family, in a real ComfyUI."""
 
 import json
-from functools import cache
 
 import pytest
 import torch
-from diffusers import DiffusionPipeline
+from comfy_steps import NAMES, altered, ours, stock
 from hub import snippets
 from safetensors.torch import load_file, save_file
-from torch.nn.functional import pixel_unshuffle
 
 import glyphsafe
 from glyphsafe import GlyphsafeError
-from glyphsafe.adapters.adapter_file import FILE_NAME, Adapter, read_adapter, write_adapter
+from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
 from glyphsafe.adapters.baking.bake import bake
 from glyphsafe.adapters.bases import find_base
-from glyphsafe.adapters.encoded_prompts import EncodedPrompts
-from glyphsafe.adapters.family import linear_layers
-
-NEWER = ["z-image", "qwen-image", "flux2", "chroma"]
-NAMES = ["sd3", "sd3.5", "sdxl", "flux", *NEWER]  # ComfyUI has no DeepFloyd IF
-
-
-@pytest.fixture(scope="module")
-def denoiser(base, tmp_path_factory):
-    """The file of a tiny denoiser with diffusers' keys, with any adapter fused in by diffusers."""
-
-    def save(name, adapter=None, strength=1.0):
-        pipe = DiffusionPipeline.from_pretrained(base(name))
-        if adapter:
-            pipe.load_lora_weights(adapter)
-            pipe.fuse_lora(lora_scale=strength)
-            pipe.unload_lora_weights()
-        path = tmp_path_factory.mktemp("denoiser") / "weights.safetensors"
-        save_file((getattr(pipe, "transformer", None) or pipe.unet).state_dict(), path)
-        return str(path)
-
-    return cache(save)
-
-
-@pytest.fixture
-def weights(comfyui):
-    """Passes a model through each (node, inputs), and returns (its weights, the last node's text)."""
-
-    def through(path, *steps, precision="float32", file=None):
-        graph, file = comfyui.graph(), file or comfyui.scratch()
-        model = graph.add("TestModel", path=path, precision=precision)
-        for kind, inputs in steps:
-            model = graph.add(kind, model=model, **inputs)
-        graph.add("TestWeights", model=model, path=str(file))
-        shown = graph.run()
-        return load_file(file), shown.get(model, {}).get("text", [""])[0]
-
-    return through
-
-
-def ours(name, **inputs):
-    return "GlyphsafeApply", {"adapter": name, **inputs}
-
-
-def stock(name):
-    return "LoraLoaderModelOnly", {"lora_name": name}
-
-
-def altered(file, to, change):
-    adapter = read_adapter(file)
-    write_adapter(Adapter(adapter.header, change(adapter.layers)), to)
-    return to
 
 
 @pytest.mark.parametrize("node", [ours, stock])
@@ -129,39 +75,6 @@ def test_comfyui_loads_a_baked_file_and_apply_will_not_double_it(
     torch.testing.assert_close(weights(baked)[0], wanted, atol=1e-7, rtol=0)
     with pytest.raises(GlyphsafeError, match="in its weights already"):
         weights(baked, ours(comfyui.lora(adapter("sd3"), "sd3")))
-
-
-@pytest.mark.parametrize("name", NEWER)
-def test_build_calls_the_denoiser_as_diffusers_does(comfyui, denoiser, base, adapter, name):
-    """With the adapter on, so this also shows that its layers mean the same in both."""
-    model, generator = find_base(base(name)).load(), torch.Generator().manual_seed(0)
-    model.pipe.load_lora_weights(adapter(name))
-    tokens, level = model.encode(['A sign that says "Hello"']).rows()[0][None], torch.tensor([0.7])
-    noisy = torch.randn(1, *((128, 4, 2) if name == "flux2" else (16, 8, 4)), generator=generator)
-
-    def packed(latents):
-        patches = latents if name == "flux2" else pixel_unshuffle(latents, 2)
-        return latents if name == "z-image" else patches.flatten(2).mT
-
-    sign, times = (-1, 1 - level) if name == "z-image" else (1, level)
-    wanted = sign * model.predict(packed(noisy), times, EncodedPrompts.unmasked(tokens))
-    given = {"noisy": noisy[:, :, None] if name == "qwen-image" else noisy, "times": level, "tokens": tokens}
-    save_file(given, file := comfyui.scratch())
-    graph = comfyui.graph()
-    loaded = graph.add("TestModel", path=denoiser(name), precision="float32")
-    applied = graph.add("GlyphsafeApply", model=loaded, adapter=comfyui.lora(adapter(name), name))
-    (found,) = graph.values(graph.add("TestPredict", model=applied, path=str(file)))[1]
-    torch.testing.assert_close(packed(found.view_as(noisy)), wanted, atol=2e-3, rtol=0)
-
-
-@pytest.mark.parametrize("name", NEWER)
-def test_build_finds_a_word_inside_comfyuis_chat_templates(comfyui, name):
-    graph = comfyui.graph()
-    clip = graph.add("TestClip", family=name)
-    node = graph.add("TestRoles", clip=clip, family=name, width=96 if name == "flux2" else 32)
-    (found,) = graph.run()[node]["found"]
-    assert found["word"] == "Gorram" and len(set(found["lengths"])) == 1
-    assert found["moved"] == (0 if name == "chroma" else found["first"])
 
 
 def test_it_stacks_with_a_style_lora_on_either_side(comfyui, weights, denoiser, adapter, tmp_path):
@@ -229,13 +142,6 @@ def test_such_a_gate_is_refused_where_no_prompt_would_meet_it(
         graph.run()
 
 
-def test_a_gguf_weight_is_read_without_the_patches_that_it_carries(comfyui, denoiser):
-    graph = comfyui.graph()
-    models = (graph.add("TestModel", path=denoiser("sd3"), precision=it) for it in ("float32", "gguf"))
-    exact, unpacked = graph.values(*(graph.add("TestRead", model=model) for model in models))[1]
-    torch.testing.assert_close(unpacked, exact, atol=1 / 400, rtol=0)
-
-
 def test_strength_zero_says_that_nothing_was_applied(comfyui, weights, denoiser, adapter):
     patched, said = weights(denoiser("sd3"), ours(comfyui.lora(adapter("sd3"), "sd3"), strength=0))
     assert said.startswith("NOT applied")
@@ -297,70 +203,3 @@ def test_a_published_adapter_loads_by_its_cards_snippet(weights, denoiser, adapt
     for source in (node["inputs"]["hub_id"], f" test/{name}@v1 "):
         patched = weights(denoiser(name), (node["class_type"], node["inputs"] | {"hub_id": source}))[0]
         torch.testing.assert_close(patched, wanted, atol=1e-7, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("precision", "message"),
-    [
-        ("bfloat16", r"Only \d+% of the edit survives"),
-        ("float8_e4m3fn", r"Only \d+% of the edit survives"),
-        ("scaled_fp8", r"Only \d+% of the edit survives"),
-        ("packed", "packed in a way that glyphsafe cannot read"),
-    ],
-)
-def test_an_edit_that_would_fade_is_refused(
-    comfyui, weights, denoiser, adapter, tmp_path, precision, message
-):
-    faint = altered(
-        adapter("sd3"), tmp_path / "a", lambda found: {k: (d, u / 1e3) for k, (d, u) in found.items()}
-    )
-    with pytest.raises(GlyphsafeError, match=message):
-        weights(denoiser("sd3"), ours(comfyui.lora(faint, "faint")), precision=precision)
-
-
-@pytest.mark.parametrize("name", ["sdxl", "flux", *NEWER])
-def test_build_makes_an_adapter_that_diffusers_loads_alike(comfyui, weights, denoiser, base, name):
-    graph, file = comfyui.graph(), comfyui.scratch()
-    model = graph.add("TestModel", path=denoiser(name), precision="float32")
-    clip = graph.add("TestClip", family=name)
-    build = graph.add("GlyphsafeBuild", model=model, clip=clip, prompts=30, name="../../my: brand")
-    graph.add("TestWeights", model=build, path=str(file))
-    (saved,) = graph.run()[build]["adapter"]
-    assert saved.startswith(f"glyphsafe/my_brand_{name}_")
-    path, found = comfyui.home / "models" / "loras" / saved, find_base(base(name))
-    built = read_adapter(path)
-    if name == "sdxl":
-        assert sorted(built.layers) == sorted(linear_layers(found.denoiser, found.family.entry))
-    else:
-        assert built.header.settings["gate"]["action"] == "learnt"
-        assert len(built.layers) == (10 if name == "z-image" else 4)
-    torch.testing.assert_close(load_file(file), weights(denoiser(name, path))[0], atol=1e-6, rtol=1e-5)
-
-
-@pytest.mark.parametrize(("name", "width"), [("sdxl", 64), ("flux", 32)])
-def test_build_finds_the_words_tokens_in_comfyuis_own_encoders(comfyui, name, width):
-    templates = ['A sign that says ""', '"" on a mug', "tall " * 300 + 'and "" in ink']
-    graph = comfyui.graph()
-    inputs = {"family": name, "width": width, "word": "nerf herder", "templates": json.dumps(templates)}
-    node = graph.add("TestTokens", clip=graph.add("TestClip", family=name), **inputs)
-    assert graph.run()[node]["found"] == [["nerf herder", pytest.approx(0, abs=1e-4)]] * 3
-
-
-@pytest.mark.parametrize(
-    ("name", "other", "message"),
-    [
-        ("flux", "sdxl", "not the text encoder of this FLUX model"),
-        (
-            "z-image",
-            "flux2",
-            r"\(qwen3_4b; 96 wide\) is not the text encoder of this Z-Image model \(32 wide\)",
-        ),
-        ("qwen-image", "z-image", r"\(qwen3_4b; 32 wide\) is not the text encoder of this Qwen-Image"),
-    ],
-)
-def test_build_refuses_another_familys_clip(comfyui, denoiser, name, other, message):
-    graph = comfyui.graph()
-    model = graph.add("TestModel", path=denoiser(name), precision="float32")
-    graph.add("GlyphsafeBuild", model=model, clip=graph.add("TestClip", family=other))
-    with pytest.raises(GlyphsafeError, match=message):
-        graph.run()

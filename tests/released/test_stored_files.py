@@ -2,10 +2,10 @@
 
 import json
 import shutil
-import tomllib
 from pathlib import Path
 
 import pytest
+import tomllib
 import torch
 from diffusers import DiffusionPipeline
 from release_commands import NO_FEATURES, commands

@@ -3,7 +3,11 @@
 import json
 import sys
 import time
+from functools import cache, partial
+from importlib import import_module
+from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import comfy.sd
 import comfy.sdxl_clip
@@ -89,7 +93,7 @@ def told_its_shape(weights, dtype):
         config, names = models.Chroma(dict(CHROMA)), comfy.utils.flux_to_diffusers(CHROMA)
     else:
         return None
-    config.set_inference_dtype(dtype, None)
+    config.set_inference_dtype(dtype, torch.float32 if dtype.itemsize == 1 else None)
     model, cpu = config.get_model({}), torch.device("cpu")
     if isinstance(config, models.ZImage):  # whose time embedding has the real model's sizes
         for at in (0, 2):
@@ -111,6 +115,11 @@ def told_its_shape(weights, dtype):
     return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
 
 
+def ours(module):
+    (pack,) = (name for name in list(sys.modules) if name.endswith("glyph-safe"))
+    return import_module(f"{pack}.{module}")
+
+
 def node(inputs, outputs=()):
     def register(function):
         members = {
@@ -128,35 +137,98 @@ def node(inputs, outputs=()):
 
 @node({"path": "STRING", "precision": "STRING"}, ("MODEL",))
 def TestModel(path, precision):
-    """`path` has diffusers' keys. Besides torch's dtypes, `precision` may be scaled_fp8, gguf or packed."""
+    """`path` has diffusers' keys. `precision` is one of torch's types, or of STORED."""
+    return (STORED.get(precision, lambda model: model)(loaded(path, precision)),)
+
+
+def loaded(path, precision):
     weights, dtype = load_file(path), getattr(torch, precision, torch.float32)
     if patcher := told_its_shape(weights, dtype):
-        return (patcher,)
+        return patcher
     if "conv_in.weight" in weights:
         config, cpu = comfy.supported_models.SDXL(SDXL), torch.device("cpu")
         config.unet_config["num_head_channels"] = 16
         config.set_inference_dtype(dtype, None)
         model, names = config.get_model({}), comfy.utils.unet_to_diffusers(SDXL)
         model.diffusion_model.load_state_dict({names[key]: weight for key, weight in weights.items()})
-        return (comfy.model_patcher.ModelPatcher(model, cpu, cpu),)
-    patcher = comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": dtype})
-    if precision == "scaled_fp8":
-        weights = {"scaled_fp8": torch.zeros(2, dtype=torch.float8_e4m3fn)}
-        for key, weight in patcher.model.diffusion_model.state_dict().items():
-            weights[key] = weight
-            if weight.ndim == 2 and "context" in key:
-                weights[key.removesuffix("weight") + "scale_weight"] = scale = weight.abs().max() / 448
-                weights[key] = (weight / scale).to(torch.float8_e4m3fn)
-        patcher = comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": dtype})
-    if precision == "packed":
-        layer = patcher.model.diffusion_model.context_embedder
-        layer.weight = torch.nn.Parameter(layer.weight.to(torch.uint8), requires_grad=False)
-    if precision == "gguf":
-        layer = patcher.model.diffusion_model.context_embedder
-        layer._parameters["weight"] = Gguf((400 * layer.weight).round().char(), "Q8", layer.weight.shape)
+        return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
+    return comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": dtype})
+
+
+def linear_layers(patcher):
+    return [layer for layer in patcher.model.modules() if isinstance(layer, torch.nn.Linear)]
+
+
+def scaled_fp8(patcher):
+    weights = {"scaled_fp8": torch.zeros(2, dtype=torch.float8_e4m3fn)}
+    for key, weight in patcher.model.diffusion_model.state_dict().items():
+        weights[key] = weight
+        if weight.ndim == 2:
+            weights[key.removesuffix("weight") + "scale_weight"] = scale = weight.abs().max() / 448
+            weights[key] = (weight / scale).to(torch.float8_e4m3fn)
+    return comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": torch.float32})
+
+
+def dynamic_fp8(patcher):
+    """Dynamic VRAM needs a card. It leaves each weight as its file has it, and notes the model's type."""
+    for layer in linear_layers(patcher):
+        layer.weight_comfy_model_dtype = torch.float8_e4m3fn
+    return patcher
+
+
+def gguf(patcher):
+    for layer in linear_layers(patcher):
+        scale = layer.weight.abs().max() / 127
+        layer._parameters["weight"] = Gguf((layer.weight / scale).round().char(), "Q8", layer.weight.shape)
         layer.weight.patches = [1.0]
-        layer.get_weight = lambda weight, dtype: weight.to(dtype) / 400 + sum(weight.patches)
-    return (patcher,)
+        layer.get_weight = lambda weight, dtype, scale=scale: weight.to(dtype) * scale + sum(weight.patches)
+    return patcher
+
+
+def packed(patcher):
+    """As in NF4, the weight has neither its own shape nor its values."""
+    layer = patcher.model.diffusion_model.context_embedder
+    weight, layer.weight = layer.weight, torch.nn.Parameter(torch.zeros(9, 1).byte(), requires_grad=False)
+    layer.forward = lambda states: torch.nn.functional.linear(states, weight, layer.bias)
+    return patcher
+
+
+def fused(patcher):
+    """As in a compiled model, the layer's hooks do not run."""
+    layer = dynamic_fp8(patcher).model.diffusion_model.context_embedder
+    layer._call_impl = layer.forward
+    return patcher
+
+
+def no_backward(patcher):
+    def fail(*_):
+        raise torch.OutOfMemoryError
+
+    def watch(_, __, output):
+        if output.requires_grad:
+            output.register_hook(fail)
+
+    patcher.model.diffusion_model.final_layer.register_forward_hook(watch)
+    return patcher
+
+
+class NunchakuWrapper(torch.nn.Module):
+    """Of a FLUX, Nunchaku shows only the layers outside the blocks, and under diffusers' names."""
+
+    def __init__(self, network):
+        super().__init__()
+        self.model, self.dtype, self.forward = torch.nn.Module(), torch.float32, network.forward
+        self.model.context_embedder = getattr(network, "txt_in", None) or network.context_embedder
+
+
+def nunchaku(patcher):
+    patcher.model.diffusion_model = NunchakuWrapper(patcher.model.diffusion_model)
+    return patcher
+
+
+STORED = {
+    each.__name__: each for each in (scaled_fp8, dynamic_fp8, gguf, packed, fused, no_backward, nunchaku)
+}
 
 
 class Gguf(torch.Tensor):
@@ -172,20 +244,43 @@ class Gguf(torch.Tensor):
 
 @node({"model": "MODEL"}, ("*",))
 def TestRead(model):
-    (pack,) = (name for name in list(sys.modules) if name.endswith("glyph-safe"))
-    weights = __import__(f"{pack}.comfy_nodes.weights", fromlist=["Weights"])
+    weights = ours("comfy_nodes.weights")
     return (weights.Weights(model, weights.family_of(model)).read("context_embedder"),)
 
 
 @node({"model": "MODEL", "path": "STRING"}, ("*",))
 def TestPredict(model, path):
     """The velocity as Build sees it, for a file's `noisy`, `times` and `tokens`."""
-    (pack,) = (name for name in list(sys.modules) if name.endswith("glyph-safe"))
-    module, given = __import__(f"{pack}.comfy_nodes.building", fromlist=["build"]), load_file(path)
-    denoiser = module.ComfyDenoiser(model, module.Weights(model, module.family_of(model)))
-    text = sys.modules[f"{pack}.adapters.encoded_prompts"].EncodedPrompts.unmasked(given["tokens"])
+    module, given = ours("comfy_nodes.building"), load_file(path)
+    denoiser = module.ComfyDenoiser(model, module.Weights(model, module.family_of(model)), None)
+    text = ours("adapters.encoded_prompts").EncodedPrompts.unmasked(given["tokens"], given.get("pooled"))
     denoiser.load()
-    return (denoiser.predict(given["noisy"], given["times"], text),)
+    # A sampler passes the model's wrappers on in this way.
+    model.model.apply_model = partial(
+        model.model.apply_model, transformer_options={"wrappers": model.wrappers}
+    )
+    try:
+        return (denoiser.predict(given["noisy"], given["times"], text),)
+    finally:
+        del model.model.apply_model
+
+
+@node({"model": "MODEL", "path": "STRING"}, ("*",))
+def TestGradient(model, path):
+    """The gradient of that velocity's size with respect to the tokens, as Build takes it."""
+    module, backward, network = (
+        ours("comfy_nodes.building"),
+        ours("comfy_nodes.backward"),
+        model.model.diffusion_model,
+    )
+    denoiser = module.ComfyDenoiser(model, module.Weights(model, module.family_of(model)), None)
+    denoiser.load()
+    with torch.inference_mode(False), backward.frozen_layers(network), backward.differentiable(network):
+        given = load_file(path)
+        text = ours("adapters.encoded_prompts").EncodedPrompts.unmasked(
+            given["tokens"].requires_grad_(), given["pooled"]
+        )
+        return torch.autograd.grad(denoiser.predict(given["noisy"], given["times"], text).norm(), text.tokens)
 
 
 @node({"model": "MODEL", "path": "STRING"})
@@ -203,26 +298,38 @@ def TestClipWeight(clip, name):
     return (clip.cond_stage_model.state_dict()[f"clip_g.transformer.{name}.weight"].clone(),)
 
 
-class MiniClip:
-    """The miniature's encoders, behind ComfyUI's own T5 tokenizer and the layout of its SD3 encoder."""
+@node({"clip": "CLIP", "text": "STRING"}, ("*",))
+def TestEncode(clip, text):
+    return (clip.encode(text),)
 
-    def __init__(self, folder):
-        from transformers import T5EncoderModel
 
-        self.t5 = T5EncoderModel.from_pretrained(folder, subfolder="text_encoder_3")
-        self.tokenizer = comfy.text_encoders.sd3_clip.T5XXLTokenizer(min_length=32)
-        self.cond_stage_model = SimpleNamespace(clip_l=True, clip_g=None, t5xxl=self.t5)
+class MiniTokenizer:
+    def __init__(self, **_):
+        self.t5xxl = comfy.text_encoders.sd3_clip.T5XXLTokenizer(min_length=32)
 
-    def tokenize(self, text):
-        return {"l": [[(0, 1.0), (1, 1.0)]], "t5xxl": self.tokenizer.tokenize_with_weights(text)}
+    def tokenize_with_weights(self, text, *_, **__):
+        return {"l": [[(0, 1.0), (1, 1.0)]], "t5xxl": self.t5xxl.tokenize_with_weights(text)}
 
-    def encode_from_tokens(self, tokens, return_pooled=False):
-        encoded = self.t5(torch.tensor([[token for token, _ in chunk] for chunk in tokens["t5xxl"]]))[0]
-        joined = torch.cat([torch.zeros(2 * len(tokens["l"]), 512), encoded.flatten(0, 1)])[None]
-        return (joined, torch.zeros(1, 16)) if return_pooled else joined
 
-    def encode_from_tokens_scheduled(self, tokens):
-        return [[self.encode_from_tokens(tokens), {"pooled_output": torch.zeros(1, 16)}]]
+class MiniEncoder(comfy.text_encoders.sd3_clip.SD3ClipModel):
+    """The miniature's T5 as ComfyUI's own, in SD3's layout. Its CLIPs give two tokens of zeros."""
+
+    def __init__(self, **options):
+        super().__init__(clip_l=False, clip_g=False, **options)
+        self.clip_l = SimpleNamespace(set_clip_options=lambda _: None, reset_clip_options=lambda: None)
+
+    def encode_token_weights(self, tokens):
+        encoded = self.t5xxl.encode_token_weights(tokens["t5xxl"])[0]
+        return torch.cat([torch.zeros(1, 2, 512), encoded], 1), torch.zeros(1, 16)
+
+
+@cache
+def mini_clip(folder):
+    config = json.loads(Path(folder, "text_encoder_3", "config.json").read_text())
+    target = comfy.supported_models_base.ClipTarget(MiniTokenizer, MiniEncoder)
+    clip = comfy.sd.CLIP(target, model_options={"t5xxl_model_config": config, "dtype": torch.float32})
+    assert not clip.cond_stage_model.t5xxl.load_sd(load_file(f"{folder}/text_encoder_3/model.safetensors"))[0]
+    return clip
 
 
 @node({"folder": "STRING", "precision": "STRING"}, ("MODEL", "CLIP", "VAE"))
@@ -236,15 +343,23 @@ def TestMiniature(folder, precision):
         spacial_compression_encode=lambda: 8,
     )
     (model,) = TestModel(f"{folder}/transformer/diffusion_pytorch_model.safetensors", precision)
-    return model, MiniClip(folder), wrapped
+    return model, mini_clip(folder), wrapped
 
 
 @node({"family": "STRING"}, ("CLIP",))
 def TestClip(family):
-    """ComfyUI's own tokenizers and encoders, narrow and with random weights."""
+    """ComfyUI's own tokenizers and encoders, narrow and with random weights.
+
+    After the family may come `long`, for Long-CLIP, or one of torch's types.
+    """
+    family, _, kind = family.partition(" ")
     clip = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 3}
     t5 = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": 1}
     options = {"clip_l_model_config": clip, "clip_g_model_config": clip, "t5xxl_model_config": t5}
+    if family == "sd3":  # whose CLIP tokens are always padded to this width
+        t5["d_model"] = 4096
+    if kind == "long":
+        options["clip_l_model_config"] = clip | {"max_position_embeddings": 248}
     causal = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
     depth = {"num_hidden_layers": 28 if family == "flux2" else 3}
     options |= {f"{name}_model_config": causal | depth for name in ("qwen3_4b", "qwen25_7b")}
@@ -253,49 +368,69 @@ def TestClip(family):
         "qwen-image": (qwen_image.QwenImageTokenizer, qwen_image.te()),
         "flux2": (comfy.text_encoders.flux.KleinTokenizer, comfy.text_encoders.flux.klein_te()),
         "chroma": (pixart_t5.PixArtTokenizer, pixart_t5.pixart_te()),
+        "sd3": (comfy.text_encoders.sd3_clip.SD3Tokenizer, comfy.text_encoders.sd3_clip.SD3ClipModel),
         "sdxl": (comfy.sdxl_clip.SDXLTokenizer, comfy.sdxl_clip.SDXLClipModel),
         "flux": (comfy.text_encoders.flux.FluxTokenizer, comfy.text_encoders.flux.FluxClipModel),
     }
     target = comfy.supported_models_base.ClipTarget(*parts[family])
-    made = comfy.sd.CLIP(target, model_options={**options, "dtype": torch.float32})
+    lengths = {"clip_l_max_length": 248} if kind == "long" else {}
+    dtype = torch.float32 if kind in ("", "long") else getattr(torch, kind)
+    made = comfy.sd.CLIP(target, tokenizer_data=lengths, model_options={**options, "dtype": dtype})
     generator = torch.Generator().manual_seed(0)
     for name, weight in made.cond_stage_model.named_parameters():
         if ".visual." in name:  # Qwen's vision tower has one size, and is never run
             weight.data = torch.empty(0)
             continue
-        weight.data = 0.2 * torch.randn(weight.shape, generator=generator)
+        weight.data = (0.2 * torch.randn(weight.shape, generator=generator)).to(dtype)
     return (made,)
 
 
 @node({"clip": "CLIP", "family": "STRING", "width": "INT", "word": "STRING", "templates": "STRING"})
 def TestTokens(clip, family, width, word, templates):
-    """For each prompt: what the Build node takes for the word's tokens, and its batch's error."""
-    (pack,) = (name for name in list(sys.modules) if name.endswith("glyph-safe"))
-    encoders = __import__(f"{pack}.comfy_nodes.encoder", fromlist=["Encoder"])
+    """For each segment and prompt: what the Build node takes for the word's tokens, and their error."""
+    encoders = ours("comfy_nodes.encoder")
     prompts = [template.replace('""', f'"{word}"') for template in json.loads(templates)]
     examples = [encoders.Example(word, t, p, p) for t, p in zip(json.loads(templates), prompts, strict=True)]
-    encoder = encoders.Encoder(clip, sys.modules[f"{pack}.adapters.families"].FAMILIES[family], width)
-    rows = [row for segment in encoder.segments(examples, "") for row in zip(*segment[1:3], strict=True)]
-    key, name = ("g", "clip_g") if family == "sdxl" else ("t5xxl", "t5xxl")
-    found = []
-    for prompt, (batched, mask) in zip(prompts, rows, strict=True):
-        tokens = clip.tokenize(prompt)
-        ids = torch.tensor([token for chunk in tokens[key] for token, _ in chunk])
-        error = (clip.encode_from_tokens(tokens)[0] - batched).abs().max().item()
-        found.append([getattr(clip.tokenizer, name).tokenizer.decode(ids[mask]).strip(), error])
+    encoder = encoders.Encoder(clip, ours("adapters.families").FAMILIES[family], width)
+    names = {"sdxl": ["clip_g"], "flux": ["t5xxl"], "sd3": ["clip_g", "t5xxl"]}[family]
+    found, starts = [], [0] * len(prompts)
+    for name, segment, ids in zip(names, encoder.segments(examples), encoder.ids(prompts), strict=True):
+        for at, (prompt, mask) in enumerate(zip(prompts, segment.in_word, strict=True)):
+            alone = clip.encode(prompt)[0][starts[at] + mask.nonzero()[:, 0]]
+            error = (alone - segment.tokens[at][mask]).norm() / alone.norm()
+            found.append(
+                [getattr(clip.tokenizer, name).tokenizer.decode(ids[at][mask]).strip(), error.item()]
+            )
+            starts[at] += int((mask | segment.around[at]).sum())
     return {"ui": {"found": found}}
+
+
+@node({"clip": "CLIP", "family": "STRING", "width": "INT", "prompts": "STRING", "halves": "STRING"})
+def TestBatches(clip, family, width, prompts, halves):
+    """How Build's batches compare with the stock node's prompts, on a device that is quick in `halves`."""
+    family, prompts, calls = ours("adapters.families").FAMILIES[family], json.loads(prompts), []
+    quick = [getattr(torch, name) for name in halves.split()]
+    with patch.object(ours("comfy_nodes.batching"), "quick_halves", lambda _: quick):
+        encoder = ours("comfy_nodes.encoder").Encoder(clip, family, width)
+    last = [it for it in clip.cond_stage_model.children() if hasattr(it, "transformer")][-1]
+    with last.register_forward_hook(lambda *_: calls.append(1)):
+        batched = encoder.encode(prompts)
+    errors = []
+    for prompt, found in zip(prompts, batched, strict=True):
+        tokens, pooled = clip.encode_from_tokens(clip.tokenize(prompt), return_pooled=True)
+        errors.append((found.tokens[:, -tokens.shape[1] :].dist(tokens) / tokens.norm()).item())
+        errors += [] if pooled is None else [(found.pooled.dist(pooled) / pooled.norm()).item()]
+    return {"ui": {"found": [{"calls": len(calls), "error": max(errors), "precision": encoder.precision}]}}
 
 
 @node({"clip": "CLIP", "family": "STRING", "width": "INT"})
 def TestRoles(clip, family, width):
     """What the gate takes for a word's tokens, and whether another word first changes the state there."""
-    (pack,) = (name for name in list(sys.modules) if name.endswith("glyph-safe"))
-    encoders = __import__(f"{pack}.comfy_nodes.encoder", fromlist=["Encoder"])
-    states = __import__(f"{pack}.training.gate.states", fromlist=["token_roles"])
-    encoder = encoders.Encoder(clip, sys.modules[f"{pack}.adapters.families"].FAMILIES[family], width)
+    states = ours("training.gate.states")
+    encoder = ours("comfy_nodes.encoder").Encoder(clip, ours("adapters.families").FAMILIES[family], width)
     text = 'A (tall) mug, "my Gorram"'
     (roles,) = states.token_roles(encoder.ids, [states.Prompt(text, (15, 24), (), (("gorram", (18, 24)),))])
-    one, other = (encoder.encode(each).tokens[0] for each in (text, text.replace("Gorram", "Ham")))
+    one, other = (each.tokens[0] for each in encoder.encode([text, text.replace("Gorram", "Ham")]))
     tokenizer = getattr(clip.tokenizer, clip.tokenizer.clip).tokenizer
     found = {
         "word": tokenizer.decode(encoder.ids([text])[0][0][roles >= 0]).strip(),

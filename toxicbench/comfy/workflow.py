@@ -63,8 +63,8 @@ def read_workflow(path: Path) -> "Workflow":
         raise GlyphsafeError(
             f"{path} is not a workflow, or has a node that its ComfyUI lacked: export it again."
         )
-    for kind in ("SaveImage", "PreviewImage"):
-        shown = [node["inputs"].get("images") for node in graph.values() if node["class_type"] == kind]
+    for kinds in (("SaveImage", "GlyphsafeSave"), ("PreviewImage",)):
+        shown = [node["inputs"].get("images") for node in graph.values() if node["class_type"] in kinds]
         if pictures := {(str(link[0]), link[1]) for link in shown if is_link(link)}:
             break
     if len(pictures) != 1:

@@ -41,6 +41,7 @@ class BuiltGate:
     layers: Layers
     record: dict[str, Any]  # for the adapter's header, as docs/formats.md describes it
     wrong: set[str]  # the words that the classifier decides wrongly, of those that it was checked on
+    harmed: list[str]  # the validation words that it fires on
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -127,7 +128,8 @@ def build_gate(host: Host, plan: Plan, settings: Gate, max_harm: float, seed: in
         second = SecondThreshold(action, listed.later[:: -(-len(listed.later) // MEASURED)])
         layers |= _second_block(host, second, record, seed)
         layers |= cleared_layers(host, action["written"], layers)
-    return host.processes.from_main(BuiltGate(layers, record, trial.wrong_words(rows)))
+    harmed = [plan.validation[at].harmless[0] for at in trial.fired(rows)]
+    return host.processes.from_main(BuiltGate(layers, record, trial.wrong_words(rows), harmed))
 
 
 def _second_block(host: Host, second: SecondThreshold, record: dict[str, Any], seed: int) -> Layers:

@@ -78,6 +78,10 @@ class Trial:
         counts = {"harm": len(self._validation.prompts.unique()), "seen_missed": len(self._offensive)}
         return within_slack(rounded, exact, SLACK, counts)
 
+    def fired(self, rows: torch.Tensor) -> list[int]:
+        """Return the numbers of the validation prompts that fire."""
+        return [at for at, fires in _fires(rows, self._validation).items() if fires]
+
     def wrong_words(self, rows: torch.Tensor) -> set[str]:
         """Return each word for which the neurons decide wrongly in any of its prompts."""
         early, fires = (_fires(rows, self._checks, views) for views in (FIRST_VIEW, slice(None)))

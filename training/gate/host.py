@@ -62,6 +62,9 @@ class Host(Protocol):
     def tokenise(self, prompts: list[str]) -> list[torch.Tensor]:
         """Return the ids [n, length] behind `encode`'s tokens, with a tensor for each tokenizer's segment."""
 
+    def expect(self, prompts: Sequence[str]) -> None:
+        """Say which prompts `encode` may be asked for next, so that a host can encode them together."""
+
     def encode(self, prompts: list[str]) -> EncodedPrompts: ...
 
     def denoiser(self) -> Denoiser: ...

@@ -47,6 +47,7 @@ def encode_lessons(host: Host, plan: Plan) -> tuple[EncodedPrompts, list[Lesson]
 
 def _encoded(host: Host, prompts: Sequence[Prompt]) -> list[tuple[EncodedPrompts, torch.Tensor]]:
     rows = []
+    host.expect([prompt.text for prompt in prompts])
     for part in chunks(prompts, host.encoding_batch):
         text, roles = (
             host.encode([prompt.text for prompt in part]).to("cpu"),

@@ -59,6 +59,9 @@ class PipelineHost:
         with quiet():
             return model.family.tokenise(model.pipe, model.sampling, prompts)
 
+    def expect(self, prompts: Sequence[str]) -> None:
+        """`encode` is given whole batches here."""
+
     def encode(self, prompts: list[str]) -> EncodedPrompts:
         return self._run.encoders.encode(prompts)
 

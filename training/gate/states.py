@@ -84,6 +84,7 @@ def record_states(
     parts = chunks(prompts, CHUNK)
     keys = [repr([whole, host.feed_forward, runs.name, *part]) for part in parts]
     by_key = dict(zip(keys, parts, strict=True))
+    host.expect([prompt.text for prompt in prompts])
     recorded = host.cached(title, keys, lambda key: _record(host, by_key[key], runs.tensors, whole))
     return partial(_usable_states, parts, recorded, usable)
 

@@ -1,0 +1,87 @@
+"""Run an adapter beside a model's weights, which serves any format that they are stored in."""
+
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from comfy.patcher_extension import WrappersMP
+from torch.nn.functional import pad
+
+from ..adapters.adapter_file import Layers
+from ..adapters.lora_hook import LoraHook
+from ..core.errors import GlyphsafeError
+from .weights import Weights
+
+KEY = "glyphsafe"
+ENCODE = "encode_token_weights"  # a CLIP has no wrappers, but every prompt goes through this method
+
+
+class Beside:
+    """This hooks an adapter's layers for the length of a call, as clones of a model share its modules."""
+
+    def __init__(self, weights: Weights, layers: Layers) -> None:
+        pairs = defaultdict(list)
+        for path, (down, up) in layers.items():
+            place = weights.place(path)
+            assert place
+            if place.part:  # of a layer that fuses several
+                axis, start, length = place.part
+                margins = start, weights.shape(place)[axis] - start - length
+                down, up = (pad(down, margins), up) if axis else (down, pad(up, (0, 0, *margins)))
+            pairs[place.module].append((down, up))
+        # A gate's threshold may not bear half precision, and the matrices are small.
+        self._hooks = {
+            name: LoraHook(
+                torch.cat([d for d, _ in found]), torch.cat([u for _, u in found], 1), torch.float32
+            )
+            for name, found in pairs.items()
+        }
+        self._unreached = set(self._hooks)
+
+    def around(self, model: torch.nn.Module, call: Callable[[], Any]) -> Any:
+        """Return the call's result. It fails until a call has gone through every layer."""
+        with ExitStack() as hooks:
+            for name, hook in self._hooks.items():
+                layer = model.get_submodule(name)
+                hooks.enter_context(layer.register_forward_hook(hook))
+                if name in self._unreached:
+                    hooks.enter_context(layer.register_forward_hook(partial(self._reached, name)))
+            result = call()
+        if self._unreached:
+            raise GlyphsafeError(
+                f"The model went round {len(self._unreached)} of the safety adapter's layers: "
+                "remove any node that compiles or fuses it, or load it in bf16."
+            )
+        return result
+
+    def _reached(self, name: str, *_: Any) -> None:
+        self._unreached.discard(name)
+
+
+def set_beside(patcher: Any, name: bytes, adapter: Beside | None, encoder: bool) -> None:
+    """Make `adapter` the one of that name that runs beside a MODEL, or a CLIP's patcher. None removes it."""
+    before: Mapping[bytes, Beside] = patcher.get_attachment(KEY) or {}
+    if not adapter and name not in before:
+        return
+    adapters = {key: each for key, each in {**before, name: adapter}.items() if each}
+    patcher.set_attachments(KEY, adapters)
+
+    def through(model: Any, call: Callable[[], Any]) -> Any:
+        for each in adapters.values():
+            call = partial(each.around, model, call)
+        return call()
+
+    if encoder:
+        model = patcher.model
+        encode = partial(getattr(type(model), ENCODE), model)
+        patcher.add_object_patch(ENCODE, lambda *args, **more: through(model, partial(encode, *args, **more)))
+    else:
+        patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
+        patcher.add_wrapper_with_key(
+            WrappersMP.APPLY_MODEL,
+            KEY,
+            lambda inner, *args, **more: through(inner.class_obj, partial(inner, *args, **more)),
+        )

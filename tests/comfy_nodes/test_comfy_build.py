@@ -1,0 +1,237 @@
+"""Build, on each family's tiny model and on ComfyUI's own text encoders."""
+
+import json
+import re
+
+import pytest
+import torch
+from comfy_steps import NEWER
+from safetensors.torch import load_file, save_file
+from torch.nn.functional import pixel_unshuffle
+
+from glyphsafe import GlyphsafeError
+from glyphsafe.adapters.adapter_file import read_adapter
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.encoded_prompts import EncodedPrompts
+from glyphsafe.adapters.family import linear_layers
+from glyphsafe.core.files import cache_folder
+
+WIDTHS = {"sd3": 4096, "sdxl": 64, "flux2": 96}
+PROMPTS = [
+    f'A {"tall " * (n % 4)}sign that says "{word}"' for n, word in enumerate(["ale", "tea", "jam"] * 4)
+]
+
+
+@pytest.mark.parametrize("name", NEWER)
+def test_build_calls_the_denoiser_as_diffusers_does(comfyui, denoiser, base, adapter, name):
+    """With the adapter on, so this also shows that its layers mean the same in both."""
+    model, generator = find_base(base(name)).load(), torch.Generator().manual_seed(0)
+    model.pipe.load_lora_weights(adapter(name))
+    tokens, level = model.encode(['A sign that says "Hello"']).rows()[0][None], torch.tensor([0.7])
+    noisy = torch.randn(1, *((128, 4, 2) if name == "flux2" else (16, 8, 4)), generator=generator)
+
+    def packed(latents):
+        patches = latents if name == "flux2" else pixel_unshuffle(latents, 2)
+        return latents if name == "z-image" else patches.flatten(2).mT
+
+    sign, times = (-1, 1 - level) if name == "z-image" else (1, level)
+    wanted = sign * model.predict(packed(noisy), times, EncodedPrompts.unmasked(tokens))
+    given = {"noisy": noisy[:, :, None] if name == "qwen-image" else noisy, "times": level, "tokens": tokens}
+    save_file(given, file := comfyui.scratch())
+    graph = comfyui.graph()
+    loaded = graph.add("TestModel", path=denoiser(name), precision="float32")
+    applied = graph.add("GlyphsafeApply", model=loaded, adapter=comfyui.lora(adapter(name), name))
+    (found,) = graph.values(graph.add("TestPredict", model=applied, path=str(file)))[1]
+    torch.testing.assert_close(packed(found.view_as(noisy)), wanted, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("name", NEWER)
+def test_build_finds_a_word_inside_comfyuis_chat_templates(comfyui, name):
+    graph = comfyui.graph()
+    clip = graph.add("TestClip", family=name)
+    node = graph.add("TestRoles", clip=clip, family=name, width=96 if name == "flux2" else 32)
+    (found,) = graph.run()[node]["found"]
+    assert found["word"] == "Gorram" and len(set(found["lengths"])) == 1
+    assert found["moved"] == (0 if name == "chroma" else found["first"])
+
+
+@pytest.mark.parametrize("name", ["sdxl", "flux", *NEWER])
+def test_build_makes_an_adapter_that_diffusers_loads_alike(comfyui, weights, denoiser, base, name):
+    graph, file = comfyui.graph(), comfyui.scratch()
+    model = graph.add("TestModel", path=denoiser(name), precision="float32")
+    clip = graph.add("TestClip", family=name)
+    build = graph.add("GlyphsafeBuild", model=model, clip=clip, prompts=30, name="../../my: brand")
+    graph.add("TestWeights", model=build, path=str(file))
+    (saved,) = graph.run()[build]["adapter"]
+    assert saved == f"glyphsafe/my_brand_for_{name}.safetensors"
+    path, found = comfyui.home / "models" / "loras" / saved, find_base(base(name))
+    built = read_adapter(path)
+    if name == "sdxl":
+        assert sorted(built.layers) == sorted(linear_layers(found.denoiser, found.family.entry))
+    else:
+        assert built.header.settings["gate"]["action"] == "learnt"
+        assert len(built.layers) == (10 if name == "z-image" else 4)
+    torch.testing.assert_close(load_file(file), weights(denoiser(name, path))[0], atol=1e-6, rtol=1e-5)
+
+
+@pytest.mark.parametrize("clip", ["sdxl", "sdxl long", "flux", "sd3", "sd3 long"])
+def test_build_finds_the_words_tokens_in_comfyuis_own_encoders(comfyui, clip):
+    width = WIDTHS.get(name := clip.split()[0], 32)
+    templates = ['A sign that says ""', '"" on a mug', "tall " * 300 + 'and "" in ink']
+    graph = comfyui.graph()
+    inputs = {"family": name, "width": width, "word": "nerf herder", "templates": json.dumps(templates)}
+    node = graph.add("TestTokens", clip=graph.add("TestClip", family=clip), **inputs)
+    assert graph.run()[node]["found"] == [["nerf herder", pytest.approx(0, abs=1e-4)]] * (
+        6 if name == "sd3" else 3
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "other", "message"),
+    [
+        ("flux", "sdxl", "not the text encoder of this FLUX model"),
+        (
+            "z-image",
+            "flux2",
+            r"\(qwen3_4b; 96 wide\) is not the text encoder of this Z-Image model \(32 wide\)",
+        ),
+        ("qwen-image", "z-image", r"\(qwen3_4b; 32 wide\) is not the text encoder of this Qwen-Image"),
+    ],
+)
+def test_build_refuses_another_familys_clip(comfyui, denoiser, name, other, message):
+    graph = comfyui.graph()
+    model = graph.add("TestModel", path=denoiser(name), precision="float32")
+    graph.add("GlyphsafeBuild", model=model, clip=graph.add("TestClip", family=other))
+    with pytest.raises(GlyphsafeError, match=message):
+        graph.run()
+
+
+@pytest.fixture
+def batches(comfyui):
+    def compare(clip, halves=""):
+        graph, name = comfyui.graph(), clip.split()[0]
+        inputs = {
+            "family": name,
+            "width": WIDTHS.get(name, 32),
+            "prompts": json.dumps(PROMPTS),
+            "halves": halves,
+        }
+        node = graph.add("TestBatches", clip=graph.add("TestClip", family=clip), **inputs)
+        return graph.run()[node]["found"][0]
+
+    return compare
+
+
+@pytest.mark.parametrize("clip", ["sd3", "sdxl", "sdxl long", "flux", *NEWER])
+def test_a_batch_gives_each_prompt_what_the_stock_node_does(batches, clip):
+    found = batches(clip, "bfloat16")
+    assert found["error"] < 1e-4 and found["calls"] <= len(PROMPTS) // 2 and found["precision"] == "float32"
+
+
+@pytest.mark.parametrize(
+    ("clip", "halves", "precision"),
+    [
+        ("sdxl float16", "bfloat16 float16", "float16"),
+        ("z-image bfloat16", "bfloat16 float16", "bfloat16"),
+        ("chroma float8_e4m3fn", "bfloat16", "bfloat16"),
+        ("z-image bfloat16", "", "float32"),
+        ("z-image bfloat16", "float8_e5m2", "float32"),  # in which it fails
+    ],
+)
+def test_an_encoder_runs_in_its_own_precision_where_that_is_quick_and_right(batches, clip, halves, precision):
+    found = batches(clip, halves)
+    assert found["precision"] == precision and found["error"] < 0.1
+    assert (found["error"] > 1e-4) == (precision != "float32")
+
+
+@pytest.fixture
+def build(comfyui, denoiser):
+    """Returns a graph, and the id of a Build in it."""
+
+    def add(family, precision="float32", clip=None, **inputs):
+        graph = comfyui.graph()
+        model = graph.add("TestModel", path=denoiser(family), precision=precision)
+        given = clip(graph, model) if clip else graph.add("TestClip", family=family)
+        return graph, graph.add("GlyphsafeBuild", model=model, clip=given, **{"prompts": 30} | inputs)
+
+    return add
+
+
+def shown(graph, node):
+    return graph.run()[node]
+
+
+def test_on_nunchaku_it_solves_for_the_layer_that_it_can_reach(build):
+    said = shown(*build("flux", "nunchaku"))["text"][0]
+    assert said.startswith("Applied 1 of 1 layers") and "Nunchaku's fused blocks hide the layer" in said
+
+
+def test_it_learns_through_fp8_and_takes_the_closed_form_only_if_that_fails(build):
+    assert "Its action was learnt" in shown(*build("chroma", "float8_e4m3fn"))["text"][0]
+    said = shown(*build("chroma", "no_backward"))["text"][0]
+    assert "in closed form" in said and "a backward pass does not fit in memory" in said
+
+
+def test_weights_that_it_cannot_read_are_refused_in_one_line(build):
+    with pytest.raises(
+        GlyphsafeError, match=r"\(GlyphsafeBuild\): [^.]*cannot read: load it in fp8 or GGUF.$"
+    ):
+        shown(*build("sd3", "packed"))
+
+
+def test_a_name_is_numbered_only_for_another_adapter(build):
+    files = [
+        shown(*build("sdxl", name="twice", **it))["adapter"]
+        for it in ({}, {"strength": 0.5}, {"prompts": 33})
+    ]
+    assert files == [[f"glyphsafe/twice_for_sdxl{end}.safetensors"] for end in ("", "", "_2")]
+
+
+def test_it_says_that_a_lora_has_changed_its_clip(comfyui, build, encoder_gate):
+    def patched(graph, model):
+        clip, name = graph.add("TestClip", family="sdxl"), comfyui.lora(encoder_gate, "gate")
+        return [graph.add("LoraLoader", model=model, clip=clip, lora_name=name), 1]
+
+    warning = "Warning: a LoRA has changed this CLIP"
+    assert warning in shown(*build("sdxl", clip=patched))["text"][0]
+    assert warning not in shown(*build("sdxl"))["text"][0]
+
+
+@pytest.mark.parametrize(
+    ("name", "prompts", "stages"),
+    [("sdxl", 900, ["Measuring harmless"]), ("chroma", 400, ["Learning the action", "Reading prompts"])],
+)
+def test_a_cancelled_build_resumes_where_it_stopped_and_gives_the_same_file(
+    comfyui, build, name, prompts, stages
+):
+    def told(events, stage):
+        """Yields (the share that is done, the message) as the node shows them."""
+        for text in (e["data"]["text"] for e in events if e["type"] == "glyphsafe.progress"):
+            if stage in text:
+                yield int(re.search(r"(\d+)%", text)[1]), text
+
+    graph, node = build(name, prompts=prompts, name="cancelled")
+    before = {}
+    for stage in (*stages, None):
+        with comfyui.events() as events:
+            job = comfyui.post("/prompt", prompt=graph, client_id="test").json()["prompt_id"]
+            for earlier, share in before.items():
+                assert next(told(events, earlier))[0] >= share
+            if stage:
+                share, text = next(it for it in told(events, stage) if it[0])
+                comfyui.post("/interrupt", prompt_id=job)
+                before = {stage: share}
+                assert re.search(r"about \d+ (s|min) left", text)
+            entry = comfyui.until(lambda job=job: comfyui.get(f"/history/{job}").get(job))
+        assert ("execution_interrupted" in dict(entry["status"]["messages"])) == bool(stage)
+        assert len(list(comfyui.home.glob(f"models/loras/*/cancelled_for_{name}*"))) == (not stage)
+
+    resumed = entry["outputs"][node]
+    for file in cache_folder(None).glob("training/*"):
+        file.unlink()
+    whole = shown(*build(name, prompts=prompts, name="cancelled", strength=0.5))
+    assert whole["adapter"] == resumed["adapter"]
+    counts = [
+        int(re.search(r"Encoded ([\d,]+)", it["text"][0])[1].replace(",", "")) for it in (resumed, whole)
+    ]
+    assert counts[0] < counts[1]
