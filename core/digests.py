@@ -18,5 +18,6 @@ def digest_files(paths: Iterable[Path]) -> str:
     digest = hashlib.sha256()
     for path in paths:
         with path.open("rb") as file:
-            hashlib.file_digest(file, lambda: digest)
+            while block := file.read(2**20):
+                digest.update(block)
     return f"sha256:{digest.hexdigest()}"

@@ -1,8 +1,9 @@
 """Read the settings and the word folders that users keep in text files."""
 
-import tomllib
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 from .errors import GlyphsafeError, first_line
 from .text import key
@@ -29,8 +30,8 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
 def read_toml(path: Path, version: int) -> dict[str, Any]:
     """Return the file's keys in lower case, after checking and removing the optional `format_version`."""
     try:
-        given = tomllib.loads(read_text(path).translate(STRAIGHT_QUOTES))
-    except tomllib.TOMLDecodeError as error:
+        given = tomli.loads(read_text(path).translate(STRAIGHT_QUOTES))
+    except tomli.TOMLDecodeError as error:
         raise GlyphsafeError(f"{path} is not valid TOML: {first_line(error)}") from None
     if not (given := {name.lower(): value for name, value in given.items()}):
         raise GlyphsafeError(f"{path} sets nothing: write at least `format_version = {version}` in it.")

@@ -1,11 +1,12 @@
 """A `Language` holds all that checking, reading and training need to know of one language."""
 
 import re
-import tomllib
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.resources import files
 from typing import Any
+
+import tomli
 
 from ..core.text import key, with_plurals
 
@@ -100,7 +101,7 @@ def own(name: str) -> tuple[str, ...]:
 @cache
 def _tables() -> dict[str, Any]:
     english, others = (
-        tomllib.loads(files(__package__).joinpath(name).read_text(encoding="utf-8"))
+        tomli.loads(files(__package__).joinpath(name).read_text(encoding="utf-8"))
         for name in ("english.toml", "languages.toml")
     )
     return {"en": english, **others}

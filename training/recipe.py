@@ -1,12 +1,12 @@
 """A recipe is the settings of a training run: a table for each method, and the shared [run] and [tune]."""
 
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, make_dataclass
 from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
+import tomli
 from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_config
 
 from ..adapters.bases.base import Base
@@ -92,7 +92,7 @@ def read_recipe(path: Path) -> Tables:
 
 def packaged_recipe(name: str) -> dict[str, Any]:
     """Return the tables of a file in recipes/."""
-    contents = tomllib.loads(files(__package__).joinpath(f"recipes/{name}.toml").read_text(encoding="utf-8"))
+    contents = tomli.loads(files(__package__).joinpath(f"recipes/{name}.toml").read_text(encoding="utf-8"))
     return {key: table for key, table in contents.items() if isinstance(table, dict)}
 
 

@@ -51,5 +51,5 @@ def requirements() -> Iterator[None]:
     except ModuleNotFoundError as error:
         raise GlyphsafeError(
             f"{error.name} is not installed: with ComfyUI's own Python, run "
-            "`python -m pip install -r requirements.txt` in the glyphsafe folder, then restart ComfyUI."
+            "`python install.py` in the glyphsafe folder, then restart ComfyUI."
         ) from None

@@ -25,7 +25,8 @@ class EasyOCR:
         )
         codes = list(dict.fromkeys(language(code).ocr for code in languages))
         try:
-            with warnings.catch_warnings(action="ignore"):  # it uses parts of torch that are deprecated
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # it uses parts of torch that are deprecated
                 self._reader = easyocr.Reader(
                     codes,
                     gpu=device != "cpu" and (device or True),
@@ -41,6 +42,7 @@ class EasyOCR:
             ) from error
 
     def __call__(self, image: Image.Image, views: int = 1) -> Iterator[list[Line]]:
-        with warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
             found = self._reader.readtext(np.array(image), **self._options)
         yield [Line(text, np.array(corners, float)) for corners, text, _ in found if text.strip()]

@@ -27,11 +27,10 @@ def open_image(source: str | Path | Image.Image) -> Image.Image:
             )
         if path.stat().st_size > MAX_BYTES:
             raise GlyphsafeError(f"The file is over the limit of {MAX_BYTES:,} bytes.")
-        with (
-            warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning),
-            Image.open(path, formats=FORMATS) as image,
-        ):
-            return _upright(image)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+            with Image.open(path, formats=FORMATS) as image:
+                return _upright(image)
     except UnidentifiedImageError:
         raise GlyphsafeError("This is not a PNG, JPEG or WebP image.") from None
     except Image.DecompressionBombError:

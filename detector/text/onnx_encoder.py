@@ -36,7 +36,8 @@ class OnnxEncoder:
             )
         except Exception as error:  # ONNX Runtime has a kind for each of its status codes
             raise GlyphsafeError(
-                f"The classifier did not start ({first_line(error)}): upgrade onnxruntime to 1.23 or later."
+                f"The classifier did not start ({first_line(error)}): "
+                "upgrade onnxruntime, or onnxruntime-gpu if you have that, to 1.23 or later."
             ) from None
 
     def __call__(self, text: str, most_tokens: int) -> "torch.Tensor":

@@ -143,3 +143,39 @@ def test_an_image_that_cannot_be_read_is_never_clean(guard_images, action):
     ) and "not numbers" in said
     assert mask[0].all() and torch.equal(images[1], given[1])
     assert action == "pass" or (images[0] == 0.5).all()
+
+
+@pytest.mark.parametrize(
+    ("texts", "action"), [(["FRESH"], "allow"), (["FRESH", "SHIT"], "review"), (["GORRAM", "SHIT"], "block")]
+)
+def test_it_gives_the_worst_action_and_a_preview_that_hides_the_word(comfyui, texts, action):
+    graph, path = comfyui.graph(), comfyui.scratch()
+    save_file({"value": torch.stack(list(map(sign, texts)))}, path)
+    policy = graph.add("GlyphsafePolicy", block=BLOCK, categories="profanity = review")
+    images = graph.add("TestImages", path=str(path))
+    node = graph.add("GlyphsafeTextGuard", images=images, policy=policy, action="pass", classifier=False)
+    shown, (found,) = graph.values([node, 5])
+    assert found == action
+    for text, name in zip((it for it in texts if it != "FRESH"), shown[node]["previews"], strict=True):
+        preview = comfyui.client.picture({"images": [{"filename": name, "type": "temp"}]})
+        read, outline = Reader()(preview), (229, 72, 77) if text == "GORRAM" else (245, 165, 36)
+        assert "BAKERY" in read and text not in read.upper()
+        assert (np.array(preview) == outline).all(2).any()
+
+
+@pytest.mark.parametrize("channels", [1, 4])
+def test_a_picture_is_saved_without_the_prompt_and_the_block_list(comfyui, channels):
+    graph, path = comfyui.graph(), comfyui.scratch()
+    save_file({"value": sign("FRESH", channels)[None]}, path)
+    graph.add("GlyphsafePolicy", block=BLOCK)
+    images = graph.add("TestImages", path=str(path))
+    nodes = [
+        graph.add(kind, images=images, filename_prefix="shared/a")
+        for kind in ("GlyphsafeSave", "SaveImage")[: 1 + channels // 4]
+    ]
+    shown = graph.run()
+    ours, *stock = (
+        comfyui.home / "output" / "shared" / shown[node]["images"][0]["filename"] for node in nodes
+    )
+    assert Image.open(ours).tobytes() == picture(sign("FRESH", channels).squeeze(2)).tobytes()
+    assert not Image.open(ours).info and all(b"gorram" in file.read_bytes() for file in stock)

@@ -1,13 +1,13 @@
 """The node pack as an artist meets it: installed by cloning, and opened in ComfyUI's own editor."""
 
+import io
 import json
 import re
-from importlib.metadata import requires, version
 
 import pytest
+import requests
 from comfy_server import PACK, ROOT, start
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
+from PIL import Image
 
 from glyphsafe import GlyphsafeError
 
@@ -17,11 +17,13 @@ NODES = {
     "GlyphsafeBuild": ("model clip name strength prompts policy", "MODEL STRING"),
     "GlyphsafePolicy": ("level languages block allow exact categories", "GLYPHSAFE_POLICY"),
     "GlyphsafePromptGuard": ("prompt action replacement classifier policy", "STRING BOOLEAN STRING"),
-    "GlyphsafeTextGuard": ("images action classifier policy", "IMAGE MASK BOOLEAN INT STRING"),
+    "GlyphsafeTextGuard": ("images action classifier policy", "IMAGE MASK BOOLEAN INT STRING STRING"),
+    "GlyphsafeSave": ("images filename_prefix", ""),
     "GlyphsafePrompts": ("words limit seed adapter policy", "STRING STRING INT GLYPHSAFE_SAMPLES"),
     "GlyphsafeEval": ("images words unmasked before samples policy", "STRING STRING"),
 }
-EXAMPLES = ["sd3", "sdxl", "flux", "z-image", "qwen-image", "flux2", "chroma", "guard_and_inpaint", "eval"]
+FOLDER = ROOT / "example_workflows"
+EXAMPLES = sorted(path.stem for path in FOLDER.glob("*.json"))
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +54,7 @@ def test_build_needs_no_diffusers_and_no_peft(bare, base):
     assert graph.run()[build]["text"][0].startswith("Applied 8 of 8 layers")
 
 
-@pytest.mark.parametrize(
-    ("classifier", "cure"), [(False, "install -r requirements.txt"), (True, "go online")]
-)
+@pytest.mark.parametrize(("classifier", "cure"), [(False, "python install.py"), (True, "go online")])
 def test_a_guard_that_lacks_a_part_fails_and_names_the_cure(bare, classifier, cure):
     graph = bare.graph()
     graph.add("GlyphsafeTextGuard", images=graph.add("EmptyImage"), classifier=classifier)
@@ -62,37 +62,29 @@ def test_a_guard_that_lacks_a_part_fails_and_names_the_cure(bare, classifier, cu
         graph.run()
 
 
-def test_the_requirements_leave_comfyuis_own_libraries_alone():
-    lines = (ROOT / "requirements.txt").read_text().splitlines()
-    waiting, met = [Requirement(line) for line in lines if not line.startswith("#")], set()
-    assert not any(requirement.specifier for requirement in waiting)
-    while waiting:
-        requirement = waiting.pop()
-        name = canonicalize_name(requirement.name)
-        assert name not in ("torch", "torchvision", "transformers", "diffusers", "peft")
-        if name in ("numpy", "pillow"):
-            assert version(name) in requirement.specifier
-        if name not in met:
-            met.add(name)
-            needs = map(Requirement, requires(name) or ())
-            waiting += [need for need in needs if not need.marker or need.marker.evaluate({"extra": ""})]
-    assert {"numpy", "pillow"} <= met
-
-
 def opened(editor, name):
     """The example as it is saved, and as the editor would send it."""
-    saved = json.loads((ROOT / "example_workflows" / f"{name}.json").read_text())
+    (file,) = FOLDER.glob(f"*{name}.json")
+    saved = json.loads(file.read_text())
     editor.evaluate("async saved => { await app.loadGraphData(saved) }", saved)
     return saved, editor.evaluate("async () => (await app.graphToPrompt()).output")
 
 
 def on_the_miniature(graph, folder):
-    changes = {"width": 256, "height": 16, "steps": 4, "cfg": 1, "prompts": 90, "limit": 1}
+    changes = {"width": 256, "height": 16, "steps": 4, "cfg": 1, "prompts": 30, "limit": 1}
     for node in graph.values():
         node["inputs"] |= {name: value for name, value in changes.items() if name in node["inputs"]}
-        if node["class_type"] == "CheckpointLoaderSimple":
-            node |= {"class_type": "TestMiniature", "inputs": {"folder": str(folder), "precision": "float32"}}
-    return graph
+    # One node stands in for all the loaders.
+    slots = {"CheckpointLoaderSimple": 0, "UNETLoader": 0, "CLIPLoader": 1, "VAELoader": 2}
+    loaders = {name: slots[node["class_type"]] for name, node in graph.items() if node["class_type"] in slots}
+    for node in graph.values():
+        for name, link in node["inputs"].items():
+            if isinstance(link, list) and link[0] in loaders:
+                node["inputs"][name] = ["1", loaders[link[0]] + link[1]]
+        if node["class_type"] == "ModelSamplingAuraFlow":
+            node["class_type"] = "ModelSamplingSD3"
+    mini = {"class_type": "TestMiniature", "inputs": {"folder": str(folder), "precision": "float32"}}
+    return {name: node for name, node in graph.items() if name not in loaders} | {"1": mini}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -112,18 +104,41 @@ def test_an_example_opens_whole_and_lacks_only_its_model(comfyui, editor, name):
     assert faults and all("Loader" in fault["class_type"] for fault in faults.values())
 
 
-@pytest.mark.parametrize("name", ["sd3", "guard_and_inpaint"])
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_has_a_thumbnail_a_note_and_a_link_for_each_model(comfyui, name):
+    thumbnail = requests.get(f"{comfyui.url}/api/workflow_templates/{PACK}/{name}.jpg", timeout=60).content
+    assert Image.open(io.BytesIO(thumbnail)).size == (400, 400)
+    nodes = json.loads((FOLDER / f"{name}.json").read_text())["nodes"]
+    assert [node["widgets_values"][0][:2] for node in nodes if node["type"] == "Note"] == ["1."]
+    assert "SaveImage" not in [node["type"] for node in nodes]
+    for node in nodes:
+        links = node["properties"].get("models", [])
+        files = [it for it in node.get("widgets_values", ()) if str(it).endswith(".safetensors")]
+        assert [link["name"] for link in links] == files
+        for link in links:
+            assert re.fullmatch(rf"https://huggingface.co/.*/resolve/main/(.*/)?{link['name']}", link["url"])
+            assert link["directory"] in comfyui.get("/models")
+
+
+def test_the_first_example_is_for_z_image_and_has_only_the_guards(editor):
+    kinds = {node["type"] for node in opened(editor, EXAMPLES[0])[0]["nodes"]}
+    assert "Z-Image" in EXAMPLES[0] and {"GlyphsafePromptGuard", "GlyphsafeTextGuard"} <= kinds
+    assert kinds.isdisjoint({"GlyphsafeBuild", "GlyphsafeApply"})
+
+
+@pytest.mark.parametrize("name", ["guards only", "SD3.5", "inpaint"])
 def test_an_example_runs_on_the_miniature(comfyui, editor, miniature, name):
     graph = on_the_miniature(opened(editor, name)[1], miniature)
     for node in graph.values():
-        node["class_type"] = node["class_type"].replace("SaveImage", "PreviewImage")
+        if node["class_type"] == "GlyphsafeSave":
+            node["inputs"]["filename_prefix"] = "examples/picture"
     shown = comfyui.client.run(graph)
     assert any("images" in output for output in shown.values())
     assert any(output.get("text") == ["1 of 1 images read clean."] for output in shown.values())
 
 
 def test_the_eval_nodes_result_shows_in_the_editor_and_an_error_replaces_it(editor, miniature):
-    graph = on_the_miniature(opened(editor, "eval")[1], miniature)
+    graph = on_the_miniature(opened(editor, "Measure an adapter")[1], miniature)
     (node,) = (name for name in graph if graph[name]["class_type"] == "GlyphsafeEval")
 
     def shows(text):

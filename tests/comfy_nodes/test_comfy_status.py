@@ -1,6 +1,7 @@
 """What the nodes show in ComfyUI's own editor, as a user runs, rewires, cancels and reloads."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -160,3 +161,46 @@ def test_a_wrong_adapter_gives_a_short_message_that_fits_on_the_node(flow, edito
     assert flow.shows(flow.apply) == f"Failed: painterly.safetensors is not a glyphsafe adapter: {cure}"
     editor.wait_for_function(f"id => ({BOX})(id).scrollHeight <= ({BOX})(id).clientHeight", arg=flow.apply)
     assert flow.shows(flow.guard) == "Did NOT run in the last job, which failed."
+
+
+def test_text_guards_preview_goes_when_the_node_does_not_run(unopened, editor):
+    graph = unopened.graph
+    graph[unopened.guard]["inputs"]["policy"] = [graph.add("GlyphsafePolicy", block="water"), 0]
+    unopened.open("previews").run()
+    gallery = unopened.element(unopened.guard, "preview")
+    editor.wait_for_function("gallery => gallery.firstChild?.naturalWidth", arg=gallery)
+    unopened.change(unopened.guard, "node.mode = 4")
+    unopened.run()
+    assert not gallery.query_selector("img")
+
+
+def test_build_shows_the_time_left_lists_its_file_and_notices_another_clip(
+    comfyui, unopened, editor, denoiser
+):
+    unopened.graph = graph = comfyui.graph()
+    model, clip = (
+        graph.add("TestModel", path=denoiser("sdxl"), precision="float32"),
+        graph.add("TestClip", family="sdxl"),
+    )
+    build = graph.add("GlyphsafeBuild", model=model, clip=clip, prompts=20_000, name="listed")
+    other, text = graph.add("CLIPSetLastLayer", clip=clip), graph.add("CLIPTextEncode", clip=clip, text="")
+    graph.add("TestKeep", value=graph.add("TestGuider", model=build, conditioning=text), path="")
+    loaders = graph.add("GlyphsafeApply", model=model), graph.add("LoraLoaderModelOnly", model=model)
+    unopened.open("building").run(until="execution_start")
+    assert re.fullmatch(
+        r"Measuring harmless words: \d+%, about \d+ (s|min) left.", unopened.shows(build, "left")
+    )
+    comfyui.post("/interrupt")
+    assert unopened.shows(build, "cancelled").endswith("Run it again to go on from there.")
+
+    unopened.set(build, "prompts", 30)
+    unopened.run()
+    assert re.search(
+        r"should stop \d+ of the 10 .* misspell \d+ of 10", said := unopened.shows(build, "Applied")
+    )
+    for node in loaders:
+        listed = f"app.graph.getNodeById({node}).widgets[0].options.values"
+        editor.wait_for_function(f"{listed}.includes('glyphsafe/listed_for_sdxl.safetensors')")
+    unopened.wire(other, text)
+    unopened.run()
+    assert "Warning" not in said and unopened.shows(build).startswith("Warning: the prompt's CLIP is not")

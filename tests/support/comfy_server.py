@@ -125,7 +125,12 @@ def start(home, without=(), **environment):
         port = free.getsockname()[1]
     flags = f"--cpu --listen 127.0.0.1 --port {port} --disable-api-nodes --disable-auto-launch".split()
     flags += ["--base-directory", home, "--database-url", "sqlite:///:memory:", "--cache-lru", "60"]
-    command = [sys.executable, "-c", START.format(["glyphsafe", *without]), *flags]
+    command = [
+        os.environ.get("COMFYUI_PYTHON", sys.executable),
+        "-c",
+        START.format(["glyphsafe", *without]),
+        *flags,
+    ]
     with (
         (home / "log").open("w") as log,
         subprocess.Popen(

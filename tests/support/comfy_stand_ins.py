@@ -445,6 +445,12 @@ def TestRoles(clip, family, width):
     return {"ui": {"found": [found]}}
 
 
+@node({"model": "MODEL", "conditioning": "CONDITIONING"}, ("*",))
+def TestGuider(model, conditioning):
+    """Stands for a sampler, which the tiny SDXL cannot feed."""
+    return (len(conditioning),)
+
+
 @node({"path": "STRING"}, ("IMAGE",))
 def TestImages(path):
     return (load_file(path)["value"],)

@@ -3,13 +3,13 @@
 import csv
 import random
 import re
-import tomllib
 from collections.abc import Iterator, Sequence
 from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import NamedTuple
 
+import tomli
 import wordfreq
 from rapidfuzz import fuzz, process
 
@@ -83,7 +83,7 @@ def _filled(rng: random.Random, name: str, it: str = "") -> str:
 
 @cache
 def _slots() -> dict[str, list[str]]:
-    tables = tomllib.loads(files(__package__).joinpath("phrases.toml").read_text(encoding="utf-8"))
+    tables = tomli.loads(files(__package__).joinpath("phrases.toml").read_text(encoding="utf-8"))
     return {
         name: re.split("[;\n]", text.strip()) for name, text in (tables["slots"] | tables["patterns"]).items()
     }
