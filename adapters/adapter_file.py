@@ -60,6 +60,7 @@ class LayerPrint:
     sketch: list[float] = field(default_factory=list)  # a few sums of them, which rounding changes little
 
 
+_SHARE = TypeAdapter(float)
 _PRINTS = TypeAdapter(dict[str, LayerPrint])
 _GATE: TypeAdapter[GateRecord | None] = TypeAdapter(GateRecord | None)
 
@@ -84,6 +85,11 @@ class Header:
     @property
     def fingerprint(self) -> dict[str, LayerPrint]:
         return _PRINTS.validate_python(self.settings.get("fingerprint", {}))
+
+    @property
+    def base_noise(self) -> float:
+        """Return how far rounding had moved the weights of the fingerprint, as a share of their size."""
+        return _SHARE.validate_python(self.settings.get("base_noise", 0))
 
     @property
     def on_hub(self) -> bool:
@@ -186,7 +192,7 @@ def parse_header(
         if version > newest:
             raise GlyphsafeError(f"{path} has format version {version}: upgrade glyphsafe to read it.")
         header = TypeAdapter(Header).validate_python(fields)
-        header.gate, header.fingerprint  # noqa: B018 - so that a damaged record shows here
+        header.gate, header.fingerprint, header.base_noise  # noqa: B018 - so that a damaged record shows here
         paths = TypeAdapter(list[str]).validate_python(fields.get("layers"))
     except ValidationError:
         raise GlyphsafeError(f"{path} has a damaged header: fetch or train it again.") from None

@@ -1,6 +1,6 @@
 """Compare a workflow's model with the base that an adapter was made for."""
 
-from statistics import fmean
+import math
 
 from ..adapters.adapter_file import Adapter
 from ..adapters.fingerprint import distance_from_base, recognise
@@ -24,7 +24,8 @@ def base_caveat(adapter: Adapter, weights: Weights) -> str | None:
         return f"This {made_for}. Whether this is that model could not be checked."
     # A style LoRA does not make another base, but Build may have been given one.
     apart = min(patched, distance_from_base(adapter, lambda path: weights.read(path, patched=False)) or 0)
-    if apart <= max(LEAST_APART, NOISES * fmean(map(weights.noise, adapter.header.fingerprint))):
+    noise = math.hypot(weights.noise(adapter.header.fingerprint), adapter.header.base_noise)
+    if apart <= max(LEAST_APART, NOISES * noise):
         return None
     return (
         f"Warning: this {made_for}, and this model's layers differ from those by about {apart:.0%}. "

@@ -140,6 +140,7 @@ class _Builder:
         settings = {**settings, "tuning": UNTUNED, "words": self._words.source}
         read = self._weights.read
         settings["fingerprint"] = take_fingerprint(layers, lambda paths: {path: read(path) for path in paths})
+        settings["base_noise"] = round(self._weights.noise(layers), 4)
         lists = tuple(sorted(suppressed)), tuple(sorted(met - suppressed))
         return Adapter(
             Header(

@@ -1,7 +1,9 @@
 """Find a ComfyUI model's family, and read its weights by diffusers' names."""
 
 import re
+from collections.abc import Iterable
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import comfy.float
@@ -104,8 +106,11 @@ class Weights:
         kind, stock = self.precision(place), type(self._model) in STOCK_PATCHERS
         return stock and kind is not None and kind.itemsize > 1 and not place.key.startswith(WRAPPED)
 
-    def noise(self, path: str) -> float:
-        """Estimate how far storing has moved a layer's weight, as a share of its size."""
+    def noise(self, paths: Iterable[str]) -> float:
+        """Estimate how far storing has moved the layers' weights, as a share of their size."""
+        return fmean(map(self._noise, paths))
+
+    def _noise(self, path: str) -> float:
         place = self.place(path)
         assert place
         if kind := self.precision(place):

@@ -1,9 +1,18 @@
-// Puts the file that Build saved in every list of LoRAs, which the editor otherwise reads only on a refresh.
+// Keeps two of the editor's lists right: the LoRAs, and our templates.
 import { app } from "../../scripts/app.js";
 import { api } from "../../scripts/api.js";
 
+// The editor would find the file that Build saved only on a refresh.
 api.addEventListener("executed", ({ detail }) => {
   const file = detail.output?.adapter?.[0];
   const listed = LiteGraph.registered_node_types.GlyphsafeApply?.nodeData.input.required.adapter[1].options;
   if (file && !listed?.includes(file)) app.refreshComboInNodes();
 });
+
+// The server lists templates in the disk's own order. Our folder may have any name.
+const getTemplates = api.getWorkflowTemplates;
+api.getWorkflowTemplates = async function (...given) {
+  const packs = await getTemplates.apply(this, given);
+  Object.values(packs).find((names) => names.includes("02 Z-Image"))?.sort();
+  return packs;
+};

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from comfy_steps import NEWER
+from comfy_steps import NEWER, ours
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pixel_unshuffle
 
@@ -166,8 +166,13 @@ def test_on_nunchaku_it_solves_for_the_layer_that_it_can_reach(build):
     assert said.startswith("Applied 1 of 1 layers") and "Nunchaku's fused blocks hide the layer" in said
 
 
-def test_it_learns_through_fp8_and_takes_the_closed_form_only_if_that_fails(build):
-    assert "Its action was learnt" in shown(*build("chroma", "float8_e4m3fn"))["text"][0]
+def test_it_learns_through_fp8_and_what_it_makes_suits_the_unrounded_model_too(build, weights, denoiser):
+    built = shown(*build("chroma", "float8_e4m3fn"))
+    assert "Its action was learnt" in built["text"][0]
+    assert "was made for" not in weights(denoiser("chroma"), ours(built["adapter"][0]))[1]
+
+
+def test_it_takes_the_closed_form_if_no_backward_pass_works(build):
     said = shown(*build("chroma", "no_backward"))["text"][0]
     assert "in closed form" in said and "a backward pass does not fit in memory" in said
 

@@ -8,6 +8,7 @@ import pytest
 import requests
 from comfy_server import PACK, ROOT, start
 from PIL import Image
+from playwright.sync_api import expect
 
 from glyphsafe import GlyphsafeError
 
@@ -120,10 +121,13 @@ def test_an_example_has_a_thumbnail_a_note_and_a_link_for_each_model(comfyui, na
             assert link["directory"] in comfyui.get("/models")
 
 
-def test_the_first_example_is_for_z_image_and_has_only_the_guards(editor):
+def test_the_first_example_is_for_z_image_has_only_the_guards_and_offers_its_models(editor):
+    assert editor.evaluate("app.api.getWorkflowTemplates()")[PACK] == EXAMPLES
     kinds = {node["type"] for node in opened(editor, EXAMPLES[0])[0]["nodes"]}
     assert "Z-Image" in EXAMPLES[0] and {"GlyphsafePromptGuard", "GlyphsafeTextGuard"} <= kinds
     assert kinds.isdisjoint({"GlyphsafeBuild", "GlyphsafeApply"})
+    editor.get_by_role("button", name="View details").click()
+    expect(editor.get_by_role("button", name=re.compile("^Download .*safetensors"))).to_have_count(3)
 
 
 @pytest.mark.parametrize("name", ["guards only", "SD3.5", "inpaint"])

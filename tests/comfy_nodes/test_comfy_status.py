@@ -11,6 +11,12 @@ from safetensors.torch import save_file
 ADAPTER = Path(__file__).parents[1] / "released" / "7469d03" / "adapter" / "pytorch_lora_weights.safetensors"
 BOX = "id => app.graph.getNodeById(id)?.widgets.find(widget => widget.name == 'status').element"
 
+RUN = """until => new Promise((done, fail) => {
+    app.api.addEventListener(until, () => setTimeout(done, 200));
+    app.api.addEventListener("execution_error", ({ detail }) => setTimeout(fail, 400, detail.exception_message));
+    app.queuePrompt(0);
+})"""
+
 
 @pytest.fixture(scope="module")
 def loras(comfyui, tmp_path_factory):
@@ -50,10 +56,7 @@ class Workflow:
         self.change(source, f"node.connect(0, app.graph.getNodeById({target}), 0)")
 
     def run(self, until="execution_success"):
-        wait = "new Promise(done => app.api.addEventListener(until, () => setTimeout(done, 200)))"
-        self.editor.evaluate(
-            f"async until => {{ const ended = {wait}; app.queuePrompt(0); await ended }}", until
-        )
+        self.editor.evaluate(RUN, until)
 
     def shows(self, node, text=""):
         self.editor.wait_for_function(f"([id, text]) => ({BOX})(id)?.value.includes(text)", arg=[node, text])
