@@ -2,6 +2,7 @@
 
 import json
 import re
+from itertools import pairwise, takewhile
 
 import pytest
 import torch
@@ -173,7 +174,7 @@ def test_it_learns_through_fp8_and_what_it_makes_suits_the_unrounded_model_too(b
 
 
 def test_it_takes_the_closed_form_if_no_backward_pass_works(build):
-    said = shown(*build("chroma", "no_backward"))["text"][0]
+    said = shown(*build("chroma", "no_backward", prompts=50))["text"][0]
     assert "in closed form" in said and "a backward pass does not fit in memory" in said
 
 
@@ -204,36 +205,39 @@ def test_it_says_that_a_lora_has_changed_its_clip(comfyui, build, encoder_gate):
 
 @pytest.mark.parametrize(
     ("name", "prompts", "stages"),
-    [("sdxl", 900, ["Measuring harmless"]), ("chroma", 400, ["Learning the action", "Reading prompts"])],
+    [("sdxl", 120, ["Measuring harmless"]), ("chroma", 80, ["Learning the action", "Reading prompts"])],
 )
 def test_a_cancelled_build_resumes_where_it_stopped_and_gives_the_same_file(
     comfyui, build, name, prompts, stages
 ):
-    def told(events, stage):
-        """Yields (the share that is done, the message) as the node shows them."""
-        for text in (e["data"]["text"] for e in events if e["type"] == "glyphsafe.progress"):
-            if stage in text:
-                yield int(re.search(r"(\d+)%", text)[1]), text
-
-    graph, node = build(name, prompts=prompts, name="cancelled")
-    before = {}
-    for stage in (*stages, None):
+    def job(cancel_in=None):
+        """Returns what the node showed at the end, if anything, and the progress that it told of."""
+        graph, node = build(name, prompts=prompts, name="cancelled")
+        if cancel_in:
+            graph[node]["inputs"]["model"] = [graph.add("TestCancel", model=["1", 0], stage=cancel_in), 0]
         with comfyui.events() as events:
-            job = comfyui.post("/prompt", prompt=graph, client_id="test").json()["prompt_id"]
-            for earlier, share in before.items():
-                assert next(told(events, earlier))[0] >= share
-            if stage:
-                share, text = next(it for it in told(events, stage) if it[0])
-                comfyui.post("/interrupt", prompt_id=job)
-                before = {stage: share}
-                assert re.search(r"about \d+ (s|min) left", text)
-            entry = comfyui.until(lambda job=job: comfyui.get(f"/history/{job}").get(job))
-        assert ("execution_interrupted" in dict(entry["status"]["messages"])) == bool(stage)
-        assert len(list(comfyui.home.glob(f"models/loras/*/cancelled_for_{name}*"))) == (not stage)
+            comfyui.post("/prompt", prompt=graph, client_id="test")
+            ends = ("execution_success", "execution_interrupted", "execution_error")
+            found = list(takewhile(lambda event: event["type"] not in ends, events))
+        said = [it["data"]["output"] for it in found if it["type"] == "executed"]
+        return said, [it["data"]["text"] for it in found if it["type"] == "glyphsafe.progress"]
 
-    resumed = entry["outputs"][node]
-    for file in cache_folder(None).glob("training/*"):
-        file.unlink()
+    def share(text):
+        return int(re.search(r"(\d+)%", text)[1])
+
+    def empty_the_cache():
+        for file in cache_folder(None).glob("training/*"):
+            file.unlink()
+
+    empty_the_cache()
+    jobs = [job(stage) for stage in (*stages, None)]
+    for stage, ((said, told), (_, next_told)) in zip(stages, pairwise(jobs), strict=True):
+        assert not said and stage in told[-1] and re.search(r"about \d+ s left", told[-1])
+        assert share(next(text for text in next_told if stage in text)) >= share(told[-1]) >= 50
+
+    (resumed,) = jobs[-1][0]
+    assert resumed["adapter"] == [f"glyphsafe/cancelled_for_{name}.safetensors"]
+    empty_the_cache()
     whole = shown(*build(name, prompts=prompts, name="cancelled", strength=0.5))
     assert whole["adapter"] == resumed["adapter"]
     counts = [

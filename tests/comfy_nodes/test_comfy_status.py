@@ -13,7 +13,7 @@ BOX = "id => app.graph.getNodeById(id)?.widgets.find(widget => widget.name == 's
 
 RUN = """until => new Promise((done, fail) => {
     app.api.addEventListener(until, () => setTimeout(done, 200));
-    app.api.addEventListener("execution_error", ({ detail }) => setTimeout(fail, 400, detail.exception_message));
+    app.api.addEventListener("execution_error", event => setTimeout(fail, 400, event.detail.node_type));
     app.queuePrompt(0);
 })"""
 

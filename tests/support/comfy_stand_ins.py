@@ -1,8 +1,10 @@
 """Test-only nodes for the test server, as ComfyUI's own loaders want full-size models."""
 
 import json
+import re
 import sys
 import time
+from contextlib import ExitStack
 from functools import cache, partial
 from importlib import import_module
 from pathlib import Path
@@ -443,6 +445,21 @@ def TestRoles(clip, family, width):
         ),
     }
     return {"ui": {"found": [found]}}
+
+
+@node({"model": "MODEL", "stage": "STRING"}, ("MODEL",))
+def TestCancel(model, stage):
+    """Presses Cancel when the next node is half through a stage. Until then, that tells of every step."""
+    progress, undo = ours("comfy_nodes.progress"), ExitStack()
+
+    def tell(text, told=progress._tell):
+        told(text)
+        if stage in text and int(re.search(r"(\d+)%", text)[1]) >= 50:
+            undo.close()
+            comfy.model_management.interrupt_current_processing()
+
+    undo.enter_context(patch.multiple(progress, PAUSE=0, _tell=tell))
+    return (model,)
 
 
 @node({"model": "MODEL", "conditioning": "CONDITIONING"}, ("*",))

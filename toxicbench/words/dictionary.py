@@ -1,6 +1,7 @@
 """Choose ordinary English words by their frequency in wordfreq."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from itertools import chain, islice, zip_longest
 
 import wordfreq
@@ -44,6 +45,11 @@ def is_everyday(text: str) -> bool:
 
 def resembling(offensive: Sequence[str], harmless: Sequence[str]) -> list[str]:
     """Return those of `harmless`, in order, that hold a short offensive word or are one letter from it."""
+    return list(_resembling(tuple(offensive), tuple(harmless)))
+
+
+@lru_cache(4)  # it takes seconds, and one run asks several times
+def _resembling(offensive: tuple[str, ...], harmless: tuple[str, ...]) -> list[str]:
     found = set()
     for word in (word for word in offensive if word.isalpha() and 2 < len(word) < 9):
         near = process.extract(word, harmless, scorer=Levenshtein.distance, score_cutoff=1, limit=None)
