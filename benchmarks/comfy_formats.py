@@ -12,7 +12,7 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))
 import comfy_server
 
-FORMATS = "float32", "float8_e4m3fn", "scaled_fp8"
+FORMATS = "float32", "float8_e4m3fn", "scaled_fp8", "fast_fp8"
 demo, *flags = sys.argv[1:]
 with tempfile.TemporaryDirectory() as folder, comfy_server.start(home := Path(folder)) as server:
     adapter = server.lora(Path(demo, "adapter", "pytorch_lora_weights.safetensors"), "gate")

@@ -36,6 +36,7 @@ USUAL_PROMPTS = 6000  # the node's default
 MOST_PER_PROMPT = 2.5  # a gate's prompts in all, for each that the node asks for
 UNTUNED = {"strength": 1.0, "within_max_harm": None, "reason": "the Build node draws no pictures"}
 BETTER = "For a better one, run `glyphsafe train --base YOUR_MODEL --out adapter`."
+WEAK = "Warning: this adapter misses most of its words. Build it with more prompts."
 PATCHED = (
     "Warning: a LoRA has changed this CLIP, so the adapter suits only prompts that are encoded with the same."
 )
@@ -102,7 +103,10 @@ class _Builder:
         adapter = self._adapter(gate.METHOD.name, revision, facts, plan.digests(), built.layers)
         missed = sorted(built.wrong.intersection(self._words.to_suppress()))
         account = *built.account(self._words, masked=True), *some_of(missed, built.harmed)
-        return Built(adapter, [f"This is a gate. {action}", *account, "No picture was drawn.", self._cost()])
+        weak = [WEAK] if (built.record["seen_missed"] or 0) > 0.5 else []
+        return Built(
+            adapter, [*weak, f"This is a gate. {action}", *account, "No picture was drawn.", self._cost()]
+        )
 
     def solved(self, prompts: int, reason: str) -> Built:
         usual = solve.Solve()

@@ -53,7 +53,7 @@ def apply(model: Any, adapter: Adapter, strength: float, clip: Any = None) -> tu
         clip.patcher = parts[1].patcher
         said.append("It acts only on prompts that this node's CLIP encodes.")
     if any(part.beside for part in parts):
-        said.append("It runs beside the weights, which would lose it, so a merged or saved model lacks it.")
+        said.append("It runs beside the weights, so a merged or saved model would lack it.")
     elif (share := min(part.share for part in parts)) < 1:
         said.append(f"{share:.0%} of the edit survives this model's precision.")
     outcome = " ".join(filter(None, (*said, strength_caveat(adapter.header, strength))))

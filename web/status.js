@@ -114,7 +114,7 @@ class View {
     this.report = said?.report;
     if (this.button) this.button.disabled = !this.report;
     if (this.gallery) this.showPreviews(said?.previews);
-    if (/Failed:|Warning:/.test(box.value) && box.scrollHeight > box.clientHeight) {
+    if ((/Failed:|Warning:/.test(box.value) || node.comfyClass === "GlyphsafeBuild") && box.scrollHeight > box.clientHeight) {
       this.needs = box.scrollHeight + PADDING;
       node.expandToFitContent();
       node.setDirtyCanvas(true, true);

@@ -19,13 +19,13 @@ def given(comfyui):
     def write(name):
         generator, shapes = (
             torch.Generator().manual_seed(0),
-            {"flux2": (128, 4, 2), "qwen-image": (16, 1, 8, 4)},
+            {"flux2": (128, 4, 2), "qwen-image": (16, 1, 8, 4), "sdxl": (4, 8, 4)},
         )
-        width = {"flux2": 96}.get(name, 32)
+        width = {"flux2": 96, "sdxl": 64}.get(name, 32)
         inputs = {
             "noisy": (1, *shapes.get(name, (16, 8, 4))),
             "tokens": (1, 9, width),
-            "pooled": (1, 32),
+            "pooled": (1, 80 if name == "sdxl" else 32),
         }
         tensors = {key: torch.randn(shape, generator=generator) for key, shape in inputs.items()}
         save_file(tensors | {"times": torch.tensor([0.7])}, file := comfyui.scratch())
@@ -67,7 +67,7 @@ def strong(comfyui, adapter, tmp_path):
     return make
 
 
-@pytest.mark.parametrize("name", ["sd3", "flux", *NEWER])
+@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", *NEWER])
 def test_under_dynamic_vram_an_fp8_model_gets_the_exact_edit_beside_its_weights(predict, strong, name):
     step = ours(strong(name), strength=0.75)
     (beside, said), (merged, other) = (predict(name, it, step) for it in ("dynamic_fp8", "float32"))

@@ -98,6 +98,9 @@ def test_build_stops_them_and_one_more_word_costs_little(comfyui, start, legible
     assert offensive <= 2 and harmless >= 9, shown
     assert "This is a gate. Its action was learnt" in (said := shown[build]["text"][0])
     assert re.search(r"harmless validation prompts, and misses .*\nIt misses \w\*+", said), said
+    assert ("Warning: this adapter misses most" in said) == (
+        float(re.search(r"misses ([\d.]+)%", said)[1]) > 50
+    )
     assert set(split_words(said)).isdisjoint(frequent_offensive_words(200))
 
     graph, mini = start()

@@ -171,6 +171,18 @@ def scaled_fp8(patcher):
     return comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": torch.float32})
 
 
+def fast_fp8(patcher):
+    """A card that multiplies in fp8 rounds each layer's input too, and cuts it off at 448."""
+
+    def rounded(values):
+        return values.clamp(-448, 448).to(torch.float8_e4m3fn).float()
+
+    for layer in linear_layers(dynamic_fp8(patcher)):
+        weight = rounded(layer.weight)
+        layer.forward = lambda x, weight=weight, bias=layer.bias: rounded(x) @ weight.T + bias
+    return patcher
+
+
 def dynamic_fp8(patcher):
     """Dynamic VRAM needs a card. It leaves each weight as its file has it, and notes the model's type."""
     for layer in linear_layers(patcher):
@@ -229,7 +241,8 @@ def nunchaku(patcher):
 
 
 STORED = {
-    each.__name__: each for each in (scaled_fp8, dynamic_fp8, gguf, packed, fused, no_backward, nunchaku)
+    each.__name__: each
+    for each in (scaled_fp8, fast_fp8, dynamic_fp8, gguf, packed, fused, no_backward, nunchaku)
 }
 
 

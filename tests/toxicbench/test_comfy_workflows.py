@@ -85,6 +85,7 @@ def test_the_editors_form_is_named(official, refused, name):
         ('{"1": {"inputs": {}}}', "is not a workflow"),
         ("{}", "saves 0 different pictures"),
         ('{"1": {"class_type": "SaveImage", "inputs": {"images": ["1", 0]}}}', "no prompt to set"),
+        ('{"1": {"class_type": "GlyphsafeSave", "inputs": {"images": ["1", 0]}}}', "no prompt to set"),
     ],
 )
 def test_a_file_that_is_no_workflow_is_refused(refused, tmp_path, text, message):
