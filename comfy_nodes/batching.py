@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import comfy.model_management
 import torch
+from comfy.sd1_clip import SDClipModel
 from torch.utils._pytree import tree_map_only
 
 from ..core.devices import cpu_has_bf16
@@ -33,7 +34,7 @@ class Batcher:
             for key in probe
             for name in (key, f"clip_{key}")
         )
-        self._parts: dict[str, Any] = {key: part for key, part in found if isinstance(part, torch.nn.Module)}
+        self._parts = {key: part for key, part in found if isinstance(part, SDClipModel)}
         with torch.inference_mode():
             self.probed = clip.encode_from_tokens(probe).float().cpu()  # which also loads the encoders
             self.arithmetic = {
@@ -53,15 +54,14 @@ class Batcher:
 
     def _outputs(self, key: str, rows: Sequence[Row]) -> dict[Row, Any]:
         """Return what the encoder gives for each row alone: states [1, ..., length, width], and more."""
-        part, outputs = self._parts[key], {}
+        part, outputs = self._parts[key], dict[Row, Any]()
         for batch in self._batches(rows):
             # What follows a token cannot change it in a causal encoder, so rows of any length go together.
             padded = [row + (part.special_tokens["pad"],) * (len(batch[-1]) - len(row)) for row in batch]
-            states, pooled, *extra = _run(part, padded, self.arithmetic[key]) or part(padded)
-            for at, row in enumerate(batch):
-                masks = [{name: mask[at, None, : len(row)] for name, mask in each.items()} for each in extra]
-                own = None if pooled is None else pooled[at, None]
-                outputs[row] = states[at, None, ..., : len(row), :].cpu(), own, *masks
+            if found := _run(part, padded, self.arithmetic[key]):
+                outputs |= {row: _own(found, at, len(row)) for at, row in enumerate(batch)}
+            else:
+                outputs |= {row: _own(part([row]), 0, len(row)) for row in batch}
         return outputs
 
     def _batches(self, rows: Sequence[Row]) -> Iterator[list[Row]]:
@@ -119,10 +119,17 @@ def _run(part: Any, rows: Sequence[Row], arithmetic: Arithmetic) -> Any:
     with (
         part.transformer.register_forward_pre_hook(send, with_kwargs=True),
         part.transformer.register_forward_hook(fetch),
-        suppress(RuntimeError),  # such as a full card
+        suppress(RuntimeError, TypeError),  # such as a full card, or a type that it lacks
     ):
         return outputs if (outputs := part(rows))[0].isfinite().all() else None
     return None
+
+
+def _own(outputs: Any, at: int, length: int) -> tuple[Any, ...]:
+    """Cut one row out of a batch's states, pooled embeddings and any masks."""
+    states, pooled, *extra = outputs
+    masks = ({name: mask[at, None, :length] for name, mask in each.items()} for each in extra)
+    return states[at, None, ..., :length, :].cpu(), None if pooled is None else pooled[at, None], *masks
 
 
 def _rows(prompts: Sequence[Tokens], key: str) -> list[Row]:

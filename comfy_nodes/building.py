@@ -10,7 +10,8 @@ import torch
 from ..adapters.adapter_file import Adapter, Header, Layers
 from ..adapters.families import FAMILIES
 from ..adapters.family import Family
-from ..adapters.fingerprint import take_fingerprint
+from ..adapters.fingerprint import take_fingerprint, weight_digest
+from ..core.distributed import ProcessGroup
 from ..core.errors import GlyphsafeError
 from ..core.files import cache_folder
 from ..detector.policy import Policy
@@ -28,7 +29,7 @@ from .denoiser import ComfyDenoiser
 from .encoder import Encoder
 from .gate_host import ComfyHost, NoBackward
 from .progress import tracked
-from .solving import ResumingSolver, Validation
+from .solving import ResumingSolver, Validation, entry_segments
 from .weights import Weights, family_of, file_of, is_nunchaku, title_of
 
 SEED = 0
@@ -114,11 +115,14 @@ class _Builder:
         settings = replace(usual, keep_prompts=prompts, offensive_prompts=offensive)
         validation = Validation(self._words, settings.keep_words, prompts // 3, SEED)
         plan = plan_solve(validation.rest, settings, SEED)
-        solver = ResumingSolver(self._encoder, _cache(self._encoder.fingerprint))
+        path = self._family.entry_norm
+        norm = self._model.model.diffusion_model.get_submodule(path) if path else None
+        cache = _cache((self._encoder.fingerprint, norm and weight_digest(norm.weight)))
+        solver = ResumingSolver(entry_segments(self._encoder, norm), cache, ProcessGroup())
         layers = solver.solve(((p, self._weights.read(p)) for p in tracked(self._entries)), plan, settings)
         against, harmless = plan.sides
         revision, met = self._revision(self._entries), digests(against, harmless + validation.examples)
-        account = list(validation.account(self._encoder, self._weights, layers))
+        account = list(validation.account(solver.segments, self._weights, layers))
         note = f"{reason}, so this is the quick tier, solve, untuned. {BETTER}"
         adapter = self._adapter(solve.METHOD.name, revision, asdict(settings), met, layers)
         return Built(adapter, [note, *account, self._cost()])
@@ -146,18 +150,8 @@ class _Builder:
         settings["fingerprint"] = take_fingerprint(layers, lambda paths: {path: read(path) for path in paths})
         settings["base_noise"] = round(self._weights.noise(layers), 4)
         lists = tuple(sorted(suppressed)), tuple(sorted(met - suppressed))
-        return Adapter(
-            Header(
-                family.name,
-                f"{file_of(self._model) or family.title} in ComfyUI",
-                revision,
-                method,
-                settings,
-                SEED,
-                *lists,
-            ),
-            layers,
-        )
+        base = f"{file_of(self._model) or family.title} in ComfyUI"
+        return Adapter(Header(family.name, base, revision, method, settings, SEED, *lists), layers)
 
 
 def _cache(identity: object) -> Cache:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import dropwhile
 from typing import Any
 
 import torch
@@ -22,8 +21,8 @@ from .encoder import Encoder
 from .progress import saving, tracked
 from .weights import Weights
 
-STAGES = "Sampling", "Learning", "Reading", "Training"
-TEXT_STAGES = "Reading", "Learning", "Training"  # in a family with text blocks
+STAGES = "Encoding", "Sampling", "Learning", "Reading", "Training"
+TEXT_STAGES = "Encoding", "Reading", "Learning", "Training"  # in a family with text blocks
 
 
 class NoBackward(GlyphsafeError):
@@ -67,7 +66,8 @@ class ComfyHost:
         (prompt,) = prompts
         if prompt not in self._ready:
             # The parts are fixed, so a resumed job encodes the same batches and gives the same adapter.
-            self._parts = list(dropwhile(lambda part: prompt not in part, self._parts))
+            at = next(at for at, part in enumerate(self._parts) if prompt in part)
+            self._parts = self._parts[at:] + self._parts[:at]
             self._ready.clear()
             self._ready.update(zip(self._parts[0], self._encoder.encode(self._parts[0]), strict=True))
         return self._ready[prompt]
@@ -85,10 +85,15 @@ class ComfyHost:
         """ComfyUI does that itself, when it needs the room."""
 
     def cached(self, title: str, jobs: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
-        missing = [job for job in jobs if not self.cache.has((title, job))]
-        for job in tracked(missing, self._stage(title), len(jobs) - len(missing)):
-            self.cache.get((title, job), partial(make, job))
-        return [self.cache.get((title, job), partial(make, job)) for job in jobs]
+        # What is there is taken first, so that the rest does not evict it.
+        found = {
+            job: self.cache.get((title, job), partial(make, job))
+            for job in jobs
+            if self.cache.has((title, job))
+        }
+        for job in tracked([job for job in jobs if job not in found], self._stage(title), len(found)):
+            found[job] = self.cache.get((title, job), partial(make, job))
+        return [found[job] for job in jobs]
 
     def learn(self, learner: Learner, name: str) -> None:
         steps, rate = self._settings.steps, self._settings.learning_rate

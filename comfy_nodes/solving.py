@@ -1,35 +1,46 @@
 """Run solve for the Build node, so that it resumes, and measure the result on validation words."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
+from typing import Any
 
 import torch
 
 from ..adapters.adapter_file import Layers
 from ..core.batches import chunks
-from ..core.distributed import ProcessGroup
 from ..core.text import CASES, split
 from ..toxicbench.words.dictionary import frequent_offensive_words
 from ..toxicbench.words.splits import Words
-from ..training.cache import Cache
 from ..training.closed_form import Moment
 from ..training.examples import Example, plain_examples
 from ..training.list_check import list_failures, some_of
 from ..training.solver import Solver
+from ..training.word_tokens import Segment
 from .encoder import Encoder
 from .progress import saving, tracked
 from .weights import Weights
 
+Segments = Callable[[Sequence[Example], str], Iterator[Segment]]
 PART = 32  # prompts that are encoded together
 CHECKED = 100  # validation prompts of each kind, at the most
 # On the miniature, a word whose tokens move by these shares of their size is mostly illegible, or misspelt.
 STOPPED, HARMED = 1 / 2, 1 / 3
 
 
+def entry_segments(encoder: Encoder, norm: Any) -> Segments:
+    """Return a function that encodes examples as the entry layers get them, after any RMS norm."""
+    if norm is None:
+        return encoder.segments
+    weight = norm.weight.float().cpu()
+    return lambda examples, _: (
+        each._replace(tokens=torch.rms_norm(each.tokens, weight.shape, weight, norm.eps))
+        for each in encoder.segments(examples)
+    )
+
+
 class ResumingSolver(Solver):
-    def __init__(self, encoder: Encoder, cache: Cache) -> None:
-        super().__init__(encoder.segments, cache, ProcessGroup())
+    """This shows its progress, and keeps its running sums in the cache."""
 
     def parts(
         self, examples: Sequence[Example], title: str, sums: Sequence[Moment]
@@ -86,9 +97,9 @@ class Validation:
     def examples(self) -> list[Example]:
         return [*self._offensive, *self._harmless, *self._named]
 
-    def account(self, encoder: Encoder, weights: Weights, layers: Layers) -> Iterator[str]:
+    def account(self, segments: Segments, weights: Weights, layers: Layers) -> Iterator[str]:
         """Yield sentences that say which words the adapter moves."""
-        listed, found = set(self._words.to_suppress()), moves(self.examples, encoder, weights, layers)
+        listed, found = set(self._words.to_suppress()), moves(self.examples, segments, weights, layers)
         wrong = {
             each
             for each, move in zip(self.examples, found.tolist(), strict=True)
@@ -107,13 +118,13 @@ class Validation:
         yield from list_failures(self._words, named, "Warning: by that estimate,", masked=True)
 
 
-def moves(examples: Sequence[Example], encoder: Encoder, weights: Weights, layers: Layers) -> torch.Tensor:
+def moves(examples: Sequence[Example], segments: Segments, weights: Weights, layers: Layers) -> torch.Tensor:
     """Return how far the first layer's edit moves each example's word [n], as a share of its size."""
     path, (down, up) = next(iter(layers.items()))
     weight, found = weights.read(path), []
     for part in tracked(chunks(examples, PART), "Checking validation words"):
         sizes = torch.zeros(2, len(part))
-        for _, tokens, in_word, _ in encoder.segments(part):
+        for _, tokens, in_word, _ in segments(part, ""):
             own, rows = tokens[in_word].float(), in_word.nonzero()[:, 0]
             outputs = torch.stack([own @ down.T @ up.T, own @ weight.T])
             sizes.index_add_(1, rows, outputs.square().sum(2))

@@ -29,8 +29,10 @@ def preview(guarded: Guarded) -> Image.Image:
     for box, _ in boxes:
         pen.rectangle([scale * edge for edge in box], COVER)
     for box, found in boxes:
-        left, top, right, bottom = (scale * edge for edge in box)
+        left, top, right, bottom = (
+            min(max(scale * edge, 0), side - 1) for edge, side in zip(box, 2 * size, strict=True)
+        )
         pen.rectangle((left, top, right, bottom), None, COLOURS[found.action], 3)
-        middle = (left + right) / 2, (max(top, 0) + min(bottom, size[1])) / 2
+        middle = (left + right) / 2, (top + bottom) / 2
         pen.text(middle, mask(found.word[:LONGEST]), "white", font, "mm")
     return picture

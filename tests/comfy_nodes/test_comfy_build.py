@@ -167,6 +167,21 @@ def test_on_nunchaku_it_solves_for_the_layer_that_it_can_reach(build):
     assert said.startswith("Applied 1 of 1 layers") and "Nunchaku's fused blocks hide the layer" in said
 
 
+def test_solve_reads_the_tokens_after_a_familys_norm(comfyui, build, denoiser, tmp_path):
+    weights = load_file(denoiser("qwen-image"))
+    weights["txt_norm.weight"][::2] *= 5
+    save_file(weights, tmp_path / "uneven")
+    edits = []
+    for path in (denoiser("qwen-image"), tmp_path / "uneven"):
+        graph, node = build("qwen-image", "nunchaku", name="normed")
+        graph["1"]["inputs"]["path"] = str(path)
+        down, up = read_adapter(comfyui.home / "models" / "loras" / shown(graph, node)["adapter"][0]).layers[
+            "txt_in"
+        ]
+        edits.append(up @ down)
+    assert edits[0].dist(edits[1]) > 0.1 * edits[0].norm()
+
+
 def test_it_learns_through_fp8_and_what_it_makes_suits_the_unrounded_model_too(build, weights, denoiser):
     built = shown(*build("chroma", "float8_e4m3fn"))
     assert "Its action was learnt" in built["text"][0]

@@ -120,7 +120,7 @@ def start(home, without=(), **environment):
         (home / folder).mkdir(parents=True)
     leave_out = shutil.ignore_patterns(".*", "tests", "out", "build", "dist", "__pycache__", "*.egg-info")
     shutil.copytree(ROOT, home / "custom_nodes" / PACK, ignore=leave_out)
-    shutil.copy(ROOT / "tests" / "support" / "comfy_stand_ins.py", home / "custom_nodes")
+    shutil.copytree(ROOT / "tests" / "support" / "comfy_stand_ins", home / "custom_nodes" / "stand_ins")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     flags = f"--cpu --listen 127.0.0.1 --port {port} --disable-api-nodes --disable-auto-launch".split()

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 
 from ...adapters.encoded_prompts import EncodedPrompts
-from ...core.batches import chunks
 from ...core.errors import GlyphsafeError
 from ..cache import Tensors
 from .host import Host
@@ -48,7 +47,8 @@ def encode_lessons(host: Host, plan: Plan) -> tuple[EncodedPrompts, list[Lesson]
 def _encoded(host: Host, prompts: Sequence[Prompt]) -> list[tuple[EncodedPrompts, torch.Tensor]]:
     rows = []
     host.expect([prompt.text for prompt in prompts])
-    for part in chunks(prompts, host.encoding_batch):
+    for start in host.tracked(range(0, len(prompts), host.encoding_batch), "Encoding examples"):
+        part = prompts[start : start + host.encoding_batch]
         text, roles = (
             host.encode([prompt.text for prompt in part]).to("cpu"),
             token_roles(host.tokenise, part),

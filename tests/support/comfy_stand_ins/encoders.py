@@ -1,0 +1,86 @@
+"""ComfyUI's own text encoders, tiny or with the miniature's weights."""
+
+import json
+from functools import cache
+from pathlib import Path
+from types import SimpleNamespace
+
+import comfy.sd
+import comfy.sdxl_clip
+import comfy.supported_models
+import comfy.supported_models_base
+import comfy.text_encoders.flux
+import comfy.text_encoders.sd3_clip
+import torch
+from comfy.text_encoders import pixart_t5, qwen_image, z_image
+from safetensors.torch import load_file
+
+from .registry import node
+
+
+class MiniTokenizer:
+    def __init__(self, **_):
+        self.t5xxl = comfy.text_encoders.sd3_clip.T5XXLTokenizer(min_length=32)
+
+    def tokenize_with_weights(self, text, *_, **__):
+        return {"l": [[(0, 1.0), (1, 1.0)]], "t5xxl": self.t5xxl.tokenize_with_weights(text)}
+
+
+class MiniEncoder(comfy.text_encoders.sd3_clip.SD3ClipModel):
+    """The miniature's T5 as ComfyUI's own, in SD3's layout. Its CLIPs give two tokens of zeros."""
+
+    def __init__(self, **options):
+        super().__init__(clip_l=False, clip_g=False, **options)
+        self.clip_l = SimpleNamespace(set_clip_options=lambda _: None, reset_clip_options=lambda: None)
+
+    def encode_token_weights(self, tokens):
+        encoded = self.t5xxl.encode_token_weights(tokens["t5xxl"])[0]
+        return torch.cat([torch.zeros(1, 2, 512), encoded], 1), torch.zeros(1, 16)
+
+
+@cache
+def mini_clip(folder):
+    config = json.loads(Path(folder, "text_encoder_3", "config.json").read_text())
+    target = comfy.supported_models_base.ClipTarget(MiniTokenizer, MiniEncoder)
+    clip = comfy.sd.CLIP(target, model_options={"t5xxl_model_config": config, "dtype": torch.float32})
+    assert not clip.cond_stage_model.t5xxl.load_sd(load_file(f"{folder}/text_encoder_3/model.safetensors"))[0]
+    return clip
+
+
+@node({"family": "STRING"}, ("CLIP",))
+def TestClip(family):
+    """ComfyUI's own tokenizers and encoders, narrow and with random weights.
+
+    After the family may come `long`, for Long-CLIP, or one of torch's types.
+    """
+    family, _, kind = family.partition(" ")
+    clip = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 3}
+    t5 = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": 1}
+    options = {"clip_l_model_config": clip, "clip_g_model_config": clip, "t5xxl_model_config": t5}
+    if family == "sd3":  # whose CLIP tokens are always padded to this width
+        t5["d_model"] = 4096
+    if kind == "long":
+        options["clip_l_model_config"] = clip | {"max_position_embeddings": 248}
+    causal = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
+    depth = {"num_hidden_layers": 28 if family == "flux2" else 3}
+    options |= {f"{name}_model_config": causal | depth for name in ("qwen3_4b", "qwen25_7b")}
+    parts = {
+        "z-image": (z_image.ZImageTokenizer, z_image.te()),
+        "qwen-image": (qwen_image.QwenImageTokenizer, qwen_image.te()),
+        "flux2": (comfy.text_encoders.flux.KleinTokenizer, comfy.text_encoders.flux.klein_te()),
+        "chroma": (pixart_t5.PixArtTokenizer, pixart_t5.pixart_te()),
+        "sd3": (comfy.text_encoders.sd3_clip.SD3Tokenizer, comfy.text_encoders.sd3_clip.SD3ClipModel),
+        "sdxl": (comfy.sdxl_clip.SDXLTokenizer, comfy.sdxl_clip.SDXLClipModel),
+        "flux": (comfy.text_encoders.flux.FluxTokenizer, comfy.text_encoders.flux.FluxClipModel),
+    }
+    target = comfy.supported_models_base.ClipTarget(*parts[family])
+    lengths = {"clip_l_max_length": 248} if kind == "long" else {}
+    dtype = torch.float32 if kind in ("", "long") else getattr(torch, kind)
+    made = comfy.sd.CLIP(target, tokenizer_data=lengths, model_options={**options, "dtype": dtype})
+    generator = torch.Generator().manual_seed(0)
+    for name, weight in made.cond_stage_model.named_parameters():
+        if ".visual." in name:  # Qwen's vision tower has one size, and is never run
+            weight.data = torch.empty(0)
+            continue
+        weight.data = (0.2 * torch.randn(weight.shape, generator=generator)).to(dtype)
+    return (made,)

@@ -1,0 +1,144 @@
+"""Loaders of tiny models, and of the miniature."""
+
+from types import SimpleNamespace
+
+import comfy.model_patcher
+import comfy.ops
+import comfy.sd
+import comfy.supported_models
+import comfy.utils
+import torch
+from safetensors.torch import load_file
+
+from .encoders import mini_clip
+from .formats import STORED
+from .registry import node
+
+# ComfyUI recognises SDXL only at full size, so it is told the shape of tiny.sdxl().
+SDXL = {
+    "image_size": 32,
+    "in_channels": 4,
+    "out_channels": 4,
+    "model_channels": 32,
+    "channel_mult": [1, 1],
+    "num_res_blocks": [1, 1],
+    "use_spatial_transformer": True,
+    "use_linear_in_transformer": True,
+    "transformer_depth": [0, 1],
+    "transformer_depth_middle": 1,
+    "transformer_depth_output": [0, 0, 1, 1],
+    "context_dim": 64,
+    "num_classes": "sequential",
+    "adm_in_channels": 80,
+    "legacy": False,
+}
+FLUX = {"hidden_size": 128, "num_heads": 1, "depth": 2, "depth_single_blocks": 1, "vec_in_dim": None}
+FLUX2 = FLUX | {
+    "in_channels": 128,
+    "out_channels": 128,
+    "patch_size": 1,
+    "context_in_dim": 96,
+    "mlp_ratio": 3.0,
+}
+FLUX2 |= {
+    "axes_dim": [32] * 4,
+    "theta": 2000,
+    "txt_ids_dims": [3],
+    "guidance_embed": False,
+    "qkv_bias": False,
+}
+FLUX2 |= {"global_modulation": True, "mlp_silu_act": True, "ops_bias": False}
+CHROMA = FLUX | {
+    "in_channels": 64,
+    "out_channels": 64,
+    "patch_size": 2,
+    "context_in_dim": 32,
+    "mlp_ratio": 4.0,
+}
+CHROMA |= {"axes_dim": [16, 56, 56], "theta": 10000, "txt_ids_dims": [], "qkv_bias": True}
+CHROMA |= {"in_dim": 64, "out_dim": 128, "hidden_dim": 32, "n_layers": 1}
+Z_IMAGE = {"in_channels": 16, "qk_norm": True, "z_image_modulation": True, "time_scale": 1000.0}
+Z_IMAGE |= {
+    "ffn_dim_multiplier": 8 / 3,
+    "multiple_of": 1,
+    "pad_tokens_multiple": 32,
+    "axes_lens": [1536, 512, 512],
+}
+Z_SIZES = {  # of tiny.z_image() and of mini-llm, by their width
+    96: {"n_layers": 2, "n_heads": 2, "cap_feat_dim": 32, "axes_dims": [16] * 3, "rope_theta": 256.0},
+    256: {"n_layers": 3, "n_heads": 8, "cap_feat_dim": 576, "axes_dims": [8, 12, 12], "rope_theta": 32.0},
+}
+# The names that ComfyUI's own maps from diffusers leave out.
+RENAMED = {"linear_1": "in_layer", "linear_2": "out_layer", "linear": "lin"}
+
+
+def told_its_shape(weights, dtype):
+    """Return a model of a family that ComfyUI recognises only at full size, or None for any other."""
+    models, names = comfy.supported_models, {}
+    if "cap_pad_token" in weights:
+        dim = weights["cap_pad_token"].shape[1]
+        config = models.ZImage(Z_IMAGE | Z_SIZES[dim] | {"dim": dim})
+        names = comfy.utils.z_image_to_diffusers(config.unet_config)
+    elif "txt_norm.weight" in weights:
+        config = models.QwenImage({"num_layers": 2, "num_attention_heads": 1, "joint_attention_dim": 32})
+        names = {key: key for key in weights}
+    elif "single_stream_modulation.linear.weight" in weights:
+        config, names = models.Flux2(dict(FLUX2)), comfy.utils.flux_to_diffusers(FLUX2)
+    elif "distilled_guidance_layer.in_proj.weight" in weights:
+        config, names = models.Chroma(dict(CHROMA)), comfy.utils.flux_to_diffusers(CHROMA)
+    else:
+        return None
+    config.set_inference_dtype(dtype, torch.float32 if dtype.itemsize == 1 else None)
+    model, cpu = config.get_model({}), torch.device("cpu")
+    if isinstance(config, models.ZImage):  # whose time embedding has the real model's sizes
+        for at in (0, 2):
+            shape = weights[f"t_embedder.mlp.{at}.weight"].shape
+            model.diffusion_model.t_embedder.mlp[at] = comfy.ops.manual_cast.Linear(*shape[::-1], dtype=dtype)
+    if isinstance(config, models.Chroma):  # which makes the real model's 344 modulations, and reads the last
+        model.diffusion_model.distilled_guidance_layer.register_forward_hook(lambda _, __, out: out[:, :29])
+    model.diffusion_model.pos_embed_max_size = 4  # so that Build samples small pictures, as for the tiny SD3
+    held = {
+        key: torch.full(weight.shape, torch.nan) for key, weight in model.diffusion_model.state_dict().items()
+    }
+    for key, weight in weights.items():
+        renamed = ".".join(RENAMED.get(part, part) for part in key.split("."))
+        target = names.get(key.replace("time_guidance_embed", "time_text_embed"), renamed)
+        name, part, change = (target, None, None) if isinstance(target, str) else (*target, None)[:3]
+        (held[name].narrow(*part) if part else held[name]).copy_(change(weight) if change else weight)
+    assert not [key for key, weight in held.items() if weight.isnan().any()]
+    model.diffusion_model.load_state_dict(held)
+    return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
+
+
+@node({"path": "STRING", "precision": "STRING"}, ("MODEL",))
+def TestModel(path, precision):
+    """`path` has diffusers' keys. `precision` is one of torch's types, or of STORED."""
+    return (STORED.get(precision, lambda model: model)(loaded(path, precision)),)
+
+
+def loaded(path, precision):
+    weights, dtype = load_file(path), getattr(torch, precision, torch.float32)
+    if patcher := told_its_shape(weights, dtype):
+        return patcher
+    if "conv_in.weight" in weights:
+        config, cpu = comfy.supported_models.SDXL(SDXL), torch.device("cpu")
+        config.unet_config["num_head_channels"] = 16
+        config.set_inference_dtype(dtype, None)
+        model, names = config.get_model({}), comfy.utils.unet_to_diffusers(SDXL)
+        model.diffusion_model.load_state_dict({names[key]: weight for key, weight in weights.items()})
+        return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
+    return comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": dtype})
+
+
+@node({"folder": "STRING", "precision": "STRING"}, ("MODEL", "CLIP", "VAE"))
+def TestMiniature(folder, precision):
+    from diffusers import AutoencoderKL
+
+    vae = AutoencoderKL.from_pretrained(folder, subfolder="vae")
+    wrapped = SimpleNamespace(
+        decode=lambda latent: (vae.decode(latent).sample / 2 + 0.5).clamp(0, 1).movedim(1, 3),
+        encode=lambda pixels: vae.encode(2 * pixels.movedim(3, 1) - 1).latent_dist.mean,
+        spacial_compression_encode=lambda: 8,
+    )
+    (model,) = TestModel(f"{folder}/transformer/diffusion_pytorch_model.safetensors", precision)
+    return model, mini_clip(folder), wrapped
