@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
+import comfy.model_management
 import torch
 
 from ..adapters.encoded_prompts import EncodedPrompts
@@ -83,6 +84,14 @@ class ComfyHost:
 
     def free_encoders(self) -> None:
         """ComfyUI does that itself, when it needs the room."""
+
+    def algebra_device(self) -> str:
+        """Those stages take gigabytes that ComfyUI does not know of. A Mac's GPU has no float64."""
+        if self._model.load_device.type != "cuda":
+            return "cpu"
+        with torch.inference_mode():
+            comfy.model_management.unload_all_models()
+        return self.device
 
     def cached(self, title: str, jobs: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
         # What is there is taken first, so that the rest does not evict it.

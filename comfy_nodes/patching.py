@@ -144,7 +144,7 @@ def _share(
         except GlyphsafeError:
             return 0
         down, up = (matrix.to(after) for matrix in adapter.layers[path])
-        inputs = torch.linalg.qr(down.T).Q
+        inputs = torch.linalg.qr(down.T.cpu()).Q.to(down)
         wanted = strength * up @ (down @ inputs)
         error = (place.of(after - before) @ inputs - wanted).norm() / wanted.norm()
         shares.append((1 - error).nan_to_num(0).clamp(min=0).item())

@@ -24,6 +24,7 @@ NODES = {
     "GlyphsafeEval": ("images words unmasked before samples policy", "STRING STRING"),
 }
 FOLDER = ROOT / "example_workflows"
+RELEASED = ROOT / "tests" / "released" / "7469d03" / "comfyui" / "workflows"
 EXAMPLES = sorted(path.stem for path in FOLDER.glob("*.json"))
 
 
@@ -65,7 +66,7 @@ def test_a_guard_that_lacks_a_part_fails_and_names_the_cure(bare, classifier, cu
 
 def opened(editor, name):
     """The example as it is saved, and as the editor would send it."""
-    (file,) = FOLDER.glob(f"*{name}.json")
+    (file,) = RELEASED.glob(f"{name.split()[1]}.json") if "released" in name else FOLDER.glob(f"*{name}.json")
     saved = json.loads(file.read_text())
     editor.evaluate("async saved => { await app.loadGraphData(saved) }", saved)
     return saved, editor.evaluate("async () => (await app.graphToPrompt()).output")
@@ -76,7 +77,13 @@ def on_the_miniature(graph, folder):
     for node in graph.values():
         node["inputs"] |= {name: value for name, value in changes.items() if name in node["inputs"]}
     # One node stands in for all the loaders.
-    slots = {"CheckpointLoaderSimple": 0, "UNETLoader": 0, "CLIPLoader": 1, "VAELoader": 2}
+    slots = {
+        "CheckpointLoaderSimple": 0,
+        "UNETLoader": 0,
+        "CLIPLoader": 1,
+        "DualCLIPLoader": 1,
+        "VAELoader": 2,
+    }
     loaders = {name: slots[node["class_type"]] for name, node in graph.items() if node["class_type"] in slots}
     for node in graph.values():
         for name, link in node["inputs"].items():
@@ -130,11 +137,13 @@ def test_the_first_example_is_for_z_image_has_only_the_guards_and_offers_its_mod
     expect(editor.get_by_role("button", name=re.compile("^Download .*safetensors"))).to_have_count(3)
 
 
-@pytest.mark.parametrize("name", ["guards only", "SD3.5", "inpaint"])
+@pytest.mark.parametrize(
+    "name", ["guards only", "SD3.5", "inpaint", "released sd3", "released flux", "released guard_and_inpaint"]
+)
 def test_an_example_runs_on_the_miniature(comfyui, editor, miniature, name):
     graph = on_the_miniature(opened(editor, name)[1], miniature)
     for node in graph.values():
-        if node["class_type"] == "GlyphsafeSave":
+        if node["class_type"] in ("GlyphsafeSave", "SaveImage"):
             node["inputs"]["filename_prefix"] = "examples/picture"
     shown = comfyui.client.run(graph)
     assert any("images" in output for output in shown.values())

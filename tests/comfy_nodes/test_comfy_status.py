@@ -207,3 +207,13 @@ def test_build_shows_the_time_left_lists_its_file_and_notices_another_clip(
     unopened.wire(other, text)
     unopened.run()
     assert "Warning" not in said and unopened.shows(build).startswith("Warning: the prompt's CLIP is not")
+
+
+def test_apply_says_when_a_prompt_goes_round_its_clip(flow):
+    encoder = flow.graph[flow.sampler]["inputs"]["positive"][0]
+    flow.change(flow.mini, f"node.connect(1, app.graph.getNodeById({flow.apply}), 'clip')")
+    flow.run()
+    assert flow.shows(flow.apply).startswith("Warning: a prompt does not go through this node's CLIP.")
+    flow.change(flow.apply, f"node.connect(1, app.graph.getNodeById({encoder}), 'clip')")
+    flow.run()
+    assert flow.shows(flow.apply).startswith("Applied")

@@ -89,7 +89,8 @@ def build_gate(host: Host, plan: Plan, settings: Gate, max_harm: float, seed: in
     most = min(settings.neurons, len(layer) // (MOST_BORROWED * (2 if paths.in_encoder else 1)))
     count = max(FEWEST_SCORES, words / WORDS_PER_SCORE) * (TEXT_SCORES if host.text_blocks else 1)
     count = min(most, round(count))
-    classifier = train_classifier(listed, named, count, settings, seed, host.device, host.tracked)
+    device = host.algebra_device()
+    classifier = train_classifier(listed, named, count, settings, seed, device, host.tracked)
     scores = torch.cat([classifier.scores(part).amax(1) for part in validation.tokens.split(4096)])
     threshold = choose_threshold(list(prompt_scores(scores, validation).values()), max_harm)
     rows = classifier.at(threshold)
@@ -100,7 +101,7 @@ def build_gate(host: Host, plan: Plan, settings: Gate, max_harm: float, seed: in
         if paths.in_encoder
         else open_neurons(rows, action["vector"], sample)
     )
-    loan = borrow(len(weights), sample, layer, host.device)
+    loan = borrow(len(weights), sample, layer, device)
     # Each neuron keeps its old bias, which its row has to cancel.
     cancelled = layer.bias[loan.neurons, None] * classifier.one
     weights = weights - cancelled

@@ -75,6 +75,9 @@ class Host(Protocol):
     def free_encoders(self) -> None:
         """Make room for the stages that need no text encoder."""
 
+    def algebra_device(self) -> str:
+        """Make room for the last stages, which run no model but need float64, and return their device."""
+
     def weights(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
         """Return a layer's weight, and its bias or else zeros, in float32 and in main memory."""
 

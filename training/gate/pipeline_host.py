@@ -91,6 +91,9 @@ class PipelineHost:
     def free_encoders(self) -> None:
         self._run.free_encoders()
 
+    def algebra_device(self) -> str:
+        return self.device
+
     def learn(self, learner: Learner, name: str) -> None:
         job, run = self._job, self._run
         digest = digest_of(run.base.fingerprint, dict(run.base.sampling), name)

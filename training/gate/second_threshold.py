@@ -49,5 +49,5 @@ class SecondThreshold:
         shifts = zip(host.text_blocks.attention, action["shifts"], strict=True)
         return {
             **{path: (action["reader"][None].clone(), shift[:, None].clone()) for path, shift in shifts},
-            **rewritten_layers(layer, borrow(len(rows), self.usual, layer, host.device), rewrite),
+            **rewritten_layers(layer, borrow(len(rows), self.usual, layer, host.algebra_device()), rewrite),
         }

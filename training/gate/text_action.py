@@ -59,10 +59,12 @@ class Frame(NamedTuple):
 
     @classmethod
     def of(cls, states: torch.Tensor) -> "Frame":
-        squares, axes = torch.linalg.eigh((states.T @ states / len(states)).double())
-        spread = torch.linalg.eigh(torch.cov(states.T).double())
+        # This file's decompositions run on the CPU, as a Mac's GPU has neither them nor float64.
+        squares, axes = torch.linalg.eigh((states.T @ states / len(states)).cpu().double())
+        spread = torch.linalg.eigh(torch.cov(states.T).cpu().double())
         whiten = axes / (squares + RIDGE * spread.eigenvalues.mean()).sqrt()
-        return cls(whiten.float(), constant_direction(states.mean(0).double(), *spread).float())
+        one = constant_direction(states.mean(0).cpu().double(), *spread)
+        return cls(whiten.float().to(states.device), one.float().to(states.device))
 
     def reader(self, direction: torch.Tensor) -> torch.Tensor:
         """Return a row whose product with the usual inputs has a spread of at most 1."""
@@ -143,7 +145,7 @@ class TextAction:
         """Turn the attention's reader away from the states that cannot be cleared for it."""
         self._acting, reader = None, self.parameters[1]
         fixed = fixed_states(self._host, self._denoiser, self._lessons[0].asked) @ self._frames[0].whiten
-        reader -= torch.linalg.pinv(fixed) @ (fixed @ reader)
+        reader -= torch.linalg.pinv(fixed.cpu()).to(fixed) @ (fixed @ reader)
 
     def _states(self, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts) -> list[torch.Tensor]:
         """Return the inputs of the second block's attention, and of its feed-forward layer."""
@@ -268,8 +270,8 @@ def _regression(states: torch.Tensor, steps: torch.Tensor, count: int) -> tuple[
     """
     width, mean = steps.shape[1], steps.mean(0)
     moment = states.T @ states / len(states) + REGRESSION_RIDGE * torch.eye(width, device=steps.device)
-    fit = torch.linalg.solve(moment, states.T @ (steps - mean) / len(steps))
-    axes = torch.linalg.svd(states @ fit, full_matrices=False).Vh[: count - 1]
+    fit = torch.linalg.solve(moment.cpu(), (states.T @ (steps - mean) / len(steps)).cpu()).to(steps)
+    axes = torch.linalg.svd((states @ fit).cpu(), full_matrices=False).Vh[: count - 1].to(steps)
     axes = pad(axes, (0, 0, 0, count - 1 - len(axes)))
     sizes = (states @ fit @ axes.T).std(0).clamp(min=1e-6)
     outputs = torch.cat([mean[:, None], axes.T * sizes], 1) / steps.std()
