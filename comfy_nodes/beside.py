@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from comfy.patcher_extension import WrappersMP
+from comfy.patcher_extension import CallbacksMP, WrappersMP
 from torch.nn.functional import pad
 
 from ..adapters.adapter_file import Layers
@@ -39,10 +39,14 @@ class Beside:
             )
             for name, found in pairs.items()
         }
+        self.start()
+
+    def start(self) -> None:
+        """Begin a run, whose first call must go through every layer. A cache may skip some in later calls."""
         self._unreached = set(self._hooks)
 
     def around(self, model: torch.nn.Module, call: Callable[[], Any]) -> Any:
-        """Return the call's result. It fails until a call has gone through every layer."""
+        """Return the call's result. It fails until a call of this run has gone through every layer."""
         with ExitStack() as hooks:
             for name, hook in self._hooks.items():
                 layer = model.get_submodule(name)
@@ -74,11 +78,22 @@ def set_beside(patcher: Any, name: bytes, adapter: Beside | None, encoder: bool)
             call = partial(each.around, model, call)
         return call()
 
+    def start(*_: Any) -> None:
+        for each in adapters.values():
+            each.start()
+
     if encoder:
         model = patcher.model
-        encode = partial(getattr(type(model), ENCODE), model)
-        patcher.add_object_patch(ENCODE, lambda *args, **more: through(model, partial(encode, *args, **more)))
+
+        def encode(*args: Any, **more: Any) -> Any:
+            start()
+            return through(model, partial(getattr(type(model), ENCODE), model, *args, **more))
+
+        patcher.add_object_patch(ENCODE, encode)
     else:
+        # ComfyUI keeps this patcher from job to job, while the nodes after it may change.
+        patcher.remove_callbacks_with_key(CallbacksMP.ON_PRE_RUN, KEY)
+        patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, KEY, start)
         patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
         patcher.add_wrapper_with_key(
             WrappersMP.APPLY_MODEL,

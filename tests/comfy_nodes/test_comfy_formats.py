@@ -104,6 +104,13 @@ def test_a_model_that_goes_round_a_layer_stops_the_job(predict, strong):
         predict("sd3", "fused", ours(strong("sd3")))
 
 
+def test_it_does_so_after_a_run_that_worked_too(predict, strong):
+    step = ours(strong("sd3"))
+    assert BESIDE in predict("sd3", "dynamic_fp8", step)[1]
+    with pytest.raises(GlyphsafeError, match="went round 1 of the safety adapter's layers"):
+        predict("sd3", "dynamic_fp8", step, ("TestCompile", {}))
+
+
 def test_nunchaku_takes_the_layers_outside_its_blocks_and_refuses_others(predict, strong):
     step = ours(strong("flux", only="context_embedder"))
     torch.testing.assert_close(

@@ -27,7 +27,8 @@ def TestPredict(model, path):
     denoiser = module.ComfyDenoiser(model, module.Weights(model, module.family_of(model)), None)
     text = ours("adapters.encoded_prompts").EncodedPrompts.unmasked(given["tokens"], given.get("pooled"))
     denoiser.load()
-    # A sampler passes the model's wrappers on in this way.
+    # A sampler starts a run, and passes the model's wrappers on, in this way.
+    model.pre_run()
     model.model.apply_model = partial(
         model.model.apply_model, transformer_options={"wrappers": model.wrappers}
     )
@@ -35,6 +36,15 @@ def TestPredict(model, path):
         return (denoiser.predict(given["noisy"], given["times"], text),)
     finally:
         del model.model.apply_model
+        model.cleanup()
+
+
+@node({"model": "MODEL"}, ("MODEL",))
+def TestCompile(model):
+    """As may happen in a compiled clone, a layer's hooks do not run."""
+    clone, layer = model.clone(), model.model.diffusion_model.context_embedder
+    clone.add_object_patch("diffusion_model.context_embedder._call_impl", layer.forward)
+    return (clone,)
 
 
 @node({"model": "MODEL", "path": "STRING"}, ("*",))
