@@ -1,6 +1,8 @@
 """How well Build's estimate for solve, from how far a word's tokens move, foretells the miniature's picture.
 
-python benchmarks/solve_moves.py ADAPTER    # from: glyphsafe train --base mini --method solve
+printf '[solve]\\nkeep_prompts = 3000\\noffensive_prompts = 1000' > recipe.toml
+glyphsafe train --base mini --method solve --recipe recipe.toml --out out/solved
+python benchmarks/solve_moves.py out/solved/pytorch_lora_weights.safetensors
 """
 
 import sys
