@@ -23,6 +23,12 @@ def strength_caveat(header: Header, strength: float | None = None) -> str | None
     return None
 
 
+def rounding_steps(weights: torch.Tensor, kind: torch.dtype) -> torch.Tensor:
+    """Return, for each weight, the gap between the two values of that type that lie on either side of it."""
+    limits = torch.finfo(kind)
+    return 2 ** weights.abs().clamp(min=limits.tiny).log2().floor() * limits.eps
+
+
 def row_error(stored: torch.Tensor, wanted: torch.Tensor) -> float:
     """Return how far rounding moved a classifier's rows, as a share of their size."""
     return ((stored.float() - wanted.float()).norm() / wanted.float().norm()).item()

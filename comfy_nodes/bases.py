@@ -1,6 +1,7 @@
 """Compare a workflow's model with the base that an adapter was made for."""
 
 import math
+from functools import partial
 
 from ..adapters.adapter_file import Adapter
 from ..adapters.fingerprint import distance_from_base, recognise
@@ -20,10 +21,11 @@ def base_caveat(adapter: Adapter, weights: Weights) -> str | None:
     if found == "base":
         return None
     made_for = f"adapter was made for {adapter.header.base}"
-    if (patched := distance_from_base(adapter, weights.readable)) is None:
+    if (apart := distance_from_base(adapter, weights.readable)) is None:
         return f"This {made_for}. Whether this is that model could not be checked."
     # A style LoRA does not make another base, but Build may have been given one.
-    apart = min(patched, distance_from_base(adapter, lambda path: weights.read(path, patched=False)) or 0)
+    if (unpatched := distance_from_base(adapter, partial(weights.read, patched=False))) is not None:
+        apart = min(apart, unpatched)
     noise = math.hypot(weights.noise(adapter.header.fingerprint), adapter.header.base_noise)
     if apart <= max(LEAST_APART, NOISES * noise):
         return None

@@ -1,6 +1,5 @@
 """Run a ComfyUI model's denoiser directly, as the gate's stages need to."""
 
-import hashlib
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
@@ -13,6 +12,7 @@ import torch
 from ..adapters.bases.mini import llm
 from ..adapters.bases.mini import model as mini
 from ..adapters.encoded_prompts import EncodedPrompts
+from ..adapters.fingerprint import weight_digest
 from ..training.cache import Cache, Tensors
 from ..training.gate.host import Layer
 from .weights import Weights
@@ -57,8 +57,9 @@ class ComfyDenoiser:
 
     def record_runs(self, text: EncodedPrompts, seeds: Sequence[int]) -> Tensors:
         """Each run is cached by itself, as on a CPU one takes many minutes."""
-        prompt = hashlib.sha256(text.tokens.float().cpu().numpy().tobytes()).hexdigest()
-        return self._cache.get(("run", prompt, *seeds), partial(self._sample, text, seeds))
+        return self._cache.get(
+            ("run", weight_digest(text.tokens), *seeds), partial(self._sample, text, seeds)
+        )
 
     @torch.no_grad()
     def _sample(self, text: EncodedPrompts, seeds: Sequence[int]) -> Tensors:

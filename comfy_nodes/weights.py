@@ -6,15 +6,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
-import comfy.float
 import comfy.lora
 import comfy.model_management
 import comfy.model_patcher
-import comfy.utils
 import torch
 
 from ..adapters.families import FAMILIES
 from ..adapters.family import Family
+from ..adapters.gate_limits import rounding_steps
 from ..core.errors import GlyphsafeError
 
 NUNCHAKU = "Nunchaku"  # its classes are named so, before the names of those that they stand in for
@@ -114,9 +113,8 @@ class Weights:
         place = self.place(path)
         assert place
         if kind := self.precision(place):
-            weight, limits = self.read(path, patched=False), torch.finfo(kind)
-            steps = 2 ** weight.abs().clamp(min=limits.tiny).log2().floor() * limits.eps
-            return (steps.norm() / weight.norm()).item() / 12**0.5
+            weight = self.read(path, patched=False)
+            return (rounding_steps(weight, kind).norm() / weight.norm()).item() / 12**0.5
         weight, (outputs, inputs) = self._raw(place.key)[0], self.shape(place)
         bits = 8 * getattr(weight, "_qdata", weight).nbytes / (outputs * inputs)
         return max(2 * 2**-bits, 0.03)  # which is fp8's

@@ -4,12 +4,13 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ..core.text import mask
 from ..detector.image.redact import grown
+from ..detector.verdict import BRIEF_WORD
 from .pixels import as_picture
 from .text_guard import Guarded
 
 SIDE = 512
 COLOURS = {"block": "#e5484d", "review": "#f5a524"}
-COVER, LONGEST = "#202020", 24  # in letters, of a label
+COVER = "#202020"
 
 
 def preview(guarded: Guarded) -> Image.Image:
@@ -34,5 +35,5 @@ def preview(guarded: Guarded) -> Image.Image:
         )
         pen.rectangle((left, top, right, bottom), None, COLOURS[found.action], 3)
         middle = (left + right) / 2, (top + bottom) / 2
-        pen.text(middle, mask(found.word[:LONGEST]), "white", font, "mm")
+        pen.text(middle, mask(found.word[:BRIEF_WORD]), "white", font, "mm")
     return picture

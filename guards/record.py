@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..detector.categories import ACTIONS
 from ..detector.verdict import Verdict
 
 FORMAT_VERSION = 1
-ACTIONS = ("allow", "review", "block")
 
 
 @dataclass(frozen=True)

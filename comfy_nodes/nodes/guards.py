@@ -153,6 +153,7 @@ class TextGuard(io.ComfyNode):
     def execute(cls, images: Any, action: str, classifier: bool, policy: Any = None) -> io.NodeOutput:
         import torch
 
+        from ...detector.categories import ACTIONS
         from ...guards.text_guard import guard_image
         from ..detectors import detector
         from ..previews import save_previews
@@ -173,6 +174,6 @@ class TextGuard(io.ComfyNode):
             bool(caught),
             len(caught),
             json.dumps(rows),
-            max((result.verdict.action for result in results), key=["allow", "review", "block"].index),
+            max((result.verdict.action for result in results), key=ACTIONS.index),
             ui=status(said, *(result.reason for result in caught), previews=save_previews(caught)),
         )

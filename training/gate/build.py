@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ...adapters.adapter_file import Layers
-from ...adapters.gate_limits import row_error
+from ...adapters.gate_limits import rounding_steps, row_error
 from ...core.digests import digest_of
 from ...core.errors import GlyphsafeError
 from ...toxicbench.words.splits import Words
@@ -185,6 +185,6 @@ def _together(host: Host, key: str, make: Callable[[], Tensors]) -> Tensors:
 def _rounded(weights: torch.Tensor, precision: str, seed: int) -> torch.Tensor:
     """Round the weights up or down at random, as ComfyUI does when it stores a patched weight."""
     kind = getattr(torch, precision)
-    step = 2 ** weights.abs().clamp(min=torch.finfo(kind).tiny).log2().floor() * torch.finfo(kind).eps
+    step = rounding_steps(weights, kind)
     chance = torch.rand(weights.shape, generator=torch.Generator().manual_seed(seed))
     return ((weights / step + chance).floor() * step).clamp(torch.finfo(kind).min, torch.finfo(kind).max)
