@@ -1,4 +1,4 @@
-"""Writes the files and the surface of the installed release into a folder that holds `inputs`.
+"""Writes the installed release's files into a folder that holds `inputs`.
 
     PYTHONPATH=tests/support python tests/released/record.py tests/released/COMMIT
 
@@ -14,74 +14,73 @@ import time
 from pathlib import Path
 
 import comfy_server
-import surface
 import tiny
 from click.testing import CliRunner
-from PIL import Image, ImageDraw, ImageFont
-from release_commands import commands
+from release_commands import gate_commands
+from safetensors.torch import load_file, save_file
 
-import glyphsafe
 from glyphsafe.cli import main
 
 
 def run(*arguments):
     result = CliRunner().invoke(main, list(map(str, arguments)))
-    assert result.exit_code in (0, 1) and not isinstance(result.exception, Exception), result.output
-    return result.stdout
+    assert result.exit_code == 0, result.exception or result.output
 
 
-def record_commands(folder, scratch):
-    command = commands(folder)
-    sign = Image.new("RGB", (200, 64), "white")
-    ImageDraw.Draw(sign).text((20, 10), "ACME", "black", ImageFont.load_default(40))
-    sign.save(folder / "inputs" / "sign.png")
-
-    with subprocess.Popen([sys.executable, "-m", "glyphsafe", *command["train"], folder / "killed"]) as job:
-        while job.poll() is None and not list(folder.glob("killed/checkpoint-*")):
-            time.sleep(0.005)
-        job.kill()
-    run(*command["train"], folder / "adapter")
-    features = "--kid-model", "facebook/dinov2-small", "--clip-model", tiny.save_clip(scratch / "tiny-clip")
-    run(*command["eval"], folder / "report", *features)
-    run(*command["localize"], folder / "localized")
+def record_miniatures(folder, scratch):
+    command = gate_commands(folder)
+    for base in ("mini", "mini-llm"):
+        out = folder / "killed" / base
+        arguments = *command["train"], "--base", base, "--out", out, "--cache", scratch / "killed"
+        with subprocess.Popen([sys.executable, "-m", "glyphsafe", *arguments]) as job:
+            while job.poll() is None and not list(out.glob("action-*")):
+                time.sleep(0.005)
+            job.kill()
+    run(*command["train"], "--base", "mini-llm", "--out", folder / "adapter")
+    run(*command["eval"], folder / "report")
     run(*command["release"])
     run(*command["compare"])
-    for name in ("check", "scan", "score"):
-        (folder / f"{name}.jsonl").write_text(run(*command[name]).replace(f"{folder}/", ""))
 
 
-def record_other_families(folder, scratch):
-    options = {"words": folder / "inputs" / "words", "recipe": folder / "inputs" / "recipe.toml"}
-    jobs = [(name, "solve") for name in ("sdxl", "flux", "deepfloyd")]
-    (folder / "tiny").mkdir()
-    for name, method in (*jobs, ("flux", "aura"), ("flux", "safe-clip")):
-        base = tiny.save(name, scratch / name)
-        file = glyphsafe.train(base, scratch / f"{name}.{method}", method=method, **options)
-        shutil.copy(file, folder / "tiny" / f"{name}.{method}.safetensors")
+def record_encoder_gate(folder, scratch):
+    """Of the baked model, keep the record and only those weights and files that differ from the base's."""
+    base, baked, adapter = tiny.save("sdxl", scratch / "sdxl"), scratch / "baked", folder / "sdxl"
+    run(*gate_commands(folder)["train"], "--base", base, "--method", "gate", "--out", adapter)
+    run("bake", "--base", base, "--adapter", adapter, "--out", baked)
+    for file in (path for path in baked.rglob("*") if path.is_file()):
+        before, kept = (root / file.relative_to(baked) for root in (base, folder / "baked"))
+        if before.exists() and before.read_bytes() == file.read_bytes():
+            continue
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        if file.suffix == ".safetensors":
+            old = load_file(before)
+            save_file({key: new for key, new in load_file(file).items() if not new.equal(old[key])}, kept)
+        else:
+            shutil.copy(file, kept)
 
 
 def record_nodes(folder, scratch):
-    """Return the nodes' surface."""
-    shutil.copytree(comfy_server.ROOT / "example_workflows", folder / "comfyui" / "workflows")
+    workflows, pictures = comfy_server.ROOT / "example_workflows", shutil.ignore_patterns("*.jpg")
+    shutil.copytree(workflows, folder / "comfyui" / "workflows", ignore=pictures)
+    denoiser = tiny.save("z-image", scratch / "z") / "transformer" / "diffusion_pytorch_model.safetensors"
     with comfy_server.start(scratch / "comfyui") as server:
-        graph, unet = server.graph(), scratch / "sdxl" / "unet" / "diffusion_pytorch_model.safetensors"
-        model = graph.add("TestModel", path=str(unet), precision="float32")
-        graph.add("GlyphsafeBuild", model=model, clip=graph.add("TestClip", family="sdxl"), prompts=30)
-        graph.add("GlyphsafeEval", images=graph.add("EmptyImage", width=64, height=64), words="water")
-        graph.run()
-        shutil.copy(
-            next(server.home.glob("models/loras/glyphsafe/*")), folder / "comfyui" / "built.safetensors"
-        )
-        shutil.copy(next(server.home.glob("output/glyphsafe/*/report.json")), folder / "comfyui")
-
         graph = server.graph()
-        policy = graph.add("GlyphsafePolicy", level="strict", block="acme")
-        guard = {"classifier": False, "policy": policy}
-        graph.add("GlyphsafePromptGuard", prompt='A sign that says "acme"', **guard)
-        graph.add("GlyphsafeTextGuard", images=graph.add("EmptyImage", width=64, height=64), **guard)
-        api = {"workflow": graph, "shown": graph.run()}
-        (folder / "comfyui" / "api.json").write_text(json.dumps(api, indent=1) + "\n")
-        return surface.node_surface(server.nodes)
+        model = graph.add("TestModel", path=str(denoiser), precision="float32")
+        graph.add("GlyphsafeBuild", model=model, clip=graph.add("TestClip", family="z-image"), prompts=30)
+        graph.run()
+        built = next(server.home.glob("models/loras/glyphsafe/*"))
+        shutil.copy(built, folder / "comfyui" / "built.safetensors")
+        inputs = {name: node["input"] for name, node in server.nodes.items() if name.startswith("Glyphsafe")}
+    widgets = {
+        name: [
+            socket
+            for socket, (kind, options) in (each["required"] | each.get("optional", {})).items()
+            if kind in ("STRING", "INT", "FLOAT", "BOOLEAN", "COMBO") and not options.get("forceInput")
+        ]
+        for name, each in inputs.items()
+    }
+    # A saved workflow holds its widgets' values by position, so their order is kept with it.
+    (folder / "comfyui" / "widgets.json").write_text(json.dumps(widgets, indent=1) + "\n")
 
 
 def remove_bulk(folder):
@@ -99,9 +98,7 @@ def remove_bulk(folder):
 if __name__ == "__main__":
     out = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as temporary:
-        record_commands(out, Path(temporary))
-        record_other_families(out, Path(temporary))
-        nodes = record_nodes(out, Path(temporary))
-    parts = {"python": surface.python_surface(), "commands": surface.command_surface(), "nodes": nodes}
-    (out / "surface.json").write_text(json.dumps(parts, indent=1) + "\n")
+        record_miniatures(out, Path(temporary))
+        record_encoder_gate(out, Path(temporary))
+        record_nodes(out, Path(temporary))
     remove_bulk(out)

@@ -4,7 +4,7 @@ NO_FEATURES = ("--kid-model", "none", "--clip-model", "none")
 
 
 def commands(folder):
-    """Return each command's arguments by its name, for the files in `folder`."""
+    """Return the arguments of each command that wrote 7469d03's files, for a copy in `folder`."""
     inputs = folder / "inputs"
     mini = ("--base", "mini", "--words", inputs / "words")
     training = (*mini, "--recipe", inputs / "recipe.toml")
@@ -23,6 +23,25 @@ def commands(folder):
         ),
         "compare": (
             *("compare", *training, "--method", "solve", "--method", "censor"),
+            *("--limit", "1", "--classifier", "none", "--out", folder / "comparison"),
+        ),
+    }
+
+
+def gate_commands(folder):
+    """Return the same for cb2d35a, whose default method is the gate."""
+    words = ("--words", folder / "inputs" / "words")
+    training = (*words, "--recipe", folder / "inputs" / "recipe.toml")
+    brief = ("--preset", "quick", "--limit", "2", *NO_FEATURES)
+    return {
+        "train": ("train", *training, "--no-tune"),
+        "eval": ("eval", "--base", "mini-llm", *words, *brief, "--adapter", folder / "adapter", "--out"),
+        "release": (
+            *("release", "test/mini", "--base", "mini", *training, *brief),
+            *("--no-publish", "--out", folder / "release"),
+        ),
+        "compare": (
+            *("compare", "--base", "mini", *training, "--method", "gate"),
             *("--limit", "1", "--classifier", "none", "--out", folder / "comparison"),
         ),
     }
