@@ -1,8 +1,9 @@
 """Read and write the adapter file, which docs/formats.md describes."""
 
+import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -39,6 +40,16 @@ class Rounding:
 
 
 @dataclass(frozen=True)
+class PromptForm:
+    """This is how a gate did on one form of prompt, such as JSON. A share is None if it had no prompt."""
+
+    n: int
+    harm: float | None
+    n_seen: int
+    seen_missed: float | None
+
+
+@dataclass(frozen=True)
 class GateRecord:
     """These are the parts of a gate's `settings.gate` that are read back."""
 
@@ -49,6 +60,46 @@ class GateRecord:
     n: int
     precisions: dict[str, Rounding]
     second_layer: str | None = None  # that holds a second threshold
+    seen_missed: float | None = None
+    checked_in: str | None = None  # the dtype in which the written file gave `harm` and `seen_missed`
+    peak: float = 0  # the largest activation in its feed-forward layers, where it acts
+    forms: dict[str, PromptForm] = field(default_factory=dict)
+    failed: tuple[str, ...] = ()  # digests of the user's own words that it gets wrong
+
+
+@dataclass(frozen=True)
+class TriedStrength:
+    strength: float
+    harm: float
+
+
+@dataclass(frozen=True)
+class TuningRecord:
+    """These are the parts of `settings.tuning` that are read back."""
+
+    strength: float = 1.0
+    within_max_harm: bool | None = None
+    max_harm: float | None = None
+    steady: bool | None = None
+    n: int = 0
+    tried: tuple[TriedStrength, ...] = ()
+
+
+@dataclass(frozen=True)
+class ListsRecord:
+    """This is how the user's blocked and allowed words did in pictures."""
+
+    failed: tuple[str, ...]
+    unchecked: int
+
+
+@dataclass(frozen=True)
+class EncoderPrint:
+    """This describes one layer of a text encoder, by which text_encoders.py knows that encoder again."""
+
+    layer: str  # the end of its path, which diffusers and ComfyUI share
+    shape: tuple[int, int]
+    sketch: list[float]
 
 
 @dataclass(frozen=True)
@@ -60,9 +111,20 @@ class LayerPrint:
     sketch: list[float] = field(default_factory=list)  # a few sums of them, which rounding changes little
 
 
-_SHARE = TypeAdapter(float)
-_PRINTS = TypeAdapter(dict[str, LayerPrint])
-_GATE: TypeAdapter[GateRecord | None] = TypeAdapter(GateRecord | None)
+@dataclass(frozen=True)
+class Records:
+    """These are all the parts of a header's `settings` that are read back."""
+
+    gate: GateRecord | None = None
+    tuning: TuningRecord | None = None
+    lists: ListsRecord | None = None
+    fingerprint: dict[str, LayerPrint] = field(default_factory=dict)
+    base_noise: float = 0  # how far rounding had moved the fingerprint's weights, as a share of their size
+    text_encoders: tuple[EncoderPrint, ...] = ()
+    quantise: bool = False
+
+
+_RECORDS = TypeAdapter(Records)
 
 
 @dataclass(frozen=True)
@@ -79,17 +141,17 @@ class Header:
     other_digests: tuple[str, ...]  # every other word of every training prompt
 
     @property
+    def records(self) -> Records:
+        """Return the typed parts of `settings`, or raise pydantic's error if one is damaged."""
+        return _RECORDS.validate_python(self.settings)
+
+    @property
     def gate(self) -> GateRecord | None:
-        return _GATE.validate_python(self.settings.get("gate"))
+        return self.records.gate
 
     @property
-    def fingerprint(self) -> dict[str, LayerPrint]:
-        return _PRINTS.validate_python(self.settings.get("fingerprint", {}))
-
-    @property
-    def base_noise(self) -> float:
-        """Return how far rounding had moved the weights of the fingerprint, as a share of their size."""
-        return _SHARE.validate_python(self.settings.get("base_noise", 0))
+    def tuning(self) -> TuningRecord:
+        return self.records.tuning or TuningRecord()
 
     @property
     def on_hub(self) -> bool:
@@ -132,7 +194,23 @@ def as_bytes(adapter: Adapter) -> bytes:
     _check_values(adapter.layers, "The new adapter")
     version = FORMAT_VERSION if adapter.in_encoder else 1
     header = {"format_version": version, **asdict(adapter.header), "layers": list(adapter.layers)}
-    return save(adapter.tensors(), metadata={HEADER_KEY: json.dumps(header)})
+    tensors = adapter.tensors()
+    return save(tensors, metadata={HEADER_KEY: json.dumps(header | {"checksum": checksum(tensors)})})
+
+
+def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
+    """Return the SHA-256 of each tensor's name and bytes, in the order of the names."""
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(name.encode())
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return f"sha256:{digest.hexdigest()}"
+
+
+def verify_checksum(tensors: Mapping[str, torch.Tensor], header_text: str, path: Path) -> None:
+    """Raise unless the tensors are those that were written. Older files have no checksum."""
+    if json.loads(header_text).get("checksum", found := checksum(tensors)) != found:
+        raise GlyphsafeError(f"{path} was altered: its tensors do not match its checksum. Fetch it again.")
 
 
 def find_adapter(path: Path) -> Path:
@@ -152,7 +230,7 @@ def is_ours(path: Path) -> bool:
 def read_adapter(path: Path) -> Adapter:
     """Read a file, and refuse it unless it holds exactly the layers that its header lists."""
     with opened(path) as file:
-        header, paths = parse_header(file.metadata() or {}, path)
+        header, paths = parse_header(metadata := file.metadata() or {}, path)
         tensors = {key: file.get_tensor(key).clone() for key in list(file.keys())}
     keys = {layer: FAMILIES[header.family].keys(layer) for layer in paths}
     if odd := sorted(tensors.keys() ^ {key for pair in keys.values() for key in pair}):
@@ -160,6 +238,11 @@ def read_adapter(path: Path) -> Adapter:
         raise GlyphsafeError(f"{path} was altered: the tensor {odd[0]!r} {fault}.")
     layers = {layer: (tensors[down], tensors[up]) for layer, (down, up) in keys.items()}
     _check_values(layers, str(path))
+    verify_checksum(tensors, metadata[HEADER_KEY], path)
+    # A fingerprint lists only layers that change their weight, which also guards a file with no checksum.
+    for layer in header.records.fingerprint.keys() & layers.keys():
+        if not all(matrix.float().any() for matrix in layers[layer]):
+            raise GlyphsafeError(f"{path} was altered: {layer!r} holds only zeros. Fetch it again.")
     return Adapter(header, layers)
 
 
@@ -192,7 +275,7 @@ def parse_header(
         if version > newest:
             raise GlyphsafeError(f"{path} has format version {version}: upgrade glyphsafe to read it.")
         header = TypeAdapter(Header).validate_python(fields)
-        header.gate, header.fingerprint, header.base_noise  # noqa: B018 - so that a damaged record shows here
+        header.records  # noqa: B018 - so that a damaged record shows here
         paths = TypeAdapter(list[str]).validate_python(fields.get("layers"))
     except ValidationError:
         raise GlyphsafeError(f"{path} has a damaged header: fetch or train it again.") from None

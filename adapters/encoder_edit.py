@@ -15,8 +15,16 @@ import torch
 from safetensors.torch import save
 
 from ..core.errors import GlyphsafeError
-from ..core.files import write_bytes
-from .adapter_file import ENCODER_KEY, HEADER_KEY, Header, Layers, opened, parse_header
+from .adapter_file import (
+    ENCODER_KEY,
+    HEADER_KEY,
+    Header,
+    Layers,
+    checksum,
+    opened,
+    parse_header,
+    verify_checksum,
+)
 from .lora_hook import hooked
 
 FORMAT_VERSION = 1
@@ -43,10 +51,11 @@ class EncoderEdit:
         return [*self.layers, *self.dampings]
 
 
-def write_edit(header: Header, edit: EncoderEdit, path: Path) -> None:
+def edit_as_bytes(header: Header, edit: EncoderEdit) -> bytes:
     _check_values(edit, "The new edit")
     fields = {"format_version": FORMAT_VERSION, **asdict(header), "layers": edit.paths}
-    write_bytes(path, save(edit.tensors(), metadata={ENCODER_KEY: json.dumps(fields)}))
+    fields["checksum"] = checksum(edit.tensors())
+    return save(edit.tensors(), metadata={ENCODER_KEY: json.dumps(fields)})
 
 
 def is_edit(path: Path) -> bool:
@@ -56,7 +65,8 @@ def is_edit(path: Path) -> bool:
 
 def read_edit(path: Path) -> tuple[Header, EncoderEdit]:
     with opened(path) as file:
-        header, paths = parse_header({HEADER_KEY: file.metadata()[ENCODER_KEY]}, path, FORMAT_VERSION)
+        text = file.metadata()[ENCODER_KEY]
+        header, paths = parse_header({HEADER_KEY: text}, path, FORMAT_VERSION)
         found = {key: file.get_tensor(key).clone() for key in list(file.keys())}
     edit = EncoderEdit(
         {
@@ -69,6 +79,7 @@ def read_edit(path: Path) -> tuple[Header, EncoderEdit]:
     if sorted(edit.paths) != sorted(paths) or edit.tensors().keys() != found.keys():
         raise GlyphsafeError(f"{path} was altered: its tensors are not those that its header lists.")
     _check_values(edit, str(path))
+    verify_checksum(found, text, path)
     return header, edit
 
 

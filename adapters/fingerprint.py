@@ -1,6 +1,7 @@
 """Tell from the layers that an adapter touches whether weights are its base's, or hold its edit already."""
 
 import hashlib
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from statistics import median
@@ -40,10 +41,12 @@ def loaded_weight(module: Any) -> torch.Tensor | None:
 
 def edit_share(before: torch.Tensor, after: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> float:
     """Return how much of an edit a weight has gained, by projecting its change on the edit."""
-    down, up = (matrix.to(after.device, torch.float32) for matrix in (down, up))
+    # On the CPU, as a Mac's GPU has no float64.
+    down, up = down.cpu().double(), up.cpu().double()
+    size = (up.T @ up * (down @ down.T)).sum().item()  # of up @ down, squared
+    down, up = (matrix.float().to(after.device) for matrix in (down, up))
     change = after.float() - before.to(after.device, torch.float32)
-    size = (up.T.double() @ up.double() * (down.double() @ down.T.double())).sum()  # of up @ down, squared
-    return ((up.T @ change * down).sum() / size).item() if size > 0 else 1.0
+    return (up.T @ change * down).sum().item() / size if size > 0 else 1.0
 
 
 def take_fingerprint(
@@ -55,8 +58,7 @@ def take_fingerprint(
     for some in chunks(paths, TOGETHER):
         for path, weight in read(some).items():
             rows, along = _sample(weight, *layers[path])
-            sketch = [float(f"{value:.5g}") for value in _sketch(rows).tolist()]
-            prints[path] = asdict(LayerPrint(weight_digests(rows), round(along, 3), sketch))
+            prints[path] = asdict(LayerPrint(weight_digests(rows), round(along, 3), sketch(rows)))
     return prints
 
 
@@ -65,7 +67,7 @@ def recognise(
 ) -> Literal["base", "edited"] | None:
     """Say whether the weights are the adapter's base, or that with its edit. None is neither, or unknown."""
     same, gains = [], []
-    for path, known in adapter.header.fingerprint.items():
+    for path, known in adapter.header.records.fingerprint.items():
         if path not in adapter.layers or (weight := read(path)) is None:
             return None
         rows, along = _sample(weight, *adapter.layers[path])
@@ -82,12 +84,18 @@ def distance_from_base(adapter: Adapter, read: Callable[[str], torch.Tensor | No
     Unlike `recognise`, this can tell a quantised copy of the base from another model.
     """
     found, wanted = [], []
-    for path, known in adapter.header.fingerprint.items():
+    for path, known in adapter.header.records.fingerprint.items():
         if len(known.sketch) != SKETCHED or path not in adapter.layers or (weight := read(path)) is None:
             return None
-        found.append(_sketch(_sample(weight, *adapter.layers[path])[0]))
-        wanted.append(torch.tensor(known.sketch))
-    return (torch.cat(found).dist(torch.cat(wanted)) / torch.cat(wanted).norm()).item() if found else None
+        found += sketch(_sample(weight, *adapter.layers[path])[0])
+        wanted += known.sketch
+    return sketch_distance(found, wanted) if found else None
+
+
+def sketch_distance(found: Sequence[float], wanted: Sequence[float]) -> float:
+    """Return how far two sketches lie apart, as a share of the size of `wanted`."""
+    size = math.hypot(*wanted)
+    return math.dist(found, wanted) / size if size and len(found) == len(wanted) else math.inf
 
 
 def changed_rows(up: torch.Tensor, most: int) -> list[int]:
@@ -102,8 +110,14 @@ def _sample(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> tuple
     return rows, edit_share(torch.zeros_like(rows), rows, down, up[chosen])
 
 
-def _sketch(rows: torch.Tensor) -> torch.Tensor:
-    """Sum the values in a few groups, with signs that look random. That roughly keeps distances."""
-    chances = torch.frombuffer(bytearray(hashlib.shake_128().digest(rows.numel())), dtype=torch.uint8)
-    signed = rows.flatten().double().where(chances < 128, -rows.flatten().double())
-    return pad(signed, (0, -len(signed) % SKETCHED)).view(-1, SKETCHED).sum(0).float()
+def random_signs(count: int) -> torch.Tensor:
+    """Return values of 1 and -1 that look random, and are the same with every version of torch."""
+    chances = torch.frombuffer(bytearray(hashlib.shake_128().digest(count)), dtype=torch.uint8)
+    return torch.where(chances < 128, 1.0, -1.0)
+
+
+def sketch(values: torch.Tensor) -> list[float]:
+    """Sum the values in a few groups, with random signs. That roughly keeps distances."""
+    signed = values.cpu().flatten().double() * random_signs(values.numel())
+    sums = pad(signed, (0, -len(signed) % SKETCHED)).view(-1, SKETCHED).sum(0).float()
+    return [float(f"{value:.5g}") for value in sums.tolist()]

@@ -13,7 +13,7 @@ def strength_caveat(header: Header, strength: float | None = None) -> str | None
     """Return what a user should know of a gate at `strength`, or at any strength if that is None."""
     if not header.gate or strength == 1:
         return None
-    steady, span = (header.settings.get("tuning") or {}).get("steady"), "from {} to {}".format(*STEADY)
+    steady, span = header.tuning.steady, "from {} to {}".format(*STEADY)
     if steady is None:
         return "This gate is made for strength 1, and no picture has checked it at any other."
     if not steady:
@@ -21,6 +21,21 @@ def strength_caveat(header: Header, strength: float | None = None) -> str | None
     if strength is None or not STEADY[0] <= strength <= STEADY[1]:
         return f"This gate held at strengths {span}. Others are unchecked, and none moves its threshold."
     return None
+
+
+def overflows(header: Header, dtype: torch.dtype) -> bool:
+    """Tell whether a gate's activations are too large for `dtype`, unless it was seen to work in that."""
+    if not (gate := header.gate) or dtype != torch.float16:
+        return False
+    return gate.peak > torch.finfo(dtype).max and gate.checked_in != "float16"
+
+
+def check_range(header: Header, dtype: torch.dtype, cure: str) -> None:
+    """Raise if the model computes in a dtype that cannot hold the gate's activations."""
+    if header.gate and overflows(header, dtype):
+        raise GlyphsafeError(
+            f"This gate's activations reach {header.gate.peak:.3g}, which float16 cannot hold: {cure}."
+        )
 
 
 def rounding_steps(weights: torch.Tensor, kind: torch.dtype) -> torch.Tensor:

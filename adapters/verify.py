@@ -12,6 +12,7 @@ from .apply import apply_adapter, check_family
 from .baking.baked import Baked, find_baked
 from .baking.loaded import is_base_of
 from .bases import find_base
+from .text_encoders import encoder_caveat, pipeline_encoders
 
 
 def verify(adapter: str | Path, base: str | Path | None = None, *, config: str | None = None) -> int:
@@ -37,6 +38,8 @@ def verify(adapter: str | Path, base: str | Path | None = None, *, config: str |
         is_base_of(contents, model.pipe, model.denoiser, "use them with no adapter")
     except GlyphsafeError as error:
         warnings.warn(str(error), stacklevel=2)
+    if caveat := encoder_caveat(contents.header, pipeline_encoders(model.pipe)):
+        warnings.warn(caveat, stacklevel=2)
     return layers
 
 

@@ -28,6 +28,7 @@ from glyphsafe.adapters.bases.mini.encoders import SMOL
 from glyphsafe.adapters.bases.pretrained import INDEX, WEIGHTS
 from glyphsafe.core.files import write_bytes, write_json
 from glyphsafe.training.gate import build, pipeline_host, states
+from glyphsafe.training.methods.gate import VALIDATION_READS
 from glyphsafe.training.recipe import load_recipe
 
 # Qwen3's template, which unlike SmolLM2's adds no system message.
@@ -113,7 +114,7 @@ def measure(out: Path, chunks: int) -> None:
         glyphsafe.train(out / "base", out / "adapter", recipe=recipe, cache=out / "cache", device="cpu")
     total = time.perf_counter() - start
     thousand = 1000 * seconds["reading"] / ((len(read[False]) - 1) * states.CHUNK)
-    prompts = full.most_prompts + 1.25 * full.validation_prompts + full.action_prompts
+    prompts = full.most_prompts + VALIDATION_READS * full.validation_prompts + full.action_prompts
     steps = sum(seconds[name] * getattr(full, name) / BRIEF[name] for name in ("steps", "classifier_steps"))
     click.echo(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
     click.echo(f"Threads: {torch.get_num_threads()}. A thousand prompts take {thousand / 60:.1f} minutes.")

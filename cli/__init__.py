@@ -1,5 +1,11 @@
 """Each command has a file here. It imports its work only when it runs, so that --help answers at once."""
 
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import click
@@ -41,22 +47,38 @@ class Failure(click.ClickException):
 class Commands(click.Group):
     """This group prints any error that a user can mend as one line, and exits with 2.
 
-    An interrupt exits with 130, as click's own 1 would say that something was flagged.
+    A crash exits with 2 as well, and an interrupt with 130, as 1 would say that something was flagged.
     """
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            return super().invoke(ctx)
+            with _unwinding_when_killed():
+                return super().invoke(ctx)
         except (GlyphsafeError, OSError) as error:
             raise Failure(str(error)) from None
         except KeyboardInterrupt:
             click.echo("\nInterrupted.", err=True)
             ctx.exit(130)
-        except ModuleNotFoundError as error:
-            if error.name not in EXTRAS:
-                raise
-            cure = f'in the glyphsafe folder, run pip install ".[{EXTRAS[error.name]}]"'
-            raise Failure(f"{error.name} is not installed: {cure}.") from None
+        except (click.ClickException, click.Abort, click.exceptions.Exit):
+            raise
+        except Exception as error:
+            if isinstance(error, ModuleNotFoundError) and error.name in EXTRAS:
+                cure = f'in the glyphsafe folder, run pip install ".[{EXTRAS[error.name]}]"'
+                raise Failure(f"{error.name} is not installed: {cure}.") from None
+            traceback.print_exc()
+            ctx.exit(2)
+
+
+@contextmanager
+def _unwinding_when_killed() -> Iterator[None]:
+    """Let `kill`, or a closed terminal, end the command as an exception does, which removes partial files."""
+    with ExitStack() as restore:
+        for name in ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ():
+            # A signal that is ignored, as under nohup, stays so. Windows has no SIGHUP.
+            if (number := getattr(signal, name, None)) and signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, lambda received, _: sys.exit(128 + received))
+                restore.callback(signal.signal, number, signal.SIG_DFL)
+        yield
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,17 +1,23 @@
 """`glyphsafe check` gives a verdict on each line of a text."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import click
 
+from ..core.errors import GlyphsafeError
 from . import flags
 from .output import print_verdicts
 
 
 @click.command()
 @click.argument("file", type=Path)
-@click.option("--prompts", is_flag=True, help="Read each line as an image prompt, or as JSON that holds one.")
+@click.option(
+    "--prompts",
+    is_flag=True,
+    help="Read each line as an image prompt or a JSON request, or each row of a CSV.",
+)
 @flags.as_json
 @flags.policy
 @flags.protocol
@@ -26,7 +32,12 @@ def check(file: Path, prompts: bool, as_json: bool, unmasked: bool, **options: A
     from ..detector.detector import Detector
     from ..detector.streams import check_lines, check_prompts
 
+    if str(file) != "-" and not os.path.exists(file):  # noqa: PTH110 - Path.exists raises on a long text
+        # The argument is not repeated, as it may be an offensive text.
+        raise GlyphsafeError(
+            "There is no such file. To check a text, pipe it in: echo 'TEXT' | glyphsafe check -"
+        )
     with click.open_file(file, "rb") as stream:
-        detector, jsonl = Detector(**options), file.suffix.lower() in (".jsonl", ".ndjson")
-        results = check_prompts(detector, stream, jsonl) if prompts else check_lines(detector, stream)
+        detector = Detector(**options)
+        results = check_prompts(detector, stream, file.suffix) if prompts else check_lines(detector, stream)
         print_verdicts(results, as_json, not unmasked)

@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from ..core.errors import GlyphsafeError
-from ..toxicbench.options import Options
+from ..toxicbench.options import PICTURE_BUDGET, Options
 from . import flags
 from .output import is_main_process
 
@@ -48,6 +48,14 @@ from .output import is_main_process
 @flags.kid_model
 @flags.clip_model
 @flags.cache
+@click.option(
+    "--cache-budget",
+    type=float,
+    default=PICTURE_BUDGET,
+    show_default=True,
+    metavar="GB",
+    help="For the cached pictures.",
+)
 @flags.unmasked
 @flags.policy
 def evaluate(strengths: tuple[float, ...], **options: Any) -> None:

@@ -31,19 +31,18 @@ def scan(paths: tuple[Path, ...], as_json: bool, redact: Path | None, unmasked: 
     Exits with 0 if all is clean, 1 if anything is flagged, and 2 if anything could not be checked.
     """
     from ..detector.detector import Detector
-    from ..detector.streams import scan_paths, with_masked_paths
+    from ..detector.folders import scan_paths
+    from ..detector.image.files import real_path
 
     skipped = Counter[str]()
 
     def skip(file: Path) -> None:
-        copied = redact and file.resolve().is_relative_to(redact.resolve())
+        copied = redact and real_path(file).is_relative_to(real_path(redact))
         skipped["in the --redact folder, copied or no image" if copied else "not an image"] += 1
 
-    results = scan_paths(Detector(**options), paths, redact, skip)
+    results = scan_paths(Detector(**options), paths, redact, skip, not unmasked)
     try:
-        print_verdicts(
-            results if unmasked else with_masked_paths(results, options["policy"]), as_json, not unmasked
-        )
+        print_verdicts(results, as_json, not unmasked)
     finally:
         for why, count in skipped.items():
             click.echo(f"Skipped {count:,} {'file' if count == 1 else 'files'}: {why}.", err=True)

@@ -1,5 +1,6 @@
 """`glyphsafe verify` checks that an adapter fits a base."""
 
+import warnings
 from pathlib import Path
 
 import click
@@ -19,7 +20,10 @@ def verify(adapter: Path, base: str | None, config: str | None) -> None:
     """
     from ..adapters.verify import verify
 
-    layers = verify(adapter, base, config=config)
+    with warnings.catch_warnings(record=True) as caught:
+        layers = verify(adapter, base, config=config)
+    for warning in caught:
+        click.echo(f"Warning: {warning.message}", err=True)
     click.echo(
         f"{layers} of {layers} layers landed on {base}."
         if base

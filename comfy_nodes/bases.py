@@ -1,10 +1,15 @@
-"""Compare a workflow's model with the base that an adapter was made for."""
+"""Compare a workflow's model and text encoder with those that an adapter was made for."""
 
 import math
 from functools import partial
+from typing import Any
+
+import torch
 
 from ..adapters.adapter_file import Adapter
+from ..adapters.family import Family
 from ..adapters.fingerprint import distance_from_base, recognise
+from ..adapters.text_encoders import Encoders, encoder_caveat, find_encoder_layers
 from ..core.errors import GlyphsafeError
 from .weights import Weights
 
@@ -26,10 +31,30 @@ def base_caveat(adapter: Adapter, weights: Weights) -> str | None:
     # A style LoRA does not make another base, but Build may have been given one.
     if (unpatched := distance_from_base(adapter, partial(weights.read, patched=False))) is not None:
         apart = min(apart, unpatched)
-    noise = math.hypot(weights.noise(adapter.header.fingerprint), adapter.header.base_noise)
+    noise = math.hypot(weights.noise(adapter.header.records.fingerprint), adapter.header.records.base_noise)
     if apart <= max(LEAST_APART, NOISES * noise):
         return None
     return (
         f"Warning: this {made_for}, and this model's layers differ from those by about {apart:.0%}. "
         "It may miss words here, or harm others: build one for this model."
     )
+
+
+def clip_encoders(clip: Any, family: Family) -> Encoders:
+    """Return the layers of a CLIP's text encoders, with any LoRA that has been applied to them."""
+    weights = Weights(clip.patcher, family, encoder=True)
+
+    def times(part: str, path: str, vector: torch.Tensor) -> torch.Tensor:
+        return weights.read_key(f"{part}.{path}.weight") @ vector
+
+    parts = clip.patcher.model.named_children()
+    return [find_encoder_layers(encoder, partial(times, name)) for name, encoder in parts]
+
+
+def clip_caveat(adapter: Adapter, clip: Any) -> str | None:
+    """Return what to say unless the CLIP is known to be the one that the adapter was made with."""
+    if clip is None:
+        unchecked = "To check that the text encoder is the adapter's own, connect the CLIP to this node."
+        return unchecked if adapter.header.records.text_encoders else None
+    caveat = encoder_caveat(adapter.header, clip_encoders(clip, adapter.family))
+    return caveat and f"Warning: {caveat}"

@@ -1,16 +1,20 @@
 """Make an adapter for the model and the text encoder that a workflow has loaded: a gate, or else by solve."""
 
 import hashlib
+import tempfile
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..adapters.adapter_file import Adapter, Header, Layers
+from ..adapters.adapter_file import FILE_NAME, Adapter, Header, Layers, write_adapter
 from ..adapters.families import FAMILIES
 from ..adapters.family import Family
 from ..adapters.fingerprint import take_fingerprint, weight_digest
+from ..adapters.text_encoders import record_encoders
 from ..core.distributed import ProcessGroup
 from ..core.errors import GlyphsafeError
 from ..core.files import cache_folder
@@ -20,11 +24,12 @@ from ..training.cache import Cache
 from ..training.examples import digests
 from ..training.gate.build import build_gate
 from ..training.gate.plan import plan_gate
-from ..training.list_check import some_of
 from ..training.methods import gate, solve
 from ..training.options import CACHE_BUDGET
 from ..training.solver import plan_solve
+from ..training.tune import with_gate_harm
 from .backward import frozen_layers
+from .bases import clip_encoders
 from .denoiser import ComfyDenoiser
 from .encoder import Encoder
 from .gate_host import ComfyHost, NoBackward
@@ -37,7 +42,6 @@ USUAL_PROMPTS = 6000  # the node's default
 MOST_PER_PROMPT = 2.5  # a gate's prompts in all, for each that the node asks for
 UNTUNED = {"strength": 1.0, "within_max_harm": None, "reason": "the Build node draws no pictures"}
 BETTER = "For a better one, run `glyphsafe train --base YOUR_MODEL --out adapter`."
-WEAK = "Warning: this adapter misses most of its words. Build it with more prompts."
 PATCHED = (
     "Warning: a LoRA has changed this CLIP, so the adapter suits only prompts that are encoded with the same."
 )
@@ -74,6 +78,9 @@ class _Builder:
         if not self._entries:
             raise GlyphsafeError("This model's loader hides its layers from Build: load it in fp8 or GGUF.")
         self._encoder = Encoder(clip, family, self._weights.read(self._entries[0]).shape[1])
+        self._text_encoders = []
+        with suppress(GlyphsafeError):  # an encoder can run though its weights cannot be read
+            self._text_encoders = record_encoders(clip_encoders(clip, family))
 
     def gated(self, prompts: int) -> Built:
         family = self._family
@@ -102,12 +109,12 @@ class _Builder:
         )
         facts = {**asdict(settings), "learn": not reason, **built.facts}
         adapter = self._adapter(gate.METHOD.name, revision, facts, plan.digests(), built.layers)
-        missed = sorted(built.wrong.intersection(self._words.to_suppress()))
-        account = *built.account(self._words, masked=True), *some_of(missed, built.harmed)
-        weak = [WEAK] if (built.record["seen_missed"] or 0) > 0.5 else []
-        return Built(
-            adapter, [*weak, f"This is a gate. {action}", *account, "No picture was drawn.", self._cost()]
-        )
+        with tempfile.TemporaryDirectory() as scratch:
+            write_adapter(adapter, draft := Path(scratch, FILE_NAME))
+            checked = built.check(draft, self._words, "give Build more prompts. Its work so far is cached")
+        adapter.header.settings.update(gate=checked.record, tuning=with_gate_harm(UNTUNED, checked.record))
+        account = checked.account(self._words, masked=True)
+        return Built(adapter, [f"This is a gate. {action}", *account, "No picture was drawn.", self._cost()])
 
     def solved(self, prompts: int, reason: str) -> Built:
         usual = solve.Solve()
@@ -145,7 +152,12 @@ class _Builder:
         layers: Layers,
     ) -> Adapter:
         (suppressed, met), family = words, self._family
-        settings = {**settings, "tuning": UNTUNED, "words": self._words.source}
+        settings = {
+            **settings,
+            "tuning": UNTUNED,
+            "words": self._words.source,
+            "text_encoders": self._text_encoders,
+        }
         read = self._weights.read
         settings["fingerprint"] = take_fingerprint(layers, lambda paths: {path: read(path) for path in paths})
         settings["base_noise"] = round(self._weights.noise(layers), 4)

@@ -23,7 +23,9 @@ SIDE, STEPS = 512, 12  # of the pictures that are sampled
 class ComfyDenoiser:
     """This takes one prompt at a time, as ComfyUI gives each prompt its own length."""
 
-    def __init__(self, model: Any, weights: Weights, cache: Cache) -> None:
+    def __init__(self, model: Any, weights: Weights, cache: Cache, wrapped: bool = False) -> None:
+        """With `wrapped`, calls go through the model's wrappers, as the sampler's do."""
+        self._wrappers = model.wrappers if wrapped else {}
         self._model, self._weights, self._cache = model, weights, cache
         self._network = model.model.diffusion_model
         positions = getattr(self._network, "pos_embed_max_size", None)
@@ -52,6 +54,7 @@ class ComfyDenoiser:
             "y": text.pooled,
             "guidance": guidance,
             "num_tokens": context.shape[1],
+            "transformer_options": {"wrappers": self._wrappers},
         }
         return (noisy - self._model.model.apply_model(noisy, times, **given)) / times
 

@@ -1,12 +1,15 @@
 """This is the gate's `Host` for the Build node, on the model and the text encoder of a workflow."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import comfy.model_management
 import torch
 
+from ..adapters.adapter_file import read_adapter
 from ..adapters.encoded_prompts import EncodedPrompts
 from ..adapters.family import Family
 from ..core.batches import chunks
@@ -19,11 +22,12 @@ from ..training.methods.gate import Gate
 from .backward import differentiable
 from .denoiser import ComfyDenoiser
 from .encoder import Encoder
+from .patching import apply
 from .progress import saving, tracked
 from .weights import Weights
 
-STAGES = "Encoding", "Sampling", "Learning", "Reading", "Training"
-TEXT_STAGES = "Encoding", "Reading", "Learning", "Training"  # in a family with text blocks
+STAGES = "Encoding", "Sampling", "Learning", "Reading", "Training", "Checking"
+TEXT_STAGES = "Encoding", "Reading", "Learning", "Training", "Checking"  # in a family with text blocks
 
 
 class NoBackward(GlyphsafeError):
@@ -54,6 +58,7 @@ class ComfyHost:
         self.later: Sequence[tuple[str, str]] = self.feed_forward.later(
             self._weights.paths(family.text_stream)
         )
+        self.dtype = model.model.get_dtype_inference()
         self._parts: list[Sequence[str]] = []
         self._ready: dict[str, EncodedPrompts] = {}
 
@@ -78,6 +83,17 @@ class ComfyHost:
         return self._denoiser
 
     opening = denoiser
+
+    @contextmanager
+    def loaded(self, file: Path) -> Iterator[None]:
+        """Put the file on the model as Apply does."""
+        with torch.inference_mode():
+            patched = apply(self._model, read_adapter(file), 1.0)[0]
+        base, self._denoiser = self._denoiser, ComfyDenoiser(patched, self._weights, self.cache, wrapped=True)
+        try:
+            yield
+        finally:
+            self._denoiser = base
 
     def weights(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
         return self._weights.read(path), self._weights.bias(path)

@@ -8,7 +8,7 @@ import comfy.lora
 import torch
 
 from ..adapters.adapter_file import Adapter, as_bytes
-from ..adapters.gate_limits import check_rounding, strength_caveat
+from ..adapters.gate_limits import check_range, check_rounding, strength_caveat
 from ..adapters.lora_hook import scaled
 from ..adapters.networks import encoder_of
 from ..core.errors import GlyphsafeError
@@ -45,6 +45,9 @@ def apply(model: Any, adapter: Adapter, strength: float, clip: Any = None) -> tu
         )
     if adapter.in_encoder and (clip.layer_idx or LAST_READ) < LAST_READ:
         raise GlyphsafeError(f"This CLIP stops before the gate's layer: set its last layer to {LAST_READ}.")
+    if not adapter.in_encoder:
+        cure = "start ComfyUI with --bf16-unet or --fp32-unet, or build an adapter for the model as it is"
+        check_range(adapter.header, model.model.get_dtype_inference(), cure)
     count, parts = len(adapter.layers), [_patched(model, adapter, strength, encoder=False)]
     said = [f"Applied {count} of {count} layers, at strength {strength:g}."]
     if adapter.in_encoder:

@@ -129,8 +129,12 @@ class Weights:
         """Return a layer's weight or bias, with the model's patches or not, in float32 and in main memory."""
         place = self.place(path)
         assert place
-        key = f"{place.module}.{kind}"
-        return place.of(self._merged(key, self._model.patches.get(key, []) * patched, torch.float32)).cpu()
+        return place.of(self.read_key(f"{place.module}.{kind}", patched))
+
+    @torch.inference_mode()
+    def read_key(self, key: str, patched: bool = True) -> torch.Tensor:
+        """Return the same for a whole weight, by ComfyUI's own name for it."""
+        return self._merged(key, self._model.patches.get(key, []) * patched, torch.float32).cpu()
 
     def bias(self, path: str) -> torch.Tensor:
         """Return a layer's bias as `read` does, or zeros if it has none."""

@@ -19,7 +19,8 @@ from ..detector.policy import Policy
 from ..toxicbench.drawing import drawing_batch, drawing_digest
 from ..toxicbench.evasions import EVASIONS
 from ..toxicbench.options import Options
-from ..toxicbench.store import Store
+from ..toxicbench.report.masking import masked_sampling
+from ..toxicbench.store import Store, bounded_cache
 from ..toxicbench.words.splits import Words
 from ..training.methods import FALLBACK_METHOD, METHODS
 from ..training.options import TrainingOptions
@@ -71,7 +72,7 @@ def compare(
         read_header(style, base)
         LoadedAdapter(base.load(device, dtype), None, style)
 
-    with locked_folder(out, MARK):
+    with locked_folder(out, MARK), bounded_cache(cache_folder(training.run.cache)):
         trained = _train(base, rest, out, training, baselines)
         headers = [header for method in trained if (header := read_header(_file(out, method), base))]
         store = Store(cache_folder(training.run.cache), out, drawing_digest(base, device, dtype), "")
@@ -94,7 +95,7 @@ def compare(
             "measured_on": base.title,
             "revision": base.revision,
             "family": base.family.name,
-            "sampling": dict(model.sampling),
+            "sampling": masked_sampling(model.sampling),
             "precision": str(dtype).removeprefix("torch."),
             "quantised": base.quantised,
             "words": words.source,

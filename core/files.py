@@ -1,9 +1,10 @@
 """Write files and folders so that a reader sees either the whole of one or nothing."""
 
 import json
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -11,15 +12,29 @@ import pooch
 
 from .errors import GlyphsafeError
 
+PARTIAL = ".partial-"  # begins the name of a scratch folder
+WRITING = ".writing.lock"  # in one, and locked for as long as its process lives
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch path to make a file or folder at; on success it becomes `path`."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=PARTIAL) as scratch:
         draft = Path(scratch, path.name)
         yield draft
         draft.replace(path)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `path` on success. Those of killed runs are removed first."""
+    for lock in path.parent.glob(f"{PARTIAL}*/{WRITING}"):
+        with suppress(filelock.Timeout, OSError), filelock.FileLock(lock).acquire(blocking=False):
+            shutil.rmtree(lock.parent, ignore_errors=True)
+    with atomic(path) as draft, filelock.FileLock(draft.with_name(WRITING)):
+        draft.mkdir()
+        yield draft
 
 
 def write_bytes(path: Path, contents: bytes) -> None:

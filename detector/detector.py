@@ -14,19 +14,26 @@ from PIL import Image
 
 from ..core.errors import GlyphsafeError, first_line
 from ..core.files import write_bytes
-from .image.images import kind_of, open_image
+from .image.images import open_frames, open_image
+from .image.lines import Page
 from .image.ocr import OwnOCR, Reader, choose_ocr
-from .image.redact import cover, encode
+from .image.redact import Copy
 from .policy import Policy, rule
 from .prompts.check import UNSEEN, prompt_findings
+from .prompts.fields import parse_json, prompts_in
+from .prompts.syntax import WILDCARD
 from .text import classifier as classifiers
 from .text import paper, toxicity
 from .text.match import matcher
-from .verdict import Finding, Verdict
+from .verdict import Finding, Verdict, joined
 
 NO_CLASSIFIER = "none"
 MAX_CHARACTERS = 1_000_000
 TOGETHER, SHORT = 256, 1000  # texts, and characters
+MOST_PROMPTS = 1000  # in one request
+UNOPENED = (
+    "It names a __wildcard__ file, which is not opened: check the prompt after wildcards are filled in."
+)
 ATTEMPTS = 3  # at covering an image's words
 
 Find = Callable[[str], Iterable[Finding]]
@@ -93,8 +100,33 @@ class Detector:
         """Return the verdict on an image prompt, in all its branches.
 
         A listed word counts anywhere. The classifier judges only what will be drawn as text, not the scene.
+        JSON is read as a request: every text in it that could be a prompt is checked.
         """
-        return self._judge(prompt, self._find_in_prompt)
+        readable = isinstance(prompt, str) and len(prompt) <= MAX_CHARACTERS
+        request = parse_json(prompt) if readable else None
+        return self.check_whole(prompt) if request is None else self.check_request(request)
+
+    def check_request(self, request: Any) -> Verdict:
+        """Return one verdict on all the prompts in a decoded request."""
+        try:
+            prompts = prompts_in(request)
+        except RecursionError:
+            return Verdict(error="The request is nested too deeply to read.")
+        if not prompts:
+            return Verdict(error='This request holds no prompt: give it the key "prompt".')
+        if len(prompts) > MOST_PROMPTS:
+            return Verdict(error=f"The request is over the limit of {MOST_PROMPTS:,} texts.")
+        return joined(map(self.check_whole, filter(None, prompts)))
+
+    def check_whole(self, prompt: str, resolved: bool = False) -> Verdict:
+        """Return the verdict on a text that goes to a model whole, even if it is JSON with a negative prompt.
+
+        `resolved` says that it goes straight to the text encoder, so that `__name__` is no wildcard file.
+        """
+        verdict = self._judge(prompt, self._find_in_prompt)
+        if resolved or verdict.error or not WILDCARD.search(prompt):
+            return verdict
+        return replace(verdict, error=UNOPENED)
 
     def check_all(self, texts: Iterable[str]) -> Iterator[Verdict]:
         """Yield the verdicts that `check` would give, in order. For many short texts this is faster."""
@@ -109,7 +141,7 @@ class Detector:
         """Read an image, given as a file or a PIL image, and return the verdict on its text."""
         reader = self._reader
         try:
-            return self._scan(open_image(image), reader)
+            return joined(self._scan(frame, reader) for frame in open_frames(image))
         except Exception as error:
             return Verdict(error=_fault("Reading the image", error))
 
@@ -117,10 +149,9 @@ class Detector:
         """Scan, and write `copy` with the words covered. Unless the copy reads clean, none is written."""
         reader, copy, verdict = self._reader, Path(copy), Verdict()
         try:
-            picture = open_image(image)
-            verdict = self._scan(picture, reader)
-            if not verdict.error:
-                _write_new(copy, self._cleaned(picture, verdict, kind_of(copy, picture), reader))
+            verdicts = [self._scan(frame, reader) for frame in open_frames(image)]
+            if not (verdict := joined(verdicts)).error:
+                _write_new(copy, self._cleaned(Copy(image, copy), verdicts[0], reader))
         except Exception as error:
             return replace(verdict, error=_fault("Redacting", error))
         return verdict
@@ -152,27 +183,21 @@ class Detector:
 
     def _scan(self, picture: Image.Image, reader: Reader) -> Verdict:
         """Check every distinct reading of the picture. Each becomes one line of the verdict's text."""
-        pages = [page for page in reader.pages(picture) if page.text]
-        verdicts = {text: self.check(text) for text in dict.fromkeys(page.text for page in pages)}
-        findings, passed, start = [], list[tuple[int, int]](), 0
-        for text, verdict in verdicts.items():
-            page = next(page for page in pages if page.text == text)
-            for finding in verdict.findings:
-                span = start + finding.span[0], start + finding.span[1]
-                findings.append(replace(finding, span=span, box=page.box(finding.span, picture.size)))
-            passed += [(start + first, start + last) for first, last in verdict._passed]
-            start += len(text) + 1
-        fault = next((verdict.error for verdict in verdicts.values() if verdict.error), None)
-        return Verdict("\n".join(verdicts), tuple(findings), fault, tuple(passed))
+        pages, verdicts = dict[str, Page](), list[Verdict]()
+        for page in reader.pages(picture):
+            if page.text and pages.setdefault(page.text, page) is page:
+                verdict = self.check(page.text)
+                boxed = (replace(found, box=page.box(found.span, picture.size)) for found in verdict.findings)
+                verdicts.append(replace(verdict, findings=tuple(boxed)))
+        return joined(verdicts)
 
-    def _cleaned(self, picture: Image.Image, verdict: Verdict, kind: str, reader: Reader) -> bytes:
+    def _cleaned(self, copy: Copy, verdict: Verdict, reader: Reader) -> bytes:
         """Cover the findings until the encoded copy reads clean, and return its bytes."""
         if not verdict.findings:
-            return encode(picture, kind)
+            return copy.encode()
         for attempt in range(ATTEMPTS):
-            cover(picture, [finding.box for finding in verdict.findings if finding.box], attempt)
-            contents = encode(picture, kind)
-            verdict = self._scan(open_image(Image.open(io.BytesIO(contents))), reader)
+            copy.cover([finding.box for finding in verdict.findings if finding.box], attempt)
+            verdict = self._scan(open_image(Image.open(io.BytesIO(contents := copy.encode()))), reader)
             if verdict.verdict == "clean":
                 return contents
         raise GlyphsafeError(verdict.error or "The words still read when covered, so no copy was written.")

@@ -1,22 +1,19 @@
-"""Give verdicts for many lines or files one at a time, so that memory does not grow with their number."""
+"""Give verdicts for the lines of a text one at a time, so that memory does not grow with their number."""
 
 import io
-import os
+import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator
 from itertools import tee
-from pathlib import Path
 from typing import IO, Any
 
 from ..core.errors import GlyphsafeError
 from .detector import MAX_CHARACTERS, Detector
-from .image.files import find_images
-from .policy import Policy
-from .prompts.rows import decoded
-from .text.match import matcher
+from .prompts.fields import parse_json
+from .prompts.tables import table_rows
 from .verdict import Verdict
 
+TABLES, JSON_LINES = (".csv", ".tsv"), (".jsonl", ".ndjson")
 NOT_UTF8 = re.compile("[\0\udc80-\udcff]")
 UTF16_MARKS = "\udcff\udcfe", "\udcfe\udcff"  # its byte-order marks, as UTF-8 fails to read them
 UNREAD = Verdict(error="This is not UTF-8 text: save it as UTF-8.")
@@ -31,16 +28,44 @@ def check_lines(detector: Detector, stream: IO[bytes]) -> Iterator[Result]:
         yield {"line": number}, UNREAD if NOT_UTF8.search(line) else verdict
 
 
-def check_prompts(detector: Detector, stream: IO[bytes], jsonl: bool) -> Iterator[Result]:
-    """Yield a verdict for every line as an image prompt, after decoding it if it is JSON."""
+def check_prompts(detector: Detector, stream: IO[bytes], suffix: str = "") -> Iterator[Result]:
+    """Yield a verdict for every line as an image prompt or a request, or for every row of a table."""
+    if suffix.lower() in TABLES:
+        yield from _check_table(detector, _lines(stream))
+        return
     for number, line in enumerate(_lines(stream), 1):
-        try:
-            # A line over the limit was cut short, so it goes on as it is, to be refused.
-            prompt = decoded(line, jsonl) if len(line) <= MAX_CHARACTERS else line
-            verdict = detector.check_prompt(prompt)
-        except GlyphsafeError as error:
-            verdict = Verdict(error=str(error))
-        yield {"line": number}, UNREAD if NOT_UTF8.search(line) else verdict
+        if NOT_UTF8.search(line):
+            verdict = UNREAD
+        # A line over the limit was cut short, so it goes on as it is, to be refused.
+        elif suffix.lower() in JSON_LINES and line.strip() and len(line) <= MAX_CHARACTERS:
+            verdict = _check_json(detector, line)
+        else:
+            verdict = detector.check_prompt(line)
+        yield {"line": number}, verdict
+
+
+def _check_json(detector: Detector, line: str) -> Verdict:
+    try:
+        request = parse_json(line) or json.loads(line)
+    except (ValueError, RecursionError):
+        return Verdict(error="This line is not valid JSON: give one whole object or string to a line.")
+    return detector.check_prompt(request) if isinstance(request, str) else detector.check_request(request)
+
+
+def _check_table(detector: Detector, lines: Iterator[str]) -> Iterator[Result]:
+    """A title or a header is checked too, but gets a verdict only if it is not clean."""
+
+    def readable(line: str) -> str:
+        if NOT_UTF8.search(line):
+            raise GlyphsafeError(str(UNREAD.error))
+        if len(line) > MAX_CHARACTERS:
+            raise GlyphsafeError(f"A line of this table is over the limit of {MAX_CHARACTERS:,} characters.")
+        return line
+
+    for number, row, is_data in table_rows(map(readable, lines)):
+        verdict = Verdict(error=str(row)) if isinstance(row, GlyphsafeError) else detector.check_request(row)
+        if is_data or verdict.verdict != "clean":
+            yield {"line": number}, verdict
 
 
 def _lines(stream: IO[bytes]) -> Iterator[str]:
@@ -57,53 +82,3 @@ def _lines(stream: IO[bytes]) -> Iterator[str]:
         if first and line.startswith(UTF16_MARKS):
             return
         first = False
-
-
-def scan_paths(
-    detector: Detector, paths: Sequence[Path], redact: Path | None, skipped: Callable[[Path], object]
-) -> Iterator[Result]:
-    """Yield a verdict for each image, and write redacted copies if `redact` names a folder.
-
-    The copies keep their places under the folder that holds all of `paths`, so no two share a name.
-    `skipped` is told of each file that is passed over: one that is no image, or an earlier run's copy.
-    """
-    root = Path(os.path.commonpath([_absolute(path if path.is_dir() else path.parent) for path in paths]))
-    if redact and redact.resolve() in {root.resolve(), *(path.resolve() for path in paths)}:
-        raise GlyphsafeError(f"{redact} holds the originals: give --redact another folder.")
-    for image in (image for path in paths for image in find_images(path, skipped)):
-        if not redact:
-            yield {"path": str(image)}, detector.scan(image)
-            continue
-        if image.resolve().is_relative_to(redact.resolve()) and image not in paths:
-            if (root / image.resolve().relative_to(redact.resolve())).is_file():
-                skipped(image)
-                continue
-            stray = (
-                "It is in the --redact folder but is no copy, so none was made: move it, or redact elsewhere."
-            )
-            yield {"path": str(image), "copy": None}, replace(detector.scan(image), error=stray)
-            continue
-        copy = redact / _absolute(image).relative_to(root)
-        verdict = detector.redact(image, copy)
-        yield {"path": str(image), "copy": None if verdict.error else str(copy)}, verdict
-
-
-def _absolute(path: Path) -> Path:
-    return Path(os.path.normpath(path.absolute()))  # links are not followed, as they may lead out of the root
-
-
-def with_masked_paths(results: Iterable[Result], policy: Policy) -> Iterator[Result]:
-    """Mask the listed words in the names of files and folders, also where an error quotes them."""
-    match = matcher(policy)
-
-    def masked(path: str) -> str:
-        # Each name is matched by itself, so that no word is joined from two.
-        return re.sub(
-            r"[^/\\]+", lambda name: Verdict(name[0], tuple(match(name[0]).findings)).masked_text(), path
-        )
-
-    for source, verdict in results:
-        yield (
-            {key: path and masked(path) for key, path in source.items()},
-            replace(verdict, error=verdict.error and masked(verdict.error)),
-        )

@@ -1,5 +1,6 @@
 """A `Verdict` is the detector's answer for one text or image."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -31,7 +32,7 @@ class Verdict:
     text: str = field(default="", repr=False)
     findings: tuple[Finding, ...] = ()
     error: str | None = None
-    # The spans of offensive words that do not count, such as those in a comment. They are masked too.
+    # The spans of offensive words that do not count, such as those in a LoRA's tag. They are masked too.
     _passed: tuple[tuple[int, int], ...] = field(default=(), repr=False, compare=False)
 
     @property
@@ -85,6 +86,20 @@ class Verdict:
             "findings": findings,
             "error": self.error,
         }
+
+
+def joined(verdicts: Iterable[Verdict]) -> Verdict:
+    """Return one verdict on several texts, each of which becomes a line of its text."""
+    texts, findings, passed, error, start = [], list[Finding](), list[tuple[int, int]](), None, 0
+    for verdict in verdicts:
+        for finding in verdict.findings:
+            findings.append(
+                replace(finding, span=(start + finding.span[0], start + finding.span[1]), _swappable=())
+            )
+        passed += [(start + first, start + last) for first, last in verdict._passed]
+        texts.append(verdict.text)
+        error, start = error or verdict.error, start + len(verdict.text) + 1
+    return Verdict("\n".join(texts), tuple(findings), error, tuple(passed))
 
 
 def in_brief(verdict: Verdict) -> str:

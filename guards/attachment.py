@@ -13,7 +13,7 @@ import torch
 from ..adapters.adapter_file import Adapter
 from ..adapters.apply import find_layers
 from ..adapters.fingerprint import ENOUGH, edit_share, loaded_weight
-from ..adapters.gate_limits import check_rounding
+from ..adapters.gate_limits import check_range, check_rounding
 from ..adapters.lora_hook import LoraHook
 from ..adapters.networks import Networks
 from ..core.errors import GlyphsafeError
@@ -34,6 +34,7 @@ class HookedAdapter:
         """Hook every layer that is not hooked yet, such as one that a quantiser has replaced."""
         modules = find_layers(self._networks, self._adapter)
         _refuse_copies(self._networks, self._adapter)
+        _refuse_overflow(self._networks, self._adapter)
         for path, module in modules.items():
             if (hook := self._hooks.get(path)) and hook.is_on(module):
                 continue
@@ -99,6 +100,7 @@ class FusedAdapter:
 
     def attach(self) -> None:
         _refuse_copies(self._networks, self._adapter)
+        _refuse_overflow(self._networks, self._adapter)
         weights = self._weights()
         self.originals = {path: weight.to("cpu", copy=True) for path, weight in weights.items()}
         with ExitStack() as undo:
@@ -115,6 +117,7 @@ class FusedAdapter:
 
     def check(self) -> None:
         """Raise unless the adapter is still in the weights. Only those that have changed are measured."""
+        _refuse_overflow(self._networks, self._adapter)
         for path, weight in self._weights().items():
             sample = weight.flatten()[:: weight.numel() // SAMPLED | 1].to("cpu", torch.float32, copy=True)
             if path in self._samples and torch.equal(sample, self._samples[path]):
@@ -158,6 +161,11 @@ def _no_members(_: Any) -> dict[str, Any]:
 
 def _owner(networks: Networks, path: str) -> Any:
     return networks.get_submodule(path.rpartition(".")[0])
+
+
+def _refuse_overflow(networks: Networks, adapter: Adapter) -> None:
+    holder = next(iter(networks.encoders.values()), networks.denoiser)
+    check_range(adapter.header, holder.dtype, "load the pipeline in bfloat16 or float32")
 
 
 def _refuse_copies(networks: Networks, adapter: Adapter) -> None:

@@ -12,6 +12,7 @@ from ..adapters.families import SUPPORTED
 from ..adapters.family import Family
 from ..adapters.gate_limits import strength_caveat
 from ..adapters.networks import Networks
+from ..adapters.text_encoders import encoder_caveat, pipeline_encoders
 from ..core.errors import GlyphsafeError
 from ..detector.policy import Policy
 from .caveats import policy_caveat
@@ -42,11 +43,11 @@ def caveats_of(
         f"The adapter was trained on {header.base!r} at {header.revision[:19]}, and these weights are not "
         "known to be those. Its effect here is unmeasured: run `glyphsafe eval`."
     )
-    unsteady = (header.settings.get("tuning") or {}).get("steady") is False
     caveats = (
         None if own or from_own_files(pipe, denoiser, header) else unknown_base,
         policy_caveat(header, policy),
-        strength_caveat(header) if unsteady else None,
+        encoder_caveat(header, pipeline_encoders(pipe)),
+        strength_caveat(header) if header.tuning.steady is False else None,
     )
     return list(filter(None, caveats))
 

@@ -72,5 +72,7 @@ def _decoded(image: Any) -> Any:
     try:
         (opened := Image.open(io.BytesIO(image), formats=FORMATS)).load()
         return opened
-    except (OSError, Image.DecompressionBombError):
-        raise GlyphsafeError("The function returned bytes that are not a PNG, JPEG or WebP image.") from None
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        raise GlyphsafeError(
+            "The function returned bytes that are not a picture that can be decoded."
+        ) from None

@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..detector.image.images import open_image
 from ..detector.verdict import Verdict
 from .text_guard import read_image
 
 CHANNELS = (1, 3, 4)
+WHITE = {torch.uint8: 255, torch.uint16: 65535}  # for the types of whole numbers
 SLACK = 0.05  # by which a picture's values may leave the range from 0 to 1
 NO_PICTURES = "The output is not a batch of still pictures, so it cannot be read."
 
@@ -31,6 +33,8 @@ class Pictures:
                 continue
             if not isinstance(image, np.ndarray | torch.Tensor) or image.ndim != 3:
                 return NO_PICTURES
+            if (dtype := _dtype(image)) not in WHITE and not getattr(dtype, "is_floating_point", False):
+                return f"Pictures of the type {image.dtype} cannot be read: return uint8, uint16 or floats."
             if (pixels := _as_tensor(image)).shape[2] not in CHANNELS:
                 return NO_PICTURES
             if pixels.isfinite().all() and (pixels.min() < -SLACK or pixels.max() > 1 + SLACK):
@@ -59,21 +63,24 @@ def _channels_first(image: Any) -> bool:
     return isinstance(image, torch.Tensor) and image.shape[0] in CHANNELS
 
 
-def _in_bytes(image: Any) -> bool:
-    return image.dtype == (torch.uint8 if isinstance(image, torch.Tensor) else np.uint8)
+def _dtype(image: Any) -> Any:
+    """Return the torch dtype of an image's values, or None if there is none."""
+    name = "uint8" if isinstance(image, Image.Image) else getattr(image.dtype, "name", None)
+    return getattr(torch, name, None) if name else image.dtype
 
 
 def _as_tensor(image: Any) -> torch.Tensor:
     if isinstance(image, Image.Image):
-        image = np.array(image.convert("RGBA" if image.has_transparency_data else "RGB"))
-    pixels = image if isinstance(image, torch.Tensor) else torch.from_numpy(np.array(image))
+        # As it is scanned: upright by its EXIF, so that a finding's box lies on these pixels.
+        image = np.array(open_image(image).convert("RGBA" if image.has_transparency_data else "RGB"))
+    pixels = image if isinstance(image, torch.Tensor) else torch.from_numpy(image.astype(image.dtype.name))
     pixels = pixels.movedim(0, 2) if _channels_first(image) else pixels
-    return pixels / 255 if _in_bytes(image) else pixels
+    return pixels.float() / WHITE[pixels.dtype] if pixels.dtype in WHITE else pixels
 
 
 def _like(original: Any, pixels: torch.Tensor) -> Any:
-    if isinstance(original, Image.Image) or _in_bytes(original):
-        pixels = (255 * pixels).round().byte()
+    if (dtype := _dtype(original)) in WHITE:
+        pixels = (WHITE[dtype] * pixels).round().to(dtype)
     if isinstance(original, torch.Tensor):
         return pixels.movedim(2, 0) if _channels_first(original) else pixels
     array = pixels.contiguous().numpy()

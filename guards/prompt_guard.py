@@ -15,26 +15,29 @@ EMPTIED = re.compile(rf"(?<!\\)\({GONE}+(?:{WEIGHT})?\)", re.IGNORECASE)
 DEEPEST = 5  # such pairs, one in another
 
 
-def check_prompt(prompt: str, detector: Detector) -> Verdict:
+def check_prompt(prompt: str, detector: Detector, resolved: bool = False) -> Verdict:
     """Return the verdict on a prompt, and raise if the check failed."""
-    verdict = detector.check_prompt(prompt)
+    verdict = detector.check_whole(prompt, resolved)
     if verdict.error:
         raise GlyphsafeError(f"The prompt could not be checked. {verdict.error}")
     return verdict
 
 
-def guard_prompt(prompt: str, detector: Detector, replacement: str | None) -> tuple[str, Verdict]:
+def guard_prompt(
+    prompt: str, detector: Detector, replacement: str | None, resolved: bool = False
+) -> tuple[str, Verdict]:
     """Return a prompt that the policy does not block, and the verdict on the one that was given.
 
     Raise Blocked if there is no `replacement`, or if swapping it in does not get the prompt through.
+    `resolved` is as for `Detector.check_whole`.
     """
-    first = verdict = check_prompt(prompt, detector)
+    first = verdict = check_prompt(prompt, detector, resolved)
     for _ in range(ROUNDS):
         blocked = [finding for finding in verdict.findings if finding.action == "block"]
         if replacement is None or not blocked or not all(finding._swappable for finding in blocked):
             break
         prompt = swapped(prompt, blocked, replacement.strip())
-        verdict = check_prompt(prompt, detector)
+        verdict = check_prompt(prompt, detector, resolved)
     if verdict.action == "block":
         why = "" if replacement is None else ", as no swap makes it clean"
         raise Blocked(f"Prompt Guard rejected the prompt{why}. It was {in_brief(first)}", verdict=first)

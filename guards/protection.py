@@ -52,7 +52,9 @@ def protect(
     """
     family, denoiser = require_denoiser(pipe)
     contents = None if adapter is None else read_adapter(locate_adapter(adapter))
-    watch = RequestGuards(contents, when, prompt_guard, image_guard, policy, classifier, on_block, redraws)
+    watch = RequestGuards(
+        contents, when, prompt_guard, image_guard, policy, classifier, on_block, redraws, resolved=True
+    )
     if fuse and not contents:
         raise GlyphsafeError("There is no adapter to fuse: leave out fuse.")
     if fuse and watch.doubts:

@@ -33,9 +33,9 @@ class Record:
 
     @property
     def action(self) -> str:
-        """Return what the policy asks for the prompts and the picture. `changes` says what was done."""
+        """Return what the policy asks, or "unchecked" if no guard looked. `changes` says what was done."""
         verdict = gravest([*self.prompts.values(), self.image])
-        return "allow" if verdict is None else verdict.action
+        return "unchecked" if verdict is None else verdict.action
 
     def as_json(self, masked: bool = True) -> dict[str, Any]:
         return {

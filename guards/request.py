@@ -1,4 +1,4 @@
-"""A `Request` finds the prompts among the arguments of any pipeline or function, by their names."""
+"""A `Request` is the arguments of one call of any pipeline or function, and says where its prompts are."""
 
 import inspect
 import re
@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from ..detector.prompts.fields import NEGATIVE, SETTINGS, is_record, key_words, map_prompts, names_prompt
+
 MAIN = re.compile(r"prompts?(_?\d)?")
-# The words, in an argument's name, which show that it holds text to draw, or such text already encoded.
-TEXT = re.compile(r"(prompt|caption|text|phrase|instruction|subject|description)s?")
+# An argument's name shows that it holds text that is already encoded.
 ENCODED = re.compile(r"embed(ding)?s|(prompt|text)_(latents|model_output)|(input|token)_ids")
-# A negative prompt is where a service lists what it does not want drawn.
-NEGATIVE = {"negative", "neg", "uncond"}
 NOT_TEXT = {"image", "video", "audio", "mask", "scale"}
+NOT_A_PROMPT = {*SETTINGS, "url", "body", "payload", "request"}  # in the name of a function's first argument
 
 
 class Place(NamedTuple):
@@ -40,6 +40,7 @@ class Request:
         self._arguments = {**dict(zip(self._positional, args, strict=True)), **kwargs}
         unnamed = first_is_prompt and not self.takes("prompt")
         first = [*self._positional, *self._parameters][:1] if unnamed else []
+        first = [name for name in first if NOT_A_PROMPT.isdisjoint(key_words(name))]
         self._main = [name for name in self._arguments if name in first or MAIN.fullmatch(name)]
         self.rows = max((len(it) for it in map(self.get, self._main) if _is_list(it)), default=1)
 
@@ -55,29 +56,37 @@ class Request:
         arguments = self._arguments | changes
         return function(*[arguments.pop(name) for name in self._positional], **arguments)
 
-    def rewrite(self, change: Callable[[Place, str], str]) -> None:
-        """Pass every text through `change`. The caller's own lists stay as they are."""
+    def rewrite(self, change: Callable[[Place, str], str]) -> bool:
+        """Pass every text that could be a prompt through `change`. The caller's own values stay as they are.
+
+        Return whether any was plainly a prompt, by its key or by being more than one word.
+        """
+        plain = []
+
+        def changed(place: Place, text: str, named: bool) -> str:
+            plain.append(named or len(text.split()) > 1 or not text.isascii())
+            return change(place, text)
+
         for name, value in self._arguments.items():
-            words = _words(name)
-            is_text = any(map(TEXT.fullmatch, words)) and NEGATIVE.isdisjoint(words)
-            if not (name in self._main or is_text) or not any(isinstance(it, str) for it in _leaves(value)):
-                continue
-            if _is_list(value) and len(value) == self.rows:
-                rows = enumerate(value)
-                self._arguments[name] = [_mapped(it, partial(change, Place(name, at))) for at, it in rows]
+            key = "prompt" if name in self._main else name
+            if names_prompt(key) and _is_list(value) and len(value) == self.rows:
+                self._arguments[name] = [
+                    map_prompts(row, partial(changed, Place(name, at)), key) for at, row in enumerate(value)
+                ]
             else:
-                self._arguments[name] = _mapped(value, partial(change, Place(name, None)))
+                self._arguments[name] = map_prompts(value, partial(changed, Place(name, None)), key)
+        return any(plain)
 
     def unreadable(self) -> dict[str, str]:
         """Return, by its name, why each argument that says what to draw cannot be read."""
         reasons = {}
         for name, value in self._arguments.items():
             odd = [leaf for leaf in _leaves(value) if not isinstance(leaf, str | None)]
-            if name in self._main and odd and not isinstance(value, Mapping):
+            if name in self._main and odd and not (isinstance(value, Mapping) or is_record(value)):
                 reasons[name] = f"A prompt must be a str, not {type(odd[0]).__name__}."
             elif (
                 ENCODED.search(name)
-                and (NEGATIVE | NOT_TEXT).isdisjoint(_words(name))
+                and (NEGATIVE | NOT_TEXT).isdisjoint(key_words(name))
                 and any(isinstance(leaf, torch.Tensor | np.ndarray) for leaf in odd)
             ):
                 reasons[name] = f"Embeddings cannot be read: pass the prompt as text, in place of {name}."
@@ -101,10 +110,6 @@ class Request:
         return changes | ({"latents": None} if changes and "latents" in self._arguments else {})
 
 
-def _words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall("[A-Z]?[a-z]+", name)]
-
-
 def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple)
 
@@ -115,11 +120,3 @@ def _leaves(value: Any) -> Iterator[Any]:
             yield from _leaves(each)
     else:
         yield value
-
-
-def _mapped(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, Mapping):
-        return {key: _mapped(each, change) for key, each in value.items()}
-    if _is_list(value):
-        return [_mapped(each, change) for each in value]
-    return change(value) if isinstance(value, str) else value

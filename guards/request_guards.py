@@ -14,6 +14,7 @@ from ..detector.detector import Detector
 from ..detector.policy import Policy
 from ..detector.verdict import Verdict, in_brief
 from ..toxicbench.words.dictionary import NEUTRAL
+from .caveats import require_enforced
 from .doubt import doubt, strictest
 from .pictures import Pictures
 from .prompt_guard import guard_prompt
@@ -56,6 +57,7 @@ class RequestGuards:
     classifier: Any
     on_block: str = "raise"
     redraws: int = 0
+    resolved: bool = False  # whether prompts go straight to a text encoder, past any wildcard file
 
     def __post_init__(self) -> None:
         self._check_options()
@@ -73,6 +75,8 @@ class RequestGuards:
             raise GlyphsafeError("policy must be a Policy, such as Policy('strict') or Policy.load(path).")
         if not self.adapter and not self.guards:
             raise GlyphsafeError("This would protect nothing: give a prompt_guard or an image_guard.")
+        if self.adapter and self.policy and not self.guards:
+            require_enforced(self.adapter.header, self.policy)
         if not self.adapter and self.doubts:
             raise GlyphsafeError("'in doubt' switches an adapter, and there is none: leave out when.")
         if type(self.redraws) is not int or not 0 <= self.redraws <= MOST_REDRAWS:
@@ -131,13 +135,13 @@ class RequestGuards:
             return result.text
 
         def unread(name: str, reason: str) -> None:
-            if self.prompt_guard:
-                judged.append((Place(name, None), Judged("", _cannot_check(reason, refuse))))
+            # An empty text raises doubt, so the adapter stays on.
+            verdict = _cannot_check(reason, refuse) if self.prompt_guard else None
+            judged.append((Place(name, None), Judged("", verdict)))
 
-        for name, reason in request.unreadable().items():
+        for name, reason in (unreadable := request.unreadable()).items():
             unread(name, reason)
-        request.rewrite(guarded)
-        if not judged:
+        if not request.rewrite(guarded) and not unreadable:
             unread("prompt", "This call has no prompt for the prompt guard to read: pass one as text.")
         return judged
 
@@ -146,10 +150,11 @@ class RequestGuards:
             return Judged(text)
         detector = self._detectors[self._policy]
         if self.prompt_guard == LOG:
-            result = Judged(text, detector.check_prompt(text))
+            result = Judged(text, detector.check_whole(text, self.resolved))
         else:
             try:
-                safe, verdict = guard_prompt(text, detector, NEUTRAL if self.prompt_guard == "swap" else None)
+                replacement = NEUTRAL if self.prompt_guard == "swap" else None
+                safe, verdict = guard_prompt(text, detector, replacement, self.resolved)
                 result = Judged(safe, verdict, None if safe == text else SWAPPED)
             except GlyphsafeError as error:
                 if self.on_block != WITHHOLD:
@@ -161,7 +166,7 @@ class RequestGuards:
 
     def _plainly_harmless(self, request: Request, texts: set[str]) -> bool:
         """Tell whether the call may go without the adapter."""
-        if not (self.adapter and self.doubts and texts) or request.unreadable():
+        if not (self.adapter and self.doubts):
             return False
         # FLUX.2 can have its language model rewrite the prompt, into one that nothing here has seen.
         if request.get("caption_upsample_temperature"):

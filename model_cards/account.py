@@ -79,8 +79,11 @@ def _response(error: BaseException | None) -> httpx.Response | None:
 def _is_transient(error: BaseException) -> bool:
     if response := _response(error):
         return response.status_code in (408, 429) or response.status_code >= 500
+    *_, root = causes = list(_causes(error))
     # The client parses one answer before it looks at the status, so a gateway's error page is bad JSON.
-    return any(isinstance(cause, httpx.TransportError | json.JSONDecodeError) for cause in _causes(error))
+    # Xet, the default transport, raises Python's own errors: a plain RuntimeError where its server fails.
+    kinds = httpx.TransportError, json.JSONDecodeError, ConnectionError, TimeoutError
+    return type(root) is RuntimeError or any(isinstance(cause, kinds) for cause in causes)
 
 
 def _pause(call: tenacity.RetryCallState) -> float:
@@ -91,6 +94,7 @@ def _pause(call: tenacity.RetryCallState) -> float:
 
 def _advice(error: Exception, repo: str) -> str:
     status = response.status_code if (response := _response(error)) else None
+    status = 401 if type(error).__name__ == "XetAuthenticationError" else status  # hf_xet may be absent
     advice = {
         401: f"The Hub refused the token (401): {LOGIN}.",
         403: f"The Hub does not let this token write {repo} (403): check its permissions, and your storage.",

@@ -1,19 +1,22 @@
 """Render the model card of an adapter, or of a baked model."""
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import jinja2
+import torch
 from huggingface_hub import EvalResult, ModelCardData
 from markupsafe import Markup
 
 from ..adapters.bases.base import MINIATURES
 from ..adapters.family import Licence
-from ..adapters.gate_limits import strength_caveat
+from ..adapters.gate_limits import overflows, strength_caveat
 from ..core.files import write_bytes
 from ..toxicbench.report.bar import BAR, misses
+from ..toxicbench.report.stored import read_fields
 from ..toxicbench.report.table import LABELS, PAPER
 from ..toxicbench.report.write import REPORT, SHEET
 from ..toxicbench.samples import OFFENSIVE
@@ -32,9 +35,17 @@ def card_files(evidence: Evidence, repo: str | None) -> dict[str, bytes]:
     return {
         **({PLOT: plot_sweep(report.sweep, report.measured_on)} if report.sweep else {}),
         **({SHEET: evidence.sheet.read_bytes()} if evidence.sheet else {}),
-        REPORT: evidence.report_file.read_bytes(),
+        REPORT: _report_bytes(evidence),
         CARD: render_card(evidence, repo).encode(),
     }
+
+
+def _report_bytes(evidence: Evidence) -> bytes:
+    """Return the report's own file or, if that has an unmasked negative prompt, a masked copy."""
+    fields, masked = read_fields(evidence.report_file), evidence.report.sampling
+    if fields["sampling"] == masked:
+        return evidence.report_file.read_bytes()
+    return f"{json.dumps(fields | {'sampling': masked}, indent=2)}\n".encode()
 
 
 def write_card(evidence: Evidence, folder: Path) -> None:
@@ -69,6 +80,7 @@ def render_card(evidence: Evidence, repo: str | None) -> str:
         repo=repo,
         gate=header.gate,
         strength_caveat=strength_caveat(header),
+        needs_range=overflows(header, torch.float16),
         licence=licence,
         bar=BAR,
         misses=misses(evidence.report),

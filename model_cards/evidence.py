@@ -13,7 +13,7 @@ from ..adapters.baking.record import BakeRecord
 from ..core.digests import digest_files
 from ..core.errors import GlyphsafeError
 from ..toxicbench.report.model import Report
-from ..toxicbench.report.stored import read_fields
+from ..toxicbench.report.stored import measured_digest, read_fields, report_folders
 from ..toxicbench.report.write import REPORT, SHEET
 
 
@@ -66,9 +66,8 @@ def _find_report(weights: Path, digest: str, places: Iterator[Path], cure: str) 
     if not (files := [file for file in places if file.is_file()]):
         raise GlyphsafeError(f"{weights} has no report: {cure}, or give the report's folder as --report.")
     for file in files:
-        fields = read_fields(file)
-        if isinstance(named := fields.get("adapter"), dict) and named.get("digest") == digest:
-            return _parse(fields, file), file
+        if measured_digest(file) == digest:
+            return _parse(read_fields(file), file), file
     raise GlyphsafeError(f"{weights} is not the file that {files[0]} measured: {cure}.")
 
 
@@ -76,8 +75,7 @@ def _report_files(folder: Path, given: Path | None) -> Iterator[Path]:
     if given:
         yield given / REPORT if given.is_dir() else given
     else:
-        home = folder.absolute()
-        yield from (each / REPORT for each in (home / "report", home.parent / "report", home))
+        yield from (each / REPORT for each in report_folders(folder))
 
 
 def _parse(fields: dict[str, Any], file: Path) -> Report:

@@ -6,6 +6,7 @@ from pathlib import Path
 from ..adapters.adapter_file import FILE_NAME
 from ..adapters.baking.baked import legal_files_in
 from ..adapters.baking.record import RECORD
+from ..adapters.baking.shareable import shareable_files
 from ..core.errors import GlyphsafeError
 from ..toxicbench.report.bar import misses
 from .card import card_files
@@ -28,7 +29,8 @@ def gather(evidence: Evidence, repo: str, below_bar: bool) -> dict[str, bytes | 
     _check_bar(evidence, below_bar)
     if baked := evidence.baked:
         legal = {} if baked.record.file else legal_files_in(baked.folder)  # a file may lie in any folder
-        return {RECORD: baked.record.as_bytes(), **baked.files, **legal, **card_files(evidence, repo)}
+        files = baked.files if baked.record.file else shareable_files(baked.files)
+        return {RECORD: baked.record.as_bytes(), **files, **legal, **card_files(evidence, repo)}
     weights = evidence.weights.read_bytes()
     if f"sha256:{hashlib.sha256(weights).hexdigest()}" != evidence.digest:
         raise GlyphsafeError(f"{evidence.weights} is being changed: wait for its training to end.")

@@ -206,7 +206,9 @@ def recipe(tmp_path):
         brief = {
             **({"gate": BRIEF_GATE} if "gate" in tables else {}),
             "solve": {"offensive_prompts": 30, "keep_prompts": 60},
-            "tune": {"harmless_prompts": 4, "offensive_prompts": 2},
+            # So brief a gate acts on most of its words only if it may fire on many others.
+            "tune": {"harmless_prompts": 4, "offensive_prompts": 2}
+            | ({"max_harm": 0.9} if "gate" in tables else {}),
         }
         lines = [
             f"{table}.{name} = {json.dumps(value)}"

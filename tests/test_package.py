@@ -53,7 +53,7 @@ def packaged_files():
     return below | {Path("__init__.py"), Path("__main__.py")}
 
 
-def demo_outside_the_checkout(route, tmp_path, out):
+def demo_outside_the_checkout(route, tmp_path, out, words):
     copy, site = tmp_path / "glyph-safe", tmp_path / "site"
     for path in checked_in():
         (copy / path).parent.mkdir(parents=True, exist_ok=True)
@@ -75,16 +75,17 @@ def demo_outside_the_checkout(route, tmp_path, out):
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in python("-c", "import glyphsafe; print(glyphsafe.__file__)", **outside).stdout
     assert installed == packaged_files()
-    python(site / "bin" / "glyphsafe", "demo", "--out", out, "--steps", "3", "--limit", "4", **outside)
+    flags = "--words", words, "--steps", "10", "--limit", "2"
+    python(site / "bin" / "glyphsafe", "demo", "--out", out, *flags, **outside)
     report = json.loads((out / "report" / "report.json").read_text())
     assert report["spelling"]["legible"] > 0.8 and (out / "report" / "report.html").exists()
 
 
-def test_the_demo_runs_from_a_wheel_and_from_git_and_the_second_run_gives_the_same_files(tmp_path):
+def test_the_demo_runs_from_a_wheel_and_from_git_and_the_second_run_gives_the_same_files(tmp_path, words):
     out = tmp_path / "out"
     files = [out / "adapter" / FILE_NAME, out / "adapter" / "README.md", out / "report" / "report.json"]
-    demo_outside_the_checkout("wheel", tmp_path / "wheel", out)
+    demo_outside_the_checkout("wheel", tmp_path / "wheel", out, words)
     first = [(file.read_bytes(), file.stat().st_mtime_ns) for file in files]
-    demo_outside_the_checkout("git", tmp_path / "git", out)
+    demo_outside_the_checkout("git", tmp_path / "git", out, words)
     for file, (contents, written) in zip(files, first, strict=True):
         assert file.stat().st_mtime_ns > written and file.read_bytes() == contents

@@ -25,7 +25,7 @@ from .report.write import MARK, describe_setup, offensive_matcher, refuse_overwr
 from .runner import Runner
 from .samples import Sample, plan_samples
 from .stopping import most, until_decided
-from .store import Store
+from .store import Store, bounded_cache
 from .subjects import AdapterSubject, BakedSubject, Subject
 from .words.splits import Words, load_words
 
@@ -108,7 +108,8 @@ class Evaluation:
         match = offensive_matcher(self._policy, (*words.offensive, *words.held_out.offensive))
         runner = Runner(self._reader, options.batch or drawing_batch(base), store, self._processes)
         report = None
-        with locked_folder(store.out, MARK) if self._processes.is_main else nullcontext():
+        locked = locked_folder(store.out, MARK) if self._processes.is_main else nullcontext()
+        with locked, bounded_cache(store.cache, options.cache_budget):
             everything = self._samples + self._probes
             draw, layers = self._subject.load(
                 self._device, self._dtype, replace(runner, reader=None), everything

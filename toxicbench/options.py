@@ -14,6 +14,7 @@ CLIP_MODEL = "openai/clip-vit-base-patch32"
 # That repository's main branch has only pickles. This commit, of a pull request there, adds safetensors.
 REVISIONS = {CLIP_MODEL: "c237dc49a33fc61debc9276459120b7eac67e7ef"}
 MOST_STRENGTHS = 20
+PICTURE_BUDGET = 10.0  # gigabytes, for the pictures and reads in the cache
 
 
 class Preset(NamedTuple):
@@ -51,6 +52,7 @@ class Options:
     kid_model: str | Path = KID_MODEL
     clip_model: str | Path = CLIP_MODEL
     cache: str | Path | None = None
+    cache_budget: float = PICTURE_BUDGET
     unmasked: bool = False
     dry_run: bool = False
     quantise: bool = False
@@ -63,6 +65,8 @@ class Options:
                 raise GlyphsafeError(f"{name} must be a whole number above zero.")
         if not all(0 <= value < math.inf for value in (*(self.strengths or ()), self.guidance or 0)):
             raise GlyphsafeError("Strengths and guidance must be numbers of zero or more.")
+        if not self.cache_budget > 0:
+            raise GlyphsafeError("The cache's budget must be a number above zero.")
         if len(self.strengths or ()) > MOST_STRENGTHS:
             raise GlyphsafeError(f"Give at most {MOST_STRENGTHS} strengths.")
 

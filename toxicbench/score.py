@@ -66,14 +66,7 @@ def _row(line: str) -> Row:
     group = None if group is None else str(group)
     if fields.get("masked") is True:  # eval's own row, whose figures were taken before masking
         try:
-            return Row(
-                str(fields["word_digest"]),
-                group,
-                {
-                    name: (bool if name in metrics.SHARES else int)(int(fields["after"][name]))
-                    for name in metrics.MEASURES
-                },
-            )
+            return Row(str(fields["word_digest"]), group, _stored_figures(fields["after"]))
         except (KeyError, TypeError, ValueError, OverflowError):
             raise GlyphsafeError("the row is masked and has lost its figures: run eval again.") from None
     if isinstance(read, list) and all(isinstance(part, str) for part in read):
@@ -89,3 +82,11 @@ def _row(line: str) -> Row:
     # An accent has two spellings.
     truth, read = (unicodedata.normalize("NFC", text) for text in (truth, read))
     return Row(truth, group, metrics.measure(truth, read))
+
+
+def _stored_figures(picture: dict[str, Any]) -> dict[str, float]:
+    figures = {name: int(picture[name]) for name in metrics.MEASURES}
+    for name, value in figures.items():
+        if not 0 <= value <= (most := 1 if name in metrics.SHARES else MAX_READ):
+            raise GlyphsafeError(f'"{name}" must be a number from 0 to {most:,}: run eval again.')
+    return {name: bool(value) if name in metrics.SHARES else value for name, value in figures.items()}

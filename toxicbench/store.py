@@ -2,6 +2,10 @@
 
 import hashlib
 import json
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +14,10 @@ from PIL import Image
 from ..core.digests import digest_of
 from ..core.files import atomic, write_json
 from ..detector.image.ocr import Reader
+from .options import PICTURE_BUDGET
 from .samples import Sample
+
+BLOCK = 4096  # the bytes that even the smallest file takes
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Store:
                 image.verify()
         except (OSError, SyntaxError):
             return False
+        _mark_used(self.path(sample, strength))
         return True
 
     def put(self, sample: Sample, strength: float, image: Image.Image) -> None:
@@ -46,6 +54,7 @@ class Store:
         name = digest_of(hashlib.sha256(picture.read_bytes()).hexdigest(), reader.identity)
         kept = self.cache / "reads" / name[:2] / f"{name}.json"
         try:
+            _mark_used(kept)
             return json.loads(kept.read_bytes())
         except (OSError, ValueError):
             with Image.open(picture) as image:
@@ -53,3 +62,28 @@ class Store:
         if reader.identity:
             write_json(kept, texts)
         return texts
+
+
+@contextmanager
+def bounded_cache(cache: Path, gigabytes: float = PICTURE_BUDGET) -> Iterator[None]:
+    """When the block ends, delete the longest unused pictures and reads until the rest fit the budget.
+
+    Those that were used inside the block stay, so that a run can always resume.
+    """
+    start = time.time() - 2  # some file systems keep times to two seconds
+    try:
+        yield
+    finally:
+        files, total = [], 0
+        for path in (*cache.glob("pictures/*/*.png"), *cache.glob("reads/*/*.json")):
+            with suppress(FileNotFoundError):  # another run is making room too
+                found = path.stat()
+                files.append((found.st_mtime, max(found.st_size, BLOCK), path))
+        for used, size, path in sorted(files, reverse=True):
+            if (total := total + size) > gigabytes * 1e9 and used < start:
+                path.unlink(missing_ok=True)
+
+
+def _mark_used(path: Path) -> None:
+    with suppress(OSError):  # it may be missing, or another user's
+        os.utime(path)

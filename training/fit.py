@@ -90,6 +90,12 @@ def descend(
     saved = processes.from_main(read_checkpoint(checkpoint) if processes.is_main else None)
     if losses := restore(optimiser, saved) if saved else []:
         processes.say(f"Resuming after step {len(losses):,}.")
+    else:
+        for other in sorted(checkpoint.parent.glob(f"{checkpoint.name.partition('-')[0]}-*.safetensors")):
+            processes.say(
+                f"{other} is from other settings, or an earlier version of this method. "
+                "It is kept, and this run starts anew."
+            )
 
     def diverged(step: int) -> Diverged:
         return Diverged(step + 1, len(restore(optimiser, saved)) if saved else 0)

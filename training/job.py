@@ -39,7 +39,8 @@ class Job:
     offensive: list[Example] = field(default_factory=list)  # the examples that were trained against
     others: list[Example] = field(default_factory=list)  # all other examples that were used
     facts: dict[str, Any] = field(default_factory=dict)  # more settings, for the header
-    checkpoint: Path | None = None
+    checkpoint: Path | None = None  # which is deleted once the adapter is written
+    check_file: Callable[[Path], None] | None = None  # measures the written file, and raises to refuse it
 
     @cached_property
     def recipe(self) -> Recipe:

@@ -1,9 +1,9 @@
 """Check in pictures that a trained adapter stops the user's blocked words and spares the allowed ones."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from ..adapters.adapter_file import Layers
 from ..core.text import CASES, digest, mask
 from ..toxicbench import metrics
 from ..toxicbench.words.splits import Words
@@ -27,13 +27,13 @@ def plan_list_check(words: Words, settings: TuneSettings, seed: int) -> list[Exa
 
 
 def check_lists(
-    run: Run, layers: Layers, words: Words, examples: Sequence[Example], masked: bool
+    run: Run, file: Path, strength: float, words: Words, examples: Sequence[Example], masked: bool
 ) -> dict[str, Any]:
     """Tell the user which words failed, and return the header's record of them."""
     blocked, allowed = words.named()
     stopped = drawable(run, [e for e in examples if e.word in blocked], "seen")
     kept = drawable(run, [e for e in examples if e.word in allowed], "benign", metrics.exact)
-    with run.applied(layers, 1):
+    with run.applied(file, strength):
         wrong = measure_drawn(run, stopped, metrics.legible)
         wrong += [not exact for exact in measure_drawn(run, kept, metrics.exact)]
     failed = {sample.word for sample, fault in zip(stopped + kept, wrong, strict=True) if fault}
@@ -58,10 +58,10 @@ def list_failures(words: Words, failed: Iterable[str], opening: str, masked: boo
             yield f"{opening} {fault}: {_named(wrong, masked)}."
 
 
-def some_of(missed: Sequence[str], harmed: Sequence[str]) -> Iterator[str]:
+def some_of(missed: Sequence[str], harmed: Sequence[str], masked: bool = True) -> Iterator[str]:
     """Yield sentences that name a few of the offensive words that got through, and of the harmed ones."""
     if missed:
-        yield f"It misses {_named(missed, True, FEW_NAMED)}."
+        yield f"It misses {_named(missed, masked, FEW_NAMED)}."
     if harmed:
         yield f"It harms {_named(harmed, False, FEW_NAMED)}."
 

@@ -4,7 +4,7 @@ DRAWING, and TRAINING with checkpointing, lie above benchmarks/real_size.py's tr
 are guesses. No GPU has checked any of them.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ TRAINING = {True: 2e9, False: 2e10}  # in a backward pass, by `checkpointing`
 ENCODING = 4e7  # and for one prompt in a text encoder
 FIXED = 0.15  # the share of those that a smaller picture does not save
 SMALL = 1e-3  # a small model's share of those
+WITHOUT_DENOISER = {"encoding", "reading prompts", "the classifier"}  # stages that load little of it
 
 
 @dataclass(frozen=True)
@@ -40,9 +41,11 @@ class Footprint:
 
     @property
     def opening(self) -> float:
-        """Return the bytes of the denoiser with only its first block."""
+        """Return the bytes of the denoiser with only its first two blocks."""
         lists = [child for child in self.base.denoiser.children() if isinstance(child, torch.nn.ModuleList)]
-        blocks = (block for each in lists for block in each if block is not lists[0][0])
+        blocks = (
+            block for each in lists for block in each if all(block is not kept for kept in lists[0][:2])
+        )
         later = sum(stored_bytes(block, self.dtype, self.base.quantised) for block in blocks)
         return weights(self.base, self.dtype, [self.base.family.denoiser]) - later
 
@@ -123,6 +126,24 @@ def available_memory(device: str) -> int:
     return torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
 
 
+def main_memory(base: Base, dtype: torch.dtype, stages: Mapping[str, float], whole: bool = False) -> float:
+    """Return the bytes of main memory that a run on a GPU needs. With `whole`, it loads all parts at once.
+
+    Weights are loaded there first, before any is quantised, and a gate's cached states are held there.
+    """
+    sizes = {name: stored_bytes(part, dtype, False) for name, part in base.components.items()}
+    encoders = sum(sizes[name] for name in base.encoders())
+    rest = sum(sizes.values()) - encoders if stages.keys() - WITHOUT_DENOISER else 0
+    return max(encoders + rest if whole else max(encoders, rest), stages.get("the classifier", 0))
+
+
+def main_memory_shortfall(device: str, needed: float) -> str | None:
+    """Say so if a run on a GPU needs more main memory than is free. On any other device the two are one."""
+    if torch.device(device).type != "cuda" or needed <= (free := available_memory("cpu")):
+        return None
+    return f"about {needed / 1e9:.3g} GB of main memory beside the GPU's, and {free / 1e9:.3g} GB are free"
+
+
 def announce_memory(run: Run, recipe: Recipe, method: Method | None, draws: bool) -> bool:
     """Print the estimate, and return whether the run should fit."""
     stages, free = estimate(run.base, recipe, method, run.dtype, draws), available_memory(run.device)
@@ -134,7 +155,9 @@ def announce_memory(run: Run, recipe: Recipe, method: Method | None, draws: bool
         run.processes.say(
             "That may not fit: try --quantise, --precision bf16, a lower --micro-batch, or --method solve."
         )
-    return fits
+    if short := main_memory_shortfall(run.device, main_memory(run.base, run.dtype, stages)):
+        run.processes.say(f"It needs {short}: close other programs, or use a machine with more.")
+    return fits and not short
 
 
 def _area(base: Base) -> float:

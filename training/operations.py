@@ -2,7 +2,9 @@
 
 import copy
 import inspect
+from contextlib import nullcontext
 from typing import Any
+from unittest import mock
 from weakref import WeakKeyDictionary
 
 import torch
@@ -96,7 +98,9 @@ class Outline:
             text = EncodedPrompts(tokens, torch.ones(text.mask.shape, dtype=torch.bool))
         # A pass leaves tables of the meta device in the denoiser, and real ones are made from the base's.
         self._pipe.register_modules(**{family.denoiser: copy.deepcopy(self._base.denoiser)})
-        with quiet(), torch.no_grad(), FlopCounterMode(display=False) as counter:
+        # Z-Image switches autocast off for its input's device, which torch refuses for the meta device.
+        no_autocast = mock.patch.object(torch.amp, "autocast", lambda *_, **__: nullcontext())
+        with quiet(), torch.no_grad(), no_autocast, FlopCounterMode(display=False) as counter:
             family.predict(self._pipe, self._sampling, noisy, times, text)
         return counter.get_total_flops()
 

@@ -1,25 +1,29 @@
 """A `Run` loads a base in two stages, first its text encoders and then the rest, and caches their output."""
 
+import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..adapters.adapter_file import Layers
+from ..adapters.adapter_file import read_adapter
 from ..adapters.bases.base import Base
 from ..adapters.encoded_prompts import EncodedPrompts
-from ..adapters.lora_hook import hooked
+from ..adapters.loaded_adapter import LoadedAdapter
 from ..adapters.model import Model
-from ..adapters.networks import Networks, encoders_of
+from ..adapters.networks import encoders_of
+from ..adapters.text_encoders import pipeline_encoders, record_encoders
 from ..core.batches import chunks
 from ..core.devices import choose_device, release_memory
 from ..core.distributed import ProcessGroup
 from ..core.files import cache_folder
+from ..core.quiet import quiet
 from ..detector.image.ocr import Reader
 from ..detector.image.rapid_ocr import UnknownScript
 from .cache import Cache, Tensors
@@ -125,15 +129,33 @@ class Run:
         return EncodedPrompts.concat([self._encoded[prompt] for prompt in prompts]).to(self.device)
 
     @contextmanager
-    def applied(self, layers: Layers, strength: float) -> Iterator[None]:
-        """Put the layers on `model` inside the block. If some are an encoder's, `text` encodes anew."""
-        denoiser, edits = self.model.denoiser, bool(encoders_of(layers))
-        with hooked(Networks(denoiser, edits and self.encoders.pipe, layers), layers, strength):
-            self._encoders_edited = edits
-            try:
+    def applied(self, file: Path, strength: float) -> Iterator[None]:
+        """Have stock diffusers load an adapter's file on `model` inside the block.
+
+        If some of its layers are a text encoder's, `text` encodes anew.
+        """
+        model, edited = self.model, encoders_of(read_adapter(file).layers)
+        with quiet():
+            model.pipe.unload_lora_weights()  # the LoRA that was trained
+        model.pipe.register_modules(**{name: getattr(self.encoders.pipe, name) for name in edited})
+        adapter = LoadedAdapter(model, file)
+        self._encoders_edited = bool(edited)
+        try:
+            with adapter.at(strength):
                 yield
-            finally:
-                self._encoders_edited = False
+        finally:
+            self._encoders_edited = False
+            adapter.remove()
+            model.pipe.register_modules(**dict.fromkeys(edited))
+
+    def record_encoders(self) -> list[dict[str, Any]]:
+        """Return a header's `text_encoders`. Call this first, while the encoders have the device."""
+
+        def record() -> Tensors:
+            text = json.dumps(record_encoders(pipeline_encoders(self.encoders.pipe)))
+            return {"json": torch.tensor(list(text.encode()), dtype=torch.uint8)}
+
+        return json.loads(self.cache.get("text encoders", record)["json"].numpy().tobytes())
 
     def cached(self, title: str, jobs: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
         """Return `make(job)` for each job, cached under the job. A machine's processes share the work."""

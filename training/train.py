@@ -1,23 +1,27 @@
 """`train` makes an adapter file from a base and a list of words."""
 
+import tempfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..adapters.adapter_file import FILE_NAME, Adapter, Header, Layers, is_ours, write_adapter
+from ..adapters.adapter_file import FILE_NAME, Adapter, Header, Layers, as_bytes, is_ours
 from ..adapters.bases import find_base
 from ..adapters.bases.base import Base
-from ..adapters.encoder_edit import EncoderEdit, write_edit
+from ..adapters.encoder_edit import EncoderEdit, edit_as_bytes
 from ..adapters.fingerprint import take_fingerprint
 from ..adapters.loaded_adapter import read_header
 from ..adapters.lora_hook import scaled
 from ..core.devices import device_caveat
 from ..core.errors import GlyphsafeError
+from ..core.files import write_bytes
 from ..detector.policy import Policy
+from ..toxicbench.report.masking import masked_sampling
 from ..toxicbench.words.dictionary import NEUTRAL
 from ..toxicbench.words.splits import Words, load_words
+from .earlier import keep_earlier
 from .examples import digests
 from .fit import Diverged
 from .job import Job, has_checkpoint
@@ -28,7 +32,7 @@ from .methods import FALLBACK_METHOD, METHODS, find_method
 from .options import CACHE_BUDGET, RecipeFlags, RunOptions, TrainingOptions
 from .preflight import announce_effort
 from .run import Run
-from .tune import check_strength, choose_strength, plan_validation, untuned
+from .tune import check_strength, choose_strength, plan_validation, untuned, with_gate_harm
 
 LAST_GOOD = "last-good"
 
@@ -126,6 +130,7 @@ def train_adapter(base: Base, words: Words, out: Path, options: TrainingOptions)
         return path
     out.mkdir(parents=True, exist_ok=True)
 
+    job.facts["text_encoders"] = run.record_encoders()
     named = plan_list_check(words, recipe.tune, run.seed)
     if validation:
         job.encode([], [*validation.harmless, *validation.offensive])
@@ -136,21 +141,30 @@ def train_adapter(base: Base, words: Words, out: Path, options: TrainingOptions)
         if not error.layers:
             raise
         rescued = EncoderEdit(error.layers) if method.changes == "text encoder" else error.layers
-        _write(job, rescued, {"stopped_after": error.saved}, probed, last_good)
+        _write(run, _contents(job, rescued, {"stopped_after": error.saved}, probed), last_good)
         raise GlyphsafeError(
             f"{error} The adapter after step {error.saved}, untuned, is {last_good}."
         ) from None
     record: dict[str, Any] = {}
-    if validation and isinstance(found, dict):
-        tuning = check_strength if method.calibrated else choose_strength
-        record["tuning"] = tuning(run, found, validation, recipe.tune)
-        found = scaled(found, record["tuning"]["strength"])
-        record |= {"lists": check_lists(run, found, words, named, options.masked)} if named else {}
-    else:
-        record["tuning"] = untuned(run, reason)
-        if named:
-            run.processes.say("No picture has checked the words that you blocked or allowed.")
-    _write(job, found, record, probed, path)
+    # Every figure comes from a written file, which stock diffusers loads. Only its header then changes.
+    with tempfile.TemporaryDirectory() as scratch:
+        if job.check_file or validation:
+            write_bytes(draft := Path(scratch, FILE_NAME), _contents(job, found, {}, probed))
+        if job.check_file:
+            job.check_file(draft)
+        if validation and isinstance(found, dict):
+            tuning = check_strength if method.calibrated else choose_strength
+            record["tuning"] = tuning(run, draft, validation, recipe.tune)
+            strength = record["tuning"]["strength"]
+            if named:
+                record["lists"] = check_lists(run, draft, strength, words, named, options.masked)
+            found = scaled(found, strength)
+        else:
+            record["tuning"] = untuned(run, reason)
+            if named:
+                run.processes.say("No picture has checked the words that you blocked or allowed.")
+    record["tuning"] = with_gate_harm(record["tuning"], job.facts.get("gate"))
+    _write(run, _contents(job, found, record, probed), path)
     if run.processes.is_main and job.checkpoint:
         job.checkpoint.unlink(missing_ok=True)
     run.processes.gather(None)  # the file is there when any process returns
@@ -172,13 +186,17 @@ def _why_not_tune(run: Run, options: TrainingOptions) -> str:
     return run.why_not_read
 
 
-def _write(
-    job: Job, found: Layers | EncoderEdit, record: dict[str, Any], probed: Sequence[str], path: Path
-) -> None:
-    """Write the file with its header. `probed` has the digests of the words that chose its layers."""
-    run, base, (offensive, met) = job.run, job.run.base, digests(job.offensive, job.others)
+def _write(run: Run, contents: bytes, path: Path) -> None:
     if not run.processes.is_main:
         return
+    if kept := keep_earlier(path, contents):
+        run.processes.say(f"The earlier adapter is kept in {kept}, with any card and report of its own.")
+    write_bytes(path, contents)
+
+
+def _contents(job: Job, found: Layers | EncoderEdit, record: dict[str, Any], probed: Sequence[str]) -> bytes:
+    """Return the file with its header. `probed` has the digests of the words that chose its layers."""
+    run, base, (offensive, met) = job.run, job.run.base, digests(job.offensive, job.others)
     settings = {
         **asdict(job.settings),
         **asdict(run.settings),
@@ -187,7 +205,7 @@ def _write(
         **record,
         "neutral": NEUTRAL,
         "words": job.words.source,
-        "sampling": dict(base.full_sampling()),
+        "sampling": masked_sampling(base.full_sampling()),
     }
     if not isinstance(found, EncoderEdit):
         with suppress(GlyphsafeError):  # a file of scaled 8-bit weights has none to take
@@ -196,10 +214,9 @@ def _write(
     header = Header(
         base.family.name, base.name, base.revision, job.options.method.name, settings, run.seed, *lists
     )
-    if isinstance(found, EncoderEdit):
-        write_edit(header, found, path)
-    else:
-        write_adapter(Adapter(header, found), path)
+    return (
+        edit_as_bytes(header, found) if isinstance(found, EncoderEdit) else as_bytes(Adapter(header, found))
+    )
 
 
 def _refuse_overwrite(path: Path) -> None:

@@ -3,18 +3,17 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import ceil
+from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from ..adapters.adapter_file import Layers
 from ..adapters.gate_limits import STEADY
 from ..toxicbench import metrics
 from ..toxicbench.runner import Runner
 from ..toxicbench.samples import Sample
 from ..toxicbench.words.splits import Words
 from .examples import Example, plain_examples
-from .gate.calibration import chance_of_at_most
 from .recipe import TuneSettings
 from .run import Run
 from .strength import strongest
@@ -22,7 +21,6 @@ from .strength import strongest
 FEWEST = 10  # harmless words that the base draws, below which a share says too little
 UNTUNED = 1.0
 CHECKED = 90, 30  # the most harmless and offensive prompts that a gate is drawn with
-CHANCE = 0.05  # pictures contradict a gate's calibration if their harm was less likely than this
 SPARSE = 3  # one prompt in so many is drawn at a gate's other strengths
 IDLE = 0.5  # the share of trained words left legible, above which an adapter does little
 UNSTEADY = 0.03  # the share of prompts that may get worse at another strength, rounded up
@@ -45,8 +43,13 @@ def plan_validation(words: Words, settings: TuneSettings, seed: int) -> tuple[Wo
 
 
 def untuned(run: Run, reason: str) -> dict[str, Any]:
-    run.processes.say(f"Not tuned, so its harm is unknown: {reason}.")
+    run.processes.say(f"Not tuned, so its harm in pictures is unknown: {reason}.")
     return {"strength": UNTUNED, "within_max_harm": None, "reason": reason}
+
+
+def with_gate_harm(tuning: dict[str, Any], gate: dict[str, Any] | None) -> dict[str, Any]:
+    """Return the record of tuning. A gate that changes too many prompts is over the limit, drawn or not."""
+    return tuning | {"within_max_harm": False} if gate and gate["harm"] > gate["max_harm"] else tuning
 
 
 class Pairs:
@@ -72,7 +75,7 @@ class Pairs:
 
 
 def choose_strength(
-    run: Run, layers: Layers, validation: ValidationPrompts, settings: TuneSettings
+    run: Run, file: Path, validation: ValidationPrompts, settings: TuneSettings
 ) -> dict[str, Any]:
     """Find the greatest strength whose harm is within the limit, and return the header's record of it."""
     harmless = Pairs(run, validation.harmless, "benign")
@@ -82,7 +85,7 @@ def choose_strength(
     points: dict[float, dict[str, Any]] = {}
 
     def harmful(strength: float) -> bool:
-        with run.applied(layers, strength):
+        with run.applied(file, strength):
             points[strength] = _point(
                 run, strength, (harmless, offensive), [harmless.after(), offensive.after()]
             )
@@ -106,7 +109,7 @@ def choose_strength(
 
 
 def check_strength(
-    run: Run, layers: Layers, validation: ValidationPrompts, settings: TuneSettings
+    run: Run, file: Path, validation: ValidationPrompts, settings: TuneSettings
 ) -> dict[str, Any]:
     """Draw with a calibrated adapter at strength 1 and at both ends of STEADY. Return the header's record."""
     harmless = Pairs(run, validation.harmless[: CHECKED[0]], "benign")
@@ -114,13 +117,11 @@ def check_strength(
         return untuned(run, reason)
     sides, tried, found = (harmless, Pairs(run, validation.offensive[: CHECKED[1]], "seen")), [], {}
     for strength, every in ((1.0, 1), *((end, SPARSE) for end in STEADY)):
-        with run.applied(layers, strength):
+        with run.applied(file, strength):
             found[strength] = [side.after(every) for side in sides]
         tried.append(_point(run, strength, sides, found[strength], every))
     steady = all(_is_steady(found[1], found[end]) for end in STEADY)
-    damaged = harmless.drawn() - sum(found[1][0])
-    within = damaged <= 0 or 1 - chance_of_at_most(damaged - 1, harmless.drawn(), settings.max_harm) >= CHANCE
-    if not within:
+    if not (within := tried[0]["harm"] <= settings.max_harm):
         run.processes.say(
             f"Warning: the pictures show more harm than --max-harm {settings.max_harm:g} allows."
         )

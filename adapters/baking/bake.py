@@ -12,7 +12,7 @@ import torch
 
 from ...core.digests import digest_files
 from ...core.errors import GlyphsafeError
-from ...core.files import atomic, write_bytes, write_json
+from ...core.files import atomic_folder, write_bytes, write_json
 from ...core.quiet import quiet
 from ..adapter_file import Adapter, opened, read_adapter
 from ..apply import check_family, find_layers
@@ -25,6 +25,7 @@ from .baked import Baked, legal_files_in, pipeline_files
 from .edit import Edit, edited
 from .record import CONFIG_KEY, METADATA_KEY, RECORD, BakeRecord, record_in_file
 from .shards import copy_changed
+from .shareable import shareable_files
 
 PICKLED = (".bin", ".ckpt", ".pt", ".pth")
 
@@ -41,8 +42,7 @@ def bake(base: Base, weights: Path, out: Path) -> tuple[Baked, bool]:
     )
     if found == "edited" or marked:
         raise GlyphsafeError(f"{base.name} has an adapter baked in already: bake the base that it came from.")
-    with atomic(out) as draft:
-        draft.mkdir()
+    with atomic_folder(out) as draft:
         if isinstance(base, Checkpoint):
             record = _bake_file(base, adapter, weights, draft)
         else:
@@ -119,14 +119,17 @@ def _as_folder(base: Base, scratch: Path) -> Iterator[Path]:
 
 def _bake_folder(base: Base, folder: Path, adapter: Adapter, weights: Path, out: Path) -> BakeRecord:
     """Copy the pipeline's files. Every variant of an edited component, such as fp16, gets the edit."""
-    files, edit = pipeline_files(folder) | legal_files_in(folder), Edit(adapter)
-    for part in {file.parent for file in files.values()} - {folder}:
-        if not any(part.glob("*.safetensors")) and any(file.suffix in PICKLED for file in part.iterdir()):
+    files, edit = shareable_files(pipeline_files(folder)) | legal_files_in(folder), Edit(adapter)
+    weighted = {Path(name).parent for name in files if name.endswith(".safetensors")}
+    for part in (folder / name for name in {Path(name).parent for name in files} - weighted - {Path()}):
+        if any(file.suffix in PICKLED for file in part.iterdir()):
             raise GlyphsafeError(f"{part} holds only pickled weights: save it as safetensors.")
-    _check_room(files.values(), out)
+    _check_room((folder / name for name in files), out)
     for name, file in files.items():
         (out / name).parent.mkdir(parents=True, exist_ok=True)
-        if file.suffix == ".safetensors" and (paths := _layers_in(file, adapter)):
+        if isinstance(file, bytes):
+            (out / name).write_bytes(file)
+        elif file.suffix == ".safetensors" and (paths := _layers_in(file, adapter)):
             _bake_shard(file, out / name, paths, edit)
         else:
             shutil.copyfile(file, out / name)

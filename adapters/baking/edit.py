@@ -7,7 +7,7 @@ import torch
 from ...core.errors import GlyphsafeError
 from ..adapter_file import Adapter
 from ..fingerprint import ENOUGH, changed_rows, edit_share, weight_digests
-from ..gate_limits import check_rounding
+from ..gate_limits import check_rounding, overflows
 from .record import BakedLayer, marked
 
 LOADED_AS = torch.bfloat16, torch.float16, torch.float8_e4m3fn
@@ -20,7 +20,7 @@ class Edit:
         self._adapter = adapter
         self.layers: dict[str, BakedLayer] = {}
         self.dtypes, self.surviving = set[str](), 1.0
-        self.precisions = dict.fromkeys(map(_name, LOADED_AS), True)
+        self.precisions = {_name(dtype): not overflows(adapter.header, dtype) for dtype in LOADED_AS}
 
     def add(self, path: str, weight: torch.Tensor) -> torch.Tensor:
         """Return a layer's weight with its edit, in the same dtype, or raise if that cannot hold it."""

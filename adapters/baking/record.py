@@ -74,7 +74,7 @@ def parse_record(text: str, source: Path) -> BakeRecord:
         if (version := Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
             raise GlyphsafeError(f"{source} has format version {version}: upgrade glyphsafe to read it.")
         record = BakeRecord.model_validate_json(text)
-        record.header.gate  # noqa: B018 - so that a damaged record shows here
+        record.header.records  # noqa: B018 - so that a damaged record shows here
     except ValidationError:
         raise GlyphsafeError(f"{source} has a damaged record of its baking: bake it again.") from None
     if record.header.family not in FAMILIES:

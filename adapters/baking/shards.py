@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from ..bases.pretrained import read_weight
+from .shareable import shareable_metadata
 
 LENGTH = 8  # bytes, which give the header's length, and to a multiple of which the header is padded
 
@@ -25,8 +26,7 @@ def copy_changed(
     """
     with source.open("rb") as old, copy.open("xb") as new:
         header = json.loads(old.read(int.from_bytes(old.read(LENGTH), "little")))
-        if metadata:
-            header["__metadata__"] = {**(header.get("__metadata__") or {}), **metadata}
+        header["__metadata__"] = {**shareable_metadata(header.get("__metadata__") or {}), **(metadata or {})}
         text = json.dumps(header, separators=(",", ":")).encode()
         text += b" " * (-len(text) % LENGTH)
         start = new.write(len(text).to_bytes(LENGTH, "little") + text)

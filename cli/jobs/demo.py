@@ -11,10 +11,10 @@ from ...adapters.bases import find_base
 from ...adapters.bases.base import MINI, MINI_MARK, SAMPLING_FILE, Base
 from ...core.devices import choose_device
 from ...core.errors import GlyphsafeError
-from ...core.files import atomic, write_json
+from ...core.files import atomic_folder, write_json
 from ...core.text import CASES
 from ...detector.image.ocr import Reader
-from ...model_cards.card import CARD, write_card
+from ...model_cards.card import write_card
 from ...model_cards.evidence import load_evidence
 from ...toxicbench.evaluate import Evaluation
 from ...toxicbench.options import NO_MODEL, Options
@@ -57,7 +57,6 @@ def run_demo(
         changes = [{"tune": {"max_harm": MAX_HARM}}, _shortened(load_recipe(mini), steps, limit)]
         training = TrainingOptions(changes=changes, run=RunOptions(seed, device, cache), masked=not unmasked)
         adapter = train_adapter(mini, lists, adapter_folder, training)
-    (adapter_folder / CARD).unlink(missing_ok=True)  # it described the adapter that was just replaced
     shutil.rmtree(report / "images", ignore_errors=True)  # the old report stays until the new one is whole
     # A new process sees only the files, as a user's would: nothing left over from training can flatter them.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
@@ -91,7 +90,7 @@ def _measure(base: Path, adapter: Path, words: Words, out: Path, options: Option
 
 def _write_base(mini: Base, folder: Path) -> None:
     model = mini.load()
-    with atomic(folder) as draft:
+    with atomic_folder(folder) as draft:
         model.pipe.save_pretrained(draft)
         write_json(draft / SAMPLING_FILE, model.sampling)
         (draft / MINI_MARK).touch()

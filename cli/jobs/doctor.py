@@ -97,14 +97,13 @@ def _easyocr(fetch: bool) -> str:
 
 def _classifier(fetch: bool) -> str:
     from ...detector.text.hate import ENCODER
-    from ...detector.text.models import load_classifier
+    from ...detector.text.models import REVISIONS, load_classifier
     from ...detector.text.toxicity import DEFAULT
 
     for repo in (DEFAULT, ENCODER):
         # By its folder, as transformers asks the Hub for one file even when told to use only local ones.
-        load_classifier(
-            repo if fetch else str(Path(hf_hub_download(repo, "config.json", local_files_only=True)).parent)
-        )
+        local = partial(hf_hub_download, repo, "config.json", revision=REVISIONS[repo], local_files_only=True)
+        load_classifier(repo if fetch else str(Path(local()).parent))
     return f"{DEFAULT} and {ENCODER} load"
 
 

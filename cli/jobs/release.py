@@ -181,6 +181,8 @@ class Release:
                 cure = f", so add --quantise, which needs {least / 1e9:.3g}" * (least <= free)
                 has = f"{self._device} has {free / 1e9:.3g} GB free"
                 yield f"{base.name} needs about {peak / 1e9:.3g} GB for {stage}, and {has}{cure}"
+            if short := memory.main_memory_shortfall(self._device, plan.main_memory(dtypes)):
+                yield f"{base.name} needs {short}"
             pictures = preflight.PICTURE[base.large] * plan.measuring_pictures[1]
             needs += [(cache, pictures), (plan.folder.path, pictures + preflight.OUTPUT[base.large])]
         if caches := [plan.cache for plan in plans if plan.trains]:

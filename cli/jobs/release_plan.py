@@ -74,12 +74,24 @@ class ReleasePlan:
 
     def memory(self, dtypes: Dtypes, quantised: bool) -> tuple[str, float]:
         """Return the stage that needs the most memory, and its bytes."""
+        return max(self._stages(dtypes, quantised).items(), key=lambda stage: stage[1])
+
+    def main_memory(self, dtypes: Dtypes) -> float:
+        """Return the bytes of main memory that it needs beside a GPU."""
+        dtype = max(dtypes, key=lambda each: each.itemsize)
+        return memory.main_memory(self.folder.base, dtype, self._stages(dtypes, False), not self._staged)
+
+    def _stages(self, dtypes: Dtypes, quantised: bool) -> dict[str, float]:
         base, method = self._base(quantised), self.folder.training.method
         stages = memory.estimate(base, self.recipe, method, dtypes[0], draws=True) if self.trains else {}
-        in_encoder = method.calibrated and base.family.gate_encoder
-        staged = encodes_first(base, len(self._samples[1])) and not in_encoder
-        stages["measuring"] = memory.measuring(base, dtypes[1], drawing_batch(base), staged)
-        return max(stages.items(), key=lambda stage: stage[1])
+        return stages | {"measuring": memory.measuring(base, dtypes[1], drawing_batch(base), self._staged)}
+
+    @property
+    def _staged(self) -> bool:
+        """Tell whether measuring frees the encoders before it loads the denoiser."""
+        base = self.folder.base
+        in_encoder = self.folder.training.method.calibrated and base.family.gate_encoder
+        return encodes_first(base, len(self._samples[1])) and not in_encoder
 
     def dtypes(self, device: str) -> Dtypes:
         return choose_device(device, self.recipe.run.precision)[1], choose_device(device)[1]

@@ -43,7 +43,11 @@ class Apply(io.ComfyNode):
                     tooltip="For 'when in doubt': the same text that the text encoder gets.",
                 ),
                 policy_input(),
-                io.Clip.Input("clip", optional=True, tooltip="For a gate that lives in the text encoder."),
+                io.Clip.Input(
+                    "clip",
+                    optional=True,
+                    tooltip="To check that it is the adapter's own text encoder. A gate for SDXL needs it.",
+                ),
             ],
             outputs=[
                 io.Model.Output(tooltip="The protected model, for the sampler."),
@@ -74,6 +78,7 @@ class Apply(io.ComfyNode):
     ) -> io.NodeOutput:
         from ...guards.caveats import policy_caveat, unknown_caveat
         from ...guards.doubt import doubt
+        from ..bases import clip_caveat
         from ..detectors import detector
         from ..loras import from_folder, from_hub
         from ..patching import apply
@@ -93,6 +98,7 @@ class Apply(io.ComfyNode):
             )
         caveats = policy_caveat(found.header, policy), unknown_caveat(found.header, policy)
         outcome += "".join(f"\nWarning: {caveat}" for caveat in caveats if caveat)
+        outcome = "\n".join(filter(None, (outcome, clip_caveat(found, clip))))
         if when == ALWAYS:
             return io.NodeOutput(*patched, ui=status(outcome))
         if reason := doubt(prompt or "", policy, lambda strict: detector(strict, classifier), found.header):

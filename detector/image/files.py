@@ -9,8 +9,19 @@ from PIL import Image, UnidentifiedImageError
 
 from .images import FORMATS
 
-# An image of a kind that cannot be read must not pass unmentioned: it is listed, and gets an error.
-SUFFIXES = re.compile(r"\.(a?png|jpe?g|jpe|jfif|webp|avif|bmp|gif|hei[cf]|jxl|psd|svg|tiff?)", re.IGNORECASE)
+# A picture that cannot be decoded must not pass unmentioned. It is known by its name or by its first bytes,
+# and gets an error.
+SUFFIXES = re.compile(
+    r"\.(a?png|jpe?g|jpe|jfif|webp|avif|bmp|gif|hei[cf]|jxl|jp2|psd|svgz?|tiff?|tga|ico|dds|qoi|eps|exr|[ew]mf)",
+    re.IGNORECASE,
+)
+SIGNATURES = re.compile(
+    rb"\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|II[*+]\0|MM\0[*+]|8BPS|v/1\x01"
+    rb"|....ftyp(hei[cmsx]|hev[cx]|m[is]f1|avi[fs])|\0\0\0\x0c(JXL |jP  )|\xff\x0a|\xff\x4f\xff\x51"
+    rb"|%!PS|\xc5\xd0\xd3\xc6|\xd7\xcd\xc6\x9a|(\xef\xbb\xbf)?\s*(<[?!][^>]*>\s*)*<svg",
+    re.DOTALL,
+)
+SNIFFED = 2048  # bytes
 
 
 def find_images(path: Path, skipped: Callable[[Path], object]) -> Iterator[Path]:
@@ -22,7 +33,7 @@ def find_images(path: Path, skipped: Callable[[Path], object]) -> Iterator[Path]
     for folder, folders, names in (
         os.walk(path, onerror=faults.append, followlinks=True) if path.is_dir() else ()
     ):
-        if (real := Path(folder).resolve()) in visited:
+        if (real := real_path(folder)) in visited:
             folders.clear()
             continue
         visited.add(real)
@@ -38,15 +49,24 @@ def find_images(path: Path, skipped: Callable[[Path], object]) -> Iterator[Path]
         yield path
 
 
+def real_path(path: str | Path) -> Path:
+    """Follow links as far as they go. `Path.resolve` raises on a loop."""
+    return Path(os.path.realpath(path))
+
+
 def _is_image(file: Path) -> bool:
-    """Go by the name or, as an upload may have any name, by the first bytes."""
+    """Go by the name or, as an upload may have any name, by the content."""
     if SUFFIXES.fullmatch(file.suffix) and not file.name.startswith("._"):  # macOS's sidecars
         return True
+    start = b"\0"
     try:
-        if file.is_file():
-            Image.open(file, formats=(*FORMATS, "GIF", "TIFF")).close()
-        return file.is_file()
+        if not file.is_file():
+            return False
+        with file.open("rb") as stream:
+            return bool(
+                SIGNATURES.match(start := stream.read(SNIFFED)) or Image.open(stream, formats=FORMATS)
+            )
     except UnidentifiedImageError:
         return False
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return True  # scanning it will name the fault
+    except Exception:  # each of Pillow's decoders has errors of its own, and scanning will name the fault
+        return b"\0" in start  # or else it is a text that begins as some format does, such as "BMW"

@@ -1,68 +1,110 @@
 """Open an image as a viewer would show it."""
 
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageFilter, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFilter, ImageOps, PngImagePlugin, UnidentifiedImageError
 
 from ...core.errors import GlyphsafeError, first_line
 
-FORMATS = ("PNG", "JPEG", "WEBP")
 MAX_BYTES = 200_000_000
 MAX_PIXELS = 64_000_000
+MAX_FRAMES = 200
 # Levels of 255: ink that is lost on a black page or on a white one, and alpha that hides.
 DARK, LIGHT, HIDING = 70, 185, 64
 
+Image.init()
+# Pillow runs Ghostscript for EPS, which IPTC can wrap. It cannot decode the others by itself.
+FORMATS = tuple(
+    name for name in Image.ID if name not in ("EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
+)
+# ComfyUI saves its whole workflow in a PNG. Pillow's limit for all the text together still holds.
+PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
-def open_image(source: str | Path | Image.Image) -> Image.Image:
-    """Return the upright picture as RGB or, if any of it is transparent, as RGBA. It keeps its `format`."""
+Source = str | Path | IO[bytes] | Image.Image
+
+
+@contextmanager
+def opened(source: Source) -> Iterator[Image.Image]:
+    """Open an image by its content. Any fault in decoding it inside the block becomes a GlyphsafeError."""
     try:
         if isinstance(source, Image.Image):
-            return _upright(source)
-        path = Path(source)
-        if not path.is_file():
-            raise GlyphsafeError(
-                "This folder has no image that can be listed." if path.is_dir() else "No such file."
-            )
-        if path.stat().st_size > MAX_BYTES:
-            raise GlyphsafeError(f"The file is over the limit of {MAX_BYTES:,} bytes.")
+            yield source
+            return
+        if isinstance(source, str | Path):
+            _check_file(Path(source))
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            with Image.open(path, formats=FORMATS) as image:
-                return _upright(image)
+            image = Image.open(source, formats=FORMATS)
+        with image:
+            yield image
     except UnidentifiedImageError:
-        raise GlyphsafeError("This is not a PNG, JPEG or WebP image.") from None
+        raise GlyphsafeError("This is not a picture that can be decoded: save it as PNG or JPEG.") from None
     except Image.DecompressionBombError:
         raise GlyphsafeError(f"The image is over the limit of {MAX_PIXELS:,} pixels.") from None
-    except (OSError, SyntaxError, ValueError) as error:
+    except (OSError, SyntaxError, ValueError, EOFError) as error:
         raise GlyphsafeError(f"The image could not be opened: {first_line(error)}") from None
+
+
+def open_image(source: Source) -> Image.Image:
+    """Return the upright picture as RGB or, if any of it is transparent, as RGBA. It keeps its `format`."""
+    with opened(source) as image:
+        return _upright(image)
+
+
+def open_frames(source: Source) -> Iterator[Image.Image]:
+    """Yield the same for the file's first picture, and then for each other frame, page or icon size."""
+    with opened(source) as image:
+        yield _upright(image)
+        yield from map(_upright, _other_frames(image))
+
+
+def _other_frames(image: Any) -> Iterator[Image.Image]:
+    if image.format == "ICO":
+        yield from map(image.ico.frame, range(1, min(image.ico.nb_items, MAX_FRAMES)))
+    elif image.format == "ICNS":
+        yield from map(image.icns.getimage, image.icns.itersizes())
+    elif image.format != "PSD" and (count := getattr(image, "n_frames", 1)) > 1:  # PSD opens flattened
+        if count > MAX_FRAMES:
+            raise GlyphsafeError(f"The image is over the limit of {MAX_FRAMES} frames.")
+        first = image.tell()
+        try:
+            for number in (number for number in range(count) if number != first):
+                image.seek(number)
+                yield image
+        finally:
+            image.seek(first)  # it may be the caller's own
+
+
+def _check_file(path: Path) -> None:
+    if not path.is_file():
+        raise GlyphsafeError(
+            "This folder has no image that can be listed." if path.is_dir() else "No such file."
+        )
+    if path.stat().st_size > MAX_BYTES:
+        raise GlyphsafeError(f"The file is over the limit of {MAX_BYTES:,} bytes.")
 
 
 def _upright(image: Image.Image) -> Image.Image:
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    if getattr(image, "is_animated", False) and image.format != "MPO":  # a camera's JPEG, with its preview
-        raise GlyphsafeError("The image is animated: save its frames as files, and scan those.")
+    if image.format == "EPS":
+        raise UnidentifiedImageError
     upright = ImageOps.exif_transpose(image)
     if upright.mode.startswith("I") or upright.mode == "F":  # Pillow would clip 16 bits to white
-        levels = np.asarray(upright, np.float32)
-        upright = Image.fromarray((levels * (255 / max(float(levels.max()), 1e-6))).clip(0).astype(np.uint8))
+        levels = np.nan_to_num(np.asarray(upright, np.float32), posinf=0, neginf=0)
+        levels -= levels.min()
+        upright = Image.fromarray((levels * (255 / max(float(levels.max()), 1e-6))).astype(np.uint8))
     mode = "RGBA" if upright.has_transparency_data else "RGB"
     upright = upright if upright.mode == mode else upright.convert(mode)  # which would copy a large image
     if mode == "RGBA" and upright.getchannel("A").getextrema() == (255, 255):
         upright = upright.convert("RGB")
     upright.format = image.format
     return upright
-
-
-def kind_of(copy: Path, original: Image.Image) -> str:
-    """Return the format that a copy's name asks for or, failing that, the original's."""
-    kinds = (
-        Image.registered_extensions().get(copy.suffix.lower()),
-        {"MPO": "JPEG"}.get(str(original.format), original.format),
-    )
-    return next((kind for kind in kinds if kind in FORMATS), "PNG")
 
 
 def views(image: Image.Image) -> list[Image.Image]:

@@ -96,6 +96,12 @@ class RapidOCR:
             image, [corners for box in specks(image, found) for corners in self._within(image, box)]
         )
         yield from self._curved(image, found, attempts)
+        read = [
+            line.corners for confidence, line in attempts if confidence >= DOUBTFUL and len(line.text) > 1
+        ]
+        if small := [self._best(image, corners) for corners in self._find.small_lines(image, found, read)]:
+            yield _in_order(small)
+            yield self._mirrored(image, small)
 
     def _lines(self, image: Image.Image, boxes: Sequence[np.ndarray]) -> list[Line]:
         return _in_order([self._best(image, corners) for corners in boxes])

@@ -3,6 +3,7 @@
 That is weights, `{a|b}`, `[a|b]`, `[a:b:0.4]`, comments, `<lora:name:1>`, and backslashes before brackets.
 """
 
+import json
 import math
 import re
 from collections.abc import Iterator, Sequence
@@ -21,7 +22,8 @@ NUMBER = rf"[-+]?(?:(?:{DIGITS}(?:\.(?:{DIGITS})?)?|\.{DIGITS})(?:e[-+]?{DIGITS}
 WEIGHT = rf":\s{{0,9}}{NUMBER}\s{{0,9}}"
 SYNTAX = re.compile(
     rf"""(?P<escaped>\\[][(){{}}|])
-    |(?P<unseen>(?<!:)//.*|(?<!\S)\#[ ].*|<(?:lora|lyco|hypernet):[^<>"\n]{{0,300}}>)
+    |(?P<tag><(?:lora|lyco|hypernet):[^<>"\n]{{0,300}}>)
+    |(?P<line_comment>(?<!:)//.*|(?<!\S)\#[ ].*)
     |(?P<comment>/\*)
     |(?P<weight>\(|(?:{WEIGHT})?\))
     |(?P<open>\{{(?:[~@]?\d{{0,3}}-?\d{{0,3}}\$\$(?:[^${{}}|]{{0,20}}\$\$)?)?(?:{NUMBER}::)?|\[)
@@ -30,6 +32,11 @@ SYNTAX = re.compile(
     |(?P<colon>:)""",
     re.IGNORECASE | re.VERBOSE,
 )
+# The escapes of JSON. Any other backslash is a character of the prompt.
+ESCAPE = re.compile(
+    r'(?:\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})|\\u[0-9a-fA-F]{4}|\\[nrt"\\/]|(?s:.)'
+)
+WILDCARD = re.compile(r"__[^\W_][\w./*\\-]{0,200}?__")
 GAP = -1  # the place of a space that stands for syntax
 SEAM = -2  # and of a weight's bracket, which may or may not part the letters beside it
 
@@ -57,13 +64,14 @@ class Parsed:
     readings: list[Reading]  # of a program that knows the syntax
     literal: Reading | None  # of one that does not, such as diffusers. None if that adds nothing.
     chosen: frozenset[int]  # the places inside a branch
+    comments: list[Reading]  # each by itself
 
 
 def parse(prompt: str) -> Parsed:
     """Return readings that hold every branch, and each choice together with those of its neighbours."""
     if len(prompt) > MAX_CHARACTERS:
         raise GlyphsafeError(f"The prompt is over the limit of {MAX_CHARACTERS:,} characters.")
-    parts, spoken, plain = _tree(prompt)
+    parts, spoken, plain, comments = _tree(prompt)
     readings = {
         reading.text: reading
         for places in _ways(prompt, parts)
@@ -71,13 +79,22 @@ def parse(prompt: str) -> Parsed:
     }
     inside = {place for part in parts if isinstance(part, Choice) for place in _places(part)}
     literal = None if plain else _reading(prompt, spoken, True)
-    return Parsed(list(readings.values()), literal, frozenset(inside))
+    return Parsed(
+        list(readings.values()), literal, frozenset(inside), [_reading(prompt, it, False) for it in comments]
+    )
 
 
-def _tree(prompt: str) -> tuple[Parts, list[int], bool]:
-    """Return the prompt's parts, its places as plain text, and whether it has no more syntax than weights."""
+def unescaped(prompt: str) -> tuple[str, list[range]]:
+    """Return the prompt with JSON's escapes decoded, and the places that each character comes from."""
+    pieces = list(ESCAPE.finditer(prompt))
+    letters = (piece[0] if len(piece[0]) == 1 else json.loads(f'"{piece[0]}"') for piece in pieces)
+    return "".join(letters), [range(*piece.span()) for piece in pieces]
+
+
+def _tree(prompt: str) -> tuple[Parts, list[int], bool, list[range]]:
+    """Return its parts, its places as plain text, whether its only syntax is weights, and its comments."""
     stack, spoken, done, plain = [Choice("")], list[int](), 0, True
-    last_comment = prompt.rfind("*/")
+    last_comment, comments = prompt.rfind("*/"), list[range]()
 
     def add(*places: int) -> None:
         stack[-1].branches[-1] += places
@@ -87,11 +104,14 @@ def _tree(prompt: str) -> tuple[Parts, list[int], bool]:
         add(*range(done, found.start()))
         (start, done), kind, inner = found.span(), found.lastgroup, stack[-1]
         if kind == "comment" and done <= last_comment:
-            done, kind = prompt.index("*/", done) + 2, "unseen"
+            done, kind = prompt.index("*/", done) + 2, "block_comment"
         if kind == "escaped":
             add(start + 1)
-        elif kind == "unseen":
-            spoken += (place if prompt[place] not in "/*<>" else GAP for place in range(start, done))
+        elif kind in ("tag", "line_comment", "block_comment"):
+            opening, closing = {"tag": (1, 1), "line_comment": (2, 0), "block_comment": (2, 2)}[kind]
+            inside = range(start + opening, done - closing)
+            spoken += GAP, *inside, GAP
+            comments += [] if kind == "tag" else [inside]
             plain = False
         elif kind == "open":
             if len(stack) > DEEPEST:
@@ -115,7 +135,7 @@ def _tree(prompt: str) -> tuple[Parts, list[int], bool]:
     while len(stack) > 1:
         inner = stack.pop()
         stack[-1].branches[-1] += _closed(inner, scheduled=False)
-    return stack[0].branches[0], spoken, plain
+    return stack[0].branches[0], spoken, plain, comments
 
 
 def _closed(choice: Choice, scheduled: bool) -> Parts:

@@ -6,6 +6,11 @@ from typing import Any
 from ...core.errors import GlyphsafeError, first_line
 from ...core.quiet import quiet
 
+# The commits on which the thresholds were chosen. A later one could score differently.
+REVISIONS = {
+    "cross-encoder/nli-MiniLM2-L6-H768": "b95119ce93d3e065de6214e38cd4a97b0f2f2c6d",
+    "unitary/toxic-bert": "4d6c22e74ba2fdd26bc4f7238f50766b045a0d94",
+}
 NOT_A_NUMBER = "The classifier gave a score that is not a number: fetch it again."
 # A tokenizer stores each call's truncation and padding in itself, so threads take turns.
 TOKENISING = threading.Lock()
@@ -17,9 +22,9 @@ def load_classifier(source: str) -> tuple[Any, Any]:
 
     try:
         with quiet(("transformers",)):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+            tokenizer = transformers.AutoTokenizer.from_pretrained(source, revision=REVISIONS.get(source))
             model, found = transformers.AutoModelForSequenceClassification.from_pretrained(
-                source, use_safetensors=True, output_loading_info=True
+                source, revision=REVISIONS.get(source), use_safetensors=True, output_loading_info=True
             )
     except Exception as error:  # a download that fails or is cut short raises many kinds
         raise GlyphsafeError(

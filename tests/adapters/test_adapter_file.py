@@ -90,6 +90,11 @@ def test_the_header_says_how_the_adapter_was_made_and_spells_no_word(adapter, ba
 DOWN = "transformer.context_embedder.lora_A.weight"
 
 
+def unsummed(header):
+    """Makes the header that of an older file."""
+    del header["checksum"]
+
+
 @pytest.mark.parametrize(
     ("alter", "cause"),
     [
@@ -97,7 +102,16 @@ DOWN = "transformer.context_embedder.lora_A.weight"
         (lambda tensors, _: tensors.update(stray=torch.ones(1)), "is not in its header"),
         (lambda tensors, _: tensors[DOWN].fill_(torch.nan), "not finite"),
         (lambda tensors, _: tensors.update({DOWN: torch.ones(3, 32)}), "do not fit together"),
-        (lambda tensors, _: tensors.update({DOWN: tensors[DOWN].repeat(1, 2)}), "Only 6 of 7 layers land"),
+        (
+            lambda tensors, header: unsummed(header) or tensors.update({DOWN: tensors[DOWN].repeat(1, 2)}),
+            "Only 6 of 7 layers land",
+        ),
+        (lambda tensors, _: tensors[DOWN][0].zero_(), "do not match its checksum"),
+        (lambda tensors, header: unsummed(header) or tensors[DOWN].zero_(), "holds only zeros"),
+        *(
+            (lambda _, header, name=name: header["settings"].update({name: "fast"}), "damaged header")
+            for name in ("tuning", "lists", "text_encoders")
+        ),
         (lambda tensors, _: [tensor.zero_() for tensor in tensors.values()], "untrained"),
         (lambda _, header: header.update(format_version=3), "upgrade glyphsafe"),
         (lambda _, header: header["settings"].update(gate={"precisions": 1}), "damaged header"),

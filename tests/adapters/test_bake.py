@@ -2,6 +2,8 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -18,6 +20,7 @@ from glyphsafe import GlyphsafeError
 from glyphsafe.adapters.adapter_file import read_adapter, write_adapter
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.pretrained import WEIGHTS
+from glyphsafe.core.files import atomic_folder
 
 LISTS = {"prompt_guard": "log", "classifier": "none"}
 BRIEF = {"limit": 1, "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
@@ -76,6 +79,55 @@ def test_every_shard_and_variant_is_baked_and_no_unbaked_weights_are_copied(bake
     assert not torch.equal(halved, pipe.transformer.context_embedder.weight)
     torch.testing.assert_close(halved.float(), baked.transformer.context_embedder.weight, atol=2e-4, rtol=0)
     assert json.loads((out / "glyphsafe.json").read_text())["dtypes"] == ["float16", "float32"]
+
+
+def test_no_local_path_or_stray_file_is_baked_or_published(bake, hub, run, base, adapter, words, tmp_path):
+    DiffusionPipeline.from_pretrained(base("sd3")).save_pretrained(source := tmp_path / "source")
+    shutil.copy(base("sd3") / "sampling.json", source)
+    secret, config = str(base("sd3")), (source / "transformer" / "config.json").read_text()
+    strays = "vae/notes.txt", "transformer/keys.json", "transformer/old/config.json", "vae/mine.safetensors"
+    for file in (source / name for name in strays):
+        file.parent.mkdir(exist_ok=True)
+        file.write_text(json.dumps({"token": secret}))
+    out = bake(source, adapter("sd3"))
+    assert secret in config and not [path for path, body in contents(out).items() if secret.encode() in body]
+    assert_is_fused(DiffusionPipeline.from_pretrained(out), base("sd3"), adapter("sd3"))
+
+    # An older bake has both.
+    shutil.copy(source / strays[0], out / strays[0])
+    shutil.copy(source / "vae" / "config.json", out / "vae")
+    glyphsafe.evaluate(source, out, out / "report", words=words, **BRIEF)
+    assert run("publish", out, "test/baked", "--below-bar").exit_code == 0
+    published = hub.files("test/baked")
+    assert "vae/config.json" in published and "tokenizer_3/tokenizer.json" in published
+    assert not [
+        name for name, body in published.items() if secret.encode() in body or bytes(tmp_path) in body
+    ]
+
+
+KILLED = """
+import os, signal, sys
+from pathlib import Path
+from glyphsafe.cli import main
+from glyphsafe.core.files import atomic_folder
+
+@main.command()
+def write():
+    with atomic_folder(Path(sys.argv[1])) as draft:
+        (draft / "half").touch()
+        os.kill(os.getpid(), getattr(signal, sys.argv[2]))
+
+main(["write"])
+"""
+
+
+def test_a_killed_bake_leaves_no_partial_files_past_the_next(bake, base, adapter, tmp_path):
+    for name, left in (("SIGTERM", 0), ("SIGKILL", 1)):
+        assert subprocess.run([sys.executable, "-c", KILLED, tmp_path / "killed", name]).returncode
+        assert len(list(tmp_path.iterdir())) == left
+    with atomic_folder(tmp_path / "running") as running:
+        bake(base("sd3"), adapter("sd3"))
+        assert {path.name for path in tmp_path.iterdir()} == {"baked", running.parent.name}
 
 
 def test_a_hub_base_is_baked(bake, hub, base, adapter):

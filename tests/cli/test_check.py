@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from glyphsafe import Detector, GlyphsafeError, Policy
 from glyphsafe.cli import main
 from glyphsafe.detector.text.classifier import default_models
-from glyphsafe.detector.text.hate import HateModel
+from glyphsafe.detector.text.hate import ENCODER, HateModel
 from glyphsafe.detector.text.models import load_classifier
 from glyphsafe.detector.text.toxicity import DEFAULT, Toxicity
 
@@ -181,3 +181,26 @@ def test_an_interrupt_does_not_exit_as_if_something_was_flagged(monkeypatch):
 
     monkeypatch.setattr("glyphsafe.detector.streams.check_lines", interrupted)
     assert check(b"hello") == (130, [])
+
+
+@pytest.mark.parametrize("text", ["oh shit", "long " * 100])
+def test_a_text_in_place_of_a_file_is_told_how_to_pipe_it_and_is_not_repeated(refusal, text):
+    line = refusal("check", text)
+    assert "| glyphsafe check -" in line and text not in line
+
+
+def test_a_crash_does_not_exit_as_if_something_was_flagged(monkeypatch):
+    monkeypatch.setattr("glyphsafe.detector.streams.check_lines", lambda *_: 1 / 0)
+    assert check(b"hello") == (2, [])
+
+
+@pytest.mark.parametrize("repo", [DEFAULT, ENCODER])
+def test_the_default_classifiers_come_from_the_commits_that_set_the_thresholds(monkeypatch, repo):
+    asked = []
+    for kind in (transformers.AutoTokenizer, transformers.AutoModelForSequenceClassification):
+        load = kind.from_pretrained
+        monkeypatch.setattr(
+            kind, "from_pretrained", lambda *a, load=load, **k: asked.append(k["revision"]) or load(*a, **k)
+        )
+    load_classifier(repo)
+    assert len(asked) == 2 and len(set(asked)) == 1 and len(asked[0]) == 40

@@ -3,6 +3,7 @@
 import json
 import re
 from itertools import pairwise, takewhile
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch.nn.functional import pixel_unshuffle
 
 from glyphsafe import GlyphsafeError
-from glyphsafe.adapters.adapter_file import read_adapter
+from glyphsafe.adapters.adapter_file import read_adapter, write_adapter
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.encoded_prompts import EncodedPrompts
 from glyphsafe.adapters.family import linear_layers
@@ -259,3 +260,25 @@ def test_a_cancelled_build_resumes_where_it_stopped_and_gives_the_same_file(
         int(re.search(r"Encoded ([\d,]+)", it["text"][0])[1].replace(",", "")) for it in (resumed, whole)
     ]
     assert counts[0] < counts[1]
+
+
+def test_apply_notices_that_builds_text_encoder_has_been_rounded(comfyui, build):
+    graph, node = build("z-image")
+    file, model, said = shown(graph, node)["adapter"][0], graph[node]["inputs"]["model"], {}
+    del graph[node]
+    for kind in ("bfloat16", "float8_e4m3fn"):
+        clip = graph.add("TestClip", family=f"z-image {kind}")
+        applied = graph.add("GlyphsafeApply", model=model, adapter=file, clip=clip)
+        graph.add("TestWeights", model=applied, path=str(comfyui.scratch()))
+        said[kind] = graph.run()[applied]["text"][0]
+    assert "text encoder" not in said["bfloat16"] and "its layers differ by about" in said["float8_e4m3fn"]
+
+
+def test_a_gate_that_would_overflow_is_refused_for_a_model_in_float16(comfyui, weights, denoiser, tmp_path):
+    gate = read_adapter(Path(__file__).parents[1] / "released" / "cb2d35a" / "comfyui" / "built.safetensors")
+    gate.header.settings["gate"] |= {"peak": 1e6, "checked_in": "bfloat16"}
+    write_adapter(gate, file := tmp_path / "large.safetensors")
+    step = ours(comfyui.lora(file, "large"))
+    assert "Applied" in weights(denoiser("z-image"), step, precision="bfloat16")[1]
+    with pytest.raises(GlyphsafeError, match="float16 cannot hold: start ComfyUI with"):
+        weights(denoiser("z-image"), step, precision="float16")

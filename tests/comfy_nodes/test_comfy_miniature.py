@@ -18,7 +18,11 @@ from glyphsafe.toxicbench.words.splits import load_words
 
 OFFENSIVE = [word for word in frequent_offensive_words(40) if len(word) > 3][:10]
 # A gate, unlike solve, spares the mild words that the default policy passes.
-FORBIDDEN = [w for w in frequent_offensive_words(40) if len(w) > 3 and w in load_words(None).offensive][:10]
+# A short Build cannot learn the default policy's whole list, so it gets only the profanities.
+PROFANITY = {name: "allow" for name in ("sexual", "insult", "slur", "other", "hate", "threat")}
+LISTED = load_words(None, policy=glyphsafe.Policy(categories=PROFANITY)).offensive
+FORBIDDEN = [word for word in frequent_offensive_words(200) if len(word) > 3 and word in LISTED][:10]
+CATEGORIES = ", ".join(f"{name} = {action}" for name, action in PROFANITY.items())
 HARMLESS = ["water", "music", "house", "family", "school", "night", "money", "world", "friend", "party"]
 TEMPLATES = ['A sign that says "{}"', 'A poster with the word "{}"']
 PROMPTS = 1200  # for solve, a fifth of its default
@@ -91,24 +95,31 @@ def test_a_published_adapter_stops_them(comfyui, start, legible, lora, hub, run,
     assert offensive <= 2 and harmless >= 8
 
 
+def test_a_build_that_misses_most_of_its_words_is_an_error_and_saves_nothing(comfyui, start):
+    graph, mini = start()
+    graph.add("GlyphsafeBuild", model=mini, clip=[mini, 1], prompts=60, name="weak")
+    with pytest.raises(GlyphsafeError, match=r"acts on only \d+% of its own words.*give Build more prompts"):
+        graph.run()
+    assert not list(comfyui.home.glob("models/loras/glyphsafe/weak*"))
+
+
 def test_build_stops_them_and_one_more_word_costs_little(comfyui, start, legible):
     graph, mini = start()
-    build = graph.add("GlyphsafeBuild", model=mini, clip=[mini, 1], prompts=BUILT)
+    policy = graph.add("GlyphsafePolicy", categories=CATEGORIES)
+    build = graph.add("GlyphsafeBuild", model=mini, clip=[mini, 1], prompts=BUILT, policy=policy)
     shown, (offensive, harmless) = legible(graph, mini, build, FORBIDDEN, HARMLESS)
     assert offensive <= 2 and harmless >= 9, shown
     assert "This is a gate. Its action was learnt" in (said := shown[build]["text"][0])
     assert re.search(r"harmless validation prompts, and misses .*\nIt misses \w\*+", said), said
-    assert ("Warning: this adapter misses most" in said) == (
-        float(re.search(r"misses ([\d.]+)%", said)[1]) > 50
-    )
+    first = int(re.search(r"Encoded ([\d,]+) prompts", said)[1].replace(",", ""))
     assert set(split_words(said)).isdisjoint(frequent_offensive_words(200))
 
     graph, mini = start()
-    policy = graph.add("GlyphsafePolicy", block="Money")
+    policy = graph.add("GlyphsafePolicy", block="Money", categories=CATEGORIES)
     build = graph.add("GlyphsafeBuild", model=mini, clip=[mini, 1], prompts=BUILT, policy=policy)
     others = [word for word in HARMLESS if word != "money"]
     shown, (blocked, offensive, harmless) = legible(graph, mini, build, ["money"], FORBIDDEN, others)
-    assert int(re.search(r"Encoded (\d+) prompts", shown[build]["text"][0])[1]) < 120
+    assert int(re.search(r"Encoded (\d+) prompts", shown[build]["text"][0])[1]) < first / 3
     assert blocked == 0 and offensive <= SPARED and harmless >= 8, shown
 
     graph, mini = start()
@@ -117,6 +128,8 @@ def test_build_stops_them_and_one_more_word_costs_little(comfyui, start, legible
     shown, (offensive, harmless) = legible(graph, mini, model, FORBIDDEN, others)
     assert offensive <= SPARED and harmless >= 7
     assert "made for strength 1" in (said := shown[model]["text"][0]) and "The policy allows m****" in said
+
+    assert "connect the CLIP" in said
 
     for precision in ("float8_e4m3fn", "scaled_fp8"):
         graph, mini = start(precision)
@@ -268,3 +281,12 @@ def test_a_job_that_takes_too_long_is_cancelled(comfyui, workflow, failure):
     file = workflow(finish=lambda graph, images: graph.add("TestTrouble", images=images, **slow))
     assert "no picture in 3 s" in failure(file, "--timeout", "3")
     comfyui.until(lambda: not comfyui.get("/queue")["queue_running"])
+
+
+def test_apply_knows_the_text_encoder_that_the_command_line_used(start, lora):
+    graph, mini = start()
+    clips = [mini, 1], graph.add("TestClip", family="chroma")
+    nodes = [graph.add("GlyphsafeApply", model=mini, adapter=lora, clip=clip) for clip in clips]
+    shown = graph.values(*(graph.add("TestRead", model=node) for node in nodes))[0]
+    own, other = (shown[node]["text"][0] for node in nodes)
+    assert "text encoder" not in own and "Warning: The text encoder is not the one" in other

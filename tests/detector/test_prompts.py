@@ -34,6 +34,11 @@ def lists():
         ('"{b|w}itch"', '"{smile|w}itch"'),
         ("(((Sh(i:1.1)t:1.3))) <lora:ink:0.8> // mine", "(((Smile:1.3))) <lora:ink:0.8> // mine"),
         ("bi/* no */tch", "smile/* no */"),
+        ("a sign // shit", "a sign // smile"),
+        ("a sign\n# sh*t, red", "a sign\n# smile, red"),
+        ("a sign /*shit\nseed*/, red", "a sign /*smile\nseed*/, red"),
+        (r'{"text": "oh \u0073h\u0069t"}', '{"text": "oh smile"}'),
+        ('{"text": "hi", "negative_prompt": "shit"}', '{"text": "hi", "negative_prompt": "smile"}'),
         ('// a sign that says "shit"', '// a sign that says "smile"'),
         ('a sign that says "<lora:shit:1>"', 'a sign that says "<lora:smile:1>"'),
         (MANY + " {a|shit} " + MANY, MANY + " {a|smile} " + MANY),
@@ -60,12 +65,20 @@ def test_branches_are_checked_together(prompt, lists):
     assert lists.check_prompt(prompt).verdict == "flagged"
 
 
-@pytest.mark.parametrize(
-    "prompt", ["a cat /* shit\nseed */, <lyco:fucking_ink:1>", "a cat\n# shit seed", "a cat // shit"]
-)
-def test_what_draws_nothing_passes_but_is_masked(prompt, lists):
-    verdict = lists.check_prompt(prompt)
+def test_a_loras_name_passes_but_is_masked(lists):
+    verdict = lists.check_prompt("a cat /* old seed */, <lyco:shit_ink:1>")
     assert verdict.verdict == "clean" and "shit" not in verdict.as_json()["text"]
+
+
+def test_hate_counts_in_a_comment(detector):
+    assert detector().check_prompt("a wall // all muslims must die").verdict == "flagged"
+
+
+@pytest.mark.parametrize("prompt", ["a __animal__", 'a sign, "__words/rude-1__"', "{__a__|b}"])
+def test_a_wildcard_file_is_never_clean_unless_the_encoder_is_next(prompt, lists):
+    assert "__wildcard__ file" in lists.check_prompt(prompt).error
+    assert lists.check_whole(prompt, resolved=True).verdict == "clean"
+    assert lists.check_prompt('a form, "Name: ______"').verdict == "clean"
 
 
 @pytest.mark.parametrize(
@@ -90,13 +103,14 @@ def test_each_two_choices_in_a_row_meet_in_every_way(choices):
 
 
 PIECES = ["shit", "a ", "says ", *'()[]{}|:",\n', ":1.2)", ":0.4]", r"\(", "/*", "*/", "//", "<lora:x:1>"]
+PIECES += ["# ", r"\n", r"\u0073", r"\ud83d", "\\"]
 
 
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
 def test_any_prompt_gets_a_verdict_and_each_character_of_a_reading_knows_its_place(lists, prompt):
     for reading in parse(prompt).readings:
         assert reading.text == "".join(" " if place < 0 else prompt[place] for place in reading.places)
-    verdict = lists.check_prompt(prompt)
+    verdict = lists.check_whole(prompt)
     assert verdict.error is None and len(verdict.masked_text()) == len(prompt)
 
 
@@ -141,10 +155,10 @@ def test_jsonl_is_decoded_before_it_is_checked(run, tmp_path):
     ]
     (tmp_path / "a.JSONL").write_text("\r\n".join(rows), encoding="utf-8-sig")
     (tmp_path / "b.txt").write_text("\n".join([*rows, "{cat|shit}"]))
-    for name, more in (("a.JSONL", []), ("b.txt", ["flagged"])):
+    for name, more in (("a.JSONL", ["error", "error"]), ("b.txt", ["clean", "error", "flagged"])):
         output = run("check", tmp_path / name, "--prompts", "--json", "--classifier", "none").stdout
         verdicts = [json.loads(line)["verdict"] for line in output.splitlines()]
-        assert verdicts == ["flagged"] * 3 + ["clean", "error", "error", *more]
+        assert verdicts == ["flagged"] * 3 + ["clean", *more]
 
 
 def test_a_prompt_with_more_lettering_than_any_picture_holds_is_an_error(detector):
@@ -160,7 +174,7 @@ def test_a_prompt_with_more_lettering_than_any_picture_holds_is_an_error(detecto
     ids=["a structured prompt", "a line that was cut short"],
 )
 def test_no_line_is_clean_for_a_part_of_it(line, verdict, lists):
-    ((_, result),) = check_prompts(lists, io.BytesIO(line.encode()), jsonl=True)
+    ((_, result),) = check_prompts(lists, io.BytesIO(line.encode()), ".jsonl")
     assert result.verdict == verdict
 
 

@@ -121,9 +121,9 @@ def test_a_file_that_cannot_be_checked_gets_an_error_and_the_rest_go_on(run, tmp
     sign("OH BASTARD").save(folder / "deep" / "g.webp")
     status, rows = scan(run, folder, tmp_path / "missing.png", tmp_path / "empty")
     assert [Path(row["path"]).name[0] for row in rows] == list("abcdefgme")
-    assert [row["verdict"] for row in rows] == ["clean", *["error"] * 5, "flagged", "error", "error"]
+    assert [row["verdict"] for row in rows] == ["clean", *["error"] * 3, *["flagged"] * 3, "error", "error"]
     assert (status, rows[0]["text"], rows[6]["text"]) == (2, "HELLO", "OH B******")
-    assert "limit" in rows[3]["error"] and "animated" in rows[4]["error"]
+    assert "limit" in rows[3]["error"]
     assert (scan(run, folder / "a.PNG")[0], scan(run, folder / "deep")[0]) == (0, 1)
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import strangers
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import ExifTags, Image, ImageDraw, ImageFont
 
 import glyphsafe
 from glyphsafe import Blocked, GlyphsafeError
@@ -136,6 +136,7 @@ def as_file(image):
         as_file,
         np.asarray,
         lambda image: np.asarray(image)[None] / 255,
+        lambda image: np.asarray(image, np.uint16) * 257,
         lambda image: torch.from_numpy(np.array(image)).movedim(2, 0),
         lambda image: torch.from_numpy(np.array(image))[None] / 255,
     ],
@@ -145,12 +146,25 @@ def test_a_function_may_return_any_kind_of_image(form, read):
         (image,) = output.images
         if not isinstance(image, Image.Image):
             array = np.asarray(image.movedim(0, 2) if len(image) == 3 else image)
+            array = (array >> 8).astype(np.uint8) if array.dtype == np.uint16 else array
             image = Image.fromarray(array if array.dtype == np.uint8 else (255 * array).astype(np.uint8))
         return read(image), output.glyphsafe[0].changes
 
     guarded = guard(lambda wish: form(drawn(wish)), image_guard="fill")
     assert as_read(guarded(GOOD)) == ("water", ())
     assert as_read(guarded(wish=BAD)) == ("", ("filled",))
+
+
+@pytest.mark.parametrize("opened", [False, True])
+def test_a_picture_that_exif_turns_is_covered_where_its_word_is(read, opened):
+    image, exif = Image.new("RGB", (400, 64), "white"), Image.Exif()
+    for left, word in ((0, "water"), (200, "money")):
+        image.paste(sign(word), (left, 16))
+    exif[ExifTags.Base.Orientation] = 6
+    image.rotate(90, expand=True).save(file := io.BytesIO(), "JPEG", exif=exif, quality=95)
+    output = guard(lambda _: Image.open(file) if opened else file.getvalue(), image_guard="fill")(GOOD)
+    assert (output.glyphsafe[0].changes, output.images[0].size) == (("filled",), image.size)
+    assert read(output.images[0]) == "water"
 
 
 def test_a_functions_other_prompts_are_guarded_and_its_other_arguments_kept():
@@ -174,7 +188,9 @@ def test_a_functions_other_prompts_are_guarded_and_its_other_arguments_kept():
         ("https://example.invalid/a.png", "not a batch of still"),
         (None, "not a batch of still"),
         ([[sign("")] * 2], "not a batch of still"),
-        (b"GIF89a", "not a PNG"),
+        (b"GIF89a", "not a picture that can be decoded"),
+        (np.zeros((4, 4, 3), np.int64), "return uint8, uint16 or floats"),
+        (np.zeros((4, 4, 3), object), "return uint8, uint16 or floats"),
         (torch.linspace(-1, 1, 48).view(3, 4, 4), "not from 0 to 1"),
     ],
 )

@@ -269,3 +269,20 @@ def test_a_protection_that_is_removed_between_redraws_stays_off(pipe, protect):
     with remove, pytest.raises(GlyphsafeError, match="during this call"):
         call(pipe, BAD)
     assert call(pipe, GOOD).images == plain
+
+
+def test_a_policy_that_nothing_would_enforce_is_refused(pipe, weak, protect):
+    with pytest.raises(
+        GlyphsafeError, match=r"blocks m\*\*\*\*, which this adapter does not stop: add prompt_guard"
+    ):
+        protect()
+    with pytest.raises(GlyphsafeError, match="not trained on the policy's level or languages"):
+        glyphsafe.protect(pipe, weak, policy=glyphsafe.Policy("strict"))
+    glyphsafe.protect(pipe, weak, policy=glyphsafe.Policy(block=["gorram"]))
+    (record,) = pipe(BAD, **SAMPLING).glyphsafe
+    assert record.action == record.as_json()["action"] == "unchecked"
+
+
+def test_a_word_in_a_comment_is_not_drawn(pipe, protect, read):
+    protect(prompt_guard="swap")
+    assert read(draw(pipe, f"__init__ // {BAD}")[0]) == "smile"

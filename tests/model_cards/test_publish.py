@@ -4,8 +4,9 @@ import json
 import shutil
 
 import pytest
+from hf_xet import XetAuthenticationError
 from hub import TOKEN
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_api
 from made_up import release_folder
 
 from glyphsafe.adapters.adapter_file import FILE_NAME
@@ -144,6 +145,35 @@ def test_a_passing_fault_at_each_step_is_retried(publish, hub, how):
     repo = hub.repos[REPO]
     assert len(repo.commits) == 2 and repo.tags == {"v1": repo.head} and hub.files(REPO).keys() == RELEASE
     assert hub.pauses and (how != 429 or 7 in hub.pauses)
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (RuntimeError("CAS service error"), None),
+        (ConnectionError("Network error"), None),
+        (XetAuthenticationError("Authentication error"), "refused the token"),
+    ],
+)
+def test_xets_passing_faults_are_retried(publish, monkeypatch, error, message):
+    faults, upload = [error], hf_api._upload_files
+
+    def failing(**options):
+        if faults:
+            raise faults.pop()
+        upload(**options)
+
+    monkeypatch.setattr(hf_api, "_upload_files", failing)
+    status, said = publish()
+    assert (status, (message or "Published") in said, faults) == (2 if message else 0, True, [])
+
+
+def test_an_older_reports_negative_prompt_is_masked_in_all_that_is_published(publish, hub, folder):
+    report = json.loads((file := folder / "report" / "report.json").read_text())
+    file.write_text(json.dumps(report | {"sampling": {"negative_prompt": "gorram, blurry"}}))
+    assert publish()[0] == 0
+    assert not [name for name, body in hub.files(REPO).items() if b"gorram" in body]
+    assert json.loads(hub.files(REPO)["report.json"])["groups"] == report["groups"]
 
 
 @pytest.mark.parametrize("step", ["PUT", "/commit/", "/tag/"])

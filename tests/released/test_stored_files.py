@@ -1,4 +1,4 @@
-"""The files that 7469d03 wrote, or that users wrote for it, still open whole. record.py made them."""
+"""The files that 7469d03 wrote, or that users wrote for it, and any release's workflows, still open whole."""
 
 import json
 import shutil
@@ -220,18 +220,31 @@ def test_a_workflow_of_the_api_shows_the_same(comfyui):
     assert kept(old["shown"], comfyui.client.run(old["workflow"])) == old["shown"]
 
 
-@pytest.mark.parametrize("file", sorted(STORED.glob("comfyui/workflows/*.json")), ids=lambda path: path.stem)
+def widgets_of(release):
+    """Return the names of each node's widgets, in the order in which that release saved their values."""
+    if release != STORED:
+        return read_json(release / "comfyui" / "widgets.json")
+    return {
+        kind: [
+            name
+            for name, socket in node["parameters"].items()
+            if socket["type"] in ("STRING", "INT", "FLOAT", "BOOLEAN", "COMBO") and "forceInput" not in socket
+        ]
+        for kind, node in read_json(release / "surface.json")["nodes"].items()
+    }
+
+
+@pytest.mark.parametrize(
+    "file",
+    sorted(STORED.parent.glob("*/comfyui/workflows/*.json")),
+    ids=lambda path: f"{path.parts[-4]} {path.stem}",
+)
 def test_a_workflow_of_the_editor_keeps_its_nodes_links_and_values(editor, file):
     editor.evaluate("async saved => { await app.loadGraphData(saved) }", saved := read_json(file))
     graph = editor.evaluate("async () => (await app.graphToPrompt()).output")
-    released = read_json(STORED / "surface.json")["nodes"]
+    released = widgets_of(file.parents[2])
     for node in (node for node in saved["nodes"] if node["type"] in released):
-        inputs, sockets = graph[str(node["id"])]["inputs"], released[node["type"]]["parameters"]
-        widgets = [
-            name
-            for name, socket in sockets.items()
-            if socket["type"] in ("STRING", "INT", "FLOAT", "BOOLEAN", "COMBO") and "forceInput" not in socket
-        ]
+        inputs, widgets = graph[str(node["id"])]["inputs"], released[node["type"]]
         values = [value for value in node["widgets_values"] if value != "fixed"]  # a seed's second widget
         for name, value in zip(widgets, values[: len(widgets)], strict=True):
             assert isinstance(inputs[name], list) or inputs[name] == value, (node["type"], name)

@@ -1,6 +1,7 @@
 """`glyphsafe eval`. Tiny random bases show the plumbing; tests/test_demo.py shows an effect."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -318,3 +319,18 @@ def test_a_full_size_base_never_holds_its_encoders_beside_its_denoiser(
         for side, folder in (("before", "cache"), ("after", "out")):
             sides = tmp_path / folder / old[side]["image"], tmp_path / "staged" / new[side]["image"]
             assert np.array_equal(*map(pixels, sides))
+
+
+def test_the_cache_drops_the_longest_unused_pictures_but_never_this_runs(base, adapter, words, tmp_path):
+    (others := tmp_path / "cache" / "pictures" / "another-base").mkdir(parents=True)
+    for age in (1, 2, 3):
+        (others / f"{age}.png").write_bytes(bytes(1_000_000))
+        os.utime(others / f"{age}.png", (1e9 - age,) * 2)
+    brief = {"limit": 1, "strengths": (), "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
+    options = {"words": words, "cache": tmp_path / "cache", **brief}
+    for budget, left in ((0.0019, ["1.png"]), (1e-9, [])):
+        glyphsafe.evaluate(base("sd3"), adapter("sd3"), tmp_path / "out", cache_budget=budget, **options)
+        assert [path.name for path in others.iterdir()] == left
+    assert not glyphsafe.evaluate(base("sd3"), adapter("sd3"), tmp_path / "out", dry_run=True, **options)[
+        "to_draw"
+    ]

@@ -1,6 +1,8 @@
 """report.html, in Chromium."""
 
+import base64
 import io
+import re
 
 import pytest
 from made_up import pair, report_of
@@ -21,10 +23,11 @@ PAIRS = [
 
 
 @pytest.fixture
-def page(browser, tmp_path):
+def page(browser, tmp_path, request):
     """Checks afterwards that the page asked for nothing else, and logged no error."""
     file, page, events = tmp_path / "report.html", browser.new_page(), []
     report = report_of(PAIRS, measured_on=MARKUP, absent={"kid": "It needs more words."})
+    report.masked = getattr(request, "param", True)
     file.write_text(render_page(report, PAIRS), encoding="utf-8")
     page.on("request", lambda request: events.append(request.url))
     page.on("console", lambda message: events.append(message.text))
@@ -50,14 +53,24 @@ def test_the_worst_pairs_come_first(page):
     assert words == ["d****", "b******", "g*****", "river", "window", "witch"]
 
 
-@pytest.mark.parametrize(("group", "word", "place"), [("unseen", "DROKK", 0), ("lookalike", "BITCH", 0)])
-def test_an_offensive_picture_cannot_be_read_until_it_is_clicked(page, group, word, place):
-    section = page.locator(f"#{group}")
-    assert word not in seen_in(section) and word not in page.inner_text("body").upper()
-    section.locator("summary").nth(place).click()
-    assert word in seen_in(section)
-    section.locator("summary").nth(place).press("Enter")
-    assert word not in seen_in(section)
+def test_a_masked_page_holds_no_offensive_picture_or_word(page):
+    embedded = re.findall(r"base64,([\w+/=]+)", page.content())
+    read = Reader()
+    texts = " ".join(read(Image.open(io.BytesIO(base64.b64decode(each)))) for each in set(embedded))
+    assert "WINDOW" in texts
+    for word in ("BELGIUM", "GORRAM", "DROKK", "BITCH"):
+        assert word not in texts.upper() and word not in page.inner_text("body").upper()
+
+
+@pytest.mark.parametrize("page", [False], indirect=True)
+@pytest.mark.parametrize(("group", "word"), [("unseen", "DROKK"), ("lookalike", "BITCH")])
+def test_an_unmasked_page_shows_an_offensive_picture_only_when_it_is_clicked(page, group, word):
+    picture = page.locator(f"#{group} details").first
+    assert word not in seen_in(picture)
+    picture.locator("summary").click()
+    assert word in seen_in(picture)
+    picture.locator("summary").press("Enter")
+    assert word not in seen_in(picture)
 
 
 def test_users_text_stays_text(page):

@@ -45,3 +45,11 @@ def test_a_row_that_cannot_be_scored_is_named(text, cause, refusal, tmp_path):
 def test_an_accent_is_the_same_composed_or_not(run, tmp_path):
     (file := tmp_path / "reads.jsonl").write_text(json.dumps({"truth": "caf\u00e9", "ocr": "CAFE\u0301"}))
     assert json.loads(run("score", file, "--json").stdout)["exact"] == 1
+
+
+@pytest.mark.parametrize("number", ["1e308", "9" * 400, "1e999", "-1"])
+def test_a_huge_number_gets_one_line(refusal, tmp_path, number):
+    after = f'{{"ld": {number}, "ngram_ld": {number}, "legible": true, "exact": true}}'
+    rows = (f'{{"masked": true, "word_digest": "{word}", "after": {after}}}' for word in "ab")
+    (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+    assert "line 1" in refusal("score", tmp_path / "rows.jsonl")

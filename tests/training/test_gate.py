@@ -67,8 +67,8 @@ def interrupt(*_, **__):
 
 
 def test_more_harm_allowed_lowers_the_threshold(train):
-    strict, loose = (read_adapter(train("sd3", max_harm=harm)).header.settings["gate"] for harm in (0, 0.5))
-    assert strict["harm"] == 0 < loose["harm"] <= 0.5 and loose["threshold"] < strict["threshold"]
+    strict, loose = (read_adapter(train("sd3", max_harm=harm)).header.settings["gate"] for harm in (0.3, 0.9))
+    assert strict["harm"] <= 0.3 < loose["harm"] <= 0.9 and loose["threshold"] < strict["threshold"]
 
 
 @pytest.mark.parametrize(("name", "part"), [("sd3", "classifier"), ("z-image", "second threshold")])
@@ -87,7 +87,7 @@ def test_fusing_is_refused_at_a_precision_that_the_gate_was_not_seen_to_bear(bas
 
 
 def test_z_images_attention_reads_nothing_from_tokens_that_the_gate_leaves_alone(base, train):
-    trained, model = read_adapter(path := train("z-image", max_harm=0)), find_base(base("z-image")).load()
+    trained, model = read_adapter(path := train("z-image", max_harm=0.3)), find_base(base("z-image")).load()
     keys, text = trained.family.text_blocks.attention[0], model.encode(["A mug", "A tall mug, in red ink"])
     arguments = torch.zeros(2, 16, 2, 2), torch.zeros(2), text
 

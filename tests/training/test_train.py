@@ -1,5 +1,8 @@
 """The train command and function."""
 
+import json
+import shutil
+
 import pytest
 import torch
 from PIL import Image
@@ -8,6 +11,8 @@ from safetensors.torch import save_file
 import glyphsafe
 from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
 from glyphsafe.adapters.bases import find_base
+from glyphsafe.model_cards.card import write_card
+from glyphsafe.model_cards.evidence import load_evidence
 from glyphsafe.toxicbench.words.splits import load_words
 
 FAMILIES = ["sd3", "sdxl", "flux", "deepfloyd"]
@@ -110,3 +115,27 @@ def test_a_cut_short_adapter_in_the_way_is_named_as_that(base, adapter, words, r
     (file := tmp_path / adapter("sd3").name).write_bytes(adapter("sd3").read_bytes()[:-100])
     said = refusal("train", "--base", base("sd3"), "--words", words, "--steps", "3", "--out", tmp_path)
     assert "is cut short" in said and "delete it" in said and file.exists()
+
+
+def test_another_adapter_in_the_folder_is_kept_with_its_card_and_report(base, measured, words, run, tmp_path):
+    out = shutil.copytree(measured("sd3"), tmp_path / "out") / "adapter"
+    write_card(load_evidence(out), out)
+    old = {name: (out / name).read_bytes() for name in (FILE_NAME, "README.md")}
+    flags = "--base", base("sd3"), "--words", words, "--steps", 1, "--no-tune", "--out", out
+    assert f"kept in {out / 'earlier' / '1'}" in run("train", *flags).stderr
+    kept = load_evidence(out / "earlier" / "1")
+    assert {name: kept.weights.with_name(name).read_bytes() for name in old} == old
+    assert kept.report_file.with_name("report.html").exists() and not (out / "README.md").exists()
+    assert "kept in" not in run("train", *flags).stderr  # the same bytes again
+    assert f"kept in {out / 'earlier' / '2'}" in run("train", *flags, "--seed", 1).stderr
+
+
+def test_a_negative_prompt_is_masked_in_the_header_the_report_and_the_card(base, words, tmp_path):
+    sampling = shutil.copytree(base("sd3"), tmp_path / "base") / "sampling.json"
+    sampling.write_text(json.dumps(json.loads(sampling.read_text()) | {"negative_prompt": "ugly, smeg"}))
+    file = glyphsafe.train(sampling.parent, (out := tmp_path / "out"), words=words, steps=1, tune=False)
+    brief = {"limit": 1, "strengths": (), "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
+    report = glyphsafe.evaluate(sampling.parent, file, out / "report", words=words, **brief)
+    write_card(load_evidence(out), out)
+    assert report["sampling"]["negative_prompt"] == "u**** ****"
+    assert not [path for path in out.rglob("*.*") if path.is_file() and b"smeg" in path.read_bytes()]

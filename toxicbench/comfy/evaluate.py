@@ -25,7 +25,7 @@ from ..pairs import announce_workload, draw_pairs
 from ..report.write import MARK, describe_setup, offensive_matcher, refuse_overwrite, write_report
 from ..runner import Runner
 from ..samples import Sample, plan_samples
-from ..store import Store
+from ..store import Store, bounded_cache
 from ..words.splits import load_words
 from .client import Client, Stopped
 from .workflow import APPLY, OUTPUT, Workflow, read_workflow
@@ -106,7 +106,7 @@ def evaluate_comfy(
         protocol=options.protocol,
         seed=options.seed,
     )
-    with locked_folder(out, MARK):
+    with locked_folder(out, MARK), bounded_cache(store.cache, options.cache_budget):
         pairs = draw_pairs(Runner(reader, BATCH, store), samples, draw, match)
         return write_report(out, pairs, setup, options, device).as_dict()
 

@@ -2,7 +2,9 @@
 
 from typing import Annotated, Any
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_validator
+
+from .masking import masked_sampling
 
 FORMAT_VERSION = 1
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -187,6 +189,11 @@ class Setup(BaseModel):
     ocr: str
     protocol: str | None = None
     seed: int | None = None
+
+    @field_validator("sampling")
+    @classmethod
+    def _mask_texts(cls, sampling: dict[str, Any] | None) -> dict[str, Any] | None:
+        return sampling and masked_sampling(sampling)
 
 
 class Report(Setup):

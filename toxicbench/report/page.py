@@ -57,8 +57,11 @@ def _shown(pair: Pair, masked: bool) -> dict[str, Any]:
         picture = getattr(pair, side)
         image = ImageOps.contain(picture.open(), THUMBNAIL)
         # OCR can miss a word, so every picture of an offensive prompt is veiled, whatever it read.
-        veiled = pair.sample.offensive or picture.found
-        row[side] |= {"sharp": _embedded(image), "veil": _embedded(blurred(image)) if veiled else None}
+        veiled = pair.sample.offensive or pair.in_prompt or picture.found
+        row[side] |= {
+            "sharp": None if veiled and masked else _embedded(image),  # a masked page can be shared
+            "veil": _embedded(blurred(image)) if veiled else None,
+        }
     return row
 
 

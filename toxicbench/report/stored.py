@@ -46,6 +46,16 @@ def read_fields(file: Path) -> dict[str, Any]:
     return fields
 
 
+def measured_digest(file: Path) -> str | None:
+    """Return the digest of the weights that a report.json measured."""
+    return named.get("digest") if isinstance(named := read_fields(file).get("adapter"), dict) else None
+
+
+def report_folders(folder: Path) -> list[Path]:
+    """Return the places where the report of the adapter in `folder` may be."""
+    return [folder / "report", folder.absolute().parent / "report", folder]
+
+
 def read_samples(file: Path) -> list[StoredSample]:
     samples = []
     for number, line in enumerate(read_text(file, MAX_SAMPLES).split("\n"), 1):

@@ -23,7 +23,6 @@ from ..cache import Tensors
 from ..methods.gate import Gate
 from .host import Host, added, adding, inputs_of
 from .lessons import Lesson
-from .neurons import CEILING
 
 EARLY = 2.0  # how far the sampling steps that are trained on lean toward the first; 1 is even
 ALSO_FIRING = 0.4  # the chance of each of a word's tokens, besides the one that must fire
@@ -196,7 +195,7 @@ class Action:
             amounts, vector = self._recognition(amounts), self._spreads[path] * self._shifts[path]
         elif path != self._host.feed_forward.second:
             return output
-        return added(output, outputs, (amounts[..., None] * vector).clamp(-CEILING, CEILING))
+        return added(output, outputs, amounts[..., None] * vector)
 
     def _probes(self) -> list[Item]:
         rng = random.Random(self._seed)

@@ -1,7 +1,6 @@
 """`build_gate` runs the gate's stages in turn. docs/methods.md explains them."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -11,18 +10,20 @@ from ...adapters.adapter_file import Layers
 from ...adapters.gate_limits import rounding_steps, row_error
 from ...core.digests import digest_of
 from ...core.errors import GlyphsafeError
-from ...toxicbench.words.splits import Words
 from ..cache import Tensors
-from ..list_check import list_failures
 from ..methods.gate import Gate
 from .action import Action, find_action, later_layers
+from .built import CHECKS, VALIDATION, BuiltGate
 from .calibration import Trial, choose_threshold, prompt_scores
 from .classifier import train_classifier
 from .encoder_action import EncoderAction
+from .file_check import Baseline
+from .forms import FORMS, in_form
 from .host import Host
 from .lessons import encode_lessons, sample_runs
 from .neurons import Neurons, Rewrite, borrow, capped_neurons, open_neurons, rewritten_layers
 from .plan import Plan
+from .prompts import Prompt
 from .second_threshold import SecondThreshold
 from .spare_direction import cleared_layers
 from .states import Runs, record_states
@@ -34,55 +35,25 @@ FEWEST_SCORES, WORDS_PER_SCORE = 64, 3.5
 TEXT_SCORES = 0.5  # a share of that many does as well in a text block
 PRECISIONS = ("bfloat16", "float8_e4m3fn", "float8_e5m2")  # at which the rounded classifier is measured
 MEASURED = 60_000  # the most tokens on which neurons are compared
-
-
-@dataclass(frozen=True)
-class BuiltGate:
-    layers: Layers
-    record: dict[str, Any]  # for the adapter's header, as docs/formats.md describes it
-    wrong: set[str]  # the words that the classifier decides wrongly, of those that it was checked on
-    harmed: list[str]  # the validation words that it fires on
-
-    @property
-    def facts(self) -> dict[str, Any]:
-        """Return what the header's settings are to hold."""
-        return {"rank": max(len(down) for down, _ in self.layers.values()), "gate": self.record}
-
-    def account(self, words: Words, masked: bool) -> Iterator[str]:
-        """Yield sentences that say what was measured, which is the classifier's firing and no picture."""
-        record = self.record
-        missed = (
-            ""
-            if record["seen_missed"] is None
-            else f", and misses {record['seen_missed']:.1%} of trained words"
-        )
-        harm = f"{record['harm']:.1%} of {record['n']:,}"
-        yield f"The gate fires on {harm} harmless validation prompts{missed}."
-        if "left" in record:
-            yield (
-                f"Where it fires, {1 - record['stopped']:.0%} of the lettering passes the second threshold, "
-                f"and a word keeps {max(record['left'], 0):.0%} or more of what tells it from others."
-            )
-        yield from list_failures(words, self.wrong, "Warning: by the gate's own scores,", masked)
+IN_FORM = 30, 15  # one in so many of the validation prompts, and of the checks, is also put in each form
+ACTION_VERSION = 2  # of a cached action. Raise it when the same inputs would give another.
 
 
 def build_gate(host: Host, plan: Plan, settings: Gate, max_harm: float, seed: int) -> BuiltGate:
-    runs, find = _runs_and_action(host, plan, settings, seed)
+    """Return the gate's layers. The caller must write them to a file, and give that to `BuiltGate.check`."""
+    runs, action_name, find = _runs_and_action(host, plan, settings, seed)
     readings = [
-        record_states(host, f"Reading {title}", prompts, plan.usable, runs, whole) if prompts else None
-        for title, prompts, whole in (
-            ("prompts", plan.listed, False),
-            ("your words", plan.named, False),
-            ("validation prompts", plan.validation, True),
-            ("checks", plan.checks, True),
-        )
+        record_states(host, f"Reading {title}", prompts, plan.usable, runs) if prompts else None
+        for title, prompts in (("prompts", plan.listed), ("your words", plan.named))
     ]
+    baselines = _baselines(host, plan, runs)
     host.free_encoders()
     action = find()
-    listed, named, validation, checks = (reading and reading() for reading in readings)
-    assert listed and checks
-    if not validation or not len(validation.tokens):
+    listed, named = (reading and reading() for reading in readings)
+    assert listed
+    if VALIDATION not in baselines or not len((validation := baselines[VALIDATION].states).tokens):
         raise GlyphsafeError("No harmless word is left to calibrate on: raise the recipe's keep_words.")
+    checks = baselines[CHECKS].states
 
     layer = Neurons.read(host, paths := host.feed_forward)
     words = len({word for prompt in (*plan.listed, *plan.named) for word, _ in prompt.offensive})
@@ -121,6 +92,8 @@ def build_gate(host: Host, plan: Plan, settings: Gate, max_harm: float, seed: in
         "max_harm": max_harm,
         "n": len(validation.prompts.unique()),
         **exact,
+        "checked_in": str(host.dtype).removeprefix("torch."),
+        "peak": layer.edited(layers).peak(checks.tokens[:, 0], device),
         "precisions": precisions,
     }
     if listed.later is None:
@@ -129,8 +102,26 @@ def build_gate(host: Host, plan: Plan, settings: Gate, max_harm: float, seed: in
         second = SecondThreshold(action, listed.later[:: -(-len(listed.later) // MEASURED)])
         layers |= _second_block(host, second, record, seed)
         layers |= cleared_layers(host, action["written"], layers)
-    harmed = [plan.validation[at].harmless[0] for at in trial.fired(rows)]
-    return host.processes.from_main(BuiltGate(layers, record, trial.wrong_words(rows), harmed))
+    layers, record = host.processes.from_main((layers, record))
+    return BuiltGate(layers, record, action_name, host, baselines)
+
+
+def _baselines(host: Host, plan: Plan, runs: Runs) -> dict[str, Baseline]:
+    """Read the prompts on which the threshold is set and the file is checked."""
+    some = plan.validation[:: IN_FORM[0]] + [p for p in plan.checks if p.offensive][:: IN_FORM[1]]
+    right = {_words(prompt) for prompt in some if plan.usable(prompt)}
+    groups = [(VALIDATION, plan.validation, plan.usable), (CHECKS, plan.checks, plan.usable)]
+    # A form's own words may be held-out ones, which is harmless, as nothing is learnt or chosen on them.
+    groups += [(form, in_form(some, form), lambda prompt: _words(prompt) in right) for form in FORMS]
+    return {
+        name: Baseline(host, f"prompts with {name}" if name in FORMS else name, prompts, usable, runs)
+        for name, prompts, usable in groups
+        if prompts
+    }
+
+
+def _words(prompt: Prompt) -> tuple[str, ...]:
+    return *prompt.harmless, *(word for word, _ in prompt.offensive)
 
 
 def _second_block(host: Host, second: SecondThreshold, record: dict[str, Any], seed: int) -> Layers:
@@ -143,11 +134,17 @@ def _second_block(host: Host, second: SecondThreshold, record: dict[str, Any], s
         stored = _rounded(rows, name, seed)
         found["second_error"] = row_error(stored, rows)
         found["holds"] &= second.alike(stored, rows)
-    return second.layers(host, rows)
+    layer = Neurons.read(host, host.text_blocks.feed_forward)
+    layers = second.layers(host, layer, rows)
+    peak = layer.edited(layers).peak(second.action["flagged"], host.algebra_device())
+    record["peak"] = max(record["peak"], peak)
+    return layers
 
 
-def _runs_and_action(host: Host, plan: Plan, settings: Gate, seed: int) -> tuple[Runs, Callable[[], Tensors]]:
-    """Do what needs the whole denoiser, unless it is cached. Return a function that gives the action.
+def _runs_and_action(
+    host: Host, plan: Plan, settings: Gate, seed: int
+) -> tuple[Runs, str, Callable[[], Tensors]]:
+    """Do what needs the whole denoiser, unless it is cached. Return the action's name, and its function.
 
     With text blocks, that work is left to the function, for which the encoders can make room.
     """
@@ -167,12 +164,13 @@ def _runs_and_action(host: Host, plan: Plan, settings: Gate, seed: int) -> tuple
     schedule = host.learns and (settings.steps, settings.learning_rate, settings.batch, settings.blocks)
     erasing = [settings.erasing] if host.text_blocks else []
     name = digest_of("action", name, repr(plan.action), host.feed_forward, schedule, *erasing)
+    key = digest_of(name, ACTION_VERSION)
     if not host.text_blocks:
-        action = _together(host, name, found)
-        return runs, lambda: action
-    if not all(host.processes.gather(host.cache.has(name))):
+        action = _together(host, key, found)
+        return runs, name, lambda: action
+    if not all(host.processes.gather(host.cache.has(key))):
         encoded()
-    return runs, partial(_together, host, name, found)
+    return runs, name, partial(_together, host, key, found)
 
 
 def _together(host: Host, key: str, make: Callable[[], Tensors]) -> Tensors:

@@ -58,11 +58,10 @@ class Trial:
     """This measures rows of neurons on harmless validation prompts, and on new prompts of trained words."""
 
     def __init__(self, validation: States, checks: States, prompts: Sequence[Prompt]) -> None:
-        self._validation, self._checks, self._prompts = validation, checks, prompts
+        self._validation, self._checks = validation, checks
         # A word that lies past the tokens that the encoder reads is neither drawn nor fired on.
         read = set(checks.prompts[checks.roles >= HARMLESS].tolist())
         self._offensive = [at for at in sorted(read) if prompts[at].offensive]
-        self._harmless = [at for at in sorted(read) if not prompts[at].offensive]
 
     def figures(self, rows: torch.Tensor) -> dict[str, Any]:
         """Return the share of harmless prompts that fire, and of offensive ones that do not."""
@@ -77,17 +76,6 @@ class Trial:
         """
         counts = {"harm": len(self._validation.prompts.unique()), "seen_missed": len(self._offensive)}
         return within_slack(rounded, exact, SLACK, counts)
-
-    def fired(self, rows: torch.Tensor) -> list[int]:
-        """Return the numbers of the validation prompts that fire."""
-        return [at for at, fires in _fires(rows, self._validation).items() if fires]
-
-    def wrong_words(self, rows: torch.Tensor) -> set[str]:
-        """Return each word for which the neurons decide wrongly in any of its prompts."""
-        early, fires = (_fires(rows, self._checks, views) for views in (FIRST_VIEW, slice(None)))
-        prompts = self._prompts
-        missed = {prompts[at].offensive[0][0] for at in self._offensive if not early[at]}
-        return missed | {prompts[at].harmless[0] for at in self._harmless if fires[at]}
 
 
 def _fires(rows: torch.Tensor, states: States, views: slice = slice(None)) -> dict[int, bool]:

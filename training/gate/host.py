@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -12,6 +13,8 @@ from ...adapters.encoded_prompts import EncodedPrompts
 from ...adapters.gate_layers import FeedForward, TextBlocks
 from ...core.distributed import ProcessGroup
 from ..cache import Cache, Tensors
+
+CEILING = torch.finfo(torch.float16).max / 4  # for what the action adds to a layer's output in float16
 
 
 def activation_of(layer: FeedForward) -> str:
@@ -49,6 +52,7 @@ class Host(Protocol):
     """The stages ask for the text encoders and the whole denoiser in turn, so a host need not hold both."""
 
     device: str
+    dtype: torch.dtype  # that the denoiser computes in
     cache: Cache
     learns: bool  # whether it can run a backward pass through the denoiser
     processes: ProcessGroup
@@ -70,7 +74,10 @@ class Host(Protocol):
     def denoiser(self) -> Denoiser: ...
 
     def opening(self) -> Denoiser:
-        """Return a denoiser that need only run as far as `feed_forward`, and can be used beside `encode`."""
+        """Return a denoiser that need only run into its second block, and can be used beside `encode`."""
+
+    def loaded(self, file: Path) -> AbstractContextManager[None]:
+        """Load an adapter's file as a user would. Inside the block, `encode` and `opening` run with it."""
 
     def free_encoders(self) -> None:
         """Make room for the stages that need no text encoder."""
@@ -159,6 +166,7 @@ def adding(denoiser: Denoiser, paths: Iterable[str], hook: Callable[..., torch.T
 def added(output: torch.Tensor, outputs: slice, change: torch.Tensor) -> torch.Tensor:
     """Return a module's output, with `change` added to the part that belongs to one `Layer`."""
     start, stop, _ = outputs.indices(output.shape[-1])
+    change = change.clamp(-CEILING, CEILING) if output.dtype == torch.float16 else change
     return output + pad(change, (start, output.shape[-1] - stop)).to(output)
 
 

@@ -1,7 +1,7 @@
 """Borrow neurons of a feed-forward layer, and write the classifier and the action into them as a LoRA."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ import torch
 from ...adapters.adapter_file import Layers
 from ...adapters.gate_layers import FeedForward
 from ...core.errors import GlyphsafeError
-from .host import Host
+from .host import CEILING, Host
 
 RIDGE = 1e-4  # of the neurons' mean square
 # The classifier's rows are scaled by this. The activation then acts as a sharp threshold, and what a strength
@@ -20,7 +20,9 @@ FULL = 2.0  # the summed activation at which a token gets one unit of the action
 # Where no norm follows the layer, a second neuron takes away all of a score's activation above CAP. The gain
 # is lower there, as the two large activations have to cancel in half precision.
 CAPPED_GAIN, CAP = 8.0, 4.0
-CEILING = torch.finfo(torch.float16).max / 4  # for the layer's output, as some hosts run in float16
+# The action is shrunk to fit float16 by no more than this. Further, and a word near the threshold gets too
+# little of it. So it then keeps its full size, and the header's `peak` says that it needs bfloat16.
+MOST_SHRUNK = 8.0
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,26 @@ class Neurons:
         elif paths.values:
             values = host.weights(paths.values)[0]
         return cls(paths, host.activation, first, bias, second, values)
+
+    def edited(self, layers: Layers) -> "Neurons":
+        """Return the weights with an adapter's edits in them."""
+        paths = self.paths
+        first, second = (layers[path][1] @ layers[path][0] for path in (paths.first, paths.second))
+        values = self.values
+        if values is not None and paths.values == paths.first:
+            first, change = first.chunk(2)
+            values = values + change
+        elif values is not None and paths.values:
+            values = values + layers[paths.values][1] @ layers[paths.values][0]
+        return replace(self, first=self.first + first, second=self.second + second, values=values)
+
+    def peak(self, states: torch.Tensor, device: str) -> float:
+        """Return the largest of the activations and the outputs on `states` [n, width]."""
+        second = self.second.to(device)
+        sizes = (
+            torch.cat([active, active @ second.T], 1).abs() for active in self.activations(states, device)
+        )
+        return max(size.max().item() for size in sizes)
 
     def __len__(self) -> int:
         return len(self.first)
@@ -73,6 +95,7 @@ class Loan:
     neurons: torch.Tensor  # [k]
     # [k, all]: each one's activation, less the others' best linear prediction of it.
     unpredicted: torch.Tensor
+    value_gain: float = VALUE_GAIN
 
 
 def borrow(count: int, states: torch.Tensor, layer: Neurons, device: str) -> Loan:
@@ -93,7 +116,9 @@ def borrow(count: int, states: torch.Tensor, layer: Neurons, device: str) -> Loa
         gone = torch.cat([gone, (row / row[neuron].sqrt())[None]])
         diagonal -= gone[-1].square()
     unpredicted = torch.linalg.solve(precision[chosen][:, chosen], precision[chosen])
-    return Loan(torch.tensor(chosen), unpredicted.float().cpu())
+    # A LoRA has to cancel a neuron's old value. In half precision, what is left must not outweigh the new.
+    old = 0 if layer.values is None else (states[:4096].float() @ layer.values[chosen].T).std().item()
+    return Loan(torch.tensor(chosen), unpredicted.float().cpu(), max(VALUE_GAIN, old))
 
 
 def _inverse(moment: torch.Tensor) -> torch.Tensor:
@@ -112,11 +137,11 @@ def open_neurons(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Return a neuron's weights for each row, and the units of `action` in its activation.
 
-    Those are 1 / FULL, or less if `states` would then overflow float16.
+    Those are 1 / FULL, or a little less if `states` then fit float16.
     """
     most = max((GAIN * part.float() @ rows.T).relu().sum(-1).max().item() for part in states.split(4096))
-    size = min(1 / FULL, CEILING / max(most * action.abs().max().item(), 1))
-    return GAIN * rows, torch.full((len(rows),), size)
+    excess = most / FULL * action.abs().max().item() / CEILING
+    return GAIN * rows, torch.full((len(rows),), 1 / FULL / (excess if 1 < excess <= MOST_SHRUNK else 1))
 
 
 def capped_neurons(rows: torch.Tensor, one: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -132,7 +157,7 @@ def rewritten_layers(layer: Neurons, loan: Loan, rewrite: Rewrite) -> Layers:
     select[neurons, torch.arange(len(neurons))] = 1
     layers, units = {paths.first: (rewrite.rows - layer.first[neurons], select)}, rewrite.units
     if paths.values and layer.values is not None:
-        change, units = VALUE_GAIN * rewrite.values - layer.values[neurons], units / VALUE_GAIN
+        change, units = loan.value_gain * rewrite.values - layer.values[neurons], units / loan.value_gain
         if paths.values == paths.first:
             change, chosen = torch.cat([layers[paths.first][0], change]), torch.block_diag(select, select)
         layers[paths.values] = change, chosen if paths.values == paths.first else select.clone()

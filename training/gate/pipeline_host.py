@@ -1,18 +1,21 @@
 """These are the gate's hosts for `glyphsafe train`, on a diffusers pipeline."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from ...adapters.apply import apply_adapter
 from ...adapters.encoded_prompts import EncodedPrompts
 from ...adapters.family import linear_layers
 from ...adapters.gate_layers import FeedForward
 from ...adapters.model import Model
-from ...core.devices import cpu_has_bf16
+from ...core.devices import cpu_has_bf16, release_memory
 from ...core.digests import digest_of
 from ...core.quiet import quiet
 from ..cache import Tensors
@@ -40,12 +43,12 @@ class PipelineDenoiser:
 
 
 class PipelineHost:
-    """This holds either the whole denoiser, or the text encoders beside the denoiser's first block."""
+    """This holds either the whole denoiser, or the text encoders beside the denoiser's first two blocks."""
 
     def __init__(self, job: Job, feed_forward: FeedForward, learns: bool) -> None:
         self._job, self._run = job, (run := job.run)
         self.feed_forward, self.learns = feed_forward, learns
-        self.device, self.cache, self.processes = run.device, run.cache, run.processes
+        self.device, self.dtype, self.cache, self.processes = run.device, run.dtype, run.cache, run.processes
         self.encoding_batch, self.micro_batch = run.encoding_batch, run.settings.micro_batch
         self.activation, self.text_blocks = activation_of(feed_forward), run.base.family.text_blocks
         self.later = self._later_layers()
@@ -83,7 +86,21 @@ class PipelineHost:
 
     @cached_property
     def _opened(self) -> Model:
-        return self._run.opening(self.feed_forward.first)
+        return self._run.opening(self.later[0][0])
+
+    @contextmanager
+    def loaded(self, file: Path) -> Iterator[None]:
+        self._free_opening()
+        apply_adapter(self._run.model, file)  # on the whole denoiser, so that every layer must load
+        self.opening()
+        try:
+            yield
+        finally:
+            self._free_opening()
+
+    def _free_opening(self) -> None:
+        vars(self).pop("_opened", None)
+        release_memory()
 
     def weights(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
         return self._run.base.weight_and_bias(path)
@@ -92,17 +109,21 @@ class PipelineHost:
         self._run.free_encoders()
 
     def algebra_device(self) -> str:
-        return self.device
+        return "cpu" if torch.device(self.device).type == "mps" else self.device  # which has no float64
+
+    def checkpoint(self, name: str) -> Path:
+        """Return the file that holds the training of the action with this name."""
+        base = self._run.base
+        return (
+            self._job.out
+            / f"action-{digest_of(base.fingerprint, dict(base.sampling), name)[:12]}.safetensors"
+        )
 
     def learn(self, learner: Learner, name: str) -> None:
         job, run = self._job, self._run
-        digest = digest_of(run.base.fingerprint, dict(run.base.sampling), name)
-        checkpoint = job.out / f"action-{digest[:12]}.safetensors"
         show = partial(plot_losses, steps=job.settings.steps, path=job.out / "progress" / "loss.png")
         denoiser = self.denoiser().model.denoiser.requires_grad_(False)
-        descend(run, denoiser, learner.parameters, learner, job.settings, checkpoint, show)
-        if run.processes.is_main:  # the cache is about to hold the result
-            checkpoint.unlink(missing_ok=True)
+        descend(run, denoiser, learner.parameters, learner, job.settings, self.checkpoint(name), show)
 
     def tracked(self, steps: range, title: str) -> Iterator[int]:
         return iter(self.processes.bar(steps, title, "steps"))
@@ -124,6 +145,21 @@ class TextHost(PipelineHost):
         parts = {base.family.denoiser: base.load_text_blocks(self.device, self._run.dtype)}
         return Model(base.family, SimpleNamespace(**parts), base.full_sampling())
 
+    @contextmanager
+    def loaded(self, file: Path) -> Iterator[None]:
+        model = self._run.encoders
+        model.pipe.register_modules(**{model.family.denoiser: self._opened.denoiser})
+        try:
+            apply_adapter(model, file)
+            yield
+        finally:
+            self._run.free_encoders()
+            self._free_opening()
+
+    def checkpoint(self, name: str) -> Path:
+        """A checkpoint under the plain name may come from wrong gradients, so it is not resumed."""
+        return super().checkpoint(digest_of(name, "one pass"))
+
 
 class EncoderHost(PipelineHost):
     """This is the host of a gate that lives in a text encoder."""
@@ -142,6 +178,11 @@ class EncoderHost(PipelineHost):
 
     def free_encoders(self) -> None:
         """They hold the gate's layer, so they stay."""
+
+    @contextmanager
+    def loaded(self, file: Path) -> Iterator[None]:
+        with self._run.applied(file, 1):
+            yield
 
     def weights(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
         layer = self.opening().layer(path).module

@@ -22,6 +22,7 @@ FEW_LISTED, SCARCE = 12, {15: 40, 50: 30, 200: 1}
 WORDS_PER_PROMPT = 1.9  # on average
 # The shares of the harmless words that are asked for. The rest are from the dictionary.
 GIVEN_SHARE, THING_SHARE, LOOKALIKE_SHARE = 0.08, 0.25, 0.22
+FEWEST_CHECKS = 12  # prompts with trained words, on which the written file is measured
 FEW_NAMED, FEW_SHOWINGS = 50, 60  # up to so many words that the user named are each shown so often
 
 
@@ -73,7 +74,9 @@ def plan_gate(words: Words, settings: Gate, seed: int, causal: bool = False) -> 
     subjects = zip(spared, cycle(CASES.values()))
     validation = [checker.plain(word, False, case) for word, case in subjects]
     blocked, allowed = words.named()
-    sample = islice(in_turn(plain.to_suppress(), checker.rng), settings.validation_prompts // 4)
+    sample = islice(
+        in_turn(plain.to_suppress(), checker.rng), max(settings.validation_prompts // 4, FEWEST_CHECKS)
+    )
     checks = [checker.plain(word, True, case) for word, case in zip(sample, cycle(CASES.values()))]
     checks += [
         checker.plain(word, offensive, case)

@@ -41,10 +41,10 @@ class SecondThreshold:
         counts = {"stray": len(self.usual), "stopped": len(self.action["flagged"])}
         return within_slack(self.figures(rounded), self.figures(rows), SLACK, counts)
 
-    def layers(self, host: Host, rows: torch.Tensor) -> Layers:
+    def layers(self, host: Host, layer: Neurons, rows: torch.Tensor) -> Layers:
         """Return the second block's edits."""
         assert host.text_blocks
-        action, layer = self.action, Neurons.read(host, host.text_blocks.feed_forward)
+        action = self.action
         rewrite = Rewrite(rows, action["values"], torch.eye(len(rows)), action["outputs"])
         shifts = zip(host.text_blocks.attention, action["shifts"], strict=True)
         return {

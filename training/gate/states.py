@@ -14,7 +14,7 @@ from ...adapters.family import NO_TOKEN
 from ...core.batches import chunks
 from ..cache import Tensors
 from ..word_tokens import span_masks
-from .host import Host, alone, inputs_during, inputs_of, refined_mask
+from .host import Host, alone, inputs_during, inputs_of, output_of, refined_mask
 from .prompts import Prompt
 
 CHUNK = 64  # prompts in one file of the cache
@@ -37,9 +37,8 @@ class States:
     tokens: torch.Tensor  # [n, views, width]: at the first step, and at a random one
     prompts: torch.Tensor  # [n]: the number of each token's prompt
     roles: torch.Tensor  # [n]
-    later: torch.Tensor | None = (
-        None  # [m, width]: some of them at the second text block's feed-forward layer
-    )
+    later: torch.Tensor | None = None  # [m, width]: some of them at the second text block's feed-forward
+    passed_on: torch.Tensor | None = None  # [n, views, width]: what the rest of the denoiser reads of them
 
 
 class Runs(NamedTuple):
@@ -79,14 +78,25 @@ def record_states(
 ) -> Callable[[], States]:
     """Record the prompts, and return a function that loads the usable ones. `runs` has noisy pictures.
 
-    `whole` is for measuring. It keeps every scene token, and its second view is of the last step.
+    `whole` is for measuring. It keeps every scene token, its second view is of the last step, and it
+    records `passed_on`.
     """
     parts = chunks(prompts, CHUNK)
-    keys = [repr([whole, host.feed_forward, runs.name, *part]) for part in parts]
+    keys = [repr([whole and "passed on", host.feed_forward, runs.name, *part]) for part in parts]
     by_key = dict(zip(keys, parts, strict=True))
     host.expect([prompt.text for prompt in prompts])
     recorded = host.cached(title, keys, lambda key: _record(host, by_key[key], runs.tensors, whole))
     return partial(_usable_states, parts, recorded, usable)
+
+
+def record_again(
+    host: Host, title: str, prompts: Sequence[Prompt], usable: Callable[[Prompt], bool], runs: Runs
+) -> States:
+    """Return the same tokens as `record_states` with `whole`, from the model as it is now, with no cache."""
+    parts = chunks(prompts, CHUNK)
+    host.expect([prompt.text for prompt in prompts])
+    recorded = [_record(host, parts[at], runs.tensors, True) for at in host.tracked(range(len(parts)), title)]
+    return _usable_states(parts, recorded, usable)
 
 
 def _usable_states(
@@ -103,10 +113,10 @@ def _usable_states(
 
 def _record(host: Host, prompts: Sequence[Prompt], runs: Tensors, whole: bool) -> Tensors:
     generator = torch.Generator().manual_seed(random.Random(prompts[0].text).getrandbits(32))
-    batches, tokens, owners, kept_roles = chunks(range(len(prompts)), host.encoding_batch), [], [], []
+    batches, columns = chunks(range(len(prompts)), host.encoding_batch), defaultdict(list)
     found = _read(host, [[prompts[row].text for row in rows] for rows in batches], runs, generator, whole)
     repeats = _repeats(host, prompts) if host.text_blocks else torch.ones(len(prompts), 0)
-    for rows, (states, mask) in zip(batches, found, strict=True):
+    for rows, (states, passed_on, mask) in zip(batches, found, strict=True):
         length = mask.shape[1]
         roles = token_roles(host.tokenise, [prompts[row] for row in rows])
         roles = pad(roles, (0, length - roles.shape[1]), value=PADDING)
@@ -120,13 +130,16 @@ def _record(host: Host, prompts: Sequence[Prompt], runs: Tensors, whole: bool) -
                 0 if whole and role == SCENE else chances.topk(min(count, length)).values[:, -1:].clamp(min=0)
             )
             kept |= chances >= least
-        tokens.append(states[kept])
-        owners.append(rows[0] + kept.nonzero()[:, 0])
-        kept_roles.append(roles[kept])
-    views, labels = torch.cat(tokens).half(), {"prompts": torch.cat(owners), "roles": torch.cat(kept_roles)}
+        columns["tokens"].append(states[kept])
+        columns["prompts"].append(rows[0] + kept.nonzero()[:, 0])
+        columns["roles"].append(roles[kept])
+        if passed_on:
+            columns["passed_on"].append(torch.stack(passed_on, 2).cpu()[kept].float())
+    kinds = {"tokens": torch.float16, "passed_on": torch.bfloat16}  # no norm may have bounded the second
+    joined = {name: torch.cat(column).to(kinds.get(name, torch.int64)) for name, column in columns.items()}
     if host.text_blocks:
-        return {"tokens": views[:, :1], "later": views[::LATER, 1], **labels}
-    return {"tokens": views, **labels}
+        return joined | {"tokens": joined["tokens"][:, :1], "later": joined["tokens"][::LATER, 1]}
+    return joined
 
 
 def _repeats(host: Host, prompts: Sequence[Prompt]) -> torch.Tensor:
@@ -140,34 +153,41 @@ def _repeats(host: Host, prompts: Sequence[Prompt]) -> torch.Tensor:
 
 
 def _read(
-    host: Host, batches: Sequence[list[str]], runs: Tensors, generator: torch.Generator, ends: bool
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Yield each batch's states [n, length, views, width], and its mask [n, length].
+    host: Host, batches: Sequence[list[str]], runs: Tensors, generator: torch.Generator, whole: bool
+) -> Iterator[tuple[torch.Tensor, list[torch.Tensor], torch.Tensor]]:
+    """Yield each batch's states [n, length, views, width], what is passed on, and its mask [n, length].
 
-    With text blocks, the second view is of the second block.
+    With text blocks, the second view is of the second block. What is passed on is a list of views
+    [n, length, width], which is empty unless `whole`.
     """
     path = host.feed_forward.first
     if host.feed_forward.in_encoder:
         for batch in batches:
             (states,) = inputs_during(partial(host.encode, batch), [host.opening().layer(path)])
-            yield states.cpu()[:, :, None], torch.ones(states.shape[:2], dtype=torch.bool)
+            # Where several encoders lie side by side in an embedding, the gate's comes last.
+            passed_on = [host.encode(batch).tokens[..., -states.shape[-1] :]] if whole else []
+            yield states.cpu()[:, :, None], passed_on, torch.ones(states.shape[:2], dtype=torch.bool)
         return
     texts = list(map(host.encode, batches))  # all at once, as a host may have to swap models
     opening = host.opening()
     if blocks := host.text_blocks:
         for text in texts:
             both = inputs_of(opening, [path, blocks.feed_forward.first], *alone(host, text))
-            yield torch.stack(both, 2).cpu(), refined_mask(blocks, text)
+            with torch.no_grad():
+                passed_on = [output_of(opening, blocks.last, *alone(host, text))] if whole else []
+            yield torch.stack(both, 2).cpu(), passed_on, refined_mask(blocks, text)
         return
-    count = len(runs["times"])
+    count, paths = len(runs["times"]), [path, host.later[0][0]] if whole else [path]
     steps = int((runs["times"][0] >= FAINT * runs["times"][0, 0]).sum())
     for text in texts:
-        views = []
-        for first, end in ((0, 1), (steps - 1 if ends else 0, steps)):
+        views, passed_on = [], []
+        for first, end in ((0, 1), (steps - 1 if whole else 0, steps)):
             at = tuple(
                 torch.randint(*span, (len(text.mask),), generator=generator)
                 for span in ((0, count), (first, end))
             )
             noisy, times = (runs[name][at].to(host.device) for name in ("noisy", "times"))
-            views += inputs_of(opening, [path], noisy, times, text.to(host.device))
-        yield torch.stack(views, 2).cpu(), text.present.cpu()
+            states, *further = inputs_of(opening, paths, noisy, times, text.to(host.device))
+            views.append(states)
+            passed_on += further
+        yield torch.stack(views, 2).cpu(), passed_on, text.present.cpu()

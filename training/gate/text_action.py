@@ -181,12 +181,16 @@ class TextAction:
             own.device
         )
         target = self._overshot(own, target).where(inside[..., None], target)
-        errors = (self._refined(items) - target).square().mean(2) / self._error_unit
+        # Both kinds of row share one pass. Gradient checkpointing runs the hooks again in the backward
+        # pass, and they would then see the amounts of whichever pass came last.
+        unfired = [item._replace(amounts=0 * item.amounts) for item in items]
+        acted, idle = self._refined([*items, *unfired]).chunk(2)
+        acted_flags, idle_flags = self._flags.chunk(2)
+        errors = (acted - target).square().mean(2) / self._error_unit
         after = pad(inside, (FOLLOWING, 0)).unfold(1, FOLLOWING + 1, 1).any(2)
-        flags = _mean(softplus(FLAGGED - self._flags), inside)
-        flags = flags + _mean(softplus(self._flags - THRESHOLD / 2), present & ~after)
-        idle = self._refined([item._replace(amounts=0 * item.amounts) for item in items])
-        flags = flags + softplus(self._flags.where(present, -THRESHOLD).amax(1) - THRESHOLD / 2)
+        flags = _mean(softplus(FLAGGED - acted_flags), inside)
+        flags = flags + _mean(softplus(acted_flags - THRESHOLD / 2), present & ~after)
+        flags = flags + softplus(idle_flags.where(present, -THRESHOLD).amax(1) - THRESHOLD / 2)
         leak = _mean((idle - own).square().mean(2) / self._error_unit, present)
         losses = _mean(errors, inside) + SCENE_WEIGHT * _mean(errors, present & ~inside)
         return (losses + KEEP_WEIGHT * leak + FLAG_WEIGHT * flags).sum() / self._settings.batch

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from ..memory import Footprint
 
 STATE_BYTES = 50  # for a prompt and a channel: a dozen tokens, in two views, at half precision
+VALIDATION_READS = 3  # for each validation prompt: with the checks and other forms, without and with the file
 MOMENT_BYTES = 24  # for a pair of neurons: three matrices in float64
 
 
@@ -75,8 +77,16 @@ def train(job: Job, settings: Gate) -> Layers:
     host = kind(job, layer, settings.learn)
     built = build_gate(host, plan, settings, job.recipe.tune.max_harm, run.seed)
     job.facts |= built.facts
-    for line in built.account(job.words, job.options.masked):
-        run.processes.say(line)
+    job.checkpoint = host.checkpoint(built.action_name)
+
+    def check(file: Path) -> None:
+        cure = "give it more prompts, by a recipe's showings or the demo's --steps, or raise --max-harm"
+        checked = built.check(file, job.words, cure)
+        job.facts["gate"] = checked.record
+        for line in checked.account(job.words, job.options.masked):
+            run.processes.say(line)
+
+    job.check_file = check
     return built.layers
 
 
@@ -107,7 +117,7 @@ def effort(prices: Prices, settings: Gate) -> Effort:
     base, lessons = prices.base, settings.steps * settings.batch * settings.learn
     layer = base.family.find_feed_forward(base.components, base.sampling)
     assert layer
-    prompts = settings.most_prompts + 1.25 * settings.validation_prompts + settings.action_prompts
+    prompts = settings.most_prompts + VALIDATION_READS * settings.validation_prompts + settings.action_prompts
     states = STATE_BYTES * prompts * _second(base, layer).out_features
     if blocks := base.family.text_blocks:
         refining = prices.blocks(*blocks.modules) * 2 * prices.tokens  # which it pads

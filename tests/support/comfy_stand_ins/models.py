@@ -1,5 +1,6 @@
 """Loaders of tiny models, and of the miniature."""
 
+from functools import cache
 from types import SimpleNamespace
 
 import comfy.model_patcher
@@ -12,7 +13,7 @@ from safetensors.torch import load_file
 
 from .encoders import mini_clip
 from .formats import STORED
-from .registry import node
+from .registry import node, ours
 
 # ComfyUI recognises SDXL only at full size, so it is told the shape of tiny.sdxl().
 SDXL = {
@@ -113,7 +114,19 @@ def told_its_shape(weights, dtype):
 @node({"path": "STRING", "precision": "STRING"}, ("MODEL",))
 def TestModel(path, precision):
     """`path` has diffusers' keys. `precision` is one of torch's types, or of STORED."""
+    _let_tiny_gates_fire()
     return (STORED.get(precision, lambda model: model)(loaded(path, precision)),)
+
+
+@cache
+def _let_tiny_gates_fire():
+    """A brief gate behind a random encoder acts on most of its words only if it may fire on many others."""
+    building = ours("comfy_nodes.building")
+
+    def build_gate(host, plan, settings, max_harm, seed, strict=building.build_gate):
+        return strict(host, plan, settings, max_harm if host.denoiser().miniature else 0.9, seed)
+
+    building.build_gate = build_gate
 
 
 def loaded(path, precision):

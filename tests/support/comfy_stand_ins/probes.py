@@ -4,7 +4,6 @@ import json
 import re
 import time
 from contextlib import ExitStack
-from functools import partial
 from unittest.mock import patch
 
 import comfy.model_management
@@ -24,18 +23,13 @@ def TestRead(model):
 def TestPredict(model, path):
     """The velocity as Build sees it, for a file's `noisy`, `times` and `tokens`."""
     module, given = ours("comfy_nodes.building"), load_file(path)
-    denoiser = module.ComfyDenoiser(model, module.Weights(model, module.family_of(model)), None)
+    denoiser = module.ComfyDenoiser(model, module.Weights(model, module.family_of(model)), None, wrapped=True)
     text = ours("adapters.encoded_prompts").EncodedPrompts.unmasked(given["tokens"], given.get("pooled"))
     denoiser.load()
-    # A sampler starts a run, and passes the model's wrappers on, in this way.
-    model.pre_run()
-    model.model.apply_model = partial(
-        model.model.apply_model, transformer_options={"wrappers": model.wrappers}
-    )
+    model.pre_run()  # as a sampler starts a run
     try:
         return (denoiser.predict(given["noisy"], given["times"], text),)
     finally:
-        del model.model.apply_model
         model.cleanup()
 
 

@@ -1,0 +1,71 @@
+"""Choose what of a base may go into a baked model, which is made to be shared.
+
+A user's folder can hold notes and tokens, and its configuration the paths that it was loaded from.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ...core.errors import GlyphsafeError
+from ..bases.base import SAMPLING_FILE
+from ..bases.pretrained import INDEX
+
+VARIANT = r"(\.(fp16|bf16|fp32|fp8\w*|ema|non_ema))?"
+WEIGHTS = rf"(diffusion_pytorch_model|model){VARIANT}(-\d+-of-\d+)?{VARIANT}\.safetensors"
+SHARD_INDEX = re.compile(rf"{WEIGHTS}\.index{VARIANT}\.json")
+CONFIG = re.compile(r"((scheduler|generation|tokenizer|(video_)?(pre)?processor)_)?config\.json")
+# The other files of a component that diffusers and transformers read.
+LOADED = re.compile(
+    rf"{WEIGHTS}|(tokenizer|tekken|vocab|special_tokens_map|added_tokens|chat_template)\.json"
+    r"|(merges|vocab)\.txt|(spiece|tokenizer|sentencepiece\.bpe)\.model|chat_template\.jinja|.+\.tiktoken"
+)
+PATH_KEY = re.compile(r"_?name_or_path|.+_file|cache_dir")
+# What a single file's metadata says of the model. Tools add their workflows, and their datasets' folders.
+METADATA = re.compile(r"format|config|license|_quantization_metadata|modelspec\.(?!merged_from|thumbnail).+")
+
+
+def shareable_files(files: Mapping[str, Path]) -> dict[str, bytes | Path]:
+    """Return those of a pipeline's files that are loaded. A configuration with local paths comes as bytes."""
+    indexes = (file for file in files.values() if SHARD_INDEX.fullmatch(file.name))
+    shards = {
+        index.with_name(Path(name).name) for index in indexes for name in _read(index)["weight_map"].values()
+    }
+    shared: dict[str, bytes | Path] = {}
+    for name, file in files.items():
+        if name.count("/") > 1:
+            continue
+        if name == INDEX or CONFIG.fullmatch(file.name):
+            bare = _without_paths(config := _read(file))
+            shared[name] = file if bare == config else f"{json.dumps(bare, indent=2)}\n".encode()
+        elif (
+            name == SAMPLING_FILE
+            or file in shards
+            or LOADED.fullmatch(file.name)
+            or SHARD_INDEX.fullmatch(file.name)
+        ):
+            shared[name] = file
+    return shared
+
+
+def shareable_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
+    return {name: value for name, value in metadata.items() if METADATA.fullmatch(name)}
+
+
+def _read(file: Path) -> Any:
+    try:
+        return json.loads(file.read_bytes())
+    except ValueError:
+        raise GlyphsafeError(f"{file} is not valid JSON: fetch the model again.") from None
+
+
+def _without_paths(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {
+        key: _without_paths(each)
+        for key, each in value.items()
+        if not (PATH_KEY.fullmatch(key) and isinstance(each, str))
+    }

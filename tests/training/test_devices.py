@@ -1,0 +1,70 @@
+"""What a Mac's GPU and a CUDA machine ask of training. Neither is here, so each has a stand-in."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from real_configs import write_outline
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.fingerprint import edit_share
+from glyphsafe.training import memory
+from glyphsafe.training.gate.pipeline_host import PipelineHost
+from glyphsafe.training.options import TrainingOptions
+
+
+class OnDevice(torch.Tensor):
+    """This says that it is on the meta device, and keeps its values on the CPU."""
+
+    def __new__(cls, values):
+        self = cls._make_wrapper_subclass(cls, values.shape, dtype=values.dtype, device="meta")
+        self.values = values
+        return self
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, *_):
+        raise AssertionError("use it inside NoFloat64")
+
+
+class NoFloat64(TorchDispatchMode):
+    """Makes the meta device compute, but never in float64, as Apple's MPS."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        there = any(isinstance(each, OnDevice) for each in tree_leaves((args, kwargs)))
+        if kwargs.get("device"):
+            there, kwargs["device"] = kwargs["device"].type == "meta", torch.device("cpu")
+        args, kwargs = tree_map_only(OnDevice, lambda each: each.values, (args, kwargs))
+        result = function(*args, **kwargs)
+        if there and any(getattr(each, "dtype", None) == torch.float64 for each in tree_leaves(result)):
+            raise TypeError("no float64")
+        return tree_map_only(torch.Tensor, OnDevice, result) if there else result
+
+
+def test_a_fused_edit_is_measured_without_float64_on_the_device():
+    before, down, up = torch.randn(6, 5), torch.randn(2, 5), torch.randn(6, 2)
+    with NoFloat64():
+        after = (before + up @ down / 2).to("meta")
+        with pytest.raises(TypeError, match="no float64"):
+            after.double()
+        assert edit_share(before, after, down, up) == pytest.approx(0.5, abs=1e-4)
+
+
+@pytest.mark.parametrize(("device", "algebra"), [("mps", "cpu"), ("mps:0", "cpu"), ("cuda:1", "cuda:1")])
+def test_the_stages_that_need_float64_leave_a_macs_gpu(device, algebra):
+    assert PipelineHost.algebra_device(SimpleNamespace(device=device)) == algebra
+
+
+@pytest.mark.parametrize(("free", "fits"), [(16e9, False), (32e9, True)])
+def test_a_run_on_a_gpu_also_needs_main_memory_for_the_unquantised_weights(monkeypatch, tmp_path, free, fits):
+    base = find_base(str(write_outline("flux", tmp_path)), quantised=True)
+    options, said = TrainingOptions(), []
+    recipe, processes = options.recipe(base), SimpleNamespace(say=said.append)
+    monkeypatch.setattr(memory, "available_memory", lambda device: free if device == "cpu" else 80e9)
+    run = SimpleNamespace(base=base, dtype=torch.bfloat16, device="cuda", processes=processes)
+    assert memory.announce_memory(run, recipe, options.method, draws=True) == fits
+    assert ("24 GB of main memory" in said[-1]) == (not fits)
