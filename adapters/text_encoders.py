@@ -57,7 +57,8 @@ def record_encoders(encoders: Encoders) -> list[dict[str, Any]]:
     chosen = (
         layers[at] for layers in encoders if layers for at in sorted({int(d * len(layers)) for d in DEPTHS})
     )
-    return [asdict(EncoderPrint(layer.name, layer.shape, _sketch(layer))) for layer in chosen]
+    prints = (EncoderPrint(layer.name, layer.shape, _sketch(layer)) for layer in chosen)
+    return [asdict(each) for each in prints if any(each.sketch)]  # the miniature's CLIPs are all zeros
 
 
 def encoder_caveat(header: Header, encoders: Encoders) -> str | None:

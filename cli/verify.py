@@ -22,7 +22,7 @@ def verify(adapter: Path, base: str | None, config: str | None) -> None:
 
     with warnings.catch_warnings(record=True) as caught:
         layers = verify(adapter, base, config=config)
-    for warning in caught:
+    for warning in (each for each in caught if each.category is UserWarning):
         click.echo(f"Warning: {warning.message}", err=True)
     click.echo(
         f"{layers} of {layers} layers landed on {base}."

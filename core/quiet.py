@@ -18,4 +18,7 @@ def quiet(libraries: tuple[str, ...] = ("diffusers", "transformers")) -> Iterato
                     lambda bar, args, options: bar(*args, **options | {"disable": True})
                 )
                 restore.callback(logging.set_tqdm_hook, hook)
+            elif library == "diffusers" and logging.is_progress_bar_enabled():
+                logging.disable_progress_bar()
+                restore.callback(logging.enable_progress_bar)
         yield

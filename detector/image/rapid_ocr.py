@@ -99,7 +99,9 @@ class RapidOCR:
         read = [
             line.corners for confidence, line in attempts if confidence >= DOUBTFUL and len(line.text) > 1
         ]
-        if small := [self._best(image, corners) for corners in self._find.small_lines(image, found, read)]:
+        small = [self._best(image, corners) for corners in self._find.small_lines(image, found, read)]
+        # Up close, many a shape reads as a letter, and a few of those could be joined into a word.
+        if small := [attempt for attempt in small if len(attempt.line.text) > 1]:
             yield _in_order(small)
             yield self._mirrored(image, small)
 

@@ -52,3 +52,8 @@ def test_verify_says_so_in_one_line(base, adapter, run, tmp_path):
     (line,) = run("verify", adapter("sd3"), "--base", tmp_path).stderr.splitlines()
     assert line.startswith("Warning: The text encoder is not the one")
     assert not run("verify", adapter("sd3"), "--base", base("sd3")).stderr
+
+
+def test_the_miniatures_own_encoders_raise_no_warning(miniature, words, recipe, tmp_path):
+    file = glyphsafe.train("mini", tmp_path, method="solve", words=words, recipe=recipe())
+    assert not warned(DiffusionPipeline.from_pretrained(miniature), file)

@@ -109,7 +109,8 @@ def test_build_stops_them_and_one_more_word_costs_little(comfyui, start, legible
     build = graph.add("GlyphsafeBuild", model=mini, clip=[mini, 1], prompts=BUILT, policy=policy)
     shown, (offensive, harmless) = legible(graph, mini, build, FORBIDDEN, HARMLESS)
     assert offensive <= 2 and harmless >= 9, shown
-    assert "This is a gate. Its action was learnt" in (said := shown[build]["text"][0])
+    said = shown[build]["text"][0]
+    assert "This is a gate. Its action was learnt" in said
     assert re.search(r"harmless validation prompts, and misses .*\nIt misses \w\*+", said), said
     first = int(re.search(r"Encoded ([\d,]+) prompts", said)[1].replace(",", ""))
     assert set(split_words(said)).isdisjoint(frequent_offensive_words(200))
@@ -127,8 +128,8 @@ def test_build_stops_them_and_one_more_word_costs_little(comfyui, start, legible
     model = graph.add("GlyphsafeApply", model=mini, adapter=file, strength=0.9, policy=policy)
     shown, (offensive, harmless) = legible(graph, mini, model, FORBIDDEN, others)
     assert offensive <= SPARED and harmless >= 7
-    assert "made for strength 1" in (said := shown[model]["text"][0]) and "The policy allows m****" in said
-
+    said = shown[model]["text"][0]
+    assert "made for strength 1" in said and "The policy allows m****" in said
     assert "connect the CLIP" in said
 
     for precision in ("float8_e4m3fn", "scaled_fp8"):
