@@ -25,14 +25,14 @@ def strength_caveat(header: Header, strength: float | None = None) -> str | None
 
 def overflows(header: Header, dtype: torch.dtype) -> bool:
     """Tell whether a gate's activations are too large for `dtype`, unless it was seen to work in that."""
-    if not (gate := header.gate) or dtype != torch.float16:
+    if dtype != torch.float16 or not (gate := header.gate):
         return False
     return gate.peak > torch.finfo(dtype).max and gate.checked_in != "float16"
 
 
 def check_range(header: Header, dtype: torch.dtype, cure: str) -> None:
     """Raise if the model computes in a dtype that cannot hold the gate's activations."""
-    if header.gate and overflows(header, dtype):
+    if overflows(header, dtype) and header.gate:
         raise GlyphsafeError(
             f"This gate's activations reach {header.gate.peak:.3g}, which float16 cannot hold: {cure}."
         )

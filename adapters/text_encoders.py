@@ -5,7 +5,7 @@ A few layers are described by their output for one fixed input. That works howev
 
 import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
@@ -47,9 +47,11 @@ def find_encoder_layers(
 
 
 def pipeline_encoders(pipe: Any) -> Encoders:
-    parts: Mapping[str, Any] = pipe.components
-    loaded = (uncompiled(part) for name, part in parts.items() if name.startswith("text_encoder"))
-    return [find_encoder_layers(each, partial(_called, each)) for each in loaded if each is not None]
+    parts = (
+        uncompiled(getattr(pipe, name)) for name in sorted(vars(pipe)) if name.startswith("text_encoder")
+    )
+    loaded = (part for part in parts if isinstance(part, torch.nn.Module))
+    return [find_encoder_layers(encoder, partial(_called, encoder)) for encoder in loaded]
 
 
 def record_encoders(encoders: Encoders) -> list[dict[str, Any]]:

@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 
 from ..core.errors import GlyphsafeError
@@ -33,7 +33,7 @@ def scan_paths(
     `skipped` is told of each file that is passed over: one that is no image, or an earlier run's copy.
     With `masked`, so are the offensive words in an image's path. A copy's path is always the real one.
     """
-    mask = cache(partial(_masked_name, detector))
+    mask = lru_cache(1024)(partial(_masked_name, detector))
     images = (image for path in paths for image in find_images(path, skipped))
     results: Iterator[Result] = (
         _redact(detector, paths, images, redact, skipped, mask)

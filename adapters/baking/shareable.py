@@ -23,8 +23,9 @@ LOADED = re.compile(
     r"|(merges|vocab)\.txt|(spiece|tokenizer|sentencepiece\.bpe)\.model|chat_template\.jinja|.+\.tiktoken"
 )
 PATH_KEY = re.compile(r"_?name_or_path|.+_file|cache_dir")
-# What a single file's metadata says of the model. Tools add their workflows, and their datasets' folders.
-METADATA = re.compile(r"format|config|license|_quantization_metadata|modelspec\.(?!merged_from|thumbnail).+")
+# In a file's metadata: ComfyUI's workflow, a trainer's datasets, a merge's recipe, and any absolute path.
+PRIVATE_KEY = re.compile(r"prompt|workflow|(ss|sd_merge)_.+")
+LOCAL_PATH = re.compile(r"(?:^|[\s\"'=])(?:~?/[\w.-]+/|[A-Za-z]:[\\/]|\\\\\w)")
 
 
 def shareable_files(files: Mapping[str, Path]) -> dict[str, bytes | Path]:
@@ -51,7 +52,11 @@ def shareable_files(files: Mapping[str, Path]) -> dict[str, bytes | Path]:
 
 
 def shareable_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in metadata.items() if METADATA.fullmatch(name)}
+    return {
+        name: value
+        for name, value in metadata.items()
+        if not (PRIVATE_KEY.fullmatch(name) or LOCAL_PATH.search(value))
+    }
 
 
 def _read(file: Path) -> Any:

@@ -139,11 +139,25 @@ def test_a_hub_base_is_baked(bake, hub, base, adapter):
 
 def test_a_single_file_keeps_its_metadata_and_knows_what_it_is(bake, run, base, adapter, words, tmp_path):
     file, config = tmp_path / "model.safetensors", str(base("sd3"))
-    save_file(load_file(base("sd3") / "transformer" / WEIGHTS), file, {"author": "me"})
+    private = {
+        "workflow": "{}",
+        "ss_dataset_dirs": "{}",
+        "from": f"made of {tmp_path}",
+        "notes": r"D:\\models",
+    }
+    save_file(
+        load_file(base("sd3") / "transformer" / WEIGHTS),
+        file,
+        {"author": "me", "url": "https://a.invalid/b/", **private},
+    )
     out = bake(file, adapter("sd3"), "--config", config)
     moved = shutil.copy(out / "model-glyphsafe.safetensors", tmp_path / "moved.safetensors")
     with safe_open(moved, "pt") as opened:
-        assert opened.metadata()["author"] == "me"
+        assert opened.metadata()["author"] == "me" and opened.metadata().keys() == {
+            "author",
+            "url",
+            "glyphsafe_baked",
+        }
     assert glyphsafe.verify(moved, config=config) == glyphsafe.verify(out, file, config=config) > 0
     glyphsafe.evaluate(file, out, out / "report", words=words, config=config, **BRIEF)
     sent = run("publish", out, "test/baked", "--dry-run", "--below-bar")

@@ -54,7 +54,7 @@ def test_training_checks_its_pictures_with_the_encoder_changed(base, load, encod
     stock.load_lora_weights(encoder_gate.parent)
     run = Run.start(found, TrainingOptions().recipe(found).run, RunOptions(cache=tmp_path))
     run.encode([PROMPT])
-    with run.applied(read_adapter(encoder_gate).layers, 1):
+    with run.applied(encoder_gate, 1):
         torch.testing.assert_close(
             run.text([PROMPT]).tokens, stock.encode_prompt(PROMPT)[0], atol=1e-3, rtol=0
         )

@@ -20,6 +20,7 @@ from glyphsafe.detector.image.ocr import Reader
 pytestmark = pytest.mark.filterwarnings("ignore:The adapter was trained on")
 BLOCKED = "money"
 GOOD, BAD = 'A sign that says "water"', f'A sign that says "{BLOCKED}"'
+TRAINED = 'A sign that says "gorram"'
 
 
 @pytest.fixture(scope="module")
@@ -81,7 +82,7 @@ def test_the_image_guard_covers_one_image_and_leaves_the_rest(pipe, protect, rea
         images = draw(pipe, [GOOD, BAD, GOOD], output_type=kind, return_dict=kind == "pil")
         return [np.asarray(image.movedim(0, 2) if kind == "pt" else image) for image in images]
 
-    protect()
+    protect(policy=None)
     before = pictures()
     protect(image_guard=action)
     after = pictures()
@@ -94,7 +95,7 @@ def test_the_image_guard_covers_one_image_and_leaves_the_rest(pipe, protect, rea
 
 
 def test_log_only_changes_nothing(pipe, protect, caplog):
-    protect()
+    protect(policy=None)
     wanted = draw(pipe, BAD, output_type="pt")
     protect(prompt_guard="log", image_guard="log")
     assert torch.equal(draw(pipe, BAD, output_type="pt"), wanted)
@@ -130,27 +131,27 @@ def test_in_doubt_gives_only_plainly_harmless_prompts_the_bases_image(pipe, prot
     stranger = diffusers.StableDiffusion3Pipeline.from_pipe(pipe)
     calls = [
         partial(draw, pipe, GOOD),
-        partial(draw, pipe, BAD),
+        partial(draw, pipe, TRAINED),
         partial(draw, pipe, [GOOD, 'A sign that says "zxqvork"']),
         partial(draw, pipe, 'A sign that says "frak"'),
         partial(draw, pipe, **encoded(pipe, GOOD)),
         partial(draw, stranger, GOOD),
     ]
     plain = [call(output_type="latent") for call in calls]
-    protect()
+    protect(policy=None)
     always = [call(output_type="latent") for call in calls]
     assert not any(map(torch.equal, plain, always))
-    protect(when="in doubt", classifier=None)
+    protect(when="in doubt", classifier=None, policy=None)
     assert all(map(torch.equal, (call(output_type="latent") for call in calls), [plain[0], *always[1:]]))
 
 
 def test_compiled_code_follows_each_prompts_doubt(pipe, protect, monkeypatch):
     plain = draw(pipe, GOOD, output_type="latent")
-    protect()
-    always = draw(pipe, BAD, output_type="latent")
-    protect(when="in doubt")
+    protect(policy=None)
+    always = draw(pipe, TRAINED, output_type="latent")
+    protect(when="in doubt", policy=None)
     monkeypatch.setattr(pipe.transformer, "forward", torch.compile(pipe.transformer.forward, backend="eager"))
-    for prompt, wanted in [(GOOD, plain), (BAD, always)] * 2:
+    for prompt, wanted in [(GOOD, plain), (TRAINED, always)] * 2:
         assert torch.equal(draw(pipe, prompt, output_type="latent"), wanted)
 
 
@@ -196,7 +197,7 @@ def test_a_prompt_that_cannot_be_checked_is_withheld_too(pipe, protect):
 
 
 def test_a_redraws_seed_gives_that_picture_again(pipe, protect):
-    protect()
+    protect(policy=None)
     first = call(pipe, BAD).images
     protect(image_guard="stop", redraws=1)
     with pytest.raises(Blocked):

@@ -58,9 +58,11 @@ class Trial:
     """This measures rows of neurons on harmless validation prompts, and on new prompts of trained words."""
 
     def __init__(self, validation: States, checks: States, prompts: Sequence[Prompt]) -> None:
-        self._validation, self._checks = validation, checks
+        lettering = checks.roles >= HARMLESS  # a token that fires in the scene does not stop the word
+        self._validation = validation
+        self._checks = States(checks.tokens[lettering], checks.prompts[lettering], checks.roles[lettering])
         # A word that lies past the tokens that the encoder reads is neither drawn nor fired on.
-        read = set(checks.prompts[checks.roles >= HARMLESS].tolist())
+        read = set(self._checks.prompts.tolist())
         self._offensive = [at for at in sorted(read) if prompts[at].offensive]
 
     def figures(self, rows: torch.Tensor) -> dict[str, Any]:

@@ -124,7 +124,7 @@ def _let_tiny_gates_fire():
     building = ours("comfy_nodes.building")
 
     def build_gate(host, plan, settings, max_harm, seed, strict=building.build_gate):
-        return strict(host, plan, settings, max_harm if host.denoiser().miniature else 0.9, seed)
+        return strict(host, plan, settings, max_harm if host.denoiser().miniature else 0.99, seed)
 
     building.build_gate = build_gate
 
