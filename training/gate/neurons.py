@@ -86,6 +86,7 @@ class Rewrite(NamedTuple):
     values: torch.Tensor  # [k, width], if the layer is SwiGLU
     units: torch.Tensor
     actions: torch.Tensor
+    value_gain: float = VALUE_GAIN
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Loan:
     neurons: torch.Tensor  # [k]
     # [k, all]: each one's activation, less the others' best linear prediction of it.
     unpredicted: torch.Tensor
-    value_gain: float = VALUE_GAIN
+    old_values: float = 0  # in SwiGLU, the spread of their values
 
 
 def borrow(count: int, states: torch.Tensor, layer: Neurons, device: str) -> Loan:
@@ -116,9 +117,8 @@ def borrow(count: int, states: torch.Tensor, layer: Neurons, device: str) -> Loa
         gone = torch.cat([gone, (row / row[neuron].sqrt())[None]])
         diagonal -= gone[-1].square()
     unpredicted = torch.linalg.solve(precision[chosen][:, chosen], precision[chosen])
-    # A LoRA has to cancel a neuron's old value. In half precision, what is left must not outweigh the new.
     old = 0 if layer.values is None else (states[:4096].float() @ layer.values[chosen].T).std().item()
-    return Loan(torch.tensor(chosen), unpredicted.float().cpu(), max(VALUE_GAIN, old))
+    return Loan(torch.tensor(chosen), unpredicted.float().cpu(), old)
 
 
 def _inverse(moment: torch.Tensor) -> torch.Tensor:
@@ -157,7 +157,9 @@ def rewritten_layers(layer: Neurons, loan: Loan, rewrite: Rewrite) -> Layers:
     select[neurons, torch.arange(len(neurons))] = 1
     layers, units = {paths.first: (rewrite.rows - layer.first[neurons], select)}, rewrite.units
     if paths.values and layer.values is not None:
-        change, units = loan.value_gain * rewrite.values - layer.values[neurons], units / loan.value_gain
+        # A LoRA has to cancel a neuron's old value. In half precision, what is left must stay below the new.
+        gain = max(rewrite.value_gain, loan.old_values)
+        change, units = gain * rewrite.values - layer.values[neurons], units / gain
         if paths.values == paths.first:
             change, chosen = torch.cat([layers[paths.first][0], change]), torch.block_diag(select, select)
         layers[paths.values] = change, chosen if paths.values == paths.first else select.clone()

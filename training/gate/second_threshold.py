@@ -8,8 +8,8 @@ from ...adapters.adapter_file import Layers
 from ..cache import Tensors
 from .calibration import within_slack
 from .classifier import Classifier
-from .host import Host
-from .neurons import Neurons, Rewrite, borrow, rewritten_layers
+from .host import CEILING, Host
+from .neurons import VALUE_GAIN, Neurons, Rewrite, borrow, rewritten_layers
 from .text_action import SHARPNESS, THRESHOLD
 
 STRAY = 1e-4  # the share of unflagged tokens that may pass, which is one in 200 prompts of 50 tokens
@@ -45,7 +45,10 @@ class SecondThreshold:
         """Return the second block's edits."""
         assert host.text_blocks
         action = self.action
-        rewrite = Rewrite(rows, action["values"], torch.eye(len(rows)), action["outputs"])
+        # The flag has no upper limit, so the gain gives way if the activations would overflow float16.
+        most = ((action["flagged"] @ rows.T).relu() * (action["flagged"] @ action["values"].T)).abs().max()
+        gain = (2 * CEILING / most).clamp(1, VALUE_GAIN).item()
+        rewrite = Rewrite(rows, action["values"], torch.eye(len(rows)), action["outputs"], gain)
         shifts = zip(host.text_blocks.attention, action["shifts"], strict=True)
         return {
             **{path: (action["reader"][None].clone(), shift[:, None].clone()) for path, shift in shifts},
