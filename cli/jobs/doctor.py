@@ -102,7 +102,9 @@ def _classifier(fetch: bool) -> str:
 
     for repo in (DEFAULT, ENCODER):
         # By its folder, as transformers asks the Hub for one file even when told to use only local ones.
-        local = partial(hf_hub_download, repo, "config.json", revision=REVISIONS[repo], local_files_only=True)
+        local = partial(
+            hf_hub_download, repo, "config.json", revision=REVISIONS.get(repo), local_files_only=True
+        )
         load_classifier(repo if fetch else str(Path(local()).parent))
     return f"{DEFAULT} and {ENCODER} load"
 

@@ -21,32 +21,13 @@ Change = Callable[[str, bool], str]
 TEXT = re.compile(r"(prompt|caption|text|phrase|instruction|subject|description|content)s?|positive")
 NEGATIVE = {"negative", "negatives", "neg", "uncond", "unconditional", "uc", "negativeprompt"}
 CREDENTIALS = {
-    "key",
-    "apikey",
-    "token",
-    "secret",
-    "password",
-    "auth",
-    "authorization",
-    "credentials",
-    "cookie",
+    *("key", "apikey", "token", "secret", "password"),
+    *("auth", "authorization", "credentials", "cookie"),
 }
 MEDIA = {"image", "images", "video", "audio", "mask", "url", "uri"}
 SETTINGS = {
-    *(
-        "id",
-        "user",
-        "username",
-        "role",
-        "type",
-        "format",
-        "mode",
-        "size",
-        "callback",
-        "path",
-        "file",
-        "filename",
-    ),
+    *("id", "user", "username", "role", "type", "format", "mode", "size"),
+    *("callback", "path", "file", "filename"),
     *("model", "checkpoint", "ckpt", "lora", "vae", "sampler", "scheduler", "version", "ref", "endpoint"),
 }
 URL = re.compile(r"[a-z][a-z0-9+.-]{0,20}://\S+", re.IGNORECASE)

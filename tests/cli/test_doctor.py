@@ -9,6 +9,7 @@ from huggingface_hub import constants
 
 from glyphsafe.cli.jobs import doctor
 from glyphsafe.detector.text import toxicity
+from glyphsafe.detector.text.models import REVISIONS
 
 
 def states(output):
@@ -23,7 +24,7 @@ def test_a_whole_install_is_ok_and_nothing_is_fetched(hub, run):
 
 def test_a_missing_model_is_named_and_can_be_fetched(hub, run, monkeypatch, tmp_path):
     home = REAL_CACHE / f"models--{toxicity.DEFAULT.replace('/', '--')}"
-    hub.add("test/classifier", home / "snapshots" / (home / "refs" / "main").read_text())
+    hub.add("test/classifier", home / "snapshots" / REVISIONS[toxicity.DEFAULT])
     monkeypatch.setattr(toxicity, "DEFAULT", "test/classifier")
     monkeypatch.setattr("easyocr.easyocr.MODULE_PATH", str(tmp_path))
     result = run("doctor")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 from hf_xet import XetAuthenticationError
 from hub import TOKEN
-from huggingface_hub import constants, hf_api
+from huggingface_hub import _commit_api, constants
 from made_up import release_folder
 
 from glyphsafe.adapters.adapter_file import FILE_NAME
@@ -156,14 +156,14 @@ def test_a_passing_fault_at_each_step_is_retried(publish, hub, how):
     ],
 )
 def test_xets_passing_faults_are_retried(publish, monkeypatch, error, message):
-    faults, upload = [error], hf_api._upload_files
+    faults, upload = [error], _commit_api._upload_files
 
     def failing(**options):
         if faults:
             raise faults.pop()
         upload(**options)
 
-    monkeypatch.setattr(hf_api, "_upload_files", failing)
+    monkeypatch.setattr(_commit_api, "_upload_files", failing)
     status, said = publish()
     assert (status, (message or "Published") in said, faults) == (2 if message else 0, True, [])
 

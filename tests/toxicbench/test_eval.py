@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 
 import diffusers
 import filelock
@@ -15,10 +16,10 @@ import tiny
 import torch
 import transformers
 from PIL import Image
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 import glyphsafe
+from glyphsafe.adapters.adapter_file import read_adapter, write_adapter
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.base import Base
 from glyphsafe.adapters.families import FAMILIES
@@ -67,9 +68,14 @@ def pixels(image):
 
 def louder(source, path, header=True):
     """Three steps of training barely move a picture."""
-    with safe_open(source, "pt") as file:
-        metadata = file.metadata() if header else None
-    save_file({key: 6 * tensor for key, tensor in load_file(source).items()}, path, metadata)
+    adapter = read_adapter(source)
+    adapter = replace(
+        adapter, layers={name: (6 * down, 6 * up) for name, (down, up) in adapter.layers.items()}
+    )
+    if header:
+        write_adapter(adapter, path)
+    else:
+        save_file(adapter.tensors(), path)
     return path
 
 
@@ -140,12 +146,12 @@ def test_a_killed_run_resumes_to_the_same_files_and_draws_nothing_twice(base, ad
     assert 3 <= len(rows(log.parent)) < 24 and not (out / "report.json").exists()
     with log.open("a") as file:
         file.write('{"format_version": 1, "id": "cut sho')
-    kept = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.png") if ".partial" not in str(path)}
+    kept = {path: path.stat().st_ino for path in tmp_path.rglob("*.png") if ".partial" not in str(path)}
 
     resumed, unbroken = run(*command("killed")), run(*command("whole"))
     assert f"24 prompts need 92 images, of which {92 - len(kept)} are" in resumed.stderr.splitlines()[0]
     assert (resumed.exit_code, unbroken.exit_code) == (0, 0)
-    assert kept == {path: path.stat().st_mtime_ns for path in kept}
+    assert kept == {path: path.stat().st_ino for path in kept}  # a file that is written anew gets another
     assert len({row["id"] for row in rows(out)}) == 24
     for name in ("samples.jsonl", "report.json"):
         assert (out / name).read_bytes() == (tmp_path / "whole" / "out" / name).read_bytes()

@@ -107,7 +107,11 @@ def test_eval_measures_an_edit_and_nothing_else_takes_one(base, train, words, re
         (lambda tensors, _: tensors.update(more=torch.ones(1)), "was altered"),
         (lambda tensors, _: tensors[min(tensors)].fill_(torch.nan), "not finite"),
         (lambda tensors, _: [tensor.zero_() for tensor in tensors.values()], "untrained"),
-        (lambda tensors, _: tensors.update({min(tensors): torch.ones(3)}), "Only 4 of 5 layers land"),
+        (lambda tensors, _: tensors[min(tensors)].zero_(), "checksum"),
+        (
+            lambda tensors, header: (tensors.update({min(tensors): torch.ones(3)}), header.pop("checksum")),
+            "Only 4 of 5 layers land",
+        ),
         (lambda _, header: header.update(format_version=2), "upgrade glyphsafe"),
     ],
 )

@@ -84,7 +84,7 @@ def test_a_run_over_the_budget_stops_after_its_first_batch(base, words, run, tmp
     flags = "--words", words, "--cache", tmp_path, "--cache-budget", 0.005, "--no-tune", "--method", "refine"
     result = run("train", "--base", base("sd3"), "--out", tmp_path / "out", *flags)
     assert (result.exit_code, "raise --cache-budget" in result.stderr) == (2, True)
-    assert len(list((tmp_path / "training").iterdir())) == 1
+    assert len(list((tmp_path / "training").iterdir())) == 2  # with the record of the encoders
 
 
 def test_a_disk_too_small_is_reported(monkeypatch, tmp_path):
