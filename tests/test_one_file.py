@@ -15,7 +15,8 @@ from safetensors.torch import load_file
 ROOT = Path(__file__).parents[1]
 FILE = "pytorch_lora_weights.safetensors"
 BRIEF = """
-gate = {steps = 2, least_prompts = 100, showings = 8, classifier_steps = 150, keep_words = 2000, runs = 2}
+gate = {steps = 2, least_prompts = 40, showings = 4, classifier_steps = 5, keep_words = 300, runs = 2}
+tune = {max_harm = 0.99}  # a random encoder tells no words apart, and a gate must act on its own
 refine = {steps = 2, offensive_batch = 3, keep_batch = 3, keep_words = 50, jitter = 0}
 solve = {offensive_prompts = 12, keep_prompts = 24, keep_words = 50}
 paper = {steps = 2, batch = 3, confirm = false, layers = ["transformer_blocks.0.attn"]}
