@@ -69,8 +69,9 @@ class Finder:
 
     def _heat(self, pixels: np.ndarray, step: int, overlap: int) -> np.ndarray:
         """Return [height, width] for pixels [height, width, 3]. The tiles are joined, so no line is cut."""
-        heat = np.zeros(pixels.shape[:2], np.float32)
-        for top, left in product(range(0, len(heat), step), range(0, heat.shape[1], step)):
+        height, width, _ = pixels.shape
+        heat = np.zeros((height, width), np.float32)
+        for top, left in product(range(0, height, step), range(0, width, step)):
             up, back = min(top, overlap), min(left, overlap)
             tile = pixels[top - up : top + step + overlap, left - back : left + step + overlap]
             if (tile != tile[0, 0]).any():  # much of a file for print is blank
