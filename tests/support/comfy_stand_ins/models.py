@@ -120,11 +120,12 @@ def TestModel(path, precision):
 
 @cache
 def _let_tiny_gates_fire():
-    """A brief gate behind a random encoder acts on most of its words only if it may fire on many others."""
+    """With a random encoder or 30 prompts, a gate acts on most of its words only if it may harm others."""
     building = ours("comfy_nodes.building")
 
     def build_gate(host, plan, settings, max_harm, seed, strict=building.build_gate):
-        return strict(host, plan, settings, max_harm if host.denoiser().miniature else 0.99, seed)
+        can_learn = host.denoiser().miniature and settings.least_prompts > 30
+        return strict(host, plan, settings, max_harm if can_learn else 0.99, seed)
 
     building.build_gate = build_gate
 
@@ -147,6 +148,7 @@ def loaded(path, precision):
 def TestMiniature(folder, precision):
     from diffusers import AutoencoderKL
 
+    _let_tiny_gates_fire()
     vae = AutoencoderKL.from_pretrained(folder, subfolder="vae")
     wrapped = SimpleNamespace(
         decode=lambda latent: (vae.decode(latent).sample / 2 + 0.5).clamp(0, 1).movedim(1, 3),
