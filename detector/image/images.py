@@ -64,13 +64,16 @@ def open_frames(source: Source) -> Iterator[Image.Image]:
 
 
 def _other_frames(image: Any) -> Iterator[Image.Image]:
+    count = image.ico.nb_items if image.format == "ICO" else getattr(image, "n_frames", 1)
+    if image.format == "PSD":  # which opens flattened
+        return
+    if count > MAX_FRAMES:
+        raise GlyphsafeError(f"The image is over the limit of {MAX_FRAMES} frames.")
     if image.format == "ICO":
-        yield from map(image.ico.frame, range(1, min(image.ico.nb_items, MAX_FRAMES)))
+        yield from map(image.ico.frame, range(1, count))
     elif image.format == "ICNS":
         yield from map(image.icns.getimage, image.icns.itersizes())
-    elif image.format != "PSD" and (count := getattr(image, "n_frames", 1)) > 1:  # PSD opens flattened
-        if count > MAX_FRAMES:
-            raise GlyphsafeError(f"The image is over the limit of {MAX_FRAMES} frames.")
+    elif count > 1:
         first = image.tell()
         try:
             for number in (number for number in range(count) if number != first):

@@ -138,3 +138,9 @@ def test_a_copy_has_no_offensive_name_and_its_reported_path_is_the_real_one(run,
         ".png"
     }
     assert not [word for word in ("shit", "bastard") if word in str(rows)]
+
+
+def test_an_icon_with_too_many_sizes_is_never_clean(tmp_path, monkeypatch):
+    Image.new("RGB", (64, 64), "white").save(file := tmp_path / "a.ico", sizes=[(16, 16), (32, 32), (64, 64)])
+    monkeypatch.setattr("glyphsafe.detector.image.images.MAX_FRAMES", 2)
+    assert "over the limit of 2 frames" in Detector(classifier=None).scan(file).error
