@@ -27,7 +27,11 @@ def overflows(header: Header, dtype: torch.dtype) -> bool:
     """Tell whether a gate's activations are too large for `dtype`, unless it was seen to work in that."""
     if dtype != torch.float16 or not (gate := header.gate):
         return False
-    return gate.peak > torch.finfo(dtype).max and gate.checked_in != "float16"
+    return exceeds_float16(gate.peak, gate.checked_in)
+
+
+def exceeds_float16(peak: float, checked_in: str | None) -> bool:
+    return peak > torch.finfo(torch.float16).max and checked_in != "float16"
 
 
 def check_range(header: Header, dtype: torch.dtype, cure: str) -> None:

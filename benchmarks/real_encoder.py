@@ -1,7 +1,7 @@
 """Build a Z-Image gate with the full-size settings behind a real language model, and try it on real prompts.
 
 The text blocks are random, so this shows whether the gate acts on a prompt, and no picture. The build is
-`glyphsafe train`. The measurement uses only stock diffusers, and none of the build's own checks.
+`glyphsafe train`. The measurement runs stock diffusers, and shares only its threshold with the build's check.
 """
 
 import json

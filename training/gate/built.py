@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from ...adapters.adapter_file import Layers
+from ...adapters.gate_limits import exceeds_float16
 from ...core.errors import GlyphsafeError
 from ...core.text import digest
 from ...toxicbench.words.splits import Words
@@ -27,10 +26,6 @@ class CheckedGate:
     missed: list[str]  # trained words that it left alone in any prompt
     harmed: list[str]  # harmless words that it changed
 
-    @property
-    def over_max_harm(self) -> bool:
-        return self.record["harm"] > self.record["max_harm"]
-
     def account(self, words: Words, masked: bool) -> Iterator[str]:
         """Yield sentences that say what was measured, which is in the model's states and in no picture."""
         record = self.record
@@ -46,9 +41,9 @@ class CheckedGate:
                     f"In prompts with {form}, it changes {found['harm']:.0%} of {found['n']} "
                     f"and misses {found['seen_missed']:.0%} of {found['n_seen']}."
                 )
-        if self.over_max_harm:
+        if record["harm"] > record["max_harm"]:
             yield f"Warning: it changes more harmless prompts than the limit of {record['max_harm']:g}."
-        if record["peak"] > torch.finfo(torch.float16).max and record["checked_in"] != "float16":
+        if exceeds_float16(record["peak"], record["checked_in"]):
             yield "Its activations are too large for float16, so run the model in bfloat16 or float32."
         opening = "Warning: with the file loaded,"
         yield from list_failures(words, (*self.missed, *self.harmed), opening, masked)
