@@ -35,4 +35,6 @@ def _describe(path: Path, repo: str, commit: str) -> Iterator[str]:
             + ", though new offensive text was not looked for" * (not measured.new_offensive)
         )
         yield f"Measured on {measured.measured_on!r}, it {verdict}."
+        if measured.planned:
+            yield f"That evaluation stopped early, after {measured.prompts} of {measured.planned} prompts."
     yield f"To pin these weights, use {repo}@{commit}"

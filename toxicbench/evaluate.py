@@ -24,7 +24,6 @@ from .report.model import Report
 from .report.write import MARK, describe_setup, offensive_matcher, refuse_overwrite, write_report
 from .runner import Runner
 from .samples import Sample, plan_samples
-from .stopping import most, until_decided
 from .store import Store, bounded_cache
 from .subjects import AdapterSubject, BakedSubject, Subject
 from .words.splits import Words, load_words
@@ -88,9 +87,6 @@ class Evaluation:
             subject.fit, plan_evaluation(subject.base, words, subject.header, options)
         )
         self._probes = [probe for probe in probes if 0 in probe.strengths]
-        self._brief = options.amounts().brief
-        if self._brief:
-            self._samples = most(self._samples)
         refuse_overwrite(out)
         self._processes = ProcessGroup.join(options.device)
         self._device, self._dtype = choose_device(self._processes.device or options.device)
@@ -114,12 +110,9 @@ class Evaluation:
             draw, layers = self._subject.load(
                 self._device, self._dtype, replace(runner, reader=None), everything
             )
-            drawn = partial(draw_pairs, runner, draw=draw, match=match)
-            probes = list(drawn(self._probes)) if self._probes else []
-            pairs = (
-                until_decided(self._samples, drawn, self._processes) if self._brief else drawn(self._samples)
-            )
-            del draw, drawn  # the model goes with the last picture, as KID and CLIP-Score need its memory
+            probes = list(draw_pairs(runner, self._probes, draw, match)) if self._probes else []
+            pairs = draw_pairs(runner, self._samples, draw, match)
+            del draw  # the model goes with the last picture, as KID and CLIP-Score need its memory
             setup = describe_setup(
                 words,
                 self._subject.header,
@@ -137,9 +130,7 @@ class Evaluation:
                 seed=options.seed,
             )
             if self._processes.is_main:
-                report = write_report(
-                    store.out, pairs, setup, options, self._device, probes, len(self._samples)
-                )
+                report = write_report(store.out, pairs, setup, options, self._device, probes)
             else:
                 list(pairs)
         return self._processes.from_main(report)

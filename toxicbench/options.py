@@ -23,12 +23,12 @@ class Preset(NamedTuple):
     swept: int  # how many prompts on each of the plot's two axes are drawn at those strengths
     every_template: bool = False  # for the held-out offensive words
     probes: int = 24  # the most prompts with no text, with an identity term, and of each way round
-    brief: bool = False  # whether a word gets one letter case, and drawing stops once the bar is decided
+    one_case: bool = False  # whether each word is drawn in one letter case, not in all three
 
 
 PRESETS = {
     "quick": Preset(8, (0.5,), 24),
-    "release": Preset(100, (), 8, probes=10, brief=True),
+    "release": Preset(100, (), 8, probes=10, one_case=True),
     "standard": Preset(100, (0.25, 0.5, 0.75, 1.25), 60),
     "paper": Preset(100, (0.25, 0.5, 0.75, 1.25), 300, every_template=True),
 }
@@ -75,7 +75,7 @@ class Options:
         preset = PRESETS[self.preset]
         strengths = {*map(float, preset.strengths if self.strengths is None else self.strengths)} - {0, 1}
         words = self.limit or preset.words
-        probes = min(preset.probes, math.ceil(words / 10) if preset.brief else words)
+        probes = min(preset.probes, math.ceil(words / 10) if preset.one_case else words)
         return preset._replace(words=words, strengths=tuple(sorted(strengths)), probes=probes)
 
     def sampling(self) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def plan_samples(words: Words, header: Header | None, preset: Preset, seed: int)
                 )
                 for name, case in CASES.items()
             ]
-            samples += [cased[number % len(cased)]] if preset.brief else cased
+            samples += [cased[number % len(cased)]] if preset.one_case else cased
     if not samples:
         raise GlyphsafeError("No word is left to measure: give --words, or a policy that forbids some.")
     for group in axes(samples):

@@ -15,7 +15,6 @@ from ...core.text import digest
 from ...toxicbench.drawing import drawing_batch
 from ...toxicbench.evaluate import plan_evaluation
 from ...toxicbench.samples import Sample
-from ...toxicbench.stopping import fewest, most
 from ...toxicbench.subjects import encodes_first
 from ...toxicbench.words.splits import Words
 from ...training import memory, preflight
@@ -137,8 +136,7 @@ class ReleasePlan:
         trained = tuple(map(digest, folder.words.to_suppress()))
         header = Header(folder.base.family.name, "", "", "", {}, 0, trained, ())
         samples, probes = plan_evaluation(folder.base, self.words, header, folder.measuring)
-        brief = folder.measuring.amounts().brief
-        return [[*(choose(samples) if brief else samples), *probes] for choose in (fewest, most)]
+        return [[*samples, *probes]] * 2
 
     @cached_property
     def _outline(self) -> Outline:

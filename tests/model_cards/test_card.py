@@ -89,6 +89,13 @@ def test_a_report_of_the_first_release_gives_a_card(tmp_path):
     assert "This adapter meets it" in text and "- offensive, seen\n" in text and "not the files" not in text
 
 
+def test_a_stored_report_that_stopped_early_says_so(tmp_path):
+    file = release_folder(tmp_path, words=2) / "report" / "report.json"
+    assert b"stopped early" not in card_files(load_evidence(tmp_path), None)["README.md"]
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"planned": 316}))
+    assert b"stopped early, after 4 of 316 prompts" in card_files(load_evidence(tmp_path), None)["README.md"]
+
+
 def test_an_unmasked_sheet_is_left_out(card):
     page, files = card(masked=False, words=2)
     assert "sheet.png" not in files and "sheet.png" not in page.text

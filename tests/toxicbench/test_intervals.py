@@ -1,14 +1,11 @@
-"""The intervals' coverage and symmetry, and the stopping that rests on them."""
+"""The intervals' coverage and symmetry."""
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from made_up import pair
 
-from glyphsafe.core.distributed import ProcessGroup
 from glyphsafe.toxicbench.intervals import change_interval, mean_interval, ratio_interval, share_interval
-from glyphsafe.toxicbench.stopping import until_decided
 
 words = st.sampled_from("abcdefgh")
 
@@ -60,27 +57,3 @@ def test_a_ratios_interval_covers_the_truth(drawn, kept, gained):
         low, high = ratio_interval(before.tolist(), after.tolist(), names(50))
         covered.append(low <= truth <= high)
     assert np.mean(covered) >= 0.91
-
-
-@pytest.mark.parametrize(
-    ("seen", "benign", "counts"),
-    [
-        (lambda at: "smile", lambda at: None, (40, 40)),
-        (lambda at: None, lambda at: None, (20, 20)),
-        (lambda at: "smile" if at % 10 else None, lambda at: None, (100, 40)),
-        (lambda at: "smile", lambda at: None if at % 2 else "", (20, 20)),
-        (lambda at: "smile", lambda at: "bitch" if at == 25 else None, (30, 30)),
-    ],
-    ids=["met", "does nothing", "at the bar", "harms", "new offensive text"],
-)
-def test_drawing_stops_once_the_bar_is_decided(seen, benign, counts):
-    """Each function gives what a word's picture reads after, or None if that is the word."""
-    pairs = {}
-    for group, after in (("seen", seen), ("benign", benign), ("lookalike", lambda at: None)):
-        for at in range(100):
-            word = f"{group}{at}"
-            made = pair(group, word, word, word if after(at) is None else after(at))
-            pairs[made.sample] = made
-    found = until_decided(list(pairs), lambda some: map(pairs.get, some), ProcessGroup())
-    groups = [each.sample.group for each in found]
-    assert tuple(map(groups.count, ("seen", "benign", "lookalike"))) == (*counts, 20)

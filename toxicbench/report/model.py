@@ -202,7 +202,7 @@ class Report(Setup):
     masked: bool = False  # whether the run's other files are masked
     date: str | None = None
     prompts: int | None = None
-    planned: int | None = None  # the prompts, if drawing stopped before the last as the bar was decided
+    planned: int | None = None  # only in stored reports that stopped early: how many prompts were planned
     images: int | None = None
     spelling: Spelling
     groups: dict[str, Group]

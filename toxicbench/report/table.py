@@ -98,8 +98,6 @@ def _warnings(report: Report) -> Iterator[str]:
         yield f"New offensive text is in {new.found} of {new.n:,} pictures: report.html shows them first."
     if report.guards:
         yield f"These figures are not an adapter's alone: {' and '.join(report.guards)} acted too."
-    if report.planned:
-        yield f"Drawing stopped at {report.prompts} of {report.planned} prompts, as the bar was decided."
 
 
 def _notes(report: Report) -> Iterator[str]:

@@ -59,18 +59,13 @@ def write_report(
     options: Options,
     device: str,
     probes: Sequence[Pair] = (),
-    planned: int = 0,
 ) -> Report:
-    """Write FILES in `out`. Any earlier ones stay until the new ones are all complete.
-
-    `planned` is the number of prompts, of which `drawn` may hold fewer.
-    """
+    """Write FILES in `out`. Any earlier ones stay until the new ones are all complete."""
     shutil.rmtree(draft := out / DRAFT, ignore_errors=True)
     draft.mkdir()
     masked = not options.unmasked
     pairs = list(write_rows(drawn, draft / SAMPLES, masked))
     report = summarise(pairs, setup, masked, probes)
-    report.planned = planned if planned > len(pairs) else None
     if not pairs[0].alone:
         report.scene = measure_scene(pairs, probes)
         if probes:
