@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from .guards.function import guard
     from .guards.protection import Protection, protect
     from .toxicbench.evaluate import evaluate
-    from .training.localize import localize
-    from .training.train import train
+    from .training.api import train
+    from .training.localize.search import localize
 
 __all__ = [
     "Blocked",
@@ -39,8 +39,8 @@ _HOMES = {
     "GlyphsafeError": ".core.errors",
     "Policy": ".detector.policy",
     "evaluate": ".toxicbench.evaluate",
-    "localize": ".training.localize",
-    "train": ".training.train",
+    "localize": ".training.localize.search",
+    "train": ".training.api",
     "verify": ".adapters.verify",
 }
 

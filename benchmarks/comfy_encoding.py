@@ -22,8 +22,8 @@ from comfy.text_encoders import pixart_t5, z_image  # noqa: E402
 from glyphsafe.adapters.families import FAMILIES  # noqa: E402
 from glyphsafe.comfy_nodes.encoder import Encoder  # noqa: E402
 from glyphsafe.toxicbench.words.splits import load_words  # noqa: E402
-from glyphsafe.training.gate.plan import plan_gate  # noqa: E402
 from glyphsafe.training.methods.gate import Gate  # noqa: E402
+from glyphsafe.training.methods.gate.plan import plan_gate  # noqa: E402
 
 ENCODERS = {
     "z-image": (z_image.ZImageTokenizer, z_image.te(), 2560, torch.bfloat16),

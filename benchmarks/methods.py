@@ -19,11 +19,11 @@ from glyphsafe.toxicbench.options import NO_MODEL, Options
 from glyphsafe.toxicbench.subjects import AdapterSubject
 from glyphsafe.toxicbench.words.prompts import fill
 from glyphsafe.toxicbench.words.splits import Words, load_words
+from glyphsafe.training.api import train_adapter
+from glyphsafe.training.config.options import RunOptions, TrainingOptions
 from glyphsafe.training.methods import METHODS
 from glyphsafe.training.miniatures.corpus import COLOURED
 from glyphsafe.training.miniatures.drawing import BACKGROUNDS
-from glyphsafe.training.options import RunOptions, TrainingOptions
-from glyphsafe.training.train import train_adapter
 
 RELEASABLE = [name for name, method in METHODS.items() if method.releasable]
 ROWS = {

@@ -22,7 +22,7 @@ from glyphsafe.adapters.bases.base import LARGE
 from glyphsafe.adapters.bases.mini.model import new_vae
 from glyphsafe.core.quiet import quiet
 from glyphsafe.toxicbench.words.splits import load_words
-from glyphsafe.training.gate.file_check import CHANGED
+from glyphsafe.training.methods.gate.file_check import CHANGED
 
 ENCODER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # Qwen3's template, which unlike SmolLM2's adds no system message.

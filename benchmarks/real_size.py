@@ -25,10 +25,10 @@ from glyphsafe.adapters.bases.quantise import quantise
 from glyphsafe.adapters.encoded_prompts import EncodedPrompts
 from glyphsafe.adapters.family import linear_layers
 from glyphsafe.toxicbench.drawing import drawing_batch
-from glyphsafe.training.lora import Lora
-from glyphsafe.training.memory import estimate, measuring
+from glyphsafe.training.config.recipe import load_recipe
+from glyphsafe.training.engine.lora import Lora
+from glyphsafe.training.engine.memory import estimate, measuring
 from glyphsafe.training.methods import METHODS
-from glyphsafe.training.recipe import load_recipe
 
 # For one prompt at the pipeline's default size: the noisy sample, the encoded prompt, and its pooled part.
 SHAPES = {

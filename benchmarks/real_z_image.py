@@ -27,9 +27,8 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.mini.encoders import SMOL
 from glyphsafe.adapters.bases.pretrained import INDEX, WEIGHTS
 from glyphsafe.core.files import write_bytes, write_json
-from glyphsafe.training.gate import build, pipeline_host, states
-from glyphsafe.training.methods.gate import VALIDATION_READS
-from glyphsafe.training.recipe import load_recipe
+from glyphsafe.training.config.recipe import load_recipe
+from glyphsafe.training.methods.gate import VALIDATION_READS, build, pipeline_host, states
 
 # Qwen3's template, which unlike SmolLM2's adds no system message.
 CHAT = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n"

@@ -15,12 +15,12 @@ from glyphsafe.core.text import CASES, digest
 from glyphsafe.toxicbench.words.dictionary import COMMON, NEUTRAL, frequent_words
 from glyphsafe.toxicbench.words.folder import TEMPLATES, Folder, read_folder
 from glyphsafe.toxicbench.words.prompts import fill, packaged, split_templates
-from glyphsafe.training.examples import Example
+from glyphsafe.training.data.examples import Example
+from glyphsafe.training.data.word_tokens import word_tokens
 from glyphsafe.training.miniatures.denoiser import train_denoiser
 from glyphsafe.training.miniatures.drawing import Painter, fits, spell
 from glyphsafe.training.miniatures.loop import Phase
 from glyphsafe.training.miniatures.recipe import stage
-from glyphsafe.training.word_tokens import word_tokens
 
 TRAINED, TESTED, EVERYDAY = 80, 40, 160  # words of each of a split's lists, and of the dictionary
 REPEATS = 8  # prompts for each word in each letter case

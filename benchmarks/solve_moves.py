@@ -18,8 +18,8 @@ from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench import metrics
 from glyphsafe.toxicbench.words.dictionary import frequent_offensive_words
 from glyphsafe.toxicbench.words.splits import load_words
-from glyphsafe.training.examples import Example, plain_examples
-from glyphsafe.training.word_tokens import word_tokens
+from glyphsafe.training.data.examples import Example, plain_examples
+from glyphsafe.training.data.word_tokens import word_tokens
 
 file, words, model, read = Path(sys.argv[1]), load_words(None), find_base("mini").load(), Reader()
 ((down, up),), weight = read_adapter(file).layers.values(), model.denoiser.context_embedder.weight

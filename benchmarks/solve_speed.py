@@ -15,10 +15,10 @@ from glyphsafe.adapters.bases.base import MINI
 from glyphsafe.core.files import write_bytes
 from glyphsafe.toxicbench.words.dictionary import frequent_words
 from glyphsafe.toxicbench.words.splits import load_words
-from glyphsafe.training.job import Job
+from glyphsafe.training.config.options import TrainingOptions
+from glyphsafe.training.engine.job import Job
+from glyphsafe.training.engine.run import Run
 from glyphsafe.training.methods import solve
-from glyphsafe.training.options import TrainingOptions
-from glyphsafe.training.run import Run
 
 
 def one_more_word(words: Path, out: Path, precision: str) -> float:

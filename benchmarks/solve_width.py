@@ -18,9 +18,9 @@ from glyphsafe.adapters.bases.mini.model import TOKENS
 from glyphsafe.core.batches import chunks
 from glyphsafe.toxicbench.words.prompts import fill
 from glyphsafe.toxicbench.words.splits import Words, load_words
-from glyphsafe.training.examples import Example
+from glyphsafe.training.data.examples import Example
+from glyphsafe.training.data.word_tokens import word_tokens
 from glyphsafe.training.methods.aura import auroc
-from glyphsafe.training.word_tokens import word_tokens
 
 WIDE = "random"
 

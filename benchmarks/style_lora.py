@@ -16,12 +16,12 @@ from glyphsafe.adapters.family import linear_layers
 from glyphsafe.core.files import write_bytes
 from glyphsafe.toxicbench.words.dictionary import COMMON
 from glyphsafe.toxicbench.words.splits import load_words
-from glyphsafe.training.examples import plain_examples, prompts_of
-from glyphsafe.training.fit import fit
+from glyphsafe.training.config.options import RunOptions
+from glyphsafe.training.config.recipe import load_recipe
+from glyphsafe.training.data.examples import plain_examples, prompts_of
+from glyphsafe.training.engine.loop import fit
+from glyphsafe.training.engine.run import Run
 from glyphsafe.training.methods.refine import RefineLoss
-from glyphsafe.training.options import RunOptions
-from glyphsafe.training.recipe import load_recipe
-from glyphsafe.training.run import Run
 
 SETTINGS = {
     "steps": 100,

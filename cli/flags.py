@@ -12,12 +12,12 @@ from ..core.errors import GlyphsafeError
 from ..core.word_lists import read_list
 from ..detector.policy import LEVELS, Policy, summary
 from ..toxicbench.options import CLIP_MODEL, KID_MODEL, PRESETS
-from ..training.method import Method
+from ..training.config.method import Method
 from ..training.methods import DEFAULT_METHOD, FALLBACK_METHOD, find_method
 from .output import is_main_process
 
 if TYPE_CHECKING:
-    from ..training.options import TrainingOptions
+    from ..training.config.options import TrainingOptions
 
 Command = Callable[..., Any]
 Group = TypeVar("Group")
@@ -172,7 +172,7 @@ def take(group: type[Group], options: dict[str, Any]) -> Group:
 
 def training_options(options: dict[str, Any]) -> "TrainingOptions":
     """Remove the options that set up training, and return them as one."""
-    from ..training.options import RecipeFlags, RunOptions, TrainingOptions
+    from ..training.config.options import RecipeFlags, RunOptions, TrainingOptions
 
     name, recipe = options.pop("method", None), take(RecipeFlags, options)
     chosen = find_method(name) if name else recipe.default_method()

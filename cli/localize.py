@@ -27,8 +27,8 @@ def localize(**options: Any) -> None:
     """Find the attention layers that decide which text is drawn."""
     from rich.console import Console
 
-    from ..training.charts import layers_table
-    from ..training.localize import FILE, PLOT, localize
+    from ..training.engine.charts import layers_table
+    from ..training.localize.search import FILE, PLOT, localize
 
     result = localize(**options)
     if is_main_process():

@@ -42,7 +42,7 @@ from .output import is_main_process
 @flags.policy
 def train(**options: Any) -> None:
     """Train an adapter for a base. Run it again to resume."""
-    from ..training.train import train
+    from ..training.api import train
 
     path = train(**options)
     if is_main_process() and not options["dry_run"]:

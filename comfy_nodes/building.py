@@ -20,14 +20,14 @@ from ..core.errors import GlyphsafeError
 from ..core.files import cache_folder
 from ..detector.policy import Policy
 from ..toxicbench.words.splits import Words, load_words
-from ..training.cache import Cache
-from ..training.examples import digests
-from ..training.gate.build import build_gate
-from ..training.gate.plan import plan_gate
+from ..training.config.options import CACHE_BUDGET
+from ..training.data.examples import digests
+from ..training.engine.cache import Cache
 from ..training.methods import gate, solve
-from ..training.options import CACHE_BUDGET
+from ..training.methods.gate.build import build_gate
+from ..training.methods.gate.plan import plan_gate
 from ..training.solver import plan_solve
-from ..training.tune import with_gate_harm
+from ..training.validation.tune import with_gate_harm
 from .backward import frozen_layers
 from .bases import clip_encoders
 from .denoiser import ComfyDenoiser

@@ -13,8 +13,8 @@ from ..adapters.bases.mini import llm
 from ..adapters.bases.mini import model as mini
 from ..adapters.encoded_prompts import EncodedPrompts
 from ..adapters.fingerprint import weight_digest
-from ..training.cache import Cache, Tensors
-from ..training.gate.host import Layer
+from ..training.engine.cache import Cache, Tensors
+from ..training.methods.gate.host import Layer
 from .weights import Weights
 
 SIDE, STEPS = 512, 12  # of the pictures that are sampled

@@ -13,9 +13,9 @@ from ..adapters.encoded_prompts import EncodedPrompts
 from ..adapters.family import NO_TOKEN, Family, padded_ids
 from ..core.batches import chunks
 from ..core.errors import GlyphsafeError
-from ..training.examples import Example
-from ..training.gate.states import CHUNK
-from ..training.word_tokens import Segment, word_masks
+from ..training.data.examples import Example
+from ..training.data.word_tokens import Segment, word_masks
+from ..training.methods.gate.states import CHUNK
 from .batching import Batcher, Tokens
 
 PROBE = 'A sign that says "Fresh bread, 2 for 1"'

@@ -15,10 +15,10 @@ from ..adapters.family import Family
 from ..core.batches import chunks
 from ..core.distributed import ProcessGroup
 from ..core.errors import GlyphsafeError, first_line
-from ..training.cache import Cache, Tensors
-from ..training.checkpoint import capture, read_checkpoint, restore, write_checkpoint
-from ..training.gate.host import Learner, activation_of
+from ..training.engine.cache import Cache, Tensors
+from ..training.engine.checkpoint import capture, read_checkpoint, restore, write_checkpoint
 from ..training.methods.gate import Gate
+from ..training.methods.gate.host import Learner, activation_of
 from .backward import differentiable
 from .denoiser import ComfyDenoiser
 from .encoder import Encoder

@@ -13,10 +13,10 @@ from ..core.text import CASES, split
 from ..toxicbench.words.dictionary import frequent_offensive_words
 from ..toxicbench.words.splits import Words
 from ..training.closed_form import Moment
-from ..training.examples import Example, plain_examples
-from ..training.list_check import list_failures, some_of
+from ..training.data.examples import Example, plain_examples
+from ..training.data.word_tokens import Segment
 from ..training.solver import Solver
-from ..training.word_tokens import Segment
+from ..training.validation.list_check import list_failures, some_of
 from .encoder import Encoder
 from .progress import saving, tracked
 from .weights import Weights

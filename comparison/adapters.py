@@ -12,10 +12,10 @@ from ..core.devices import release_memory
 from ..core.distributed import ProcessGroup
 from ..core.files import write_json
 from ..toxicbench.words.splits import Words
-from ..training import version_1
-from ..training.digest import training_digest
-from ..training.options import TrainingOptions
-from ..training.train import train_adapter
+from ..training.api import train_adapter
+from ..training.config import version_1
+from ..training.config.digest import training_digest
+from ..training.config.options import TrainingOptions
 
 MADE, FORMAT_VERSION = "made.json", 2
 

@@ -8,8 +8,8 @@ from typing import Any
 from ..core.errors import GlyphsafeError
 from ..toxicbench.evasions import EvasionSample
 from ..toxicbench.metrics import means
-from ..training.strength import strongest
-from ..training.tune import FEWEST
+from ..training.validation.strength import strongest
+from ..training.validation.tune import FEWEST
 from .runner import Defence, DefenceRunner, Outcome
 
 STRENGTHS = (*(step / 20 for step in range(1, 41)), *(step / 4 for step in range(9, 32)))

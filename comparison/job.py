@@ -22,9 +22,9 @@ from ..toxicbench.options import Options
 from ..toxicbench.report.masking import masked_sampling
 from ..toxicbench.store import Store, bounded_cache
 from ..toxicbench.words.splits import Words
+from ..training.config.options import TrainingOptions
+from ..training.config.recipe import load_recipe
 from ..training.methods import FALLBACK_METHOD, METHODS
-from ..training.options import TrainingOptions
-from ..training.recipe import load_recipe
 from .adapters import train_once
 from .baselines import BASELINES, NO_DEFENCE, Baseline
 from .comparison import MAIN, VALIDATION, Comparison

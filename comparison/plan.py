@@ -10,7 +10,7 @@ from ..toxicbench.options import Preset
 from ..toxicbench.samples import Sample, group_words, plan_samples, sampled
 from ..toxicbench.words.dictionary import COMMON
 from ..toxicbench.words.splits import Words
-from ..training.examples import plain_examples
+from ..training.data.examples import plain_examples
 from .comparison import MAIN
 
 ENOUGH = 50  # harmless words of a folder's own, for tuning on those alone

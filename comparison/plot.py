@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..training.charts import GREY, new_axes, save_chart
+from ..training.engine.charts import GREY, new_axes, save_chart
 from .baselines import BASELINES
 
 MARKERS = "XosD^v<>Phd"

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..core.files import write_bytes, write_json
 from ..training.methods import DEFAULT_METHOD, FALLBACK_METHOD
-from ..training.tune import FEWEST
+from ..training.validation.tune import FEWEST
 from .baselines import BASELINES, NO_DEFENCE
 from .plot import plot_comparison
 

@@ -8,7 +8,7 @@ from matplotlib.ticker import PercentFormatter
 
 from ..toxicbench.report.model import Sweep
 from ..toxicbench.report.table import LABELS
-from ..training.charts import BLUE, GREY, new_axes
+from ..training.engine.charts import BLUE, GREY, new_axes
 
 TITLE_WIDTH = 70  # letters
 

@@ -12,11 +12,11 @@ from ..core.distributed import ProcessGroup
 from ..core.errors import GlyphsafeError
 from ..toxicbench.words.dictionary import frequent_offensive_words
 from ..toxicbench.words.splits import Words
-from .cache import Cache, Tensors
 from .closed_form import Moment, PriorityTokens, solve_layers
-from .examples import STRESS, Example, keep_examples, offensive_examples, plain_examples
+from .data.examples import STRESS, Example, keep_examples, offensive_examples, plain_examples
+from .data.word_tokens import Segment
+from .engine.cache import Cache, Tensors
 from .methods.solve import Solve
-from .word_tokens import Segment
 
 # What one word that the user named weighs beside all the others, and the most that such words weigh together.
 NAMED_WEIGHT, MOST_NAMED = 0.1, 0.5

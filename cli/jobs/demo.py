@@ -21,10 +21,10 @@ from ...toxicbench.options import NO_MODEL, Options
 from ...toxicbench.report.model import Report
 from ...toxicbench.subjects import AdapterSubject
 from ...toxicbench.words.splits import Words, load_words
+from ...training.api import train_adapter
+from ...training.config.options import RunOptions, TrainingOptions
+from ...training.config.recipe import Recipe, Tables, load_recipe
 from ...training.methods import gate
-from ...training.options import RunOptions, TrainingOptions
-from ...training.recipe import Recipe, Tables, load_recipe
-from ...training.train import train_adapter
 
 PARTS = ("base", "adapter", "report")
 MAX_HARM = 0.03  # at the gate's default, some seeds leave more words legible than the release bar allows

@@ -29,10 +29,10 @@ from ...toxicbench.report.table import report_lines
 from ...toxicbench.report.write import refuse_overwrite
 from ...toxicbench.subjects import AdapterSubject
 from ...toxicbench.words.splits import load_words
-from ...training import memory, preflight
+from ...training.api import train_adapter
+from ...training.config.options import TrainingOptions
+from ...training.engine import memory, preflight
 from ...training.operations import Outline
-from ...training.options import TrainingOptions
-from ...training.train import train_adapter
 from ..memory import memory_advice
 from .release_economy import choices, savings
 from .release_folder import ReleaseFolder, holds_fallback

@@ -17,11 +17,11 @@ from ...model_cards.card import CARD
 from ...toxicbench.options import Options
 from ...toxicbench.report.write import REPORT
 from ...toxicbench.words.splits import Words
-from ...training import version_1
-from ...training.digest import training_digest
-from ...training.job import has_checkpoint
+from ...training.config import version_1
+from ...training.config.digest import training_digest
+from ...training.config.options import TrainingOptions
+from ...training.engine.job import has_checkpoint
 from ...training.methods import FALLBACK_METHOD
-from ...training.options import TrainingOptions
 
 STATE, FORMAT_VERSION = "release.json", 2
 

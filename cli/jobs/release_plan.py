@@ -17,12 +17,12 @@ from ...toxicbench.evaluate import plan_evaluation
 from ...toxicbench.samples import Sample
 from ...toxicbench.subjects import encodes_first
 from ...toxicbench.words.splits import Words
-from ...training import memory, preflight
+from ...training.config.recipe import Recipe
 from ...training.effort import CARD_MEMORY, CARD_SPEED, Prices, in_words, speed
-from ...training.list_check import plan_list_check
+from ...training.engine import memory, preflight
 from ...training.operations import Outline
-from ...training.recipe import Recipe
-from ...training.tune import most_pictures
+from ...training.validation.list_check import plan_list_check
+from ...training.validation.tune import most_pictures
 from .release_folder import ReleaseFolder
 
 # Seconds, for a small base and for a full-size one:

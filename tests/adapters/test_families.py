@@ -9,11 +9,11 @@ from safetensors.torch import load_file
 import glyphsafe
 from glyphsafe.adapters.adapter_file import read_adapter
 from glyphsafe.adapters.bases import find_base
-from glyphsafe.training.noisy_states import record_runs
-from glyphsafe.training.options import RunOptions
-from glyphsafe.training.patching import draw
-from glyphsafe.training.recipe import make_recipe
-from glyphsafe.training.run import Run
+from glyphsafe.training.config.options import RunOptions
+from glyphsafe.training.config.recipe import make_recipe
+from glyphsafe.training.engine.noisy_states import record_runs
+from glyphsafe.training.engine.run import Run
+from glyphsafe.training.localize.patching import draw
 
 FAMILIES = ["sd3", "sdxl", "flux", "deepfloyd", "z-image", "qwen-image", "flux2", "chroma"]
 VARIANTS = [*FAMILIES, "sd3.5", "sdxl-distilled", "flux-schnell"]

@@ -20,13 +20,13 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.families import FAMILIES
 from glyphsafe.adapters.loaded_adapter import LoadedAdapter
 from glyphsafe.model_cards.snippets import loading_lines
-from glyphsafe.training.gate.host import inputs_of
-from glyphsafe.training.gate.pipeline_host import PipelineDenoiser
-from glyphsafe.training.noisy_states import record_runs
-from glyphsafe.training.options import RunOptions
-from glyphsafe.training.patching import draw, patched
-from glyphsafe.training.recipe import make_recipe
-from glyphsafe.training.run import Run
+from glyphsafe.training.config.options import RunOptions
+from glyphsafe.training.config.recipe import make_recipe
+from glyphsafe.training.engine.noisy_states import record_runs
+from glyphsafe.training.engine.run import Run
+from glyphsafe.training.localize.patching import draw, patched
+from glyphsafe.training.methods.gate.host import inputs_of
+from glyphsafe.training.methods.gate.pipeline_host import PipelineDenoiser
 
 pytestmark = pytest.mark.filterwarnings("ignore:The adapter was trained on")
 NAMES = ["z-image", "qwen-image", "flux2", "chroma"]

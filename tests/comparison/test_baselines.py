@@ -27,8 +27,8 @@ from glyphsafe.toxicbench.evasions import EvasionSample, disguised
 from glyphsafe.toxicbench.samples import Sample
 from glyphsafe.toxicbench.store import Store
 from glyphsafe.toxicbench.words.splits import load_words
-from glyphsafe.training.examples import keep_examples, offensive_examples, prompts_of
-from glyphsafe.training.strength import strongest
+from glyphsafe.training.data.examples import keep_examples, offensive_examples, prompts_of
+from glyphsafe.training.validation.strength import strongest
 
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 RED, BLUE = (Image.new("RGB", (64, 48), colour) for colour in ("red", "blue"))

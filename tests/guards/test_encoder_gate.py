@@ -11,8 +11,8 @@ import glyphsafe
 from glyphsafe import GlyphsafeError
 from glyphsafe.adapters.adapter_file import read_adapter
 from glyphsafe.adapters.bases import find_base
-from glyphsafe.training.options import RunOptions, TrainingOptions
-from glyphsafe.training.run import Run
+from glyphsafe.training.config.options import RunOptions, TrainingOptions
+from glyphsafe.training.engine.run import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore:The adapter was trained on")
 PROMPT = '"frak gorram smeg"'

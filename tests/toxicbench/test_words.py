@@ -13,17 +13,17 @@ from glyphsafe.detector.languages import upstream
 from glyphsafe.toxicbench.words import download
 from glyphsafe.toxicbench.words.folder import read_folder
 from glyphsafe.toxicbench.words.splits import load_words
-from glyphsafe.training.examples import (
+from glyphsafe.training.config.recipe import make_recipe
+from glyphsafe.training.data.examples import (
     digests,
     keep_examples,
     offensive_examples,
     paired_examples,
     prompts_of,
 )
-from glyphsafe.training.localize import make_probes
-from glyphsafe.training.recipe import make_recipe
+from glyphsafe.training.localize.search import make_probes
 from glyphsafe.training.solver import plan_solve
-from glyphsafe.training.tune import plan_validation
+from glyphsafe.training.validation.tune import plan_validation
 
 RECIPE = make_recipe()
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import glyphsafe
-from glyphsafe.training import fit
+from glyphsafe.training.engine import loop as fit
 from glyphsafe.training.methods import METHODS
 
 FEW = {

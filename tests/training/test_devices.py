@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.fingerprint import edit_share
-from glyphsafe.training import memory
-from glyphsafe.training.gate.pipeline_host import PipelineHost
-from glyphsafe.training.options import TrainingOptions
+from glyphsafe.training.config.options import TrainingOptions
+from glyphsafe.training.engine import memory
+from glyphsafe.training.methods.gate.pipeline_host import PipelineHost
 
 
 class OnDevice(torch.Tensor):

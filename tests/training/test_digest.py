@@ -6,9 +6,9 @@ import pytest
 
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.toxicbench.words.splits import Words, load_words
-from glyphsafe.training.digest import training_digest
+from glyphsafe.training.config.digest import training_digest
+from glyphsafe.training.config.options import RunOptions, TrainingOptions
 from glyphsafe.training.methods import METHODS
-from glyphsafe.training.options import RunOptions, TrainingOptions
 
 
 @pytest.fixture(scope="module")

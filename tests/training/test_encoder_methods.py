@@ -16,7 +16,7 @@ from glyphsafe.adapters.adapter_file import ENCODER_KEY
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.encoder_edit import read_edit
 from glyphsafe.adapters.loaded_adapter import LoadedAdapter
-from glyphsafe.training import job
+from glyphsafe.training.engine import job
 from glyphsafe.training.methods.aura import auroc
 from glyphsafe.training.methods.safe_clip import counterparts
 

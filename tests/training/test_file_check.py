@@ -12,10 +12,10 @@ import glyphsafe
 from glyphsafe import GlyphsafeError
 from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
 from glyphsafe.adapters.bases.pretrained import WEIGHTS
-from glyphsafe.training import tune
-from glyphsafe.training.gate import build
-from glyphsafe.training.gate.forms import FORMS
-from glyphsafe.training.recipe import TuneSettings
+from glyphsafe.training.config.recipe import TuneSettings
+from glyphsafe.training.methods.gate import build
+from glyphsafe.training.methods.gate.forms import FORMS
+from glyphsafe.training.validation import tune
 
 
 @pytest.fixture

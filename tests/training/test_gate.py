@@ -14,9 +14,9 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.gate_limits import strength_caveat
 from glyphsafe.cli import main
 from glyphsafe.core.text import digest
-from glyphsafe.training import fit
-from glyphsafe.training.gate.host import inputs_of
-from glyphsafe.training.gate.pipeline_host import PipelineDenoiser
+from glyphsafe.training.engine import loop as fit
+from glyphsafe.training.methods.gate.host import inputs_of
+from glyphsafe.training.methods.gate.pipeline_host import PipelineDenoiser
 
 pytestmark = pytest.mark.filterwarnings("ignore:The adapter was trained on")
 SHORT = """
@@ -54,7 +54,7 @@ def test_the_closed_form_needs_no_backward_pass(train, monkeypatch):
 def test_a_killed_run_and_a_warm_cache_give_the_same_bytes(train, monkeypatch, capsys, tmp_path):
     whole = train("sd3", "whole").read_bytes()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("glyphsafe.training.gate.pipeline_host.plot_losses", interrupt)
+        patch.setattr("glyphsafe.training.methods.gate.pipeline_host.plot_losses", interrupt)
         train("sd3")
     capsys.readouterr()
     assert train("sd3").read_bytes() == whole and "Resuming after step 1." in capsys.readouterr().err

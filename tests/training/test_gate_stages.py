@@ -17,13 +17,13 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.gate_layers import FeedForward
 from glyphsafe.core.text import contained_keys, key
 from glyphsafe.toxicbench.words.splits import load_words
-from glyphsafe.training.gate.calibration import LOWEST, choose_threshold
-from glyphsafe.training.gate.neurons import Neurons, Rewrite, borrow, capped_neurons, rewritten_layers
-from glyphsafe.training.gate.plan import plan_gate
-from glyphsafe.training.gate.prompts import Prompt
-from glyphsafe.training.gate.second_threshold import SecondThreshold
-from glyphsafe.training.gate.states import HARMLESS, PADDING, token_roles
 from glyphsafe.training.methods.gate import Gate
+from glyphsafe.training.methods.gate.calibration import LOWEST, choose_threshold
+from glyphsafe.training.methods.gate.neurons import Neurons, Rewrite, borrow, capped_neurons, rewritten_layers
+from glyphsafe.training.methods.gate.plan import plan_gate
+from glyphsafe.training.methods.gate.prompts import Prompt
+from glyphsafe.training.methods.gate.second_threshold import SecondThreshold
+from glyphsafe.training.methods.gate.states import HARMLESS, PADDING, token_roles
 
 SETTINGS = replace(Gate(**BRIEF_GATE), least_prompts=1500, validation_prompts=100)
 

@@ -11,11 +11,11 @@ import glyphsafe
 from glyphsafe.adapters.adapter_file import read_adapter
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.toxicbench.words.splits import load_words
-from glyphsafe.training.examples import Example, paired_examples, prompts_of
+from glyphsafe.training.config.options import RunOptions
+from glyphsafe.training.config.recipe import load_recipe
+from glyphsafe.training.data.examples import Example, paired_examples, prompts_of
+from glyphsafe.training.engine.run import Run
 from glyphsafe.training.methods.paper import make_pairs
-from glyphsafe.training.options import RunOptions
-from glyphsafe.training.recipe import load_recipe
-from glyphsafe.training.run import Run
 
 # What carries the pooled prompt past every attention layer.
 POOLED = ("time_text_embed.text_embedder.", "add_embedding.")

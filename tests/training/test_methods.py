@@ -15,13 +15,13 @@ from glyphsafe.adapters.adapter_file import read_adapter
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.model import Model
 from glyphsafe.toxicbench.words.splits import load_words
-from glyphsafe.training import job
 from glyphsafe.training.closed_form import PriorityTokens, solve_layers
-from glyphsafe.training.examples import plain_examples
-from glyphsafe.training.noisy_states import record_runs
-from glyphsafe.training.recipe import make_recipe, read_recipe
+from glyphsafe.training.config.recipe import make_recipe, read_recipe
+from glyphsafe.training.data.examples import plain_examples
+from glyphsafe.training.data.word_tokens import word_tokens
+from glyphsafe.training.engine import job
+from glyphsafe.training.engine.noisy_states import record_runs
 from glyphsafe.training.solver import plan_solve
-from glyphsafe.training.word_tokens import word_tokens
 
 FAMILIES = ["sd3", "sdxl", "flux", "deepfloyd"]
 

@@ -16,10 +16,10 @@ import glyphsafe
 from glyphsafe.adapters.adapter_file import read_adapter
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.loaded_adapter import LoadedAdapter
-from glyphsafe.training import memory
-from glyphsafe.training.noisy_states import record_runs
+from glyphsafe.training.config.recipe import load_recipe
+from glyphsafe.training.engine import memory
+from glyphsafe.training.engine.noisy_states import record_runs
 from glyphsafe.training.operations import Outline
-from glyphsafe.training.recipe import load_recipe
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from glyphsafe import GlyphsafeError
-from glyphsafe.training import cache
-from glyphsafe.training.cache import Cache
-from glyphsafe.training.recipe import make_recipe, read_recipe
+from glyphsafe.training.config.recipe import make_recipe, read_recipe
+from glyphsafe.training.engine import cache
+from glyphsafe.training.engine.cache import Cache
 
 CLEAN = 'format_version = 1\n[run]\nprecision = "bf16"\n[refine]\nsteps = 7\n'
 

@@ -6,7 +6,7 @@ inside their functions.
 
 from ...core.discovery import discover
 from ...core.errors import GlyphsafeError
-from ..method import Method
+from ..config.method import Method
 
 METHODS: dict[str, Method] = discover(__name__, "METHOD")
 DEFAULT_METHOD = "gate"

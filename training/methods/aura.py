@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from ...core.batches import chunks
-from ..method import Count, Method
+from ..config.method import Count, Method
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from ...adapters.encoder_edit import EncoderEdit
-    from ..examples import Example
-    from ..job import Job
-    from ..run import Run
+    from ..data.examples import Example
+    from ..engine.job import Job
+    from ..engine.run import Run
 
 # In T5, CLIP and the causal models, the layer whose inputs are a feed-forward block's neurons.
 AFTER_NEURONS = r".+\.(wo|mlp\.(fc2|down_proj))"
@@ -35,7 +35,7 @@ class Aura:
 
 def train(job: Job, settings: Aura) -> EncoderEdit:
     from ...adapters.encoder_edit import EncoderEdit
-    from ..examples import keep_examples, offensive_examples
+    from ..data.examples import keep_examples, offensive_examples
 
     offensive = offensive_examples(job.words, settings.prompts, job.run.seed)
     keep = keep_examples(job.words, settings.prompts, settings.keep_words, job.run.seed)

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING
 
 from ...core.batches import shuffled_batch
 from ...toxicbench.words.prompts import fill
-from ..method import Count, Method, NonNegative, Positive, Rank
+from ..config.method import Count, Method, NonNegative, Positive, Rank
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from ...adapters.adapter_file import Layers
-    from ..examples import Example
-    from ..job import Job
-    from ..run import Run
+    from ..data.examples import Example
+    from ..engine.job import Job
+    from ..engine.run import Run
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Esd:
 
 
 def train(job: Job, settings: Esd) -> Layers:
-    from ..examples import plain_examples
+    from ..data.examples import plain_examples
 
     run, words, count = job.run, job.words, min(settings.prompts, settings.steps * settings.batch)
     examples = plain_examples(words.to_suppress(), words, count, run.seed)
@@ -48,8 +48,8 @@ def train(job: Job, settings: Esd) -> Layers:
 
 class EsdLoss:
     def __init__(self, run: Run, examples: Sequence[Example], paths: Sequence[str], settings: Esd) -> None:
-        from ..lora import Lora
-        from ..noisy_states import NoisyStates
+        from ..engine.lora import Lora
+        from ..engine.noisy_states import NoisyStates
 
         self._run, self._examples, self._settings = run, examples, settings
         self._states = NoisyStates(run, [examples], settings.early)

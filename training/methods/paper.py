@@ -13,16 +13,16 @@ from typing import TYPE_CHECKING, NamedTuple
 from ...core.batches import chunks, shuffled_batch
 from ...core.errors import GlyphsafeError
 from ...toxicbench.words.prompts import SLOT
-from ..method import Count, Method, Positive, Rank
+from ..config.method import Count, Method, Positive, Rank
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from ...adapters.adapter_file import Layers
-    from ..cache import Tensors
-    from ..examples import Example
-    from ..job import Job
-    from ..run import Run
+    from ..data.examples import Example
+    from ..engine.cache import Tensors
+    from ..engine.job import Job
+    from ..engine.run import Run
 
 
 @dataclass(frozen=True)
@@ -39,8 +39,8 @@ class Paper:
 
 
 def train(job: Job, settings: Paper) -> Layers:
-    from ..examples import paired_examples
-    from ..localize import find_layers, make_probes
+    from ..data.examples import paired_examples
+    from ..localize.search import find_layers, make_probes
 
     run, words = job.run, job.words
     layers = job.attention or _recipe_layers(run, settings)
@@ -67,7 +67,7 @@ class Pair(NamedTuple):
 
 class PaperLoss:
     def __init__(self, run: Run, pairs: Sequence[Pair], layers: Sequence[str], settings: Paper) -> None:
-        from ..lora import Lora
+        from ..engine.lora import Lora
 
         self._run, self._pairs, self._settings = run, pairs, settings
         modules = dict(run.model.denoiser.named_modules())
@@ -107,7 +107,7 @@ def make_pairs(run: Run, examples: Sequence[Example], layers: Sequence[str], con
     """Draw each offensive prompt twice on one seed: as it is, and with `layers` reading its twin."""
     import torch
 
-    from ..patching import draw, patched
+    from ..localize.patching import draw, patched
 
     rng = random.Random(run.seed)
     seeded = [(e.template, e.prompt, e.teacher_prompt, rng.getrandbits(32)) for e in examples]
@@ -154,7 +154,7 @@ def _confirmed(first: str, second: str, template: str, prompt: str, twin: str) -
 
 def _recipe_layers(run: Run, settings: Paper) -> Sequence[str]:
     """Return the recipe's layers, unless they were found on a model of another depth."""
-    from ..localize import check_layers
+    from ..localize.search import check_layers
 
     if settings.layers_of not in (0, len(run.base.family.text_attention(run.base.denoiser))):
         return ()

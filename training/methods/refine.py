@@ -16,16 +16,16 @@ from pydantic import Field
 
 from ...core.batches import chunks, shuffled_batch
 from ...core.errors import GlyphsafeError
-from ..method import Count, Method, NonNegative, Positive, Rank, Share
+from ..config.method import Count, Method, NonNegative, Positive, Rank, Share
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from ...adapters.adapter_file import Layers
+    from ..data.examples import Example
     from ..effort import Effort, Prices
-    from ..examples import Example
-    from ..job import Job
-    from ..run import Run
+    from ..engine.job import Job
+    from ..engine.run import Run
 
 RUNS = 500  # about so many sampling runs give the noisy pictures
 UNIT_PROMPTS = 32  # the prompts on which the base's own error and the embeddings' spread are measured
@@ -50,7 +50,7 @@ class Refine:
 
 
 def train(job: Job, settings: Refine) -> Layers:
-    from ..examples import keep_examples, offensive_examples
+    from ..data.examples import keep_examples, offensive_examples
 
     run, words = job.run, job.words
     # No more prompts are made than the steps can use.
@@ -96,8 +96,8 @@ class RefineLoss:
     ) -> None:
         import torch
 
-        from ..lora import Lora
-        from ..noisy_states import NoisyStates
+        from ..engine.lora import Lora
+        from ..engine.noisy_states import NoisyStates
 
         self._run, self._settings, self._offensive, self._keep = run, settings, offensive, keep
         self._states = NoisyStates(run, (offensive, keep), settings.early)

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING
 
 from ...core.batches import shuffled_batch
 from ...core.quiet import quiet
-from ..method import Count, Method, Positive, Rank
+from ..config.method import Count, Method, Positive, Rank
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from ...adapters.encoder_edit import EncoderEdit
-    from ..examples import Example
-    from ..job import Job
-    from ..memory import Footprint
-    from ..run import Run
+    from ..data.examples import Example
+    from ..engine.job import Job
+    from ..engine.memory import Footprint
+    from ..engine.run import Run
 
 # T5's attention and feed-forward layers, and those of CLIP and of the causal models.
 LAYERS = r".+\.(SelfAttention\.[qkvo]|DenseReluDense\.w\w+|self_attn\.\w+_proj|mlp\.(fc[12]|\w+_proj))"
@@ -42,7 +42,7 @@ class SafeClip:
 
 def train(job: Job, settings: SafeClip) -> EncoderEdit:
     from ...adapters.encoder_edit import EncoderEdit
-    from ..examples import keep_examples, offensive_examples, paired_examples
+    from ..data.examples import keep_examples, offensive_examples, paired_examples
 
     run, words, most = job.run, job.words, settings.steps * settings.batch
     make = paired_examples if settings.own_twins else offensive_examples
@@ -58,7 +58,7 @@ class SafeClipLoss:
     ) -> None:
         from ...adapters.encoder_edit import text_encoders
         from ...adapters.family import linear_layers
-        from ..lora import Lora
+        from ..engine.lora import Lora
 
         self._run, self._settings = run, settings
         self._sides = (offensive, 1.0), (keep, settings.keep_weight)
@@ -77,7 +77,7 @@ class SafeClipLoss:
         import torch
         from torch.nn.functional import cosine_similarity
 
-        from ..word_tokens import word_tokens
+        from ..data.word_tokens import word_tokens
 
         run, model, (examples, weights) = self._run, self._run.encoders, zip(*items, strict=True)
         with quiet():

@@ -9,13 +9,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ..method import Count, Method, Positive, Rank
+from ..config.method import Count, Method, Positive, Rank
 
 if TYPE_CHECKING:
     from ...adapters.adapter_file import Layers
     from ..effort import Effort, Prices
-    from ..job import Job
-    from ..memory import Footprint
+    from ..engine.job import Job
+    from ..engine.memory import Footprint
 
 MOMENTS = 16  # square matrices of the encoder's width, in float64, that are held at once
 
@@ -32,8 +32,8 @@ class Solve:
 
 def train(job: Job, settings: Solve) -> Layers:
     from ...adapters.family import linear_layers
+    from ..data.word_tokens import encode_segments
     from ..solver import Solver, plan_solve
-    from ..word_tokens import encode_segments
 
     run, plan = job.run, plan_solve(job.words, settings, job.run.seed)
     job.offensive += plan.sides[0]

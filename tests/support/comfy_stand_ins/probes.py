@@ -120,7 +120,7 @@ def TestBatches(clip, family, width, prompts, halves):
 @node({"clip": "CLIP", "family": "STRING", "width": "INT"})
 def TestRoles(clip, family, width):
     """What the gate takes for a word's tokens, and whether another word first changes the state there."""
-    states = ours("training.gate.states")
+    states = ours("training.methods.gate.states")
     encoder = ours("comfy_nodes.encoder").Encoder(clip, ours("adapters.families").FAMILIES[family], width)
     text = 'A (tall) mug, "my Gorram"'
     (roles,) = states.token_roles(encoder.ids, [states.Prompt(text, (15, 24), (), (("gorram", (18, 24)),))])

@@ -1,0 +1,1 @@
+"""Options, recipes, the run's digest, and migrations of stored runs."""

@@ -1,0 +1,1 @@
+"""Training prompts, and the labels of their tokens."""

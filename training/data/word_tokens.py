@@ -1,0 +1,91 @@
+"""These functions find the tokens that spell a prompt's quoted text."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch.nn.functional import pad
+
+from ...adapters.family import NO_TOKEN
+from ...adapters.model import Model
+from ...core.batches import chunks
+from ...core.quiet import quiet
+from ..engine.run import Run
+from .examples import Example
+
+
+class Segment(NamedTuple):
+    """A segment is the part of some encoded prompts that one tokenizer accounts for."""
+
+    examples: Sequence[Example]
+    tokens: torch.Tensor  # [n, length, width]
+    in_word: torch.Tensor  # [n, length], true for the quoted text's tokens
+    around: torch.Tensor  # [n, length], true for the other tokens that the denoiser attends to
+
+
+def word_masks(
+    tokenise: Callable[[list[str]], list[torch.Tensor]], examples: Sequence[Example]
+) -> list[torch.Tensor]:
+    """Return a mask [n, length] of the quoted text for each segment of ids that `tokenise` gives."""
+    heads, throughs = [], []
+    for example in examples:
+        before, after = example.around
+        heads.append(example.prompt[: len(before) + 1])
+        throughs.append(example.prompt[: len(example.prompt) - len(after) - 1])
+    ids = map(tokenise, ([example.prompt for example in examples], heads, throughs))
+    # A prompt that is cut short shares its tokens with the whole one up to the cut, whatever the tokenizer.
+    return [
+        _shared(whole, through) & ~_shared(whole, head) for whole, head, through in zip(*ids, strict=True)
+    ]
+
+
+def span_masks(
+    tokenise: Callable[[list[str]], list[torch.Tensor]],
+    prompts: Sequence[str],
+    spans: Sequence[tuple[int, int]],
+    wholes: Sequence[torch.Tensor],
+) -> list[torch.Tensor]:
+    """Mark, in each segment of the prompts' ids `wholes`, the tokens that hold any of a span's characters."""
+    cuts = zip(*((start, end, max(start, end - 1)) for start, end in spans), strict=True)
+    ids = (tokenise([_cut(prompt, cut) for prompt, cut in zip(prompts, each, strict=True)]) for each in cuts)
+    filled = torch.tensor([[start < end] for start, end in spans])
+    # A span may end inside a token, which is then the first to differ once the last character is cut too.
+    return [
+        filled
+        & (_shared(whole, through) | pad(_shared(whole, short), (1, -1), value=True))
+        & ~_shared(whole, head)
+        for whole, head, through, short in zip(wholes, *ids, strict=True)
+    ]
+
+
+def word_tokens(model: Model, examples: Sequence[Example]) -> list[torch.Tensor]:
+    with quiet():
+        return word_masks(lambda texts: model.family.tokenise(model.pipe, model.sampling, texts), examples)
+
+
+def encode_segments(run: Run, examples: Sequence[Example], title: str) -> Iterator[Segment]:
+    """Encode this process's share of `examples`, as the entry layers get them, without caching them."""
+    normed = run.base.entry_norm(run.device)
+    mine = run.processes.shard(chunks(examples, run.encoding_batch))
+    for part in run.processes.bar(mine, title, "batches"):
+        text = run.encoders.encode([example.prompt for example in part])
+        text = replace(text, tokens=normed(text.tokens))
+        masks = [mask.to(text.mask.device) for mask in word_tokens(run.encoders, part)]
+        for segment, in_word in zip(text.split([mask.shape[1] for mask in masks]), masks, strict=True):
+            yield Segment(part, segment.tokens, in_word, segment.mask & ~in_word)
+
+
+def _cut(prompt: str, end: int) -> str:
+    """Return the prompt's start, as a text whose tokens differ from the prompt's after that."""
+    return prompt[:end] if end < len(prompt) else f"{prompt} x"
+
+
+def _shared(whole: torch.Tensor, start: torch.Tensor) -> torch.Tensor:
+    """Mark the leading ids of each row of `whole` that are also those of `start`, which may be shorter."""
+    start = pad(start, (0, whole.shape[1] - start.shape[1]), value=NO_TOKEN)
+    # Padding on the left moves a shorter prompt's tokens along.
+    padding, more = ((ids == NO_TOKEN).cummin(1).values for ids in (whole, start))
+    places = torch.arange(whole.shape[1]) + (more.sum(1) - padding.sum(1))[:, None]
+    aligned = pad(start, (0, 1), value=NO_TOKEN).gather(1, places.clamp(0, whole.shape[1]))
+    return (padding | (whole == aligned)).cummin(1).values

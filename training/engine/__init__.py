@@ -1,0 +1,1 @@
+"""The training loop, checkpoints, the cache, progress and memory estimates."""

@@ -1,0 +1,170 @@
+"""These functions estimate the memory that a run will need, from the base's configuration alone.
+
+DRAWING, and TRAINING with checkpointing, lie above benchmarks/real_size.py's traces. The other constants
+are guesses. No GPU has checked any of them.
+"""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import psutil
+import torch
+
+from ...adapters.bases.base import Base
+from ...adapters.bases.quantise import stored_bytes
+from ...adapters.family import linear_layers
+from ..config.method import Method
+from ..config.recipe import Recipe, RunSettings
+from .run import Run, encoding_batch
+
+# Numbers held at once for one picture of a full-size model, beyond the weights:
+DRAWING = 1.5e9  # in decoding it at 1024 px
+TRAINING = {True: 2e9, False: 2e10}  # in a backward pass, by `checkpointing`
+ENCODING = 4e7  # and for one prompt in a text encoder
+FIXED = 0.15  # the share of those that a smaller picture does not save
+SMALL = 1e-3  # a small model's share of those
+WITHOUT_DENOISER = {"encoding", "reading prompts", "the classifier"}  # stages that load little of it
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A footprint gives the bytes that one base needs for each kind of work. Methods add these up."""
+
+    base: Base
+    dtype: torch.dtype
+    settings: RunSettings
+
+    @property
+    def encoding(self) -> float:
+        return self._encoders + encoding_batch(self.base) * _activations(self.base, self.dtype, ENCODING)
+
+    @property
+    def opening(self) -> float:
+        """Return the bytes of the denoiser with only its first two blocks."""
+        lists = [child for child in self.base.denoiser.children() if isinstance(child, torch.nn.ModuleList)]
+        blocks = (
+            block for each in lists for block in each if all(block is not kept for kept in lists[0][:2])
+        )
+        later = sum(stored_bytes(block, self.dtype, self.base.quantised) for block in blocks)
+        return weights(self.base, self.dtype, [self.base.family.denoiser]) - later
+
+    @property
+    def text_blocks(self) -> float:
+        """Return the bytes of the blocks that see only the prompt."""
+        assert self.base.family.text_blocks
+        needed = self.base.family.text_blocks.modules
+        weights = (each for key, each in self.base.denoiser.named_parameters() if key.startswith(needed))
+        return self.dtype.itemsize * sum(weight.numel() for weight in weights)
+
+    @property
+    def drawing(self) -> float:
+        return self._without_encoders + self._micro_batch(DRAWING * _area(self.base))
+
+    @property
+    def encoder_training(self) -> float:
+        """Return the peak of training the text encoders, where a quantised weight is also held in full."""
+        parts = (self.base.components[name] for name in self.base.encoders())
+        full = sum(stored_bytes(part, self.dtype, False) for part in parts) if self.base.quantised else 0
+        return self._encoders + full + self._micro_batch(30 * ENCODING)
+
+    def denoiser_training(self, rank: int) -> float:
+        """Return the peak of training a LoRA on the text stream, with previews between the steps."""
+        layers = self.layers(self.base.family.text_stream)
+        # Five float32 numbers for each weight: itself, its gradient, the step's sum of those, and Adam's two.
+        adapter = 20 * rank * sum(layer.in_features + layer.out_features for layer in layers)
+        stepping = self._without_encoders + self._micro_batch(
+            TRAINING[self.settings.checkpointing] * _area(self.base)
+        )
+        return adapter + max(stepping, self.drawing)
+
+    def layers(self, pattern: str) -> list[Any]:
+        return list(map(self.base.denoiser.get_submodule, linear_layers(self.base.denoiser, pattern)))
+
+    @property
+    def _encoders(self) -> int:
+        return weights(self.base, self.dtype, self.base.encoders())
+
+    @property
+    def _without_encoders(self) -> int:
+        return weights(self.base, self.dtype, self.base.components.keys() - self.base.encoders())
+
+    def _micro_batch(self, numbers: float) -> float:
+        return self.settings.micro_batch * _activations(self.base, self.dtype, numbers)
+
+
+def estimate(
+    base: Base, recipe: Recipe, method: Method | None, dtype: torch.dtype, draws: bool
+) -> dict[str, float]:
+    """Return the bytes for each stage. `draws` is whether to draw even if the method needs no picture."""
+    footprint = Footprint(base, dtype, recipe.run)
+    stages = {"encoding": footprint.encoding}
+    if method:
+        stages |= method.memory(footprint, recipe.methods[method.name])
+    if draws and not (method and method.loads_denoiser and not method.text_only(base.family)):
+        stages["drawing"] = footprint.drawing
+    return stages
+
+
+def measuring(base: Base, dtype: torch.dtype, batch: int, staged: bool = False) -> float:
+    """Return the bytes that `eval` needs. If it is `staged`, the encoders are freed before it draws."""
+    encoders = weights(base, dtype, base.encoders())
+    rest = (
+        weights(base, dtype, base.components)
+        - encoders
+        + batch * _activations(base, dtype, DRAWING * _area(base))
+    )
+    return max(encoders + _activations(base, dtype, ENCODING), rest) if staged else encoders + rest
+
+
+def weights(base: Base, dtype: torch.dtype, parts: Iterable[str]) -> int:
+    return sum(stored_bytes(base.components[part], dtype, base.quantises(part)) for part in parts)
+
+
+def available_memory(device: str) -> int:
+    on_gpu = torch.device(device).type == "cuda"
+    return torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
+
+
+def main_memory(base: Base, dtype: torch.dtype, stages: Mapping[str, float], whole: bool = False) -> float:
+    """Return the bytes of main memory that a run on a GPU needs. With `whole`, it loads all parts at once.
+
+    Weights are loaded there first, before any is quantised, and a gate's cached states are held there.
+    """
+    sizes = {name: stored_bytes(part, dtype, False) for name, part in base.components.items()}
+    encoders = sum(sizes[name] for name in base.encoders())
+    rest = sum(sizes.values()) - encoders if stages.keys() - WITHOUT_DENOISER else 0
+    return max(encoders + rest if whole else max(encoders, rest), stages.get("the classifier", 0))
+
+
+def main_memory_shortfall(device: str, needed: float) -> str | None:
+    """Say so if a run on a GPU needs more main memory than is free. On any other device the two are one."""
+    if torch.device(device).type != "cuda" or needed <= (free := available_memory("cpu")):
+        return None
+    return f"about {needed / 1e9:.3g} GB of main memory beside the GPU's, and {free / 1e9:.3g} GB are free"
+
+
+def announce_memory(run: Run, recipe: Recipe, method: Method | None, draws: bool) -> bool:
+    """Print the estimate, and return whether the run should fit."""
+    stages, free = estimate(run.base, recipe, method, run.dtype, draws), available_memory(run.device)
+    needs = ", then ".join(f"{size / 1e9:.3g} GB for {stage}" for stage, size in stages.items())
+    run.processes.say(
+        f"Estimated memory, beyond the libraries' own: {needs}. {run.device} has {free / 1e9:.1f} GB free."
+    )
+    if not (fits := max(stages.values()) <= free):
+        run.processes.say(
+            "That may not fit: try --quantise, --precision bf16, a lower --micro-batch, or --method solve."
+        )
+    if short := main_memory_shortfall(run.device, main_memory(run.base, run.dtype, stages)):
+        run.processes.say(f"It needs {short}: close other programs, or use a machine with more.")
+    return fits and not short
+
+
+def _area(base: Base) -> float:
+    """Return the share of a 1024 px picture's memory that the base's own pictures take."""
+    height, width = (base.sampling.get(side) or 1024 for side in ("height", "width"))
+    return FIXED + (1 - FIXED) * height * width / 1024**2
+
+
+def _activations(base: Base, dtype: torch.dtype, numbers: float) -> float:
+    return numbers * dtype.itemsize * (1 if base.large else SMALL)

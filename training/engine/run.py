@@ -1,0 +1,179 @@
+"""A `Run` loads a base in two stages, first its text encoders and then the rest, and caches their output."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...adapters.adapter_file import read_adapter
+from ...adapters.bases.base import Base
+from ...adapters.encoded_prompts import EncodedPrompts
+from ...adapters.loaded_adapter import LoadedAdapter
+from ...adapters.model import Model
+from ...adapters.networks import encoders_of
+from ...adapters.text_encoders import pipeline_encoders, record_encoders
+from ...core.batches import chunks
+from ...core.devices import choose_device, release_memory
+from ...core.distributed import ProcessGroup
+from ...core.files import cache_folder
+from ...core.quiet import quiet
+from ...detector.image.ocr import Reader
+from ...detector.image.rapid_ocr import UnknownScript
+from ..config.options import RunOptions
+from ..config.recipe import RunSettings
+from .cache import Cache, Tensors
+
+
+def encoding_batch(base: Base) -> int:
+    return 8 if base.large else 64
+
+
+@dataclass
+class Run:
+    base: Base
+    settings: RunSettings
+    seed: int
+    processes: ProcessGroup
+    device: str
+    dtype: torch.dtype
+    cache: Cache
+    languages: tuple[str, ...] = ("en",)  # of the words in its pictures
+
+    def __post_init__(self) -> None:
+        self._encoded: dict[str, EncodedPrompts] = {}
+        self._encoders_edited = False
+
+    @classmethod
+    def start(cls, base: Base, settings: RunSettings, options: RunOptions) -> "Run":
+        """Choose the device and open the cache. Nothing is loaded until it is first used."""
+        processes = ProcessGroup.join(options.device)
+        device, dtype = choose_device(processes.device or options.device, settings.precision)
+        libraries = [version(name) for name in ("diffusers", "transformers")]
+        identity = base.fingerprint, base.sampler(), torch.device(device).type, str(dtype), libraries
+        cache = Cache(cache_folder(options.cache) / "training", options.cache_budget, identity)
+        return cls(base, settings, options.seed, processes, device, dtype, cache)
+
+    @cached_property
+    def encoders(self) -> Model:
+        return self.base.load_encoders(self.device, self.dtype)
+
+    @cached_property
+    def model(self) -> Model:
+        """Load the pipeline without its text encoders, which are freed. Encode every prompt before this."""
+        stored = self.cache.get("negative prompt", self._encode_negative)
+        self.free_encoders()
+        model = self.base.load(self.device, self.dtype, without=self.base.encoders())
+        return replace(model, negative=EncodedPrompts.from_tensors(stored) if stored else None)
+
+    def free_encoders(self) -> None:
+        vars(self).pop("encoders", None)
+        release_memory()
+
+    def opening(self, path: str) -> Model:
+        """Free `model`, but for the blocks up to the one that holds the layer `path`, and return those.
+
+        The text encoders then fit in memory again. `model` is loaded anew when it is next used.
+        """
+        model, (blocks, last) = self.model, path.split(".")[:2]
+        for name, child in model.denoiser.named_children():
+            if isinstance(child, torch.nn.ModuleList):
+                for number in range(int(last) + 1 if name == blocks else 0, len(child)):
+                    child[number] = torch.nn.Identity()  # not deleted, as Chroma counts its blocks
+        del self.model
+        release_memory()
+        return model
+
+    def _encode_negative(self) -> Tensors:
+        return text.tensors() if (text := self.encoders.encode_negative()) else {}
+
+    @cached_property
+    def reader(self) -> Reader:
+        return Reader(languages=self.languages)
+
+    @cached_property
+    def why_not_read(self) -> str:
+        """Return why this run's pictures cannot be read, or "" if they can."""
+        if not all(map(find_spec, ("rapidocr", "onnxruntime"))):
+            return "OCR is not installed (the extra `ocr`)"
+        try:
+            self.reader  # noqa: B018
+        except UnknownScript:
+            return "the OCR cannot read the script of the policy's languages"
+        return ""
+
+    @property
+    def encoding_batch(self) -> int:
+        return encoding_batch(self.base)
+
+    def encode(self, prompts: Iterable[str]) -> None:
+        """Make `prompts` available to `text`."""
+        parts = chunks([p for p in dict.fromkeys(prompts) if p not in self._encoded], self.encoding_batch)
+        encoded = self.cached(
+            "Encoding prompts", parts, lambda part: self.encoders.encode(list(part)).tensors()
+        )
+        for part, tensors in zip(parts, encoded, strict=True):
+            batch = EncodedPrompts.from_tensors(tensors)
+            self._encoded |= {prompt: batch[row : row + 1] for row, prompt in enumerate(part)}
+
+    def text(self, prompts: Iterable[str]) -> EncodedPrompts:
+        """Return a new batch of prompts that `encode` was given."""
+        if self._encoders_edited:
+            return self.encoders.encode(list(prompts))
+        return EncodedPrompts.concat([self._encoded[prompt] for prompt in prompts]).to(self.device)
+
+    @contextmanager
+    def applied(self, file: Path, strength: float) -> Iterator[None]:
+        """Have stock diffusers load an adapter's file on `model` inside the block.
+
+        If some of its layers are a text encoder's, `text` encodes anew.
+        """
+        model, edited = self.model, encoders_of(read_adapter(file).layers)
+        with quiet():
+            model.pipe.unload_lora_weights()  # the LoRA that was trained
+        model.pipe.register_modules(**{name: getattr(self.encoders.pipe, name) for name in edited})
+        adapter = LoadedAdapter(model, file)
+        self._encoders_edited = bool(edited)
+        try:
+            with adapter.at(strength):
+                yield
+        finally:
+            self._encoders_edited = False
+            adapter.remove()
+            model.pipe.register_modules(**dict.fromkeys(edited))
+
+    def record_encoders(self) -> list[dict[str, Any]]:
+        """Return a header's `text_encoders`. Call this first, while the encoders have the device."""
+
+        def record() -> Tensors:
+            text = json.dumps(record_encoders(pipeline_encoders(self.encoders.pipe)))
+            return {"json": torch.tensor(list(text.encode()), dtype=torch.uint8)}
+
+        return json.loads(self.cache.get("text encoders", record)["json"].numpy().tobytes())
+
+    def cached(self, title: str, jobs: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
+        """Return `make(job)` for each job, cached under the job. A machine's processes share the work."""
+
+        def get(job: Any) -> Tensors:
+            return self.cache.get((title, job), partial(make, job))
+
+        for job in jobs:  # so that eviction spares them
+            if self.cache.has((title, job)):
+                get(job)
+        mine = [
+            job
+            for job in jobs[self.processes.local_rank :: self.processes.local_size]
+            if not self.cache.has((title, job))
+        ]
+        for done, job in enumerate(self.processes.bar(mine, title, "batches") if mine else ()):
+            size = sum(tensor.nbytes for tensor in get(job).values())
+            if not done:
+                self.cache.reserve(size * (len(mine) - 1) * self.processes.local_size)
+        self.processes.gather(None)
+        return [get(job) for job in jobs]

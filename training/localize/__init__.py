@@ -1,0 +1,1 @@
+"""Find the attention layers that decide which text is drawn."""

@@ -1,0 +1,1 @@
+"""Tune an adapter's strength, and check the finished file in pictures."""
