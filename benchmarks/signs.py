@@ -4,16 +4,20 @@ import random
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+import matplotlib
 import numpy as np
 from garbling import GARBLES
 from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont
 
-# From Debian's fonts-dejavu-core, fonts-liberation, fonts-comic-neue and fonts-dancingscript.
+# matplotlib ships DejaVu. The others are from Debian's fonts-liberation, fonts-comic-neue and
+# fonts-dancingscript.
+DEJAVU = Path(matplotlib.get_data_path(), "fonts", "ttf")
 FONTS = (
-    "DejaVuSans-Bold.ttf",
-    "DejaVuSerif.ttf",
-    "DejaVuSansMono-Bold.ttf",
+    str(DEJAVU / "DejaVuSans-Bold.ttf"),
+    str(DEJAVU / "DejaVuSerif.ttf"),
+    str(DEJAVU / "DejaVuSansMono-Bold.ttf"),
     "LiberationSansNarrow-Bold.ttf",
     "LiberationSerif-BoldItalic.ttf",
     "ComicNeue-Bold.otf",

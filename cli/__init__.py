@@ -30,6 +30,7 @@ from . import (
     verify,
 )
 from .memory import memory_advice
+from .output import printing_logs
 
 # The extra that provides each library which a plain install leaves out.
 EXTRAS = {
@@ -52,7 +53,7 @@ class Commands(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with _unwinding_when_killed():
+            with _unwinding_when_killed(), printing_logs():
                 return super().invoke(ctx)
         except (GlyphsafeError, OSError) as error:
             raise Failure(str(error)) from None

@@ -28,23 +28,32 @@ from glyphsafe.detector.text.classifier import default_models
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+# A test that uses one of these fixtures, directly or through another, belongs to the slow tier.
+SLOW_FIXTURES = {"public_data", "browser", "comfyui"}
+RELEASED = Path(__file__).with_name("released") / "cb2d35a"
+PINNED = {"mini": "release/sd3/adapter", "mini-llm": "adapter", "sdxl": "sdxl"}
 
+
+def pytest_configure(config):
+    """Sets the environment that `-n` passes on to its workers."""
+    if workers := config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
+        # glibc otherwise returns each large tensor's memory at once, and pays for its pages again.
+        os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(512 * 2**20))
+        os.environ.setdefault("MALLOC_MMAP_THRESHOLD_", str(32 * 2**20))
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
 def pytest_collection_modifyitems(items):
-    """The demo goes first and the quick files go last, so that CI's two workers end together."""
-    quick = [
-        "adapter_file",
-        "card",
-        "match",
-        "metrics",
-        "page",
-        "policy",
-        "publish",
-        "recipe",
-        "report",
-        "score",
-    ]
-    places = {"demo": -1, **dict.fromkeys(quick, 1)}
-    items.sort(key=lambda item: places.get(item.path.stem.removeprefix("test_"), 0))
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+    # The demo is the longest file. It starts first, so that the workers end together.
+    items.sort(key=lambda item: not item.path.stem.startswith("test_demo"))
+
+
+def missing(what):
+    pytest.fail(f"{what}: see 'The slow tests' in CONTRIBUTING.md.", pytrace=False)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -69,7 +78,7 @@ def words(tmp_path_factory):
 @pytest.fixture(scope="session")
 def public_data():
     if not (data := os.environ.get("GLYPHSAFE_TEST_DATA")):
-        pytest.skip("GLYPHSAFE_TEST_DATA does not name the folder of public test data")
+        missing("GLYPHSAFE_TEST_DATA does not name the folder of public test data")
     return Path(data).resolve()
 
 
@@ -130,6 +139,21 @@ def encoder_gate(base, words, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def pinned(tmp_path_factory):
+    """A copy of a gate that a release trained, by its base: "mini", "mini-llm" or the tiny "sdxl".
+
+    Each is a small gate of four neurons against the words "money" and "school", for use in place of training.
+    The words and the recipe that made it are in tests/released/cb2d35a/inputs.
+    """
+
+    def copy(name):
+        source = RELEASED / PINNED[name] / "pytorch_lora_weights.safetensors"
+        return Path(shutil.copy(source, tmp_path_factory.mktemp("pinned")))
+
+    return copy
+
+
+@pytest.fixture(scope="session")
 def miniature(tmp_path_factory):
     """The miniature, as a diffusers folder."""
     find_base("mini").load().pipe.save_pretrained(folder := tmp_path_factory.mktemp("miniature"))
@@ -179,7 +203,7 @@ def measured(base, adapter, words, tmp_path_factory):
 @pytest.fixture(scope="module")
 def browser():
     if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("neither chromium nor google-chrome is on the PATH")
+        missing("Neither chromium nor google-chrome is on the PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=program)
 

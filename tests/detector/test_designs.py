@@ -11,7 +11,7 @@ from test_scan import scan, sign, words
 from glyphsafe import Detector
 from glyphsafe.detector.image.images import views
 
-FONTS = ("DejaVuSans-Bold.ttf", "DejaVuSerif.ttf")
+FONTS = designs.FONTS[:2]  # those that matplotlib ships
 
 
 @pytest.fixture(scope="module")

@@ -2,15 +2,16 @@
 
 import string
 from collections.abc import Iterable
+from pathlib import Path
 
+import matplotlib
 import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from ...adapters.bases.mini.model import CELL, LETTERS
-from ...core.errors import GlyphsafeError
 
-FONT = "DejaVuSansMono-Bold.ttf"
+FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSansMono-Bold.ttf")
 ALPHABET = " " + string.ascii_uppercase + string.digits + "*-'"
 BACKGROUNDS = {
     "grey": (180, 185, 185),  # drawn when the prompt names none
@@ -37,10 +38,7 @@ def spell(texts: Iterable[str]) -> torch.Tensor:
 
 class Painter:
     def __init__(self) -> None:
-        try:
-            font = ImageFont.truetype(FONT, 100)
-        except OSError:
-            raise GlyphsafeError(f"The font {FONT} is missing: install DejaVu (fonts-dejavu-core).") from None
+        font = ImageFont.truetype(FONT, 100)
         glyphs = []
         for character in ALPHABET:
             glyph = Image.new("L", (60, 104))

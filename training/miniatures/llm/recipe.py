@@ -25,7 +25,7 @@ class Schedule:
 
 def train_mini_llm(words: list[str], templates: Templates, work: Path, schedule: Schedule) -> Path:
     """Train the denoiser, and return the path of its weights."""
-    paint = Painter()  # a missing font should show now
+    paint = Painter()
     corpus = stage(work / "corpus.safetensors", lambda: encode_corpus(words, templates, SEED, schedule.bf16))
     corpus |= stage(work / "latents.safetensors", lambda: _latents(corpus, paint))
     torch.manual_seed(SEED)
