@@ -12,7 +12,7 @@ class WithoutScripts(build_py):
         return [each for each in found if each[:2] not in (("glyphsafe", "setup"), ("glyphsafe", "install"))]
 
 
-folders = find_packages(exclude=["tests", "tests.*", "benchmarks", "benchmarks.*"])
+folders = find_packages()  # tests/, benchmarks/ and tools/ have no __init__.py, so they stay out
 setup(
     packages=["glyphsafe", *(f"glyphsafe.{folder}" for folder in folders)],
     cmdclass={"build_py": WithoutScripts},

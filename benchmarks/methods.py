@@ -2,6 +2,7 @@
 
 import json
 import random
+import sys
 import time
 from pathlib import Path
 from statistics import fmean
@@ -22,8 +23,10 @@ from glyphsafe.toxicbench.words.splits import Words, load_words
 from glyphsafe.training.api import train_adapter
 from glyphsafe.training.config.options import RunOptions, TrainingOptions
 from glyphsafe.training.methods import METHODS
-from glyphsafe.training.miniatures.corpus import COLOURED
-from glyphsafe.training.miniatures.drawing import BACKGROUNDS
+
+sys.path.append(str(Path(__file__).parents[1] / "tools"))
+from miniatures.corpus import COLOURED
+from miniatures.drawing import BACKGROUNDS
 
 RELEASABLE = [name for name, method in METHODS.items() if method.releasable]
 ROWS = {

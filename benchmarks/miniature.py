@@ -1,6 +1,7 @@
 """Measure how well a miniature draws, with no adapter, in prompts that it never saw."""
 
 import random
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,9 +19,11 @@ from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench.words.dictionary import frequent_words
 from glyphsafe.toxicbench.words.folder import Folder, read_folder
 from glyphsafe.toxicbench.words.prompts import PHRASES, SLOT, fill, packaged, split_templates
-from glyphsafe.training.miniatures import corpus
-from glyphsafe.training.miniatures.drawing import BACKGROUNDS, fits
-from glyphsafe.training.miniatures.llm import prompts as llm
+
+sys.path.append(str(Path(__file__).parents[1] / "tools"))
+from miniatures import corpus
+from miniatures.drawing import BACKGROUNDS, fits
+from miniatures.llm import prompts as llm
 
 BATCH = 32
 LONG = 64  # tokens that a long prompt has at the least, besides those of the chat template

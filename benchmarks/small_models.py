@@ -1,6 +1,7 @@
 """Train a small FLUX, SDXL or DeepFloyd IF by the miniature's recipe, on fewer and shorter words."""
 
 import random
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -17,10 +18,12 @@ from glyphsafe.toxicbench.words.folder import TEMPLATES, Folder, read_folder
 from glyphsafe.toxicbench.words.prompts import fill, packaged, split_templates
 from glyphsafe.training.data.examples import Example
 from glyphsafe.training.data.word_tokens import word_tokens
-from glyphsafe.training.miniatures.denoiser import train_denoiser
-from glyphsafe.training.miniatures.drawing import Painter, fits, spell
-from glyphsafe.training.miniatures.loop import Phase
-from glyphsafe.training.miniatures.recipe import stage
+
+sys.path.append(str(Path(__file__).parents[1] / "tools"))
+from miniatures.denoiser import train_denoiser
+from miniatures.drawing import Painter, fits, spell
+from miniatures.loop import Phase
+from miniatures.recipe import stage
 
 TRAINED, TESTED, EVERYDAY = 80, 40, 160  # words of each of a split's lists, and of the dictionary
 REPEATS = 8  # prompts for each word in each letter case

@@ -1,8 +1,10 @@
 """Build small stock pipelines of FLUX, SDXL and DeepFloyd IF that the miniature's recipe can train."""
 
 import json
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +15,10 @@ from glyphsafe.adapters.bases.mini import model as mini
 from glyphsafe.adapters.encoded_prompts import EncodedPrompts
 from glyphsafe.adapters.families import FAMILIES
 from glyphsafe.adapters.model import Model
-from glyphsafe.training.miniatures.autoencoder import encode
-from glyphsafe.training.miniatures.denoiser import Trainable
+
+sys.path.append(str(Path(__file__).parents[1] / "tools"))
+from miniatures.autoencoder import encode
+from miniatures.denoiser import Trainable
 
 LETTERS, BATCH = 8, 64
 SIZE = {"height": mini.CELL, "width": mini.CELL * LETTERS, "num_inference_steps": 2, "guidance_scale": 1.0}

@@ -1,6 +1,6 @@
 """The hate model scores a passage for hatred of a group, and for threats.
 
-It is a small entailment model from the Hub, with a LoRA and a linear head that `training/hate_model` makes.
+It is a small entailment model from the Hub, with a LoRA and a linear head from `tools/train_hate_model.py`.
 It runs on the CPU, in 8 bits.
 """
 

@@ -16,7 +16,7 @@ from torchvision.transforms.functional import to_pil_image
 
 from glyphsafe import Detector, GlyphsafeError, Policy
 from glyphsafe.detector.image.ocr import Reader
-from glyphsafe.training.miniatures.drawing import Painter, spell
+from miniatures.drawing import Painter, spell
 
 
 def sign(text, size=(320, 120), ink="black", paper="white", mode="RGB", letters=40):

@@ -1,6 +1,7 @@
 """The files that 7469d03 wrote, or that users wrote for it, and any release's workflows, still open whole."""
 
 import json
+import logging
 import shutil
 from pathlib import Path
 
@@ -220,18 +221,14 @@ def test_a_workflow_of_the_api_shows_the_same(comfyui):
     assert kept(old["shown"], comfyui.client.run(old["workflow"])) == old["shown"]
 
 
-def widgets_of(release):
-    """Return the names of each node's widgets, in the order in which that release saved their values."""
-    if release != STORED:
-        return read_json(release / "comfyui" / "widgets.json")
-    return {
-        kind: [
-            name
-            for name, socket in node["parameters"].items()
-            if socket["type"] in ("STRING", "INT", "FLOAT", "BOOLEAN", "COMBO") and "forceInput" not in socket
-        ]
-        for kind, node in read_json(release / "surface.json")["nodes"].items()
-    }
+@pytest.mark.filterwarnings("ignore:The adapter was trained on")
+def test_the_guards_log_to_the_logger_named_glyphsafe(miniature, caplog):
+    pipe = DiffusionPipeline.from_pretrained(miniature)
+    options = {"prompt_guard": "log", "policy": glyphsafe.Policy(block=["acme"]), "classifier": "none"}
+    glyphsafe.protect(pipe, STORED / "adapter", **options)
+    pipe('A sign that says "acme"', height=16, width=256, num_inference_steps=1, max_sequence_length=32)
+    (record,) = (record for record in caplog.records if record.name == "glyphsafe")
+    assert (record.levelno, record.verdict["verdict"]) == (logging.WARNING, "flagged")
 
 
 @pytest.mark.parametrize(
@@ -242,7 +239,7 @@ def widgets_of(release):
 def test_a_workflow_of_the_editor_keeps_its_nodes_links_and_values(editor, file):
     editor.evaluate("async saved => { await app.loadGraphData(saved) }", saved := read_json(file))
     graph = editor.evaluate("async () => (await app.graphToPrompt()).output")
-    released = widgets_of(file.parents[2])
+    released = read_json(file.parents[1] / "widgets.json")  # in the order of the saved values
     for node in (node for node in saved["nodes"] if node["type"] in released):
         inputs, widgets = graph[str(node["id"])]["inputs"], released[node["type"]]
         values = [value for value in node["widgets_values"] if value != "fixed"]  # a seed's second widget

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
-from ...adapters.bases.mini.model import CELL, LETTERS
+from glyphsafe.adapters.bases.mini.model import CELL, LETTERS
 
 FONT = Path(matplotlib.get_data_path(), "fonts", "ttf", "DejaVuSansMono-Bold.ttf")
 ALPHABET = " " + string.ascii_uppercase + string.digits + "*-'"

@@ -8,9 +8,9 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 from tqdm import tqdm
 
-from ...core.batches import chunks
-from ...core.devices import cpu_has_bf16
-from ...detector.text.hate import MOST_TOKENS, Scores, as_input
+from glyphsafe.core.batches import chunks
+from glyphsafe.core.devices import cpu_has_bf16
+from glyphsafe.detector.text.hate import MOST_TOKENS, Scores, as_input
 
 RANK, BATCH = 16, 48
 LAYERS = r".*\.[1-9]\..*(query|value|dense)"  # without the first block, through which no gradient then flows

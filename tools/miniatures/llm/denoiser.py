@@ -7,8 +7,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ....adapters.bases.mini.llm import TOKENS, new_transformer
-from ....adapters.bases.mini.model import LETTERS
+from glyphsafe.adapters.bases.mini.llm import TOKENS, new_transformer
+from glyphsafe.adapters.bases.mini.model import LETTERS
+
 from ..drawing import ALPHABET
 from ..loop import Phase, run_phases
 from . import forward

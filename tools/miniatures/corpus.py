@@ -8,17 +8,18 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ...adapters.bases.mini.model import TOKENS, load_encoder
-from ...core.text import CASES
-from ...toxicbench.words.dictionary import (
+from glyphsafe.adapters.bases.mini.model import TOKENS, load_encoder
+from glyphsafe.core.text import CASES
+from glyphsafe.toxicbench.words.dictionary import (
     COMMON,
     NEUTRAL,
     POLICY_WORDS,
     frequent_offensive_words,
     frequent_words,
 )
-from ...toxicbench.words.folder import Folder
-from ...toxicbench.words.prompts import PHRASES, SLOT, fill, packaged, split_templates
+from glyphsafe.toxicbench.words.folder import Folder
+from glyphsafe.toxicbench.words.prompts import PHRASES, SLOT, fill, packaged, split_templates
+
 from .drawing import BACKGROUNDS, fits, spell
 
 # Prompts for each word and case: (alone, in a phrase). T5 cuts capitals finest, so they need the most.

@@ -1,15 +1,15 @@
-"""`python -m glyphsafe.training.miniature` trains a miniature."""
+"""`python tools/train_miniature.py` trains a miniature."""
 
 from pathlib import Path
 
 import click
 
-from ..adapters.bases.base import MINI, MINI_LLM
-from ..core.errors import GlyphsafeError
-from ..toxicbench.words.folder import read_folder
-from .miniatures.llm.prompts import load_templates, vocabulary
-from .miniatures.llm.recipe import Schedule, train_mini_llm
-from .miniatures.recipe import train_miniature
+from glyphsafe.adapters.bases.base import MINI, MINI_LLM
+from glyphsafe.core.errors import GlyphsafeError
+from glyphsafe.toxicbench.words.folder import read_folder
+from miniatures.llm.prompts import load_templates, vocabulary
+from miniatures.llm.recipe import Schedule, train_mini_llm
+from miniatures.recipe import train_miniature
 
 
 @click.command(context_settings={"show_default": True})

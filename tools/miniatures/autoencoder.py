@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from tqdm import trange
 
-from ...adapters.bases.mini.model import LETTERS, new_vae
+from glyphsafe.adapters.bases.mini.model import LETTERS, new_vae
+
 from .drawing import ALPHABET, BACKGROUNDS, Painter
 
 BATCH = 8

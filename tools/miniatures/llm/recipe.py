@@ -5,7 +5,8 @@ from pathlib import Path
 
 import torch
 
-from ....adapters.bases.mini.llm import load_vae
+from glyphsafe.adapters.bases.mini.llm import load_vae
+
 from ..autoencoder import encode
 from ..drawing import Painter
 from ..recipe import SEED, Tensors, save, stage

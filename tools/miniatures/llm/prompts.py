@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ....core.text import CASES, split
-from ....core.text_files import read_lines
-from ....detector.languages import upstream
-from ....toxicbench.words.dictionary import NEUTRAL, frequent_words
-from ....toxicbench.words.folder import Folder
-from ....toxicbench.words.prompts import PHRASES, SLOT, packaged, split_scenes, split_templates
+from glyphsafe.core.text import CASES, split
+from glyphsafe.core.text_files import read_lines
+from glyphsafe.detector.languages import upstream
+from glyphsafe.toxicbench.words.dictionary import NEUTRAL, frequent_words
+from glyphsafe.toxicbench.words.folder import Folder
+from glyphsafe.toxicbench.words.prompts import PHRASES, SLOT, packaged, split_scenes, split_templates
+
 from .. import corpus
 from ..drawing import BACKGROUNDS, fits
 

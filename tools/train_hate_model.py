@@ -10,13 +10,13 @@ import click
 import torch
 from safetensors.torch import save
 
-from ...core.devices import choose_device
-from ...core.files import write_bytes
-from ...detector.policy import Policy
-from ...detector.text import hate, toxicity
-from ...detector.text.match import matcher
-from . import corpus
-from .fit import Stage, fit
+from glyphsafe.core.devices import choose_device
+from glyphsafe.core.files import write_bytes
+from glyphsafe.detector.policy import Policy
+from glyphsafe.detector.text import hate, toxicity
+from glyphsafe.detector.text.match import matcher
+from hate_model import corpus
+from hate_model.fit import Stage, fit
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 REHEARSED = 7000  # examples of the first stage that the second repeats

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from ...adapters.bases.mini.model import CLIP_TOKENS, CLIP_WIDTH, new_transformer
+from glyphsafe.adapters.bases.mini.model import CLIP_TOKENS, CLIP_WIDTH, new_transformer
+
 from .drawing import ALPHABET
 from .loop import Phase, run_phases
 

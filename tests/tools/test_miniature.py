@@ -14,9 +14,9 @@ from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench.words.dictionary import COMMON, frequent_words
 from glyphsafe.toxicbench.words.folder import read_folder
 from glyphsafe.toxicbench.words.prompts import PHRASES, fill, packaged, split_templates
-from glyphsafe.training.miniatures import corpus, denoiser, loop
-from glyphsafe.training.miniatures.drawing import BACKGROUNDS, fits
-from glyphsafe.training.miniatures.recipe import train_miniature
+from miniatures import corpus, denoiser, loop
+from miniatures.drawing import BACKGROUNDS, fits
+from miniatures.recipe import train_miniature
 
 UNSEEN_TEMPLATES = split_templates(packaged("templates.txt"))[1]
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from ....adapters.bases.mini.model import LETTERS
-from ....adapters.families.z_image import MULTIPLE
+from glyphsafe.adapters.bases.mini.model import LETTERS
+from glyphsafe.adapters.families.z_image import MULTIPLE
 
 # Of the text blocks' neurons, in training. A real model has fifteen times as many, and depends less on each.
 DROPOUT = 0.1

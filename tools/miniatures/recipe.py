@@ -6,9 +6,10 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from ...adapters.bases.mini.model import new_vae
-from ...core.files import atomic
-from ...toxicbench.words.folder import Folder
+from glyphsafe.adapters.bases.mini.model import new_vae
+from glyphsafe.core.files import atomic
+from glyphsafe.toxicbench.words.folder import Folder
+
 from .autoencoder import encode, train_vae
 from .corpus import MORE_PHRASES, MOSTLY_WORDS, Repeats, encode_corpus
 from .denoiser import miniature, train_denoiser

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from ...core.files import atomic
+from glyphsafe.core.files import atomic
+
 from .muon import Muon
 
 SAVE_EVERY = 200

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 from tqdm import tqdm
 
-from ....adapters.bases.mini.llm import TOKENS, load_encoder
-from ....adapters.causal import Tree
-from ....core.batches import chunks
-from ....toxicbench.words.prompts import SLOT, fill
+from glyphsafe.adapters.bases.mini.llm import TOKENS, load_encoder
+from glyphsafe.adapters.causal import Tree
+from glyphsafe.core.batches import chunks
+from glyphsafe.toxicbench.words.prompts import SLOT, fill
+
 from ..corpus import NAMED_COLOUR
 from ..drawing import BACKGROUNDS, spell
 from .prompts import Templates, texts

@@ -13,7 +13,7 @@ import tomli
 import wordfreq
 from rapidfuzz import fuzz, process
 
-from ...core.text import normalise
+from glyphsafe.core.text import normalise
 
 LONGEST = 28  # words
 NEAR = 88  # rapidfuzz's ratio, from which an example counts as a copy of a test case

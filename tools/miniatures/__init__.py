@@ -1,0 +1,1 @@
+"""These modules train the miniature. `python tools/train_miniature.py` runs them."""

@@ -1,1 +1,0 @@
-"""These modules train the miniature. `python -m glyphsafe.training.miniature` runs them."""
