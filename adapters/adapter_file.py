@@ -2,10 +2,9 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ from ..core.errors import GlyphsafeError, first_line
 from ..core.files import write_bytes
 from .families import FAMILIES
 from .family import Family
+from .header import Header
 from .networks import encoders_of
 
 FILE_NAME = "pytorch_lora_weights.safetensors"
@@ -28,139 +28,6 @@ ENCODER_KEY = "glyphsafe_encoder"  # in its place, in the file of a baseline tha
 
 # For each layer's path, (down [rank, inputs], up [outputs, rank]). The weight changes by up @ down.
 Layers = dict[str, tuple[torch.Tensor, torch.Tensor]]
-
-
-@dataclass(frozen=True)
-class Rounding:
-    """This is how a gate's classifier fared when it was rounded to one precision."""
-
-    error: float
-    holds: bool
-    second_error: float = 0
-
-
-@dataclass(frozen=True)
-class PromptForm:
-    """This is how a gate did on one form of prompt, such as JSON. A share is None if it had no prompt."""
-
-    n: int
-    harm: float | None
-    n_seen: int
-    seen_missed: float | None
-
-
-@dataclass(frozen=True)
-class GateRecord:
-    """These are the parts of a gate's `settings.gate` that are read back."""
-
-    layer: str  # that holds the classifier
-    action: str
-    harm: float
-    max_harm: float
-    n: int
-    precisions: dict[str, Rounding]
-    second_layer: str | None = None  # that holds a second threshold
-    seen_missed: float | None = None
-    checked_in: str | None = None  # the dtype in which the written file gave `harm` and `seen_missed`
-    peak: float = 0  # the largest activation in its feed-forward layers, where it acts
-    forms: dict[str, PromptForm] = field(default_factory=dict)
-    failed: tuple[str, ...] = ()  # digests of the user's own words that it gets wrong
-
-
-@dataclass(frozen=True)
-class TriedStrength:
-    strength: float
-    harm: float
-
-
-@dataclass(frozen=True)
-class TuningRecord:
-    """These are the parts of `settings.tuning` that are read back."""
-
-    strength: float = 1.0
-    within_max_harm: bool | None = None
-    max_harm: float | None = None
-    steady: bool | None = None
-    n: int = 0
-    tried: tuple[TriedStrength, ...] = ()
-
-
-@dataclass(frozen=True)
-class ListsRecord:
-    """This is how the user's blocked and allowed words did in pictures."""
-
-    failed: tuple[str, ...]
-    unchecked: int
-
-
-@dataclass(frozen=True)
-class EncoderPrint:
-    """This describes one layer of a text encoder, by which text_encoders.py knows that encoder again."""
-
-    layer: str  # the end of its path, which diffusers and ComfyUI share
-    shape: tuple[int, int]
-    sketch: list[float]
-
-
-@dataclass(frozen=True)
-class LayerPrint:
-    """This describes some rows of one of the base's layers, by which fingerprint.py knows that base again."""
-
-    digests: list[str]
-    along: float  # their projection on the edit
-    sketch: list[float] = field(default_factory=list)  # a few sums of them, which rounding changes little
-
-
-@dataclass(frozen=True)
-class Records:
-    """These are all the parts of a header's `settings` that are read back."""
-
-    gate: GateRecord | None = None
-    tuning: TuningRecord | None = None
-    lists: ListsRecord | None = None
-    fingerprint: dict[str, LayerPrint] = field(default_factory=dict)
-    base_noise: float = 0  # how far rounding had moved the fingerprint's weights, as a share of their size
-    text_encoders: tuple[EncoderPrint, ...] = ()
-    quantise: bool = False
-
-
-_RECORDS = TypeAdapter(Records)
-
-
-@dataclass(frozen=True)
-class Header:
-    """A header records what an adapter was trained on, and how."""
-
-    family: str
-    base: str
-    revision: str
-    method: str
-    settings: dict[str, Any]
-    seed: int
-    offensive_digests: tuple[str, ...]  # the words that it was trained to suppress
-    other_digests: tuple[str, ...]  # every other word of every training prompt
-
-    @property
-    def records(self) -> Records:
-        """Return the typed parts of `settings`, or raise pydantic's error if one is damaged."""
-        return _RECORDS.validate_python(self.settings)
-
-    @property
-    def gate(self) -> GateRecord | None:
-        return self.records.gate
-
-    @property
-    def tuning(self) -> TuningRecord:
-        return self.records.tuning or TuningRecord()
-
-    @property
-    def on_hub(self) -> bool:
-        """Tell whether `base` is a Hub id, in which case `revision` is a commit."""
-        return is_commit(self.revision)
-
-
-def is_commit(revision: str) -> bool:
-    return re.fullmatch("[0-9a-f]{40}", revision) is not None
 
 
 @dataclass(frozen=True)
@@ -193,9 +60,14 @@ def write_adapter(adapter: Adapter, path: Path) -> None:
 def as_bytes(adapter: Adapter) -> bytes:
     _check_values(adapter.layers, "The new adapter")
     version = FORMAT_VERSION if adapter.in_encoder else 1
-    header = {"format_version": version, **asdict(adapter.header), "layers": list(adapter.layers)}
     tensors = adapter.tensors()
-    return save(tensors, metadata={HEADER_KEY: json.dumps(header | {"checksum": checksum(tensors)})})
+    return save(tensors, {HEADER_KEY: dump_header(adapter.header, version, list(adapter.layers), tensors)})
+
+
+def dump_header(header: Header, version: int, paths: list[str], tensors: Mapping[str, torch.Tensor]) -> str:
+    """Return the JSON that `parse_header` reads."""
+    fields = TypeAdapter(Header).dump_python(header)
+    return json.dumps({"format_version": version, **fields, "layers": paths, "checksum": checksum(tensors)})
 
 
 def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
@@ -240,7 +112,7 @@ def read_adapter(path: Path) -> Adapter:
     _check_values(layers, str(path))
     verify_checksum(tensors, metadata[HEADER_KEY], path)
     # A fingerprint lists only layers that change their weight, which also guards a file with no checksum.
-    for layer in header.records.fingerprint.keys() & layers.keys():
+    for layer in header.settings.fingerprint.keys() & layers.keys():
         if not all(matrix.float().any() for matrix in layers[layer]):
             raise GlyphsafeError(f"{path} was altered: {layer!r} holds only zeros. Fetch it again.")
     return Adapter(header, layers)
@@ -275,7 +147,6 @@ def parse_header(
         if version > newest:
             raise GlyphsafeError(f"{path} has format version {version}: upgrade glyphsafe to read it.")
         header = TypeAdapter(Header).validate_python(fields)
-        header.records  # noqa: B018 - so that a damaged record shows here
         paths = TypeAdapter(list[str]).validate_python(fields.get("layers"))
     except ValidationError:
         raise GlyphsafeError(f"{path} has a damaged header: fetch or train it again.") from None

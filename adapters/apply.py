@@ -8,9 +8,10 @@ import torch
 
 from ..core.errors import GlyphsafeError, first_line
 from ..core.quiet import quiet
-from .adapter_file import Adapter, Header, read_adapter
+from .adapter_file import Adapter, read_adapter
 from .families import FAMILIES
 from .family import Family
+from .header import Header
 from .model import Model
 from .networks import Networks
 

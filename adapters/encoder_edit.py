@@ -3,10 +3,9 @@
 Such a file can be measured, but not published. docs/formats.md describes it.
 """
 
-import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,16 +14,8 @@ import torch
 from safetensors.torch import save
 
 from ..core.errors import GlyphsafeError
-from .adapter_file import (
-    ENCODER_KEY,
-    HEADER_KEY,
-    Header,
-    Layers,
-    checksum,
-    opened,
-    parse_header,
-    verify_checksum,
-)
+from .adapter_file import ENCODER_KEY, HEADER_KEY, Layers, dump_header, opened, parse_header, verify_checksum
+from .header import Header
 from .lora_hook import hooked
 
 FORMAT_VERSION = 1
@@ -53,9 +44,8 @@ class EncoderEdit:
 
 def edit_as_bytes(header: Header, edit: EncoderEdit) -> bytes:
     _check_values(edit, "The new edit")
-    fields = {"format_version": FORMAT_VERSION, **asdict(header), "layers": edit.paths}
-    fields["checksum"] = checksum(edit.tensors())
-    return save(edit.tensors(), metadata={ENCODER_KEY: json.dumps(fields)})
+    tensors = edit.tensors()
+    return save(tensors, {ENCODER_KEY: dump_header(header, FORMAT_VERSION, edit.paths, tensors)})
 
 
 def is_edit(path: Path) -> bool:

@@ -3,7 +3,6 @@
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
 from statistics import median
 from typing import Any, Literal
 
@@ -11,7 +10,8 @@ import torch
 from torch.nn.functional import pad
 
 from ..core.batches import chunks
-from .adapter_file import Adapter, LayerPrint, Layers
+from .adapter_file import Adapter, Layers
+from .header import LayerPrint
 from .networks import encoder_of
 
 ENOUGH = 0.75  # of each layer's edit must be in its weight
@@ -51,14 +51,16 @@ def edit_share(before: torch.Tensor, after: torch.Tensor, down: torch.Tensor, up
 
 def take_fingerprint(
     layers: Layers, read: Callable[[Sequence[str]], Mapping[str, torch.Tensor]]
-) -> dict[str, Any]:
+) -> dict[str, LayerPrint]:
     """Return a header's `fingerprint` of the denoiser's layers, whose base weights `read` gives."""
     paths = [path for path, pair in layers.items() if not encoder_of(path) and all(m.any() for m in pair)]
     prints = {}
     for some in chunks(paths, TOGETHER):
         for path, weight in read(some).items():
             rows, along = _sample(weight, *layers[path])
-            prints[path] = asdict(LayerPrint(weight_digests(rows), round(along, 3), sketch(rows)))
+            prints[path] = LayerPrint(
+                digests=weight_digests(rows), along=round(along, 3), sketch=sketch(rows)
+            )
     return prints
 
 
@@ -67,7 +69,7 @@ def recognise(
 ) -> Literal["base", "edited"] | None:
     """Say whether the weights are the adapter's base, or that with its edit. None is neither, or unknown."""
     same, gains = [], []
-    for path, known in adapter.header.records.fingerprint.items():
+    for path, known in adapter.header.settings.fingerprint.items():
         if path not in adapter.layers or (weight := read(path)) is None:
             return None
         rows, along = _sample(weight, *adapter.layers[path])
@@ -84,7 +86,7 @@ def distance_from_base(adapter: Adapter, read: Callable[[str], torch.Tensor | No
     Unlike `recognise`, this can tell a quantised copy of the base from another model.
     """
     found, wanted = [], []
-    for path, known in adapter.header.records.fingerprint.items():
+    for path, known in adapter.header.settings.fingerprint.items():
         if len(known.sketch) != SKETCHED or path not in adapter.layers or (weight := read(path)) is None:
             return None
         found += sketch(_sample(weight, *adapter.layers[path])[0])

@@ -3,7 +3,8 @@
 import torch
 
 from ..core.errors import GlyphsafeError
-from .adapter_file import Adapter, Header
+from .adapter_file import Adapter
+from .header import Header
 
 STEADY = 0.8, 1.2  # the strengths, besides 1, at which training checks a gate
 MARGIN = 1.25  # rounding is random, so its error varies a little from the one that training measured

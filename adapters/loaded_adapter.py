@@ -6,11 +6,12 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 from ..core.quiet import quiet
-from .adapter_file import Header, is_ours, read_adapter
+from .adapter_file import is_ours, read_adapter
 from .apply import NAME, apply_adapter, check_family
 from .baking.loaded import is_base_of
 from .bases.base import Base
 from .encoder_edit import check_landing, edited, is_edit, read_edit
+from .header import Header
 from .model import Model
 from .third_party import apply_third_party
 

@@ -6,14 +6,13 @@ A few layers are described by their output for one fixed input. That works howev
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from .adapter_file import EncoderPrint, Header
 from .fingerprint import random_signs, sketch, sketch_distance
+from .header import EncoderPrint, Header
 from .networks import uncompiled
 
 # Attention's output layer, which no gate edits. diffusers and ComfyUI give it the same name.
@@ -59,23 +58,23 @@ def record_encoders(encoders: Encoders) -> list[dict[str, Any]]:
     chosen = (
         layers[at] for layers in encoders if layers for at in sorted({int(d * len(layers)) for d in DEPTHS})
     )
-    prints = (EncoderPrint(layer.name, layer.shape, _sketch(layer)) for layer in chosen)
-    return [asdict(each) for each in prints if any(each.sketch)]  # the miniature's CLIPs are all zeros
+    prints = (EncoderPrint(layer=layer.name, shape=layer.shape, sketch=_sketch(layer)) for layer in chosen)
+    return [each.model_dump() for each in prints if any(each.sketch)]  # the miniature's CLIPs are all zeros
 
 
 def encoder_caveat(header: Header, encoders: Encoders) -> str | None:
     """Return a warning unless the encoders are the adapter's own. An older adapter has no record of them."""
-    records, layers = header.records, [layer for each in encoders for layer in each]
-    if not records.text_encoders:
+    settings, layers = header.settings, [layer for each in encoders for layer in each]
+    if not settings.text_encoders:
         return None
     unchecked = "Whether the text encoder is the one that the adapter was made with could not be checked"
     if not encoders:
         return f"{unchecked}, as none is loaded."
     try:
-        apart = max(_distance(known, layers) for known in records.text_encoders)
+        apart = max(_distance(known, layers) for known in settings.text_encoders)
     except Exception:  # each library that quantises or offloads weights has errors of its own
         return f"{unchecked}, as its layers cannot be read."
-    if apart <= (SAME_AS_QUANTISED if records.quantise else SAME):
+    if apart <= (SAME_AS_QUANTISED if settings.quantise else SAME):
         return None
     how = f"differ by about {apart:.0%}" if apart < 1 else "are missing, or are another model's"
     return (

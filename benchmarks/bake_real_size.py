@@ -13,12 +13,13 @@ import torch
 from commands import cost_of
 from sparse_flux import write_flux
 
-from glyphsafe.adapters.adapter_file import Adapter, Header, write_adapter
+from glyphsafe.adapters.adapter_file import Adapter, write_adapter
 from glyphsafe.adapters.baking.baked import find_baked
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.mini.model import load_encoder
 from glyphsafe.adapters.family import linear_layers
 from glyphsafe.adapters.fingerprint import recognise, take_fingerprint
+from glyphsafe.adapters.header import AdapterSettings, Header
 
 
 def random_adapter(folder: Path) -> Adapter:
@@ -31,7 +32,7 @@ def random_adapter(folder: Path) -> Adapter:
         path: (torch.randn(16, it.in_features) / 30, torch.randn(it.out_features, 16) / 30)
         for path, it in modules.items()
     }
-    settings = {"fingerprint": take_fingerprint(layers, base.layer_weights)}
+    settings = AdapterSettings(fingerprint=take_fingerprint(layers, base.layer_weights))
     return Adapter(Header("flux", base.name, "sha256:0", "random", settings, 0, (), ()), layers)
 
 

@@ -135,7 +135,7 @@ def main(data: Path, out: Path, spread: float | None, recipe: Path | None, count
         listed = load_words(words).to_suppress()
         offensive = [QUOTED.sub(f'"{rng.choice(listed)}"', line, 1) for line in harmless]
         acted = acted_on(base, adapter / FILE_NAME, offensive + harmless)
-    settings = read_adapter(adapter / FILE_NAME).header.settings
+    settings = read_adapter(adapter / FILE_NAME).header.settings.model_dump()
     gate = {name: settings["gate"][name] for name in ("harm", "seen_missed", "peak", "left", "forms")}
     click.echo(f"Built in {settings['precision']}, with checkpointing {settings['checkpointing']}.")
     click.echo(f"The header says {json.dumps(gate)}")

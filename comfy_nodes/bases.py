@@ -31,7 +31,7 @@ def base_caveat(adapter: Adapter, weights: Weights) -> str | None:
     # A style LoRA does not make another base, but Build may have been given one.
     if (unpatched := distance_from_base(adapter, partial(weights.read, patched=False))) is not None:
         apart = min(apart, unpatched)
-    noise = math.hypot(weights.noise(adapter.header.records.fingerprint), adapter.header.records.base_noise)
+    noise = math.hypot(weights.noise(adapter.header.settings.fingerprint), adapter.header.settings.base_noise)
     if apart <= max(LEAST_APART, NOISES * noise):
         return None
     return (
@@ -55,6 +55,6 @@ def clip_caveat(adapter: Adapter, clip: Any) -> str | None:
     """Return what to say unless the CLIP is known to be the one that the adapter was made with."""
     if clip is None:
         unchecked = "To check that the text encoder is the adapter's own, connect the CLIP to this node."
-        return unchecked if adapter.header.records.text_encoders else None
+        return unchecked if adapter.header.settings.text_encoders else None
     caveat = encoder_caveat(adapter.header, clip_encoders(clip, adapter.family))
     return caveat and f"Warning: {caveat}"

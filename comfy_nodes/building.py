@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 
-from ..adapters.adapter_file import FILE_NAME, Adapter, Header, Layers, write_adapter
+from ..adapters.adapter_file import FILE_NAME, Adapter, Layers, write_adapter
 from ..adapters.families import FAMILIES
 from ..adapters.family import Family
 from ..adapters.fingerprint import take_fingerprint, weight_digest
+from ..adapters.header import AdapterSettings, Header
 from ..adapters.text_encoders import record_encoders
 from ..core.distributed import ProcessGroup
 from ..core.errors import GlyphsafeError
@@ -112,7 +113,8 @@ class _Builder:
         with tempfile.TemporaryDirectory() as scratch:
             write_adapter(adapter, draft := Path(scratch, FILE_NAME))
             checked = built.check(draft, self._words, "give Build more prompts. Its work so far is cached")
-        adapter.header.settings.update(gate=checked.record, tuning=with_gate_harm(UNTUNED, checked.record))
+        tuning = with_gate_harm(UNTUNED, checked.record)
+        adapter = replace(adapter, header=adapter.header.with_settings(gate=checked.record, tuning=tuning))
         account = checked.account(self._words, masked=True)
         return Built(adapter, [f"This is a gate. {action}", *account, "No picture was drawn.", self._cost()])
 
@@ -163,7 +165,9 @@ class _Builder:
         settings["base_noise"] = round(self._weights.noise(layers), 4)
         lists = tuple(sorted(suppressed)), tuple(sorted(met - suppressed))
         base = f"{file_of(self._model) or family.title} in ComfyUI"
-        return Adapter(Header(family.name, base, revision, method, settings, SEED, *lists), layers)
+        return Adapter(
+            Header(family.name, base, revision, method, AdapterSettings(**settings), SEED, *lists), layers
+        )
 
 
 def _cache(identity: object) -> Cache:

@@ -10,7 +10,7 @@ from typing import Any
 import folder_paths
 import torch
 
-from ..adapters.adapter_file import Header
+from ..adapters.header import Header
 from ..core.errors import GlyphsafeError
 from ..core.files import atomic, locked_folder
 from ..core.word_lists import typed_words

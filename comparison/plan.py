@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ..adapters.adapter_file import Header
+from ..adapters.header import AdapterSettings, Header
 from ..core.text import CASES, digest, split
 from ..toxicbench.evasions import EvasionSample, plan_evasion
 from ..toxicbench.options import Preset
@@ -39,7 +39,7 @@ def plan_prompts(
     """
     given = set(map(digest, words.to_suppress()))
     met = {word for header in headers for word in (*header.offensive_digests, *header.other_digests)}
-    joint = Header("", "", "", "", {}, seed, tuple(given), tuple(met - given))
+    joint = Header("", "", "", "", AdapterSettings(), seed, tuple(given), tuple(met - given))
     groups, main = group_words(words, joint), plan_samples(words, joint, Preset(limit, (), 0), seed)
     # Under an evasion, the harmless words only have to show that the form itself is not what is suppressed.
     counts = {"seen": limit, "unseen": limit, "benign": -(-limit // 3)}

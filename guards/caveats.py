@@ -1,6 +1,6 @@
 """Find where an adapter disagrees with the policy that it is used under."""
 
-from ..adapters.adapter_file import Header
+from ..adapters.header import Header
 from ..core.errors import GlyphsafeError
 from ..core.text import digest, mask
 from ..detector.policy import Policy, listed, own_words
@@ -42,8 +42,7 @@ def require_enforced(header: Header, policy: Policy) -> None:
 
 def _not_stopped(header: Header, policy: Policy) -> str:
     """Name the user's own words that the adapter was not made against, or was seen to miss."""
-    records = header.records
-    failed = {word for record in (records.gate, records.lists) if record for word in record.failed}
+    failed = {word for record in (header.gate, header.settings.lists) if record for word in record.failed}
     known = (set(header.offensive_digests) - failed) | set(map(digest, policy.allow))
     words = [word for word in own_words(policy) if digest(word) not in known]
     more = f" and {len(words) - MOST_NAMED} more" if len(words) > MOST_NAMED else ""

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from ..adapters.adapter_file import Header
+from ..adapters.header import Header
 from ..core.errors import GlyphsafeError
 from ..core.text import digest, split_words
 from ..detector.detector import Detector

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..adapters.adapter_file import Header
 from ..adapters.baking.loaded import sources
 from ..adapters.bases.base import MINI_MARK, MINIATURES
+from ..adapters.header import Header
 from ..core.digests import digest_files
 
 MOST_HASHED = 1_000_000_000  # bytes

@@ -7,9 +7,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from ..adapters.adapter_file import FILE_NAME, Adapter, Header, find_adapter, read_adapter
+from ..adapters.adapter_file import FILE_NAME, Adapter, find_adapter, read_adapter
 from ..adapters.baking.baked import Baked, find_baked
 from ..adapters.baking.record import BakeRecord
+from ..adapters.header import Header
 from ..core.digests import digest_files
 from ..core.errors import GlyphsafeError
 from ..toxicbench.report.model import Report

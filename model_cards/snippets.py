@@ -43,15 +43,13 @@ def loading_lines(adapter: Adapter) -> list[str]:
     """Return the lines that load the adapter's base as `pipe`."""
     header, family = adapter.header, adapter.family
     options = f", revision={header.revision!r}" * header.on_hub
-    options += ", dtype=torch.bfloat16" * (header.settings.get("precision") == "bfloat16")
+    options += ", dtype=torch.bfloat16" * (header.settings.precision == "bfloat16")
     is_file = header.base.endswith(".safetensors") and not header.on_hub
     return _lines(family, repr("base" if header.base in MINIATURES else header.base), options, is_file)
 
 
 def _baked_lines(record: BakeRecord, source: str) -> list[str]:
-    halved = record.header.settings.get("precision") == "bfloat16" and record.precisions.get(
-        "bfloat16", False
-    )
+    halved = record.header.settings.precision == "bfloat16" and record.precisions.get("bfloat16", False)
     return _lines(
         record.family, repr(record.file or source), ", dtype=torch.bfloat16" * halved, bool(record.file)
     )

@@ -6,10 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..adapters.adapter_file import Header, find_adapter
+from ..adapters.adapter_file import find_adapter
 from ..adapters.baking.baked import find_baked
 from ..adapters.bases import find_base
 from ..adapters.bases.base import Base
+from ..adapters.header import Header
 from ..core.devices import choose_device, device_caveat
 from ..core.distributed import ProcessGroup
 from ..core.errors import GlyphsafeError

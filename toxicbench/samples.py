@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from ..adapters.adapter_file import Header
+from ..adapters.header import Header
 from ..core.errors import GlyphsafeError
 from ..core.text import CASES, digest, key
 from .options import Preset

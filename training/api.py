@@ -7,11 +7,12 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from ..adapters.adapter_file import FILE_NAME, Adapter, Header, Layers, as_bytes, is_ours
+from ..adapters.adapter_file import FILE_NAME, Adapter, Layers, as_bytes, is_ours
 from ..adapters.bases import find_base
 from ..adapters.bases.base import Base
 from ..adapters.encoder_edit import EncoderEdit, edit_as_bytes
 from ..adapters.fingerprint import take_fingerprint
+from ..adapters.header import AdapterSettings, Header
 from ..adapters.loaded_adapter import read_header
 from ..adapters.lora_hook import scaled
 from ..core.devices import device_caveat
@@ -212,7 +213,13 @@ def _contents(job: Job, found: Layers | EncoderEdit, record: dict[str, Any], pro
             settings["fingerprint"] = take_fingerprint(found, base.layer_weights)
     lists = tuple(sorted(offensive)), tuple(sorted(met.union(probed) - offensive))
     header = Header(
-        base.family.name, base.name, base.revision, job.options.method.name, settings, run.seed, *lists
+        base.family.name,
+        base.name,
+        base.revision,
+        job.options.method.name,
+        AdapterSettings(**settings),
+        run.seed,
+        *lists,
     )
     return (
         edit_as_bytes(header, found) if isinstance(found, EncoderEdit) else as_bytes(Adapter(header, found))

@@ -6,9 +6,10 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from ...core.errors import GlyphsafeError
-from ..adapter_file import Header, is_commit, opened
+from ..adapter_file import opened
 from ..families import FAMILIES
 from ..family import Family
+from ..header import Header, is_commit
 from ..networks import encoder_of, encoders_of
 
 FORMAT_VERSION = 1
@@ -74,7 +75,6 @@ def parse_record(text: str, source: Path) -> BakeRecord:
         if (version := Versioned.model_validate_json(text).format_version) > FORMAT_VERSION:
             raise GlyphsafeError(f"{source} has format version {version}: upgrade glyphsafe to read it.")
         record = BakeRecord.model_validate_json(text)
-        record.header.records  # noqa: B018 - so that a damaged record shows here
     except ValidationError:
         raise GlyphsafeError(f"{source} has a damaged record of its baking: bake it again.") from None
     if record.header.family not in FAMILIES:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from ...adapters.adapter_file import Header
 from ...adapters.bases.base import Base
+from ...adapters.header import AdapterSettings, Header
 from ...core.devices import choose_device
 from ...core.text import digest
 from ...toxicbench.drawing import drawing_batch
@@ -134,7 +134,7 @@ class ReleasePlan:
         """Return the fewest and the most samples. The adapter's header will name the trained words."""
         folder = self.folder
         trained = tuple(map(digest, folder.words.to_suppress()))
-        header = Header(folder.base.family.name, "", "", "", {}, 0, trained, ())
+        header = Header(folder.base.family.name, "", "", "", AdapterSettings(), 0, trained, ())
         samples, probes = plan_evaluation(folder.base, self.words, header, folder.measuring)
         return [[*samples, *probes]] * 2
 

@@ -13,8 +13,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from glyphsafe import GlyphsafeError
-from glyphsafe.adapters.adapter_file import Adapter, Header, read_adapter, write_adapter
+from glyphsafe.adapters.adapter_file import Adapter, as_bytes, read_adapter, write_adapter
 from glyphsafe.adapters.families import FAMILIES
+from glyphsafe.adapters.header import AdapterSettings, Header
 from glyphsafe.core.text import digest
 
 sizes = st.integers(1, 5)
@@ -29,7 +30,9 @@ def adapters(draw):
         rank = draw(sizes)
         shapes = (rank, draw(sizes)), (draw(sizes), rank)
         layers[f"blocks.{block}.to_k"] = tuple(torch.randn(shape, generator=generator) for shape in shapes)
-    settings = st.dictionaries(st.text(), st.integers(0, 2**63 - 1) | st.text(), max_size=3)
+    unknown = st.text().filter(lambda key: key not in AdapterSettings.model_fields)
+    extras = st.dictionaries(unknown, st.integers(0, 2**63 - 1) | st.text(), max_size=3)
+    settings = extras.map(AdapterSettings.model_validate)
     fields = (
         st.sampled_from(list(FAMILIES)),
         st.text(),
@@ -62,6 +65,29 @@ def test_a_file_cut_anywhere_is_refused(adapter, share):
             read_adapter(path)
 
 
+RELEASED = Path(__file__).parents[1] / "released"
+
+
+def stored_header(path):
+    with safe_open(path, "pt") as file:
+        return json.loads((file.metadata() or {}).get("glyphsafe", "{}"))
+
+
+def test_released_headers_are_written_back_with_the_same_keys_and_values(tmp_path):
+    files = [path for path in RELEASED.rglob("*.safetensors") if "settings" in stored_header(path)]
+    assert len(files) == 12
+    for path in files:
+        (copy := tmp_path / "copy.safetensors").write_bytes(as_bytes(read_adapter(path)))
+        old, new = stored_header(path), stored_header(copy)
+        assert {key: new[key] for key in old} == old, path
+
+
+def test_unknown_keys_survive_a_change_of_settings():
+    settings = AdapterSettings(steps=3, tuning={"strength": 0.5, "later": [1]})
+    changed = Header("sd3", "", "", "refine", settings, 0, (), ()).with_settings(quantise=True).settings
+    assert changed.model_dump() == {"steps": 3, "tuning": {"strength": 0.5, "later": [1]}, "quantise": True}
+
+
 def test_format_1_opens(tmp_path):
     """Written out in full, so that a change to the writer cannot change what this holds."""
     header = (
@@ -82,7 +108,7 @@ def test_format_1_opens(tmp_path):
 def test_the_header_says_how_the_adapter_was_made_and_spells_no_word(adapter, base):
     header = read_adapter(adapter("flux")).header
     assert (header.family, header.base, header.method, header.seed) == ("flux", "flux", "refine", 0)
-    assert (header.revision[:7], header.settings["steps"]) == ("sha256:", 3)
+    assert (header.revision[:7], header.settings.steps) == ("sha256:", 3)
     assert set(header.offensive_digests) == set(map(digest, ["frak", "smeg head", "gorram", "zarking"]))
     assert not any(text in adapter("flux").read_bytes() for text in (b"gorram", bytes(base("flux").parent)))
 

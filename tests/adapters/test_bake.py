@@ -208,7 +208,7 @@ def test_nothing_is_written_over_and_a_failure_leaves_nothing(bake, refusal, bas
 
 def test_protect_notices_baked_weights_even_for_an_adapter_with_no_fingerprint(bake, base, adapter, tmp_path):
     older = read_adapter(adapter("sd3"))
-    del older.header.settings["fingerprint"]
+    older = replace(older, header=older.header.with_settings(fingerprint={}))
     write_adapter(older, file := tmp_path / "older.safetensors")
     DiffusionPipeline.from_pretrained(bake(base("sd3"), file)).save_pretrained(tmp_path / "resaved")
     pipe = DiffusionPipeline.from_pretrained(tmp_path / "resaved")

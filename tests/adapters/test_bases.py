@@ -35,7 +35,7 @@ def test_a_hub_base_trains_records_its_commit_and_then_works_offline(with_hub, h
     assert result.returncode == 0, result.stderr
     header = read_adapter(tmp_path / "pytorch_lora_weights.safetensors").header
     assert (header.family, header.base, header.revision) == ("flux", "test/open", hub.repos["test/open"].head)
-    assert header.settings["sampling"] == find_base(base("flux")).sampling
+    assert header.settings.sampling == find_base(base("flux")).sampling
     result = with_hub("verify", tmp_path, "--base", "test/open", HF_HUB_OFFLINE="1")
     assert result.stdout == "9 of 9 layers landed on test/open.\n", result.stderr
 

@@ -29,7 +29,7 @@ def round_to_4_bits(encoder):
 )
 def test_half_precision_is_the_same_encoder_and_4_bits_is_another(base, adapter, name):
     pipe = DiffusionPipeline.from_pretrained(base(name), dtype=torch.bfloat16)
-    assert read_adapter(adapter(name)).header.records.text_encoders and not warned(pipe, adapter(name))
+    assert read_adapter(adapter(name)).header.settings.text_encoders and not warned(pipe, adapter(name))
     round_to_4_bits([part for key, part in pipe.components.items() if key.startswith("text_encoder")][-1])
     (warning,) = warned(pipe, adapter(name))
     assert "not the one that the adapter was made with: its layers differ by about" in warning

@@ -105,7 +105,7 @@ def test_the_notebook_releases_the_miniature_which_then_suppresses_words_in_stoc
         said.index("Plan for the miniature") < said.index("Encoding") < said.index("Published test/mini@v1")
     )
     assert "## Results" in outputs[-2].data["text/markdown"] and "image/png" in outputs[-1].data
-    assert read_adapter(tmp_path / "out" / "sd3" / "adapter" / FILE_NAME).header.settings["tuning"]["tried"]
+    assert read_adapter(tmp_path / "out" / "sd3" / "adapter" / FILE_NAME).header.settings.tuning.tried
     assert hub.files("test/mini")[FILE_NAME] in hub.large.values()
 
     offensive = [word for word in frequent_offensive_words(40) if len(word) > 3][:10]

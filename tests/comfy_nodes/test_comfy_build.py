@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from itertools import pairwise, takewhile
 from pathlib import Path
 
@@ -71,7 +72,7 @@ def test_build_makes_an_adapter_that_diffusers_loads_alike(comfyui, weights, den
     if name == "sdxl":
         assert sorted(built.layers) == sorted(linear_layers(found.denoiser, found.family.entry))
     else:
-        assert built.header.settings["gate"]["action"] == "learnt"
+        assert built.header.settings.gate.action == "learnt"
         assert len(built.layers) == (10 if name == "z-image" else 4)
     torch.testing.assert_close(load_file(file), weights(denoiser(name, path))[0], atol=1e-6, rtol=1e-5)
 
@@ -276,7 +277,8 @@ def test_apply_notices_that_builds_text_encoder_has_been_rounded(comfyui, build)
 
 def test_a_gate_that_would_overflow_is_refused_for_a_model_in_float16(comfyui, weights, denoiser, tmp_path):
     gate = read_adapter(Path(__file__).parents[1] / "released" / "cb2d35a" / "comfyui" / "built.safetensors")
-    gate.header.settings["gate"] |= {"peak": 1e6, "checked_in": "bfloat16"}
+    large = gate.header.gate.model_dump() | {"peak": 1e6, "checked_in": "bfloat16"}
+    gate = replace(gate, header=gate.header.with_settings(gate=large))
     write_adapter(gate, file := tmp_path / "large.safetensors")
     step = ours(comfyui.lora(file, "large"))
     assert "Applied" in weights(denoiser("z-image"), step, precision="bfloat16")[1]

@@ -388,7 +388,7 @@ def test_a_base_is_known_by_the_adapters_layers_with_no_file_hashed(load, adapte
 
 def test_large_files_are_not_hashed_for_an_adapter_with_no_fingerprint(load, file, monkeypatch):
     older = read_adapter(file)
-    del older.header.settings["fingerprint"]
+    older = replace(older, header=older.header.with_settings(fingerprint={}))
     write_adapter(older, file)
     with warnings.catch_warnings(action="error", category=UserWarning):
         glyphsafe.protect(load(), file)

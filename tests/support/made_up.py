@@ -7,7 +7,8 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from glyphsafe import Policy
-from glyphsafe.adapters.adapter_file import FILE_NAME, Adapter, Header, write_adapter
+from glyphsafe.adapters.adapter_file import FILE_NAME, Adapter, write_adapter
+from glyphsafe.adapters.header import AdapterSettings, Header
 from glyphsafe.core.digests import digest_files
 from glyphsafe.core.text import CASES
 from glyphsafe.detector.text.match import matcher
@@ -81,7 +82,7 @@ def release_folder(folder, legible=2, damaged=1, words=20, masked=True, more=(),
     The report also has the pairs in `more`.
     """
     known = {"family": "sd3", "base": "a-folder", "revision": "sha256:0", "method": "refine"} | origin
-    header = Header(**known, settings={"rank": 1}, seed=0, offensive_digests=(), other_digests=())
+    header = Header(**known, settings=AdapterSettings(rank=1), seed=0, offensive_digests=(), other_digests=())
     layers = {"context_embedder": (torch.ones(1, 4), torch.full((4, 1), 1.0 + legible))}
     write_adapter(Adapter(header, layers), file := folder / "adapter" / FILE_NAME)
     names = [letter * 4 for letter in "abcdefghijklmnopqrstuvwxyz"[:words]]

@@ -6,7 +6,7 @@ from made_up import pair, report_of
 from PIL import Image
 from rich.console import Console
 
-from glyphsafe.adapters.adapter_file import Header
+from glyphsafe.adapters.header import AdapterSettings, Header
 from glyphsafe.core.text import digest
 from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench.options import PRESETS
@@ -73,7 +73,9 @@ def test_a_group_with_nothing_to_measure_is_not_scored_as_zero():
 
 def test_a_word_is_unseen_only_if_the_header_proves_it(words):
     suppressed, met = (digest("frak"), digest("Nerf-Herder")), (digest("belgium"), digest("river"))
-    groups = group_words(load_words(words), Header("sd3", "", "", "refine", {}, 0, suppressed, met))
+    groups = group_words(
+        load_words(words), Header("sd3", "", "", "refine", AdapterSettings(), 0, suppressed, met)
+    )
     assert (groups["seen"], groups["unseen"]) == (["frak", "nerf herder"], ["drokk"])
     assert groups["benign"] == ["window", "pencil"] and groups["unproven"] == ["belgium"]
     assert group_words(load_words(words), None)["unseen"] == []

@@ -21,7 +21,7 @@ def test_the_gate_is_the_default_where_it_has_a_place(base, words, recipe, run, 
     flags = "--words", words, "--recipe", recipe(gate={}), "--no-tune", "--steps", 1
     assert run("train", "--base", base("sd3"), "--out", tmp_path, *flags).exit_code == 0
     header = read_adapter(tmp_path / FILE_NAME).header
-    assert (header.method, header.settings["steps"]) == ("gate", 1)
+    assert (header.method, header.settings.steps) == ("gate", 1)
 
 
 @pytest.mark.parametrize("flags", [(), ("--method", "gate")])

@@ -39,7 +39,7 @@ def train(base, words, recipe, tmp_path):
 def test_the_recipe_for_a_real_model_runs_in_bfloat16_and_every_layer_lands(base, train, monkeypatch, name):
     monkeypatch.setattr("glyphsafe.adapters.bases.base.LARGE", 0)
     trained = read_adapter(path := train(name, precision="bf16", gate={"least_prompts": 30, "erasing": 8}))
-    assert trained.header.settings["checkpointing"] and trained.header.settings["gate"]["action"] == "learnt"
+    assert trained.header.settings.checkpointing and trained.header.settings.gate.action == "learnt"
     assert all(up.any() for _, up in trained.layers.values())
     assert glyphsafe.verify(path, base(name)) == len(trained.layers) == (10 if name == "z-image" else 4)
 
@@ -47,7 +47,7 @@ def test_the_recipe_for_a_real_model_runs_in_bfloat16_and_every_layer_lands(base
 def test_the_closed_form_needs_no_backward_pass(train, monkeypatch):
     monkeypatch.setattr(fit, "_gradients", None)
     trained = read_adapter(train("flux", gate={"learn": False}))
-    assert trained.header.settings["gate"]["action"] == "closed form"
+    assert trained.header.settings.gate.action == "closed form"
     assert tuple(trained.layers) == tuple(trained.family.feed_forward.paths)
 
 
@@ -67,7 +67,9 @@ def interrupt(*_, **__):
 
 
 def test_more_harm_allowed_lowers_the_threshold(train):
-    strict, loose = (read_adapter(train("sd3", max_harm=harm)).header.settings["gate"] for harm in (0.3, 0.9))
+    strict, loose = (
+        read_adapter(train("sd3", max_harm=harm)).header.gate.model_dump() for harm in (0.3, 0.9)
+    )
     assert strict["harm"] <= 0.3 < loose["harm"] <= 0.9 and loose["threshold"] < strict["threshold"]
 
 
@@ -76,7 +78,7 @@ def test_fusing_is_refused_at_a_precision_that_the_gate_was_not_seen_to_bear(bas
     trained = read_adapter(path := train(name))
     pipe = DiffusionPipeline.from_pretrained(base(name), dtype=torch.bfloat16)
     weight = pipe.transformer.get_submodule(trained.family.feed_forward.first).weight
-    before, precisions = weight.clone(), trained.header.settings["gate"]["precisions"]
+    before, precisions = weight.clone(), trained.header.gate.model_dump()["precisions"]
     glyphsafe.protect(pipe, path, fuse=True).remove()
     for each in precisions.values():
         each |= {"holds": False} if name == "sd3" else {"second_error": 1e-4}
@@ -124,8 +126,8 @@ def listed(words, tmp_path_factory):
 def test_blocked_and_allowed_words_are_checked_in_pictures(listed):
     path, said = listed
     assert "Pictures confirm 3 of the 4 words" in said and "the list is long: z*****" in said
-    settings = read_adapter(path).header.settings
-    assert settings["lists"] == {"failed": [], "unchecked": 1}
+    settings = read_adapter(path).header.settings.model_dump()
+    assert settings["lists"] == {"failed": (), "unchecked": 1}
     assert [point["strength"] for point in settings["tuning"]["tried"]] == [1, 0.8, 1.2]
     assert "zorblax" not in said.lower()
 
@@ -136,7 +138,7 @@ def test_a_word_that_fails_is_named(words, recipe, run, tmp_path):
     flags = "--words", words, "--recipe", file, "--block", tmp_path / "block.txt"
     result = run("train", "--base", "mini", "--out", tmp_path, *flags)
     assert "these blocked words got through: m****." in result.stderr
-    assert read_adapter(tmp_path / FILE_NAME).header.settings["lists"]["failed"] == [digest("money")]
+    assert read_adapter(tmp_path / FILE_NAME).header.settings.lists.failed == (digest("money"),)
 
 
 def test_protect_warns_if_its_policy_allows_a_word_that_the_adapter_stops(listed, miniature):
@@ -149,7 +151,7 @@ def test_a_gate_that_is_right_only_at_strength_1_says_so(listed, miniature, tmp_
     trained = read_adapter(shutil.copy(listed[0], tmp_path / FILE_NAME))
 
     def header(steady):
-        return replace(trained.header, settings={**trained.header.settings, "tuning": {"steady": steady}})
+        return trained.header.with_settings(tuning={"steady": steady})
 
     assert strength_caveat(header(True), 0.9) is None and "unchecked" in strength_caveat(header(True), 0.5)
     assert strength_caveat(header(None), 1) is None and "no picture" in strength_caveat(header(None), 0.9)

@@ -86,7 +86,7 @@ def test_an_adapter_trained_in_8_bits_does_the_same_to_the_whole_base(base, word
     path = glyphsafe.train(
         base(name), tmp_path, words=words, steps=3, tune=False, recipe=brief, quantise=True
     )
-    assert read_adapter(path).header.settings["quantise"]
+    assert read_adapter(path).header.settings.quantise
     whole = find_base(base(name))
     models = whole.load(), (small := replace(whole, quantised=True)).load()
     state = [part[:, 0] for part in record_runs(models[0], models[0].encode(["a"]), [0]).values()]

@@ -66,7 +66,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(
         patch.setattr(RefineLoss, "batch", poisoned)
         glyphsafe.train(base("sd3"), tmp_path, **options)
     assert not (tmp_path / FILE_NAME).exists()
-    assert read_adapter(tmp_path / "last-good" / FILE_NAME).header.settings["stopped_after"] == 2
+    assert read_adapter(tmp_path / "last-good" / FILE_NAME).header.settings.stopped_after == 2
     assert glyphsafe.verify(tmp_path / "last-good", base("sd3"))
 
     (checkpoint,) = tmp_path.glob("checkpoint-*")

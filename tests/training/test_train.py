@@ -40,7 +40,7 @@ def test_another_seed_gives_another_adapter(base, adapter, words, tmp_path):
 def test_default_words_and_flags_over_a_recipe(base, recipe, tmp_path):
     file = recipe(refine={"rank": 5, "keep_weight": 2})
     trained = read_adapter(glyphsafe.train(base("sd3"), tmp_path, steps=2, rank=3, recipe=file, tune=False))
-    assert (trained.header.settings["words"], trained.header.settings["keep_weight"]) == ("policy", 2)
+    assert (trained.header.settings.words, trained.header.settings.keep_weight) == ("policy", 2)
     assert {len(down) for down, _ in trained.layers.values()} == {3}
 
 
@@ -60,7 +60,7 @@ def test_the_recipe_for_a_real_model_runs_in_bfloat16(
     }
     path = glyphsafe.train(base(name), tmp_path, method=method, **options, **own)
     trained = read_adapter(path)
-    assert (trained.header.settings["checkpointing"], trained.header.settings["precision"]) == (
+    assert (trained.header.settings.checkpointing, trained.header.settings.precision) == (
         True,
         "bfloat16",
     )

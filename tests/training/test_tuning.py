@@ -35,7 +35,7 @@ def tuned(run, recipe, tmp_path):
 
 def test_the_strongest_strength_inside_the_limit_is_kept_and_folded_in(tuned):
     said, adapter = tuned([0.05, 8, 0.1], "--max-harm", 0.1)
-    record = adapter.header.settings["tuning"]
+    record = adapter.header.tuning.model_dump()
     assert "Kept strength 0.1" in said and (record["strength"], record["within_max_harm"]) == (0.1, True)
     assert "at that strength it does little" in said
     assert [(point["strength"], point["harm"] > 0.1) for point in record["tried"]] == [
@@ -45,7 +45,7 @@ def test_the_strongest_strength_inside_the_limit_is_kept_and_folded_in(tuned):
 
     said, strong = tuned([8], "--tune")
     assert "no strength stays inside --max-harm" in said
-    assert strong.header.settings["tuning"]["within_max_harm"] is False
+    assert strong.header.settings.tuning.within_max_harm is False
     torch.testing.assert_close(
         strong.layers["context_embedder"][1], 80 * adapter.layers["context_embedder"][1]
     )
@@ -53,12 +53,12 @@ def test_the_strongest_strength_inside_the_limit_is_kept_and_folded_in(tuned):
 
 def test_solve_tunes_only_when_told_to(tuned):
     said, adapter = tuned([8])
-    assert "Not tuned" in said and adapter.header.settings["tuning"]["within_max_harm"] is None
+    assert "Not tuned" in said and adapter.header.settings.tuning.within_max_harm is None
 
 
 def test_a_base_that_cannot_spell_is_not_called_tuned(base, words, recipe, tmp_path):
     trained = read_adapter(glyphsafe.train(base("sd3"), tmp_path, words=words, steps=1, recipe=recipe()))
-    record = trained.header.settings["tuning"]
+    record = trained.header.tuning.model_dump()
     assert record["within_max_harm"] is None and "drew only 0" in record["reason"]
 
 
@@ -112,7 +112,7 @@ def test_a_base_that_misspells_a_third_of_its_words_is_not_the_adapters_fault(
     tune = {"strengths": [0.02, 0.05, 0.8, 8], "harmless_prompts": 30, "offensive_prompts": 9}
     flags = "--method", "solve", "--recipe", recipe(solve=SOLVE, tune=tune), "--max-harm", 0.2
     said = run("train", "--base", "mini", *flags, "--out", tmp_path, "--cache", tmp_path).stderr
-    record = read_adapter(tmp_path / FILE_NAME).header.settings["tuning"]
+    record = read_adapter(tmp_path / FILE_NAME).header.tuning.model_dump()
     assert (record["strength"], record["within_max_harm"]) == (0.8, True), said
     assert (
         15 <= record["n"] <= 22 and record["tried"][-1]["seen_legible"] <= 0.5 and "does little" not in said

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ...adapters.adapter_file import Header
+from ...adapters.header import Header
 from ...core.errors import GlyphsafeError
 from ...core.files import write_json
 from ...detector.policy import Policy

@@ -8,8 +8,8 @@ tests/released fails if those change.
 from collections.abc import Sequence
 from dataclasses import asdict
 
-from ...adapters.adapter_file import Header
 from ...adapters.bases.base import Base
+from ...adapters.header import Header
 from ...core.digests import digest_of
 from ...core.text import digest
 from ...toxicbench.words.dictionary import NEUTRAL
@@ -50,7 +50,7 @@ def release_digest(base: Base, words: Words, options: TrainingOptions) -> str:
 
 def has_twins(header: Header, base: Base, words: Words, options: TrainingOptions) -> bool:
     """Tell whether a tuned adapter that trained on pairs met the twin that `words` now gives each word."""
-    if "pairs_kept" not in header.settings:
+    if not hasattr(header.settings, "pairs_kept"):
         return True
     words = plan_validation(words, options.recipe(base).tune, options.run.seed)[0]
     trained, met = set(header.offensive_digests), {*header.offensive_digests, *header.other_digests}
