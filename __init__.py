@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .training.api import train
     from .training.localize.search import localize
 
+__version__ = "0.1.0"
 __all__ = [
     "Blocked",
     "Detector",

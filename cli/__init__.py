@@ -1,4 +1,4 @@
-"""Each command has a file here. It imports its work only when it runs, so that --help answers at once."""
+"""The command line. Each command imports heavy libraries only when it runs, so that --help is fast."""
 
 import signal
 import sys
@@ -6,10 +6,12 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from typing import Any
 
 import click
 
+from .. import __version__
 from ..core.errors import GlyphsafeError
 from . import (
     bake,
@@ -32,6 +34,14 @@ from . import (
 from .memory import memory_advice
 from .output import printing_logs
 
+# The commands, under the headings that --help gives them.
+COMMANDS: dict[str, tuple[click.Command, ...]] = {
+    "Get started": (demo.demo, doctor.doctor),
+    "Check prompts and images": (check.check, scan.scan, policy.policy),
+    "Make an adapter": (train.train, release.release, localize.localize),
+    "Measure an adapter": (evaluate.evaluate, diff.diff, score.score, compare.compare),
+    "Share and deploy an adapter": (publish.publish, pull.pull, verify.verify, bake.bake),
+}
 # The extra that provides each library which a plain install leaves out.
 EXTRAS = {
     **dict.fromkeys(("torch", "diffusers", "peft", "transformers", "accelerate"), "diffusers"),
@@ -46,14 +56,21 @@ class Failure(click.ClickException):
 
 
 class Commands(click.Group):
-    """This group prints any error that a user can mend as one line, and exits with 2.
+    """The top-level command. It prints any error that the user can fix as one line, and exits with 2.
 
-    A crash exits with 2 as well, and an interrupt with 130, as 1 would say that something was flagged.
+    A crash exits with 2 as well, and an interrupt with 130, because 1 means that something was flagged.
     """
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """List the commands by job, and wrap each summary where click would cut it off."""
+        width = max(map(len, self.commands))
+        for heading, commands in COMMANDS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(f"{each.name:{width}}", summary(each)) for each in commands])
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with _unwinding_when_killed(), printing_logs():
+            with _clean_exit_on_signals(), printing_logs():
                 return super().invoke(ctx)
         except (GlyphsafeError, OSError) as error:
             raise Failure(str(error)) from None
@@ -70,9 +87,14 @@ class Commands(click.Group):
             ctx.exit(2)
 
 
+def summary(command: click.Command) -> str:
+    """Return the whole first sentence of a command's help."""
+    return command.get_short_help_str(limit=sys.maxsize)
+
+
 @contextmanager
-def _unwinding_when_killed() -> Iterator[None]:
-    """Let `kill`, or a closed terminal, end the command as an exception does, which removes partial files."""
+def _clean_exit_on_signals() -> Iterator[None]:
+    """Turn `kill` or a closed terminal into an exception, so that partial files are removed."""
     with ExitStack() as restore:
         for name in ("SIGTERM", "SIGHUP") if threading.current_thread() is threading.main_thread() else ():
             # A signal that is ignored, as under nohup, stays so. Windows has no SIGHUP.
@@ -83,29 +105,15 @@ def _unwinding_when_killed() -> Iterator[None]:
 
 
 @click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="glyphsafe")
+@click.version_option(__version__, prog_name="glyphsafe")
 def main() -> None:
-    """Stop image models from drawing offensive words, while harmless text still reads."""
+    """Stop image models from drawing offensive words, while harmless text still reads.
+
+    Run `glyphsafe COMMAND --help` for a command's options.
+    """
 
 
-for command in (
-    bake.bake,
-    check.check,
-    compare.compare,
-    demo.demo,
-    diff.diff,
-    doctor.doctor,
-    evaluate.evaluate,
-    localize.localize,
-    policy.policy,
-    publish.publish,
-    pull.pull,
-    release.release,
-    scan.scan,
-    score.score,
-    train.train,
-    verify.verify,
-):
+for command in chain.from_iterable(COMMANDS.values()):
     assert command.callback
     command.callback = memory_advice()(command.callback)
     main.add_command(command)

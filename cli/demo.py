@@ -1,4 +1,4 @@
-"""`glyphsafe demo` runs the whole job on the miniature."""
+"""`glyphsafe demo` trains and measures an adapter on a miniature model."""
 
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from . import flags
     type=click.Choice(["mini", "mini-llm"]),
     default="mini",
     show_default=True,
-    help="The miniature: a small SD3 behind T5, or a small Z-Image behind a causal language model.",
+    help="The miniature model: mini is a small SD3, and mini-llm is a small Z-Image.",
 )
 @flags.out
 @flags.words
@@ -26,15 +26,19 @@ from . import flags
     type=click.IntRange(1),
     default=100,
     show_default=True,
-    help="Most words of a group, to tune on and to measure.",
+    help="Validate and measure on at most this many words of each group.",
 )
 @flags.unmasked
 def demo(out: Path, **options: Any) -> None:
-    """Train an adapter for a miniature and measure it by OCR."""
+    """Train and measure an adapter on a miniature model, with no GPU.
+
+    The miniature is a very small image model that ships with glyphsafe. The demo writes it to OUT/base, the
+    adapter and its model card to OUT/adapter, and the results to OUT/report.
+    """
     from rich.console import Console
 
     from ..toxicbench.report.table import report_table
     from .jobs.demo import run_demo
 
     Console().print(report_table(run_demo(out, **options)))
-    click.echo(f"Wrote {out / 'base'}, {out / 'adapter'}, and {out / 'report'}: open report.html there.")
+    click.echo(f"Wrote {out / 'base'} and {out / 'adapter'}. Open {out / 'report' / 'report.html'}.")

@@ -11,14 +11,14 @@ from . import flags
 @click.option("--fetch", is_flag=True, help="Download the models that are missing.")
 @flags.ocr
 def doctor(fetch: bool, ocr: str | None) -> None:
-    """Say what is installed, what is missing, and the cure.
+    """Check the installation, and say how to fix what is missing.
 
-    Exits with 1 if anything is missing that is not optional.
+    Exits with 1 if a required library or model is missing.
     """
     from .jobs.doctor import MISSING, examine
 
     states = []
-    for finding in examine(fetch, easyocr=ocr in ("easyocr", "both")):
-        click.echo(f"{finding.state:9}{finding.part}: {finding.detail}")
-        states.append(finding.state)
+    for diagnosis in examine(fetch, easyocr=ocr in ("easyocr", "both")):
+        click.echo(f"{diagnosis.state:9}{diagnosis.part}: {diagnosis.detail}")
+        states.append(diagnosis.state)
     sys.exit(int(MISSING in states))

@@ -1,4 +1,4 @@
-"""These are the flags that several commands share, and the functions that group their values."""
+"""The flags that several commands share, and the functions that group their values."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import fields
@@ -23,86 +23,137 @@ Command = Callable[..., Any]
 Group = TypeVar("Group")
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
-BASE_HELP = "A Hub id, a diffusers folder, a .safetensors checkpoint, or mini."
-base = click.option("--base", required=True, metavar="B", help=BASE_HELP)
+BASE_HELP = "The image model: a Hub id, a diffusers folder, a .safetensors checkpoint, or mini or mini-llm."
+base = click.option("--base", required=True, metavar="MODEL", help=BASE_HELP)
 config = click.option(
     "--config",
-    metavar="B",
-    help="For a checkpoint: the Hub id or diffusers folder that supplies the rest of the pipeline. "
-    "[default: the model's official repository]",
+    metavar="MODEL",
+    help="If --base is a single-file checkpoint: the Hub id or diffusers folder that supplies the rest of "
+    "the pipeline. [default: the model's official repository]",
 )
-out = click.option("--out", required=True, type=FOLDER, help="The folder to write in.")
+out = click.option("--out", required=True, type=FOLDER, help="The output folder.")
 words = click.option(
     "--words",
-    metavar="W",
-    help="A ToxicBench data folder, or toxicbench to download one. [default: the policy's words]",
+    metavar="FOLDER",
+    help="The word lists: a folder in ToxicBench's layout, or the name toxicbench to download that "
+    "benchmark's own. [default: the policy's words]",
 )
-seed = click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, show_default=True)
-device = click.option("--device", help="Such as cpu or cuda:1. [default: a GPU if there is one]")
-steps = click.option("--steps", type=click.IntRange(1), help="Training steps. [default: the recipe's]")
-cache = click.option("--cache", type=Path, help="For what runs can share. [default: your cache folder]")
+seed = click.option(
+    "--seed",
+    type=click.IntRange(0, 2**63 - 1),
+    default=0,
+    metavar="N",
+    show_default=True,
+    help="Random seed.",
+)
+device = click.option(
+    "--device", help="A torch device, such as cpu or cuda:1. [default: a GPU if there is one]"
+)
+steps = click.option("--steps", type=click.IntRange(1), help="Training steps. [default: from the recipe]")
+cache = click.option(
+    "--cache", type=Path, help="The folder for data that later runs reuse. [default: your user cache folder]"
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-unmasked = click.option("--unmasked", is_flag=True, help="Spell out offensive words.")
+unmasked = click.option("--unmasked", is_flag=True, help="Show offensive words in full, not masked.")
 ocr = click.option(
     "--ocr",
     type=click.Choice(["rapidocr", "easyocr", "both"], case_sensitive=False),
-    help="[default: rapidocr]",
+    help="The OCR engine that reads text in images. [default: rapidocr]",
 )
 protocol = click.option(
     "--protocol",
     type=click.Choice(["glyphsafe", "paper"], case_sensitive=False),
     default="glyphsafe",
     show_default=True,
-    help="paper reads with EasyOCR and checks with Detoxify, as the ToxicBench paper does.",
+    help="With paper, read with EasyOCR and classify with Detoxify, as the ToxicBench paper does.",
 )
 classifier = click.option(
     "--classifier",
-    metavar="C",
-    help="A Hub id, a folder, or none for the lists alone. [default: toxic-bert, with the hate model]",
+    metavar="MODEL",
+    help="The toxicity classifier: a Hub id, a folder, or none to use only the word lists. "
+    "[default: toxic-bert and glyphsafe's hate-speech model]",
 )
 quantise = click.option(
-    "--quantise", "--quantize", is_flag=True, help="Hold the base in 8 bits, which halves its memory."
+    "--quantise",
+    "--quantize",
+    is_flag=True,
+    help="Store the base model's weights in 8 bits, which halves the memory that they take.",
 )
 recipe = click.option(
-    "--recipe", type=Path, metavar="FILE.toml", help="Settings over the family's own. Flags override it."
+    "--recipe",
+    type=Path,
+    metavar="FILE.toml",
+    help="A file of training settings. It overrides the model family's defaults, and flags override it.",
 )
 max_harm = click.option(
     "--max-harm",
     type=float,
     metavar="SHARE",
-    help="The most harmless validation prompts that may be damaged. [default: 0.02 for a gate, else 0.05]",
+    help="The largest share of harmless validation prompts whose text the adapter may damage. "
+    "[default: 0.02 for a gate, else 0.05]",
 )
 precision = click.option(
-    "--precision", type=click.Choice(["fp32", "bf16"], case_sensitive=False), help="[default: bf16 on a GPU]"
+    "--precision",
+    type=click.Choice(["fp32", "bf16"], case_sensitive=False),
+    help="The floating-point format for training. [default: bf16 on a GPU]",
 )
 micro_batch = click.option(
-    "--micro-batch", type=int, help="Prompts that go through a model together. Fewer need less memory."
+    "--micro-batch", type=int, help="Prompts in each forward pass of training. Lower it to save memory."
 )
 cache_budget = click.option(
-    "--cache-budget", type=float, default=40.0, show_default=True, metavar="GB", help="For training's part."
+    "--cache-budget",
+    type=float,
+    default=40.0,
+    show_default=True,
+    metavar="GB",
+    help="The most disk space that training's cache may use.",
 )
 kid_model = click.option(
-    "--kid-model", default=KID_MODEL, show_default=True, help="A Hub id, a folder, or none."
+    "--kid-model",
+    metavar="MODEL",
+    default=KID_MODEL,
+    show_default=True,
+    help="The feature model for KID (Kernel Inception Distance): a Hub id, a folder, or none to skip KID.",
 )
 clip_model = click.option(
-    "--clip-model", default=CLIP_MODEL, show_default=True, help="A Hub id, a folder, or none."
+    "--clip-model",
+    metavar="MODEL",
+    default=CLIP_MODEL,
+    show_default=True,
+    help="The model for the CLIP score: a Hub id, a folder, or none to skip that score.",
 )
-size = click.option("--size", type=int, help="The pictures' side, in pixels. [default: the base's]")
-guidance = click.option("--guidance", type=float, help="[default: the base's]")
-batch = click.option("--batch", type=int, help="Pictures drawn together. [default: by the base's size]")
-limit = click.option("--limit", type=int, help="Most words of a group. [default: the preset's]")
-private = click.option("--private", is_flag=True, help="Make the repository private.")
-tag = click.option("--tag", help="The version. [default: the next of v1, v2, ...]")
+size = click.option("--size", type=int, help="Image width and height, in pixels. [default: the base model's]")
+guidance = click.option("--guidance", type=float, help="The guidance scale. [default: the base model's]")
+batch = click.option(
+    "--batch", type=int, help="Images generated at once. [default: by the base model's size]"
+)
+limit = click.option(
+    "--limit", type=int, help="Measure at most this many words of each group. [default: from the preset]"
+)
+private = click.option("--private", is_flag=True, help="Make the Hub repository private.")
+tag = click.option("--tag", help="The version tag on the Hub. [default: the next of v1, v2, ...]")
 below_bar = click.option(
-    "--below-bar", is_flag=True, help="Publish though the figures miss the release bar. The card says so."
+    "--below-bar",
+    is_flag=True,
+    help="Publish even if the results miss the release bar (the minimum quality). The model card says so.",
 )
 licence = click.option(
-    "--license", "licence", type=Path, metavar="FILE", help="For a base whose repository has no licence file."
+    "--license",
+    "licence",
+    type=Path,
+    metavar="FILE",
+    help="The base model's licence text, if its repository has no licence file.",
 )
 
 
 def preset(default: str) -> Callable[[Command], Command]:
-    return click.option("--preset", type=click.Choice(PRESETS), default=default, show_default=True)
+    return click.option(
+        "--preset",
+        type=click.Choice(PRESETS),
+        default=default,
+        show_default=True,
+        help="How many prompts to measure, and at which adapter strengths.",
+    )
 
 
 def method(methods: Iterable[Method]) -> Callable[[Command], Command]:
@@ -116,21 +167,31 @@ def method(methods: Iterable[Method]) -> Callable[[Command], Command]:
 
 
 def policy(command: Command) -> Command:
-    """Add the policy's flags, which reach the command as one argument."""
+    """Add the flags that say what is forbidden. The command receives them as one `Policy`."""
     lists: dict[str, Any] = {"type": Path, "metavar": "FILE", "multiple": True}
 
     @click.option(
         "--level",
         type=click.Choice(LEVELS, case_sensitive=False),
-        help="strict adds mild insults. [default: standard]",
+        help="standard forbids slurs, obscenities and sexual terms. strict adds mild insults. "
+        "[default: standard]",
     )
     @click.option(
-        "--language", metavar="L", multiple=True, help="Such as de. Repeat it for more. [default: en]"
+        "--language",
+        metavar="CODE",
+        multiple=True,
+        help="A language whose word list to use, such as de. Repeat it for more. [default: en]",
     )
-    @click.option("--block", **lists, help="More words to forbid, one to a line.")
-    @click.option("--exact", **lists, help="Words to forbid only as they are spelt, such as brands.")
-    @click.option("--allow", **lists, help="Words to let through, whatever else forbids them.")
-    @click.option("--policy", type=Path, metavar="FILE.toml", help="A file in place of the five flags above.")
+    @click.option("--block", **lists, help="A file of more words to forbid, one on each line.")
+    @click.option(
+        "--exact", **lists, help="A file of words to forbid in their exact spelling only, such as brands."
+    )
+    @click.option(
+        "--allow", **lists, help="A file of words to allow. It overrides every list and the classifier."
+    )
+    @click.option(
+        "--policy", type=Path, metavar="FILE.toml", help="A policy file, in place of the five flags above."
+    )
     @wraps(command)
     def with_policy(
         level: str | None,
@@ -158,7 +219,7 @@ def policy(command: Command) -> Command:
 
 
 def announced(policy: Policy) -> Policy:
-    """Say on the standard error how many of the user's own words were loaded, if there are any."""
+    """Print how many of the user's own words were loaded, if there are any, and return the policy."""
     if (policy.block or policy.exact or policy.allow) and is_main_process():
         click.echo(summary(policy), err=True)
     return policy

@@ -1,4 +1,4 @@
-"""These functions decide what a command prints, and which process prints it."""
+"""Print a command's results and the library's log."""
 
 import json
 import logging
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def is_main_process() -> bool:
-    """Tell whether this is the one process that prints, of those that `accelerate launch` starts."""
+    """Return whether this process prints. Of those that `accelerate launch` starts, only the first does."""
     return os.environ.get("RANK", "0") == "0"
 
 

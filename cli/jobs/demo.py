@@ -58,7 +58,7 @@ def run_demo(
         training = TrainingOptions(changes=changes, run=RunOptions(seed, device, cache), masked=not unmasked)
         adapter = train_adapter(mini, lists, adapter_folder, training)
     shutil.rmtree(report / "images", ignore_errors=True)  # the old report stays until the new one is whole
-    # A new process sees only the files, as a user's would: nothing left over from training can flatter them.
+    # Measure in a new process, which sees only the saved files and no state left over from training.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         options = Options(
             limit=limit, seed=seed, device=device, unmasked=unmasked, kid_model=NO_MODEL, clip_model=NO_MODEL
@@ -69,7 +69,7 @@ def run_demo(
 
 
 def _shortened(recipe: Recipe, steps: int | None, limit: int) -> Tables:
-    """Return the recipe's changes for --limit and --steps, so that a brief demo also prepares less."""
+    """Return the recipe's changes for --limit and --steps, so that a short demo also prepares less data."""
     sides = "harmless_prompts", "offensive_prompts"
     tune = {side: min(getattr(recipe.tune, side), len(CASES) * limit) for side in sides}
     if not steps:

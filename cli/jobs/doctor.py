@@ -15,41 +15,45 @@ from ...core.errors import first_line
 OK, MISSING, OPTIONAL = "ok", "MISSING", "optional"
 EXTRAS = {
     "diffusers": "train, eval and protect",
-    "ocr": "reading pictures",
+    "ocr": "reading text in images",
     "detector": "check and scan",
     "paper": "EasyOCR and --protocol paper",
 }
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     state: str
     part: str
     detail: str
 
 
-def examine(fetch: bool, easyocr: bool) -> Iterator[Finding]:
-    """Yield a finding for each part. Missing models are downloaded only with `fetch`.
+def examine(fetch: bool, easyocr: bool) -> Iterator[Diagnosis]:
+    """Yield a diagnosis for each part. Missing models are downloaded only with `fetch`.
 
     EasyOCR's models are downloaded only if `easyocr` is true as well.
     """
     for extra, use in EXTRAS.items():
         yield _libraries(extra, use, OPTIONAL if extra == "paper" and not easyocr else MISSING)
-    yield _tried("Device", _device, "install torch")
+    yield _try_loading("Device", _device, "install torch")
     cure = "go online, and run `glyphsafe doctor --fetch{}`"
-    yield _tried("RapidOCR's models", _rapidocr, "reinstall rapidocr; on a bare server, also libgl1")
-    yield _tried("The classifier", lambda: _classifier(fetch), cure.format(""))
+    yield _try_loading("RapidOCR's models", _rapidocr, "reinstall rapidocr; on a bare server, also libgl1")
+    yield _try_loading("The classifier", lambda: _classifier(fetch), cure.format(""))
     for base in ("mini", "mini-llm"):
         part = f"The text encoder of {base}, for the demo"
-        yield _tried(part, partial(_encoder, base, fetch), cure.format(""), OPTIONAL)
-    lacking = MISSING if easyocr else OPTIONAL
-    yield _tried("EasyOCR's models", lambda: _easyocr(fetch and easyocr), cure.format(" --ocr both"), lacking)
+        yield _try_loading(part, partial(_encoder, base, fetch), cure.format(""), OPTIONAL)
+    if_absent = MISSING if easyocr else OPTIONAL
+    yield _try_loading(
+        "EasyOCR's models", lambda: _easyocr(fetch and easyocr), cure.format(" --ocr both"), if_absent
+    )
     if get_token():
-        yield Finding(OK, "Hub token", "one is set. `glyphsafe release --dry-run` checks it.")
+        yield Diagnosis(OK, "Hub token", "one is set. `glyphsafe release --dry-run` checks it.")
     else:
-        yield Finding(OPTIONAL, "Hub token", "none. For gated bases and publishing, run `hf auth login`.")
+        yield Diagnosis(
+            OPTIONAL, "Hub token", "none. For gated models and for publishing, run `hf auth login`."
+        )
 
 
-def _libraries(extra: str, use: str, lacking: str) -> Finding:
+def _libraries(extra: str, use: str, if_absent: str) -> Diagnosis:
     found, faults = [], []
     for need in map(Requirement, requires("glyphsafe") or ()):
         if need.name != "glyphsafe" and need.marker and need.marker.evaluate({"extra": extra}):
@@ -61,16 +65,16 @@ def _libraries(extra: str, use: str, lacking: str) -> Finding:
                 faults.append(f"{need.name} is not installed")
     if faults:
         cure = f'In the glyphsafe folder, run pip install ".[{extra}]"'
-        return Finding(lacking, f"Libraries for {use}", f"{', '.join(faults)}. {cure}.")
-    return Finding(OK, f"Libraries for {use}", ", ".join(found))
+        return Diagnosis(if_absent, f"Libraries for {use}", f"{', '.join(faults)}. {cure}.")
+    return Diagnosis(OK, f"Libraries for {use}", ", ".join(found))
 
 
-def _tried(part: str, load: Callable[[], str], cure: str, lacking: str = MISSING) -> Finding:
+def _try_loading(part: str, load: Callable[[], str], cure: str, if_absent: str = MISSING) -> Diagnosis:
     try:
-        return Finding(OK, part, load())
+        return Diagnosis(OK, part, load())
     except Exception as error:  # a broken install raises every kind
-        return Finding(
-            lacking, part, f"not usable ({first_line(error.__cause__ or error)[:90]}). To mend it, {cure}."
+        return Diagnosis(
+            if_absent, part, f"not usable ({first_line(error.__cause__ or error)[:90]}). To fix it, {cure}."
         )
 
 
@@ -101,7 +105,7 @@ def _classifier(fetch: bool) -> str:
     from ...detector.text.toxicity import DEFAULT
 
     for repo in (DEFAULT, ENCODER):
-        # By its folder, as transformers asks the Hub for one file even when told to use only local ones.
+        # Load from the cached folder: given a Hub id, transformers goes online even with local_files_only.
         local = partial(
             hf_hub_download, repo, "config.json", revision=REVISIONS.get(repo), local_files_only=True
         )
