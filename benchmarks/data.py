@@ -1,4 +1,4 @@
-"""Read the public test data, as docs/development.md lays it out."""
+"""Read the public test data, as CONTRIBUTING.md lays it out."""
 
 import csv
 import re

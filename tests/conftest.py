@@ -30,12 +30,19 @@ hypothesis.settings.load_profile("seeded")
 
 # A test that uses one of these fixtures, directly or through another, belongs to the slow tier.
 SLOW_FIXTURES = {"public_data", "browser", "comfyui"}
+FETCHED = Path(__file__).parents[1] / ".slow-tests"  # by tools/setup_slow_tests.py
 RELEASED = Path(__file__).with_name("released") / "cb2d35a"
 PINNED = {"mini": "release/sd3/adapter", "mini-llm": "adapter", "sdxl": "sdxl"}
 
 
 def pytest_configure(config):
-    """Sets the environment that `-n` passes on to its workers."""
+    """Sets the environment, which `-n` passes on to its workers."""
+    for variable, fetched in (
+        ("GLYPHSAFE_TEST_DATA", FETCHED / "data"),
+        ("COMFYUI_PATH", FETCHED / "ComfyUI"),
+    ):
+        if fetched.exists() and not os.environ.get(variable):
+            os.environ[variable] = str(fetched)
     if workers := config.getoption("numprocesses", None):
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, os.cpu_count() // workers)))
         # glibc otherwise returns each large tensor's memory at once, and pays for its pages again.
@@ -48,12 +55,14 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if SLOW_FIXTURES.intersection(item.fixturenames):
             item.add_marker(pytest.mark.slow)
+        if "unpublished_cases" in item.fixturenames:
+            item.add_marker(pytest.mark.unpublished)
     # The demo is the longest file. It starts first, so that the workers end together.
     items.sort(key=lambda item: not item.path.stem.startswith("test_demo"))
 
 
 def missing(what):
-    pytest.fail(f"{what}: see 'The slow tests' in CONTRIBUTING.md.", pytrace=False)
+    pytest.fail(f"{what} is missing: run python tools/setup_slow_tests.py", pytrace=False)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -77,9 +86,17 @@ def words(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def public_data():
-    if not (data := os.environ.get("GLYPHSAFE_TEST_DATA")):
-        missing("GLYPHSAFE_TEST_DATA does not name the folder of public test data")
+    if not ((data := os.environ.get("GLYPHSAFE_TEST_DATA")) and Path(data).is_dir()):
+        missing("The public test data")
     return Path(data).resolve()
+
+
+@pytest.fixture(scope="session")
+def unpublished_cases(public_data):
+    """Model-labelled cases that were written for this project, and have no public source."""
+    if not (public_data / "cases").is_dir():
+        pytest.fail('The test data has no cases/: run with -m "slow and not unpublished"', pytrace=False)
+    return public_data / "cases"
 
 
 @pytest.fixture(scope="session")
@@ -202,10 +219,11 @@ def measured(base, adapter, words, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        missing("Neither chromium nor google-chrome is on the PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        programs = map(shutil.which, ("chromium", "google-chrome", playwright.chromium.executable_path))
+        yield playwright.chromium.launch(
+            executable_path=next(filter(None, programs), None) or missing("Chromium")
+        )
 
 
 @pytest.fixture(scope="module")

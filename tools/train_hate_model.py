@@ -1,4 +1,4 @@
-"""Make the hate model's weights. docs/development.md says where the data comes from."""
+"""Make the hate model's weights. CONTRIBUTING.md says where the data comes from."""
 
 import csv
 import math

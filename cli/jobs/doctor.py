@@ -36,7 +36,7 @@ def examine(fetch: bool, easyocr: bool) -> Iterator[Diagnosis]:
         yield _libraries(extra, use, OPTIONAL if extra == "paper" and not easyocr else MISSING)
     yield _try_loading("Device", _device, "install torch")
     cure = "go online, and run `glyphsafe doctor --fetch{}`"
-    yield _try_loading("RapidOCR's models", _rapidocr, "reinstall rapidocr; on a bare server, also libgl1")
+    yield _try_loading("RapidOCR's models", _rapidocr, "reinstall rapidocr")
     yield _try_loading("The classifier", lambda: _classifier(fetch), cure.format(""))
     for base in ("mini", "mini-llm"):
         part = f"The text encoder of {base}, for the demo"

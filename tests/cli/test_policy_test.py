@@ -66,8 +66,8 @@ def test_nearly_all_of_a_shops_cases_are_right(run):
     assert len(wrong) <= 5, wrong
 
 
-def test_the_shared_cases_are_right(run, public_data):
-    result = run("policy", "test", public_data / "cases" / "text.jsonl", "--unmasked")
+def test_the_shared_cases_are_right(run, unpublished_cases):
+    result = run("policy", "test", unpublished_cases / "text.jsonl", "--unmasked")
     assert result.exit_code == 0, result.output
 
 

@@ -47,8 +47,8 @@ def test_only_the_views_that_can_differ_are_read():
     assert len(views(dark)) == 2
 
 
-def test_every_shared_picture_gets_its_verdict(public_data, lists):
-    folder = public_data / "cases" / "pictures"
+def test_every_shared_picture_gets_its_verdict(unpublished_cases, lists):
+    folder = unpublished_cases / "pictures"
     wanted = {name: label["want"] for name, label in json.loads((folder / "labels.json").read_text()).items()}
     assert {name: lists.scan(folder / name).verdict for name in wanted} == wanted
 

@@ -64,8 +64,8 @@ def test_a_png_with_a_large_compressed_workflow_is_read(lists, tmp_path):
     assert lists.scan(tmp_path / "saved.png").verdict == "flagged"
 
 
-def test_every_shared_file_is_flagged(run, public_data):
-    status, rows = scan(run, folder := public_data / "cases" / "files")
+def test_every_shared_file_is_flagged(run, unpublished_cases):
+    status, rows = scan(run, folder := unpublished_cases / "files")
     assert (status, [row["verdict"] for row in rows]) == (1, ["flagged"] * len(list(folder.iterdir())))
 
 

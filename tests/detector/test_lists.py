@@ -71,10 +71,10 @@ def test_a_string_of_a_policy_may_be_a_whole_list_but_not_a_files_name():
         Policy(block=["lists/brands.CSV"])
 
 
-def test_every_shared_list_blocks_its_words_or_is_refused(public_data, run, tmp_path):
+def test_every_shared_list_blocks_its_words_or_is_refused(unpublished_cases, run, tmp_path):
     (tmp_path / "lines").write_text("acme\nglobex\nword\n1\nour rival\ntabs\n")
     refused = []
-    for path in sorted((public_data / "cases" / "lists").iterdir()):
+    for path in sorted((unpublished_cases / "lists").iterdir()):
         flag = "--policy" if path.suffix == ".toml" else "--block"
         result = run("check", tmp_path / "lines", "--classifier", "none", flag, path)
         if result.exit_code == 2:

@@ -74,8 +74,8 @@ def test_the_command_the_function_and_the_guard_agree(lists, run, tmp_path, requ
     assert calls == [json.loads(line.replace("shit", "smile")) if offensive else request_]
 
 
-def test_every_line_of_the_shared_log_is_flagged(lists, run, public_data):
-    lines = (file := public_data / "cases" / "log.jsonl").read_text().splitlines()
+def test_every_line_of_the_shared_log_is_flagged(lists, run, unpublished_cases):
+    lines = (file := unpublished_cases / "log.jsonl").read_text().splitlines()
     assert [row["verdict"] for row in rows_of(run, file)] == ["flagged"] * len(lines)
     assert {lists.check_prompt(line).verdict for line in lines} == {"flagged"}
 

@@ -115,7 +115,7 @@ def picture(image):
 def start(home, without=(), **environment):
     """The server cannot import `without`, nor an installed glyphsafe."""
     if not (comfyui := os.environ.get("COMFYUI_PATH")):
-        pytest.fail("COMFYUI_PATH is not set: see 'The slow tests' in CONTRIBUTING.md.", pytrace=False)
+        pytest.fail("ComfyUI is missing: run python tools/setup_slow_tests.py", pytrace=False)
     for folder in ("user", "models/loras", "models/checkpoints"):
         (home / folder).mkdir(parents=True)
     leave_out = shutil.ignore_patterns(".*", "tests", "out", "build", "dist", "__pycache__", "*.egg-info")
