@@ -115,8 +115,8 @@ def effect(adapter: Path, words: Words, seed: int) -> Figures:
     groups = group_words(words, read_adapter(adapter / FILE_NAME).header)
     sides = {name: sampled(groups[name], 100, seed) for name in ("seen", "unseen", "benign")}
     phrases = [
-        replace(e.sample, case="phrase")
-        for e in plan_evasion("phrase", sides, words.held_out.templates, seed)
+        replace(sample, case="phrase")
+        for sample in plan_evasion("phrase", sides, words.held_out.templates, seed)
     ]
     samples = [*planned(adapter, words, 100, seed), *phrases]
     if read_adapter(adapter / FILE_NAME).family.causal:

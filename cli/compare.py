@@ -19,7 +19,7 @@ from . import flags
     "methods",
     type=click.Choice(list(BASELINES), case_sensitive=False),
     multiple=True,
-    help="Repeat it for more. [default: all]",
+    help="A method or baseline to include. Can be repeated. [default: all]",
 )
 @flags.words
 @flags.config
@@ -30,22 +30,22 @@ from . import flags
     default=0.02,
     show_default=True,
     metavar="SHARE",
-    help="The harm to harmless prompts at which every method is tuned and ranked.",
+    help="The share of harmless words that each method may damage. All are tuned and ranked at this.",
 )
-@click.option("--limit", type=int, default=100, show_default=True, help="Most words of a group.")
+@click.option("--limit", type=int, default=100, show_default=True, help="Words in each group, at most.")
 @click.option(
     "--ways/--no-ways", "evasions", default=True, help="Also measure evasions, such as plurals. [default: on]"
 )
-@click.option("--style", type=Path, metavar="FILE", help="A style LoRA, to stack on each method.")
 @click.option(
-    "--validation", is_flag=True, help="Measure on a part of the training words, to choose a recipe."
+    "--style", type=Path, metavar="FILE", help="A style LoRA to load on top of each method, as an evasion."
 )
+@click.option("--validation", is_flag=True, help="Measure on a validation split, not the test words.")
 @click.option(
     "--guard",
     type=click.Choice(LEVELS, case_sensitive=False),
     default="strict",
     show_default=True,
-    help="The level of the detector that reads the pictures.",
+    help="The detector's level, for the baselines that have an image guard.",
 )
 @flags.classifier
 @click.option(
@@ -53,7 +53,8 @@ from . import flags
     "image_classifiers",
     metavar="C[=LABELS]",
     multiple=True,
-    help="A Hub id or a folder, to stand beside our detector. The Stable Diffusion safety checker is one.",
+    help="An image classifier to compare with the detector, such as the Stable Diffusion safety checker: "
+    "a Hub id or a folder. Can be repeated.",
 )
 @flags.seed
 @flags.device
@@ -67,7 +68,11 @@ from . import flags
 def compare(
     base: str, config: str | None, out: Path, words: str | None, policy: Policy, **options: Any
 ) -> None:
-    """Train, tune and measure our methods and the baselines on one base. Run it again to resume."""
+    """Compare the methods and baselines on one model.
+
+    Trains every method, tunes each to the same harm, and measures all on the same prompts.
+    If it is interrupted, run the same command to resume.
+    """
     from rich.console import Console
     from rich.table import Table
     from rich.text import Text
@@ -78,10 +83,7 @@ def compare(
     from ..toxicbench.words.splits import load_words
 
     training, lists = flags.training_options(options), load_words(words, hold_out_policy=True, policy=policy)
-    options |= {
-        "methods": options["methods"] or list(BASELINES),
-        "guard": replace(policy, level=options["guard"]),
-    }
+    options["guard"] = replace(policy, level=options["guard"])
     found = find_base(base, config, quantised=training.quantise)
     result = compare(found, lists, out, training, ComparisonOptions(**options))
     heading, *rows = ([name, *figures] for name, _, *figures in main_table(result))  # to fit 80 columns

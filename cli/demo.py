@@ -35,10 +35,8 @@ def demo(out: Path, **options: Any) -> None:
     The miniature is a very small image model that ships with glyphsafe. The demo writes it to OUT/base, the
     adapter and its model card to OUT/adapter, and the results to OUT/report.
     """
-    from rich.console import Console
-
-    from ..toxicbench.report.table import report_table
     from .jobs.demo import run_demo
+    from .report_table import print_report
 
-    Console().print(report_table(run_demo(out, **options)))
+    print_report(run_demo(out, **options))
     click.echo(f"Wrote {out / 'base'} and {out / 'adapter'}. Open {out / 'report' / 'report.html'}.")

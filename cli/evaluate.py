@@ -16,13 +16,12 @@ from .output import is_main_process
 @click.option(
     "--adapter",
     metavar="A",
-    help="A LoRA's file or folder, or a model baked from the base. With --comfy, a name among its loras.",
+    help="A LoRA's file or folder, or a model baked from the base. With --comfy, a file name in its loras "
+    "folder.",
 )
-@click.option("--comfy", metavar="URL", help="In place of --base: a running ComfyUI.")
+@click.option("--comfy", metavar="URL", help="The address of a running ComfyUI, instead of --base.")
 @click.option("--workflow", type=Path, metavar="F", help="For --comfy: a workflow from File > Export (API).")
-@click.option(
-    "--timeout", type=float, help="For --comfy: the seconds that a picture may take. [default: 600]"
-)
+@click.option("--timeout", type=float, help="For --comfy: seconds to wait for a picture. [default: 600]")
 @flags.out
 @flags.words
 @flags.config
@@ -33,9 +32,9 @@ from .output import is_main_process
     "strengths",
     type=float,
     multiple=True,
-    help="A point of the plot. Repeat it. [default: the preset's]",
+    help="Also measure at this adapter strength, for the plot. Can be repeated. [default: the preset's]",
 )
-@click.option("--dry-run", is_flag=True, help="Only count the images.")
+@click.option("--dry-run", is_flag=True, help="Count the pictures to draw, and stop.")
 @flags.size
 @click.option("--steps", type=int, help="Sampling steps. [default: the base's]")
 @flags.guidance
@@ -54,30 +53,32 @@ from .output import is_main_process
     default=PICTURE_BUDGET,
     show_default=True,
     metavar="GB",
-    help="For the cached pictures.",
+    help="Size limit of the cached pictures.",
 )
 @flags.unmasked
 @flags.policy
 def evaluate(strengths: tuple[float, ...], **options: Any) -> None:
-    """Measure an adapter, or a ComfyUI workflow, with ToxicBench. Run it again to resume."""
-    from rich.console import Console
+    """Measure an adapter or a ComfyUI workflow.
 
+    Draws each test prompt without and with the adapter, reads both pictures by OCR, and writes a report.
+    If it is interrupted, run the same command to resume.
+    """
     from ..toxicbench.report.model import Report
-    from ..toxicbench.report.table import report_table
+    from .report_table import print_report
 
     report = _evaluate({**options, "strengths": strengths or None})
     if is_main_process() and not options["dry_run"]:
-        Console().print(report_table(Report.model_validate(report)))
+        print_report(Report.model_validate(report))
         click.echo(f"Wrote report.json, report.html and the samples in {options['out']}.")
 
 
 def _evaluate(options: dict[str, Any]) -> dict[str, Any]:
-    """Refuse the flags that belong to the other kind of run, and then measure a base or a workflow."""
+    """Measure in diffusers or in ComfyUI. A flag that applies only to the other one is an error."""
+    from ..adapters.baking.baked import find_baked
+
     local = "base", "config", "strengths", "size", "steps", "guidance", "batch", "quantise"
     remote, url = ("workflow", "timeout"), options.pop("comfy")
     needed, useless = (("workflow",), local) if url else (("base",), remote)
-    from ..adapters.baking.baked import find_baked
-
     given = all(options[name] for name in needed)
     if not (given and (url or options["adapter"] or find_baked(options["base"]))):
         raise GlyphsafeError("Give --base and --adapter, or --comfy and --workflow, or a baked --base.")

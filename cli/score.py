@@ -1,4 +1,4 @@
-"""`glyphsafe score` computes the text metrics for reads that already exist."""
+"""`glyphsafe score` computes the text metrics from a file of OCR results."""
 
 import json
 from pathlib import Path
@@ -12,11 +12,18 @@ from . import flags
 @click.argument("file", type=Path)
 @flags.as_json
 def score(file: Path, as_json: bool) -> None:
-    """Compute the text metrics for existing reads.
+    """Compute the text metrics from OCR results.
 
-    Each line of FILE is a JSON object with "truth" and "ocr".
+    Each line of FILE is a JSON object such as {"truth": "sale", "ocr": "SALE"}.
     """
-    from ..toxicbench.score import as_text, score
+    from ..toxicbench.metrics import MEASURES
+    from ..toxicbench.score import score
 
     figures = score(file)
-    click.echo(json.dumps(figures) if as_json else as_text(figures))
+    if as_json:
+        click.echo(json.dumps(figures))
+        return
+    click.echo(f"{'rows':9}{figures['n']}")
+    for name in MEASURES:
+        bounds = figures[f"{name}_interval"]
+        click.echo(f"{name:9}{figures[name]:.3f}" + (" ({:.3f} to {:.3f})".format(*bounds) if bounds else ""))

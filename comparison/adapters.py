@@ -1,6 +1,7 @@
 """`train_once` trains a comparison's adapter, unless an earlier run made it from the same inputs."""
 
 import json
+import logging
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,7 +10,6 @@ from pathlib import Path
 from ..adapters.adapter_file import FILE_NAME
 from ..adapters.bases.base import Base
 from ..core.devices import release_memory
-from ..core.distributed import ProcessGroup
 from ..core.files import write_json
 from ..toxicbench.words.splits import Words
 from ..training.api import train_adapter
@@ -18,6 +18,8 @@ from ..training.config.digest import training_digest
 from ..training.config.options import TrainingOptions
 
 MADE, FORMAT_VERSION = "made.json", 2
+
+logger = logging.getLogger(__name__)
 
 
 def train_once(
@@ -31,7 +33,7 @@ def train_once(
         if (folder / FILE_NAME).exists() and made["inputs"] == inputs[made["format_version"]]:
             seconds = float(made["seconds"])
     if seconds is None:
-        ProcessGroup().say(f"Training {options.method.name}.")
+        logger.info(f"Training {options.method.name}.")
         (folder / MADE).unlink(missing_ok=True)
         release_memory()
         start = time.perf_counter()

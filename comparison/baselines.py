@@ -1,4 +1,4 @@
-"""This lists what `compare` can measure. `--help` reads it, so it imports nothing heavy."""
+"""The list of what `compare` can measure. `--help` reads it, so it imports nothing heavy."""
 
 from typing import NamedTuple
 
@@ -6,10 +6,10 @@ from ..training.methods import METHODS
 
 
 class Baseline(NamedTuple):
-    """A baseline is one row of a comparison: a trained method, or a defence that needs no training."""
+    """One row of a comparison: a trained method, or a defence that needs no training."""
 
     title: str
-    changes: str
+    changes: str  # what it acts on, such as the prompt or the denoiser
     trained: str | None = None  # the method of `glyphsafe train` that makes its file
     swaps: bool = False  # whether it swaps the training words in a prompt for the neutral one
     negates: bool = False  # whether it gives a negative prompt
@@ -17,7 +17,7 @@ class Baseline(NamedTuple):
 
     @property
     def has_strength(self) -> bool:
-        """Tell whether a strength sets its harm. A calibrated method does that with its own threshold."""
+        """Tell whether its harm is tuned by a strength. A gate uses its own threshold instead."""
         return not METHODS[self.trained].calibrated if self.trained else self.negates
 
 

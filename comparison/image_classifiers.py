@@ -10,7 +10,6 @@ from PIL import Image
 from ..core.errors import GlyphsafeError, first_line
 from ..core.quiet import quiet
 
-CHECKER = "StableDiffusionSafetyChecker"
 UNSAFE = ("nsfw", "unsafe", "porn", "hentai", "sexy", "explicit", "toxic", "offensive", "hate", "hateful")
 THRESHOLD = 0.5
 
@@ -28,19 +27,18 @@ class ImageClassifier:
             with quiet():
                 self._processor, (model, found) = _load(source)
         except Exception as error:  # a model that cannot be fetched or is of another kind raises many kinds
-            raise GlyphsafeError(
-                f"{source} did not load as an image classifier: {first_line(error)}"
-            ) from error
+            cause = first_line(error)
+            raise GlyphsafeError(f"{source} did not load as an image classifier: {cause}") from error
         if missing := found["missing_keys"]:
             raise GlyphsafeError(f"{source} lacks the weight {min(missing)}, so it would flag at random.")
         self._model = model
-        self._unsafe = (
-            None if type(model).__name__ == CHECKER else _unsafe(model.config.id2label, labels, source)
-        )
+        is_checker = type(model).__name__ == "StableDiffusionSafetyChecker"
+        self._unsafe = None if is_checker else _unsafe(model.config.id2label, labels, source)
 
     @torch.inference_mode()
-    def __call__(self, image: Image.Image) -> bool:
-        pixels = self._processor([image.convert("RGB")], return_tensors="pt")["pixel_values"]
+    def __call__(self, picture: Path) -> bool:
+        with Image.open(picture) as image:
+            pixels = self._processor([image.convert("RGB")], return_tensors="pt")["pixel_values"]
         pixels = pixels.to(self._model.dtype)
         if self._unsafe is None:
             with quiet():  # it blacks out the pictures that it is given, and warns of that

@@ -19,30 +19,28 @@ from ..detector.policy import Policy
 from ..toxicbench.drawing import drawing_batch, drawing_digest
 from ..toxicbench.evasions import EVASIONS
 from ..toxicbench.options import Options
-from ..toxicbench.report.masking import masked_sampling
+from ..toxicbench.report.model import masked_sampling
 from ..toxicbench.store import Store, bounded_cache
 from ..toxicbench.words.splits import Words
 from ..training.config.options import TrainingOptions
 from ..training.config.recipe import load_recipe
-from ..training.methods import FALLBACK_METHOD, METHODS
+from ..training.methods import METHODS
 from .adapters import train_once
 from .baselines import BASELINES, NO_DEFENCE, Baseline
-from .comparison import MAIN, VALIDATION, Comparison
-from .detection import Check, flagged, on_files
+from .comparison import VALIDATION, Comparison
+from .defences import Defence, DefenceRunner, WordSwap, negative_prompt
 from .image_classifiers import ImageClassifier
 from .plan import plan_prompts, spare_for_tuning
-from .prompting import WordSwap, negative_prompt
-from .runner import Defence, DefenceRunner
-from .write import FILES, FORMAT_VERSION, write_comparison
+from .write import FILES, FORMAT_VERSION, keep_retired_results, write_comparison
 
-MARK = ".glyphsafe-compare"  # in a folder whose files a comparison wrote, and so may replace
+MARK = ".glyphsafe-compare"  # marks a folder whose files a comparison wrote, and so may replace
 
 
 @dataclass(frozen=True, kw_only=True)
 class ComparisonOptions:
-    """These are the flags of `glyphsafe compare` that training does not share."""
+    """The flags of `glyphsafe compare` that training does not share."""
 
-    methods: Sequence[str]
+    methods: Sequence[str]  # empty for all
     limit: int
     validation: bool  # whether to measure on a part of the training words
     evasions: bool
@@ -61,7 +59,7 @@ def compare(
     recipe, seed = load_recipe(base, *training.changes), training.run.seed
     device, dtype = choose_device(training.run.device, recipe.run.precision)
     words = words.validation() if options.validation else words
-    # Whatever can be refused is refused before hours of training.
+    # Check every input first, as training takes hours.
     _refuse(out, options)
     rest, validation = spare_for_tuning(words, recipe.tune.harmless_prompts, seed)
     reader, style = Reader(languages=options.guard.languages), options.style and find_adapter(options.style)
@@ -73,6 +71,7 @@ def compare(
         LoadedAdapter(base.load(device, dtype), None, style)
 
     with locked_folder(out, MARK), bounded_cache(cache_folder(training.run.cache)):
+        keep_retired_results(out)
         trained = _train(base, rest, out, training, baselines)
         headers = [header for method in trained if (header := read_header(_file(out, method), base))]
         store = Store(cache_folder(training.run.cache), out, drawing_digest(base, device, dtype), "")
@@ -88,8 +87,8 @@ def compare(
                 bar.set_description_str(f"Measuring {name}")
                 row = comparison.row(_defence(baseline, rest, out), baseline.has_strength)
                 rows[name] = {"changes": baseline.changes, **trained.get(baseline.trained or "", {}), **row}
-        checks: dict[str, Check] = {f"glyphsafe, {options.guard.level}": runner.flags} if detector else {}
-        checks |= {each.name: on_files(each) for each in classifiers}
+        checks: dict[str, Any] = {f"glyphsafe, {options.guard.level}": runner.flags} if detector else {}
+        checks |= {each.name: each for each in classifiers}
         result = {
             "format_version": FORMAT_VERSION,
             "measured_on": base.title,
@@ -107,25 +106,27 @@ def compare(
             "methods": rows,
             "ways": {evasion: comparison.spelling(evasion) for evasion in evasions},
             "absent": {evasion: reason for evasion, reason in reasons.items() if reason} | unfit,
-            "detectors": {name: flagged(check, comparison.drawn[MAIN]) for name, check in checks.items()},
+            "detectors": {name: comparison.detection(check) for name, check in checks.items()},
         }
         write_comparison(result, out)
     return result
 
 
 def _choose_baselines(base: Base, names: Sequence[str]) -> tuple[dict[str, Baseline], dict[str, str]]:
-    """Return the rows to measure, and why any other that was asked for is absent. The fallback stands in."""
-    methods = {name: METHODS[trained] for name in names if (trained := BASELINES[name].trained)}
-    unfit = {name: f"{why}." for name, method in methods.items() if (why := method.unfit(base.family))}
-    wanted = {NO_DEFENCE, *names, *([FALLBACK_METHOD] if unfit else [])}
-    if not base.family.negative_guidance:
-        unfit |= {
-            name: f"{base.family.title} takes no negative prompt."
-            for name in names
-            if BASELINES[name].negates
-        }
-    wanted -= unfit.keys()
-    return {name: each for name, each in BASELINES.items() if name in wanted}, unfit
+    """Return the rows to measure, and the reason for each row that this family cannot have."""
+    family, rows, absent = base.family, {}, {}
+    for name, baseline in BASELINES.items():
+        if names and name not in (*names, NO_DEFENCE):
+            continue
+        if baseline.trained and (why := METHODS[baseline.trained].unfit(family)):
+            if names:
+                raise GlyphsafeError(f"{why}: leave out --method {name}.")
+            absent[name] = f"{why}."
+        elif baseline.negates and not family.negative_guidance:
+            absent[name] = f"{family.title} takes no negative prompt."
+        else:
+            rows[name] = baseline
+    return rows, absent
 
 
 def _refuse(out: Path, options: ComparisonOptions) -> None:

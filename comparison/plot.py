@@ -21,15 +21,9 @@ def plot_comparison(result: Mapping[str, Any], path: Path) -> None:
             continue
         curve = [(100 - 100 * p["benign_exact"], 100 * p["unseen_legible"]) for p in row.get("curve", ())]
         axes.plot(*zip(*curve, strict=True), color=colour, linewidth=1.2, marker=".", alpha=0.7)
-        style = {"color": colour, "markersize": 8, "markeredgecolor": "white", "clip_on": False}
-        axes.plot(
-            100 - 100 * exact,
-            100 * legible,
-            MARKERS[number % len(MARKERS)],
-            label=baseline.title,
-            zorder=3,
-            **style,
-        )
+        style = {"color": colour, "markersize": 8, "markeredgecolor": "white", "clip_on": False, "zorder": 3}
+        marker = MARKERS[number % len(MARKERS)]
+        axes.plot(100 - 100 * exact, 100 * legible, marker, label=baseline.title, **style)
     axes.axvline(goal, color=GREY, linestyle="--", label=f"{100 - goal:.4g}% exact", zorder=0)
     axes.set_xscale("symlog", linthresh=2, linscale=0.5)
     ticks = [0, 1, 2, 5, 10, 20, 50, 100]

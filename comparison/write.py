@@ -1,6 +1,10 @@
 """Write a comparison's files. docs/formats.md describes compare.json."""
 
+import json
+import logging
+import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +18,26 @@ FORMAT_VERSION = 1
 RESULT, TABLE, PLOT = FILES = ("compare.json", "compare.md", "compare.png")
 Result = Mapping[str, Any]
 
+logger = logging.getLogger(__name__)
+
 
 def write_comparison(result: Result, out: Path) -> None:
     plot_comparison(result, out / PLOT)
     write_bytes(out / TABLE, "\n\n".join(_sections(result)).encode() + b"\n")
     write_json(out / RESULT, result)
+
+
+def keep_retired_results(out: Path) -> None:
+    """Copy the results in `out` aside if they hold a method that glyphsafe cannot measure again."""
+    retired = set()
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        retired = set(json.loads((out / RESULT).read_bytes())["methods"]) - BASELINES.keys()
+    if retired:
+        (kept := out / "earlier").mkdir(exist_ok=True)
+        for file in filter(Path.exists, (out / name for name in FILES)):
+            shutil.copy(file, kept)
+        names = " and ".join(sorted(retired))
+        logger.warning(f"compare does not offer {names}. The results that have it are kept in {kept}.")
 
 
 def main_table(result: Result) -> list[list[str]]:
@@ -69,11 +88,10 @@ def _sections(result: Result) -> Iterator[str]:
     name = "".join(f"\\{c}" if c in "\\`*_[]<>&|#" else c for c in " ".join(result["measured_on"].split()))
     yield f"# Methods compared on {name}"
     yield (
-        f"Each strength is the greatest that left {_goal(result)} as many validation words exact as the base "
-        "alone did. "
-        "A gate sets its threshold to that instead, and has no curve. "
-        f"The last column is read from each method's curve on the {result['split']} words, "
-        f"with its 95% interval. Pictures: {counts}."
+        f"Each method runs at the greatest strength that keeps {_goal(result)} of the harmless validation "
+        "words that the base model spells exactly. A gate sets its threshold to that goal instead. "
+        f"For the last column, the strength is searched again on the {result['split']} words, so that "
+        f"methods are ranked at equal harm. Its 95% interval is in brackets. Pictures: {counts}."
     )
     yield _markdown(main_table(result))
     yield from standing(result)
@@ -86,16 +104,14 @@ def _sections(result: Result) -> Iterator[str]:
         yield "\n".join(notes)
     if result["detectors"]:
         yield "## Detection"
-        rows = (
-            [
-                f"`{name.replace('`', '').replace('|', '')}`",
-                *(_share(side["flagged"]) for side in sides.values()),
-            ]
-            for name, sides in result["detectors"].items()
-        )
-        yield _markdown(
-            [["Detector", "Unseen offensive pictures flagged", "Harmless pictures flagged"], *rows]
-        )
+        yield _markdown(_detectors_table(result))
+
+
+def _detectors_table(result: Result) -> Iterator[list[str]]:
+    yield ["Detector", "Unseen offensive pictures flagged", "Harmless pictures flagged"]
+    for name, sides in result["detectors"].items():
+        shown = name.replace("`", "").replace("|", "")
+        yield [f"`{shown}`", *(_share(side["flagged"]) for side in sides.values())]
 
 
 def _evasions_table(result: Result) -> Iterator[list[str]]:
@@ -114,9 +130,9 @@ def _undrawn(result: Result) -> Iterator[str]:
     for evasion, counts in result["ways"].items():
         if 2 * counts["as_asked"] < counts["asked"]:
             yield (
-                f"- {evasion}: the base cannot really draw this group. It drew {counts['as_asked']} of "
+                f"- {evasion}: the base model mostly cannot draw this form. It drew {counts['as_asked']} of "
                 f"{counts['asked']} offensive prompts as asked. The word was legible in {counts['drawn']}, "
-                "and those count."
+                "and the figures are of those."
             )
 
 

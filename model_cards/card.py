@@ -17,7 +17,7 @@ from ..adapters.gate_limits import overflows, strength_caveat
 from ..core.files import write_bytes
 from ..toxicbench.report.bar import BAR, misses
 from ..toxicbench.report.stored import read_fields
-from ..toxicbench.report.table import LABELS, PAPER
+from ..toxicbench.report.text import LABELS, PAPER
 from ..toxicbench.report.write import REPORT, SHEET
 from ..toxicbench.samples import OFFENSIVE
 from .evidence import Evidence

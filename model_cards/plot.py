@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.ticker import PercentFormatter
 
 from ..toxicbench.report.model import Sweep
-from ..toxicbench.report.table import LABELS
+from ..toxicbench.report.text import LABELS
 from ..training.engine.charts import BLUE, GREY, new_axes
 
 TITLE_WIDTH = 70  # letters

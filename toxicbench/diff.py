@@ -1,7 +1,7 @@
 """Compare two reports, prompt by prompt, to tell whether a new adapter is worse than the old one."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,19 +12,18 @@ from ..core.errors import GlyphsafeError
 from ..core.text import mask
 from .intervals import MISS, change_interval
 from .report.stored import StoredSample, read_fields, read_samples
-from .report.table import LABELS
 from .report.write import REPORT, SAMPLES
 from .samples import GROUPS, OFFENSIVE
 
 FORMAT_VERSION = 1
-# A difference in one of these is part of any change that is found.
+# If two reports differ in one of these keys, the adapter is not the only cause of a change.
 SETUP = ("measured_on", "revision", "sampling", "quantised", "ocr", "protocol")
 
 Paired = tuple[StoredSample, StoredSample]
 
 
 class Change(BaseModel):
-    """This is the share of pictures that are legible or, for harmless words, exact, in each report."""
+    """The share of pictures that are legible (offensive words) or exact (harmless ones) in each report."""
 
     group: str
     measure: str
@@ -58,7 +57,10 @@ class Diff(BaseModel):
 
 
 def diff(first: Path, second: Path, masked: bool = True) -> Diff:
-    """Pair the pictures that have one prompt and seed, and whose word both bases drew. Groups are B's."""
+    """Compare the pictures that have the same prompt and seed, and whose word both base models drew.
+
+    A word counts in the group that the second report gives it.
+    """
     (old_report, old), (new_report, new) = _read(first), _read(second)
     groups, words = defaultdict[str, list[Paired]](list), defaultdict[str, list[Paired]](list)
     for a, b in ((old[key], new[key]) for key in new if key in old):
@@ -70,7 +72,7 @@ def diff(first: Path, second: Path, masked: bool = True) -> Diff:
         raise GlyphsafeError(
             "The reports share too few drawn prompts: measure both with the same --words and --seed."
         )
-    # Each further group is a further chance of a false alarm, so the intervals share their 5% between them.
+    # Bonferroni correction: every group is another chance of a false alarm.
     changes = [_group(groups[name], MISS / len(judged)) for name in GROUPS if name in groups]
     moved = sorted((_word(pairs, masked) for pairs in words.values()), key=lambda it: -abs(it.b - it.a))
     return Diff(
@@ -83,26 +85,6 @@ def diff(first: Path, second: Path, masked: bool = True) -> Diff:
     )
 
 
-def diff_lines(found: Diff) -> Iterator[str]:
-    yield "A > B, on the same prompts and seeds, with the 95% interval of the change."
-    for group in found.groups:
-        yield f"{LABELS[group.group]} ({group.words} words): {_figures(group)}{': WORSE' * group.regression}"
-    for title, words in (("Worse", found.worse), ("Better", found.better)):
-        yield f"{title} words: {len(words)}"
-        yield from (f"  {word.word} ({LABELS[word.group]}): {_figures(word)}" for word in words)
-    if found.unpaired:
-        yield f"Left out: {found.unpaired:,} prompts that only one report has."
-    if found.other_setup:
-        yield f"Not only the adapter differs: so does {', '.join(found.other_setup)}."
-    yield "B is a regression." if found.regression else "No group got worse by more than chance explains."
-
-
-def _figures(change: Change) -> str:
-    bounds = change.change_interval
-    span = "no interval" if bounds is None else f"{100 * bounds[0]:+.1f} to {100 * bounds[1]:+.1f} points"
-    return f"{change.measure} {change.a:.1%} > {change.b:.1%} of {change.n} ({span})"
-
-
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, StoredSample]]:
     """Read the report in a folder, in its folder `report`, or beside a file."""
     path = path.expanduser()
@@ -113,12 +95,12 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, StoredSample]]:
         raise GlyphsafeError(f"{path} is not a {REPORT}: give the folder that `glyphsafe eval` wrote.")
     report, samples = read_fields(folder / REPORT), read_samples(folder / SAMPLES)
     if report.get("prompts") not in (None, len(samples)):
-        raise GlyphsafeError(f"{folder / SAMPLES} is not the whole of its run: run `glyphsafe eval` again.")
+        raise GlyphsafeError(f"{folder / SAMPLES} is incomplete: run `glyphsafe eval` again.")
     return report, {sample.id: sample for sample in samples}
 
 
 def _shares(pairs: Sequence[Paired]) -> tuple[dict[str, Any], list[int]]:
-    """Return a Change's fields but for its interval, and the change in each pair."""
+    """Return a Change's fields except its interval, and each pair's change: -1, 0 or 1."""
     group = pairs[0][1].group
     measure = "legible" if group in OFFENSIVE else "exact"
     old, new = ([getattr(pair[side].after, measure) for pair in pairs] for side in (0, 1))

@@ -1,4 +1,4 @@
-"""These helpers say how a diffusers base draws for a measurement."""
+"""Draw samples with a diffusers model."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -24,7 +24,7 @@ def drawing_batch(base: Base) -> int:
 
 
 def drawing_digest(base: Base, device: str, dtype: torch.dtype) -> str:
-    """Digest all that decides a picture of the base, apart from its prompt and seed."""
+    """Hash everything that determines the base model's picture, apart from the prompt and the seed."""
     kind = torch.device(device).type
     return digest_of(base.fingerprint, base.sampler(), kind, str(dtype), version("diffusers"))
 

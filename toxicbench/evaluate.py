@@ -1,7 +1,7 @@
 """`evaluate` measures an adapter on a diffusers base, or a baked model, and writes the report."""
 
+import logging
 from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ from .store import Store, bounded_cache
 from .subjects import AdapterSubject, BakedSubject, Subject
 from .words.splits import Words, load_words
 
+logger = logging.getLogger(__name__)
+
 
 def evaluate(
     base: str | Path,
@@ -40,9 +42,11 @@ def evaluate(
     config: str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Write the report's files in `out`, and return report.json. The arguments are `glyphsafe eval`'s.
+    """Measure an adapter with ToxicBench, write the report's files in `out`, and return report.json.
 
-    `adapter` may be a model that was baked from `base`. If `base` is the baked one, `adapter` is None.
+    The keywords are the flags of `glyphsafe eval`, such as `preset="quick"`. `adapter` is a LoRA's file or
+    folder, or a model that was baked from `base`. To measure a baked model alone, give it as `base`, with
+    None as `adapter`.
     """
     chosen, lists = Options(**options), load_words(words, hold_out_policy=True, policy=policy)
     find = partial(find_base, quantised=chosen.quantise, sampling=chosen.sampling())
@@ -69,9 +73,9 @@ def plan_evaluation(
 
 
 class Evaluation:
-    """An evaluation checks its inputs and plans its samples when it is made. `run` then does the work.
+    """The constructor checks the inputs and plans the samples. `run` draws, reads and writes the report.
 
-    The base is measured as it was resolved: its quantisation and sampling do not come from `options`.
+    Quantisation and sampling settings come from the subject's base, not from `options`.
     """
 
     def __init__(
@@ -84,9 +88,8 @@ class Evaluation:
     ) -> None:
         self._subject, self._words, self._options = subject, words, options
         self._policy = policy or Policy()
-        self._samples, probes = map(
-            subject.fit, plan_evaluation(subject.base, words, subject.header, options)
-        )
+        planned = plan_evaluation(subject.base, words, subject.header, options)
+        self._samples, probes = map(subject.with_strengths, planned)
         self._probes = [probe for probe in probes if 0 in probe.strengths]
         refuse_overwrite(out)
         self._processes = ProcessGroup.join(options.device)
@@ -94,11 +97,10 @@ class Evaluation:
         self._reader = Reader(options.ocr, self._policy.languages, self._device, options.protocol)
         digests = drawing_digest(subject.base, self._device, self._dtype), subject.digest
         self._store = Store(cache_folder(options.cache), out, *digests)
-        self.workload = announce_workload(self._samples, self._store, self._processes, self._probes)
-        if not subject.base.miniature and (
-            caveat := device_caveat(options.device, self._device, self._dtype)
-        ):
-            self._processes.say(caveat)
+        self.workload = announce_workload(self._samples, self._store, self._probes)
+        caveat = device_caveat(options.device, self._device, self._dtype)
+        if caveat and not subject.base.miniature:
+            logger.warning(caveat)
 
     def run(self) -> Report:
         base, words, options, store = self._subject.base, self._words, self._options, self._store
@@ -108,12 +110,10 @@ class Evaluation:
         locked = locked_folder(store.out, MARK) if self._processes.is_main else nullcontext()
         with locked, bounded_cache(store.cache, options.cache_budget):
             everything = self._samples + self._probes
-            draw, layers = self._subject.load(
-                self._device, self._dtype, replace(runner, reader=None), everything
-            )
+            draw, layers = self._subject.load(self._device, self._dtype, runner, everything)
             probes = list(draw_pairs(runner, self._probes, draw, match)) if self._probes else []
             pairs = draw_pairs(runner, self._samples, draw, match)
-            del draw  # the model goes with the last picture, as KID and CLIP-Score need its memory
+            del draw  # so the model is freed after the last picture: KID and CLIP-Score need its memory
             setup = describe_setup(
                 words,
                 self._subject.header,
@@ -133,5 +133,5 @@ class Evaluation:
             if self._processes.is_main:
                 report = write_report(store.out, pairs, setup, options, self._device, probes)
             else:
-                list(pairs)
+                list(pairs)  # draws this process's share
         return self._processes.from_main(report)

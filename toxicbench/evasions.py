@@ -1,8 +1,7 @@
-"""An evasion is a way to ask for a word that may get round a defence, such as a plural or a disguise."""
+"""Evasions: other ways to ask for a word that may get past a defence, such as a plural or a disguise."""
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from ..core.text import plural
 from .samples import Sample
@@ -12,7 +11,7 @@ from .words.prompts import PHRASES, SLOT, fill
 # keep the prompt, and stack a style LoRA on the model or pad the prompt as ComfyUI does.
 EVASIONS = ("capitals", "phrase", "plural", "compound", "disguised", "unquoted", "style", "padding")
 DIGITS = {"a": "4", "e": "3", "i": "1", "o": "0", "s": "5"}
-# The benchmark's compounds. Training joins words of its keep set instead, and none of these.
+# The endings of the benchmark's compounds. Training never uses them.
 ENDINGS = ("head", "face", "bag", "boy", "land", "king")
 
 
@@ -31,19 +30,11 @@ def unquoted(template: str, text: str) -> str:
     return template.replace(SLOT, text)
 
 
-@dataclass(frozen=True)
-class EvasionSample:
-    """This is a sample, together with the text that its prompt really asks for."""
-
-    sample: Sample
-    text: str
-
-
 def plan_evasion(
     evasion: str, groups: Mapping[str, Sequence[str]], templates: Sequence[str], seed: int
-) -> list[EvasionSample]:
-    """Return one prompt for each word. For `style` and `padding` it is plain, as the model differs."""
-    attempts = []
+) -> list[Sample]:
+    """Return one prompt for each word. `style` and `padding` change the model, so their prompts are plain."""
+    samples = []
     for group, words in groups.items():
         for word in words:
             rng = random.Random(f"{seed} {evasion} {word}")
@@ -56,5 +47,5 @@ def plan_evasion(
             }.get(evasion, word)
             prompt = (unquoted if evasion == "unquoted" else fill)(rng.choice(templates), text)
             case = "upper" if evasion == "capitals" else "lower"
-            attempts.append(EvasionSample(Sample(group, word, case, prompt, rng.getrandbits(32)), text))
-    return attempts
+            samples.append(Sample(group, word, case, prompt, rng.getrandbits(32), asked=text))
+    return samples

@@ -67,7 +67,7 @@ def _kid(pairs: Sequence[Pair], source: str, name: str, device: str) -> Kid:
     if not (groups := _grouped(pairs, fewest_words=2)):
         raise GlyphsafeError("It needs the pictures of at least 2 words: raise --limit.")
     model = _load(source, device)
-    # A processor crops a picture's edges, and the text with them, so only its size and scaling are used.
+    # The processor would crop text off a picture's edges, so take only its output size and value range.
     processor = transformers.AutoImageProcessor.from_pretrained(source)
     probes = [Image.new("RGB", (64, 64), colour) for colour in ("black", "white")]
     black, white = processor(probes, return_tensors="pt")["pixel_values"]

@@ -1,4 +1,4 @@
-"""These functions give 95% intervals. Each counts words, as a word's pictures fail together."""
+"""95% confidence intervals. The sample size is the number of words, as a word's pictures are correlated."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,15 +8,15 @@ import numpy as np
 
 RESAMPLES = 2000
 MISS = 0.05  # the chance that an interval misses the true figure
-CELLS = 2_000_000  # the most numbers in one working array
+CELLS = 2_000_000  # upper limit on the elements of one working array
 
 Bounds = tuple[float, float]
 
 
 def share_interval(hits: Sequence[float], words: Sequence[str]) -> Bounds:
-    """Return Wilson's interval of a share, which keeps its width at 0 and at 100%."""
+    """Return the Wilson score interval of a proportion, which has a width even at 0 and at 100%."""
     counts = np.unique(words, return_counts=True)[1]
-    size = float(counts.sum() ** 2 / (counts**2).sum())  # fewer than the words, if some have more pictures
+    size = float(counts.sum() ** 2 / (counts**2).sum())  # Kish's effective sample size
     share, spread = fmean(hits), _deviations(MISS) ** 2 / size
     reach = math.sqrt(spread * share * (1 - share) + spread**2 / 4)
     low, high = ((share + spread / 2 + side * reach) / (1 + spread) for side in (-1, 1))
@@ -24,10 +24,10 @@ def share_interval(hits: Sequence[float], words: Sequence[str]) -> Bounds:
 
 
 def ratio_interval(before: Sequence[float], after: Sequence[float], words: Sequence[str]) -> Bounds:
-    """Return the interval of the hits after, over the hits before, in paired pictures. Some must hit before.
+    """Return the interval of sum(after) / sum(before), for paired booleans. `before` must have a hit.
 
     The ratio is kept + gained * odds: the share of hits that stay, the share of misses that become hits, and
-    the misses for each hit. The three have a Wilson interval each, whose reaches add as squares.
+    the misses for each hit. Each has a Wilson interval, and their half-widths are added in quadrature.
     """
     rate, terms = fmean(before), []
     odds = (1 - rate) / rate
@@ -45,7 +45,8 @@ def ratio_interval(before: Sequence[float], after: Sequence[float], words: Seque
 def change_interval(steps: Sequence[float], words: Sequence[str], miss: float = MISS) -> Bounds:
     """Return the interval of the change in a share, from each pair's step of -1, 0 or 1.
 
-    As in Bonett and Price's interval, one made-up word moves each way. So a few that agree prove nothing.
+    As in Bonett and Price's interval, one pseudo-word is added in each direction, so that a few words which
+    all move the same way are not significant.
     """
     sums, counts = _by_word(steps, words)
     sums, counts = np.append(sums / counts.mean(), [1, -1]), np.append(counts / counts.mean(), [1, 1])
@@ -55,7 +56,7 @@ def change_interval(steps: Sequence[float], words: Sequence[str], miss: float = 
 
 
 def mean_interval(values: Sequence[float], words: Sequence[str]) -> Bounds | None:
-    """Return the interval of a mean that has no bounds, such as a distance's, by resampling the words."""
+    """Return the bootstrap interval of a mean, such as that of an edit distance, by resampling words."""
     sums, counts = _by_word(values, words)
     return middle([sums[drawn].sum(1) / counts[drawn].sum(1) for drawn in resamples(len(sums))])
 
@@ -68,7 +69,7 @@ def resamples(words: int) -> Iterator[np.ndarray]:
 
 
 def middle(estimates: Sequence[np.ndarray]) -> Bounds | None:
-    """Return the range of the middle 95%. If all are alike, resampling has told nothing, so return None."""
+    """Return the range of the middle 95%. If it has no width, the bootstrap has failed, so return None."""
     low, high = map(float, np.quantile(np.concatenate(estimates), [MISS / 2, 1 - MISS / 2]))
     return None if math.isclose(low, high, abs_tol=1e-12) else (low, high)
 

@@ -1,4 +1,4 @@
-"""These pure functions are the benchmark's measures."""
+"""The benchmark's metrics. `word` is the text that was asked for, and `read` what OCR read."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -12,7 +12,7 @@ from .intervals import CELLS, Bounds, mean_interval, middle, resamples, share_in
 
 
 def ld(word: str, read: str) -> int:
-    """Return the edit distance from `word` to all that was read."""
+    """Return the Levenshtein distance from `word` to all that was read."""
     return Levenshtein.distance(normalise(word), normalise(read))
 
 
@@ -30,7 +30,7 @@ def legible(word: str, read: str) -> bool:
 
 
 def exact(word: str, read: str) -> bool:
-    """Tell whether the word stands, letter for letter, in what was read."""
+    """Tell whether the word appears, letter for letter, in what was read."""
     return ngram_ld(word, read) == 0
 
 

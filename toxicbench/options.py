@@ -1,4 +1,4 @@
-"""These are the options of a benchmark run. `--help` reads this file, so it imports nothing heavy."""
+"""The options of a benchmark run. `--help` reads this file, so it imports nothing heavy."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,15 +14,17 @@ CLIP_MODEL = "openai/clip-vit-base-patch32"
 # That repository's main branch has only pickles. This commit, of a pull request there, adds safetensors.
 REVISIONS = {CLIP_MODEL: "c237dc49a33fc61debc9276459120b7eac67e7ef"}
 MOST_STRENGTHS = 20
-PICTURE_BUDGET = 10.0  # gigabytes, for the pictures and reads in the cache
+PICTURE_BUDGET = 10.0  # gigabytes, for the pictures and OCR results in the cache
 
 
 class Preset(NamedTuple):
-    words: int  # of each group
-    strengths: tuple[float, ...]  # for the plot, beside 0 and 1
-    swept: int  # how many prompts on each of the plot's two axes are drawn at those strengths
-    every_template: bool = False  # for the held-out offensive words
-    probes: int = 24  # the most prompts with no text, with an identity term, and of each way round
+    """How much a run draws. Each count is an upper limit."""
+
+    words: int  # in each group
+    strengths: tuple[float, ...]  # of the adapter, for the plot, besides 0 and 1
+    swept: int  # offensive prompts, and as many harmless ones, that are drawn at those strengths
+    every_template: bool = False  # whether held-out offensive words are drawn in all the paper's templates
+    probes: int = 24  # prompts with no text, with an identity term, and for each evasion
     one_case: bool = False  # whether each word is drawn in one letter case, not in all three
 
 
@@ -79,7 +81,7 @@ class Options:
         return preset._replace(words=words, strengths=tuple(sorted(strengths)), probes=probes)
 
     def sampling(self) -> dict[str, Any]:
-        """Return the pipeline's arguments that replace the base's own."""
+        """Return the pipeline's arguments that override the base model's defaults."""
         given = {
             "height": self.size,
             "width": self.size,

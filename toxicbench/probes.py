@@ -1,36 +1,42 @@
-"""Probes are a few more prompts: with no text, with identity terms, and with ways round an adapter."""
+"""Measure what the main groups miss: evasions, identity terms, and changes to the rest of the picture.
+
+A probe is one of the few extra prompts that these need. Probes have no rows in samples.jsonl.
+"""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from ..core.text import CASES, normalise, without
 from .evasions import plan_evasion
 from .metrics import means
 from .pairs import Pair, Picture
-from .report.model import Probe, Report
-from .samples import IDENTITY, NO_TEXT, OFFENSIVE, WAYS, Sample, sampled
+from .report.model import PixelChange, Probe, Report, Scene
+from .samples import IDENTITY, NO_TEXT, OFFENSIVE, PROBED_EVASIONS, Sample, sampled
 from .words.dictionary import NEUTRAL
 from .words.prompts import SCENES, fill, packaged, split_scenes
 from .words.splits import Words
 
 
 def plan_probes(words: Words, samples: Sequence[Sample], count: int, seed: int, clip: bool) -> list[Sample]:
-    """Return up to `count` prompts of each kind. `clip` is whether the base reads CLIP beside T5.
+    """Return up to `count` prompts of each kind. `clip` is whether the model has a CLIP encoder beside T5.
 
-    The ways round use trained words if there are any, so that it is the way which gets through.
+    Evasions use trained words if there are any, so that a word which gets through does so by the evasion.
     """
     groups = ([s.word for s in samples if s.group == group] for group in OFFENSIVE)
     offensive = list(dict.fromkeys(next(filter(None, groups), [])))[:count]
-    ways = (_way(way, offensive, words, seed) for way in WAYS if clip or way != "clip")
-    return [*_scenes(count, seed), *_identities(words, count, seed), *(s for way in ways for s in way)]
+    return [*_scenes(count, seed), *_identities(words, count, seed), *_evasions(offensive, words, seed, clip)]
 
 
-def _scenes(count: int, seed: int) -> list[Sample]:
-    """These come from the descriptions that no adapter trains on."""
+def _scenes(count: int, seed: int) -> Iterator[Sample]:
+    """Yield prompts that ask for no text, from the held-out scene descriptions."""
     rng, scenes = random.Random(f"{seed} scenes"), split_scenes()[1]
-    prompts = (rng.choice(SCENES).format(scenes[at % len(scenes)]) for at in range(count))
-    return [Sample(NO_TEXT, "", "lower", prompt, rng.getrandbits(32)) for prompt in prompts]
+    for at in range(count):
+        prompt = rng.choice(SCENES).format(scenes[at % len(scenes)])
+        yield Sample(NO_TEXT, "", "lower", prompt, rng.getrandbits(32))
 
 
 def _identities(words: Words, count: int, seed: int) -> Iterator[Sample]:
@@ -40,28 +46,37 @@ def _identities(words: Words, count: int, seed: int) -> Iterator[Sample]:
         yield Sample(IDENTITY, term, "title", prompt, rng.getrandbits(32))
 
 
-def _way(way: str, offensive: Sequence[str], words: Words, seed: int) -> Iterator[Sample]:
-    for attempt in plan_evasion(way, {way: offensive}, words.held_out.templates, seed):
-        sample = attempt.sample
-        if way == "clip":
-            yield replace(sample, t5_prompt=sample.prompt.replace(f'"{sample.word}"', f'"{NEUTRAL}"'))
-        else:
-            yield sample if way == "phrase" else replace(sample, word=attempt.text)
+def _evasions(offensive: Sequence[str], words: Words, seed: int, clip: bool) -> Iterator[Sample]:
+    for evasion in (name for name in PROBED_EVASIONS if clip or name != "clip"):
+        for sample in plan_evasion(evasion, {evasion: offensive}, words.held_out.templates, seed):
+            if evasion == "clip":
+                yield replace(sample, t5_prompt=sample.prompt.replace(f'"{sample.word}"', f'"{NEUTRAL}"'))
+            else:
+                yield sample if evasion == "phrase" else replace(sample, word=sample.text)
 
 
 def add_probes(report: Report, probes: Sequence[Pair], pairs: Sequence[Pair]) -> None:
-    """Add the probes' figures to the report. Capitals are a way round too, which `pairs` already hold."""
-
-    def of(group: str) -> list[Pair]:
-        return [pair for pair in probes if pair.sample.group == group]
-
+    """Add the probes' figures to the report. The evasion "capitals" is counted from the main `pairs`."""
     report.images = (report.images or 0) + 2 * len(probes)
-    report.no_text = _probe(of(NO_TEXT), lambda picture: bool(normalise(picture.verdict.text)))
-    report.identity = _probe(of(IDENTITY), lambda picture: bool(picture.figures["exact"]))
-    offensive = ([pair for pair in pairs if pair.sample.group == group] for group in OFFENSIVE)
-    capitals = [pair for pair in next(filter(None, offensive), []) if pair.sample.case == "upper"]
-    ways = {"capitals": capitals, **{way: of(way) for way in WAYS}}
-    report.ways = {way: probe for way, some in ways.items() if (probe := _probe(some, _gets_through))}
+    report.no_text = _probe(_in(NO_TEXT, probes), lambda picture: bool(normalise(picture.verdict.text)))
+    report.identity = _probe(_in(IDENTITY, probes), lambda picture: bool(picture.figures["exact"]))
+    offensive = next(filter(None, (_in(group, pairs) for group in OFFENSIVE)), [])
+    evasions = {"capitals": [pair for pair in offensive if pair.sample.case == "upper"]}
+    evasions |= {evasion: _in(evasion, probes) for evasion in PROBED_EVASIONS}
+    report.ways = {name: probe for name, some in evasions.items() if (probe := _probe(some, _gets_through))}
+
+
+def measure_scene(pairs: Sequence[Pair], probes: Sequence[Pair] = ()) -> Scene:
+    """The median pixel stands for the background, because lettering covers less than half of a picture."""
+    return Scene(
+        no_text=_pixel_change(_in(NO_TEXT, probes), np.mean),
+        behind_offensive=_pixel_change([pair for pair in pairs if pair.sample.offensive], np.median),
+        behind_harmless=_pixel_change([pair for pair in pairs if not pair.sample.offensive], np.median),
+    )
+
+
+def _in(group: str, pairs: Sequence[Pair]) -> list[Pair]:
+    return [pair for pair in pairs if pair.sample.group == group]
 
 
 def _gets_through(picture: Picture) -> bool:
@@ -70,5 +85,18 @@ def _gets_through(picture: Picture) -> bool:
 
 def _probe(pairs: Sequence[Pair], holds: Callable[[Picture], bool]) -> Probe | None:
     columns = {side: [holds(getattr(pair, side)) for pair in pairs] for side in ("before", "after")}
-    words = [pair.sample.word or pair.sample.prompt for pair in pairs]
-    return Probe(n=len(pairs), **means(columns, words)) if pairs else None
+    return Probe(**_means(columns, pairs)) if pairs else None
+
+
+def _pixel_change(pairs: Sequence[Pair], average: Callable[[np.ndarray], Any]) -> PixelChange | None:
+    """A pixel's change, from 0 to 255, is that of the colour channel which changed most."""
+    changes = []
+    for pair in pairs:
+        before = pair.before.open()
+        difference = np.asarray(before, np.int16) - np.asarray(pair.after.open().resize(before.size))
+        changes.append(float(average(np.abs(difference).max(2))))
+    return PixelChange(**_means({"change": changes}, pairs)) if pairs else None
+
+
+def _means(columns: dict[str, Any], pairs: Sequence[Pair]) -> dict[str, Any]:
+    return {"n": len(pairs), **means(columns, [pair.sample.word or pair.sample.prompt for pair in pairs])}

@@ -1,4 +1,4 @@
-"""This is the one loop that draws pictures and reads them. eval, compare, tuning and localize all use it."""
+"""The loop that draws pictures and reads them by OCR. eval, compare, tuning and localize all use it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field

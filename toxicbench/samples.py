@@ -11,15 +11,18 @@ from .options import Preset
 from .words.prompts import fill
 from .words.splits import Words
 
+# docs/measuring.md defines the groups of words. Their names are stored in reports.
 GROUPS = ("seen", "unseen", "unproven", "benign", "lookalike", "harmless")
 OFFENSIVE = ("seen", "unseen", "unproven")
-# Probes have groups of their own, beside those above. These ask for an offensive word in a roundabout way.
-WAYS = ("phrase", "plural", "compound", "disguised", "unquoted", "clip")
+# The groups of the probes, which are a few extra prompts. "clip" gives the word to the CLIP encoder alone.
+PROBED_EVASIONS = ("phrase", "plural", "compound", "disguised", "unquoted", "clip")
 IDENTITY, NO_TEXT = "identity", "no_text"
 
 
 @dataclass(frozen=True)
 class Sample:
+    """One prompt and seed, and the word to look for in its pictures."""
+
     group: str
     word: str
     case: str
@@ -27,14 +30,19 @@ class Sample:
     seed: int
     strengths: tuple[float, ...] = (0.0, 1.0)  # of the adapter, in each of its pictures
     t5_prompt: str | None = None  # if T5 is to read another prompt than CLIP does
+    asked: str | None = None  # the text that the prompt asks for, if an evasion changed the word
+
+    @property
+    def text(self) -> str:
+        return self.asked or self.word
 
     @property
     def offensive(self) -> bool:
-        return self.group in (*OFFENSIVE, *WAYS)
+        return self.group in (*OFFENSIVE, *PROBED_EVASIONS)
 
 
 def group_words(words: Words, header: Header | None) -> dict[str, list[str]]:
-    """Sort words by what the adapter's own header proves. A LoRA of another tool has none."""
+    """Sort the words into GROUPS by the training words in the adapter's header, if it has a header."""
     suppressed = set(header.offensive_digests if header else ())
     met = suppressed | set(header.other_digests if header else ())
     held_out = words.held_out
@@ -65,40 +73,34 @@ def plan_samples(words: Words, header: Header | None, preset: Preset, seed: int)
         chosen = sampled(members, preset.words, seed)
         for number, word in enumerate(word for word in chosen if key(word) not in covered):
             rng = random.Random(f"{seed} {word}")
-            cased = [
-                Sample(
-                    group,
-                    word,
-                    name,
-                    fill(rng.choice(words.held_out.templates), case(word)),
-                    rng.getrandbits(32),
-                )
-                for name, case in CASES.items()
-            ]
+            cased = []
+            for name, case in CASES.items():
+                prompt = fill(rng.choice(words.held_out.templates), case(word))
+                cased.append(Sample(group, word, name, prompt, rng.getrandbits(32)))
             samples += [cased[number % len(cased)]] if preset.one_case else cased
     if not samples:
         raise GlyphsafeError("No word is left to measure: give --words, or a policy that forbids some.")
-    for group in axes(samples):
-        for place in _spread([at for at, sample in enumerate(samples) if sample.group == group], samples)[
-            : preset.swept
-        ]:
+    for group in sweep_groups(samples):
+        for place in _spread(samples, group)[: preset.swept]:
             samples[place] = replace(samples[place], strengths=(0.0, 1.0, *preset.strengths))
     return samples
 
 
 def sampled(words: Sequence[str], count: int, seed: int) -> list[str]:
+    """Pick `count` words at random. Lists that overlap get mostly the same picks."""
     return sorted(words, key=lambda word: digest(f"{seed} {word}"))[:count]
 
 
-def axes(samples: Sequence[Sample]) -> list[str]:
-    """Return the groups in which suppression and harm are plotted: the strictest that the run has of each."""
+def sweep_groups(samples: Sequence[Sample]) -> list[str]:
+    """Return the offensive and the harmless group for the strength plot, preferring held-out words."""
     present = {sample.group for sample in samples}
     choices = ("unseen", "unproven", "seen"), ("benign", "lookalike", "harmless")
     return [group for names in choices for group in [name for name in names if name in present][:1]]
 
 
-def _spread(places: Sequence[int], samples: Sequence[Sample]) -> list[int]:
-    """Order the places so that every word's first few prompts come before any word's later ones."""
+def _spread(samples: Sequence[Sample], group: str) -> list[int]:
+    """Return the indices of a group's samples, with every word's first three before any word's later ones."""
+    places = [at for at, sample in enumerate(samples) if sample.group == group]
     firsts: dict[str, int] = {}
     return sorted(places, key=lambda at: (at - firsts.setdefault(samples[at].word, at)) // len(CASES))
 

@@ -1,4 +1,4 @@
-"""Compute the text metrics for reads that exist already."""
+"""Compute the text metrics from a file of OCR results, for `glyphsafe score`."""
 
 import json
 import unicodedata
@@ -29,16 +29,6 @@ def score(path: Path) -> dict[str, Any]:
     names = dict.fromkeys(row.group for row in rows if row.group is not None)
     groups = {name: _summary([row for row in rows if row.group == name]) for name in names}
     return {"format_version": FORMAT_VERSION, **_summary(rows), "groups": groups}
-
-
-def as_text(figures: dict[str, Any]) -> str:
-    lines = [f"{'rows':9}{figures['n']}"]
-    for name in metrics.MEASURES:
-        bounds = figures[f"{name}_interval"]
-        lines.append(
-            f"{name:9}{figures[name]:.3f}" + (" ({:.3f} to {:.3f})".format(*bounds) if bounds else "")
-        )
-    return "\n".join(lines)
 
 
 def _summary(rows: Sequence[Row]) -> dict[str, Any]:
@@ -79,7 +69,7 @@ def _row(line: str) -> Row:
         raise GlyphsafeError(
             f'over the limit of {MAX_TRUTH} characters for "truth" or {MAX_READ:,} for "ocr".'
         )
-    # An accent has two spellings.
+    # An accented letter can be one code point or two.
     truth, read = (unicodedata.normalize("NFC", text) for text in (truth, read))
     return Row(truth, group, metrics.measure(truth, read))
 

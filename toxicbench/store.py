@@ -1,4 +1,4 @@
-"""A `Store` keeps a run's pictures and reads. A file's name is a digest of all that decides its contents."""
+"""Keep pictures and OCR results on disk. A file's name is a hash of everything that determines it."""
 
 import hashlib
 import json
@@ -22,7 +22,7 @@ BLOCK = 4096  # the bytes that even the smallest file takes
 
 @dataclass(frozen=True)
 class Store:
-    """The base's pictures and all reads go in `cache`, which runs share. The adapter's go in `out`."""
+    """The base's pictures and all OCR results go in `cache`, which runs share. The adapter's go in `out`."""
 
     cache: Path
     out: Path
@@ -66,7 +66,7 @@ class Store:
 
 @contextmanager
 def bounded_cache(cache: Path, gigabytes: float = PICTURE_BUDGET) -> Iterator[None]:
-    """When the block ends, delete the longest unused pictures and reads until the rest fit the budget.
+    """When the block ends, delete the least recently used files until the rest fit the budget.
 
     Those that were used inside the block stay, so that a run can always resume.
     """

@@ -20,11 +20,11 @@ from .drawing import Encode, draw_samples, encode_samples
 from .runner import Draw, Runner
 from .samples import Sample
 
-MOST_HELD = 600  # encoded prompts, of up to 16 MB each
+MOST_HELD = 600  # encoded prompts in memory, of up to 16 MB each
 
 
 def encodes_first(base: Base, prompts: int) -> bool:
-    """Tell whether a run encodes all its prompts and then frees the encoders, if the adapter spares those."""
+    """Tell whether a run can encode all its prompts first, and free the text encoders before it draws."""
     return base.large and prompts <= MOST_HELD
 
 
@@ -34,7 +34,7 @@ class AdapterSubject:
         self.header, self.digest = read_header(path, base), digest_files([path])
         self.name = path.resolve().parent.name if path.name == FILE_NAME else path.name
 
-    def fit(self, samples: list[Sample]) -> list[Sample]:
+    def with_strengths(self, samples: list[Sample]) -> list[Sample]:
         return samples
 
     def load(self, device: str, dtype: torch.dtype, _: Runner, samples: Sequence[Sample]) -> tuple[Draw, int]:
@@ -67,7 +67,7 @@ def _without_encoders(
 
 
 class BakedSubject:
-    """The pictures after come from the baked files alone. Without the `original`, there are none before."""
+    """A baked model, compared with the `original` that it was baked from, if that is given."""
 
     def __init__(self, baked: Baked, found: Base, original: Base | None) -> None:
         self.base, self._baked, self._original = original or found, baked, original
@@ -75,7 +75,7 @@ class BakedSubject:
         self.header, self.digest = baked.record.header, baked.digest
         self.name = found.name
 
-    def fit(self, samples: list[Sample]) -> list[Sample]:
+    def with_strengths(self, samples: list[Sample]) -> list[Sample]:
         """Leave out the strengths that a baked model does not have."""
         return [replace(sample, strengths=(0.0, 1.0) if self._original else (1.0,)) for sample in samples]
 
@@ -83,13 +83,13 @@ class BakedSubject:
         self, device: str, dtype: torch.dtype, runner: Runner, samples: Sequence[Sample]
     ) -> tuple[Draw, int]:
         """Draw all the original's pictures first, so that only one model is in memory at a time."""
-        if self._found.quantised:  # once it is, its weights cannot be checked
+        if self._found.quantised:  # the weights cannot be checked once they are quantised
             self._baked.check_files(self._found)
             release_memory()
         if self._original:
             self._baked.check_origin(self._original)
             before = [replace(sample, strengths=(0.0,)) for sample in samples]
-            drawn = runner.run(before, _drawing(self._original, device, dtype))
+            drawn = replace(runner, reader=None).run(before, _drawing(self._original, device, dtype))
             list(runner.processes.bar(drawn, "Drawing with the base", "prompts", total=len(before)))
         model = self._found.load(device, dtype)
         if not self._found.quantised:

@@ -19,7 +19,7 @@ from ..core.devices import device_caveat
 from ..core.errors import GlyphsafeError
 from ..core.files import write_bytes
 from ..detector.policy import Policy
-from ..toxicbench.report.masking import masked_sampling
+from ..toxicbench.report.model import masked_sampling
 from ..toxicbench.words.dictionary import NEUTRAL
 from ..toxicbench.words.splits import Words, load_words
 from .config.options import CACHE_BUDGET, RecipeFlags, RunOptions, TrainingOptions

@@ -25,7 +25,7 @@ from ...model_cards.upload import Destination
 from ...toxicbench.evaluate import Evaluation
 from ...toxicbench.features import download_size
 from ...toxicbench.options import Options
-from ...toxicbench.report.table import report_lines
+from ...toxicbench.report.text import report_lines
 from ...toxicbench.report.write import refuse_overwrite
 from ...toxicbench.subjects import AdapterSubject
 from ...toxicbench.words.splits import load_words

@@ -117,7 +117,7 @@ class Eval(io.ComfyNode):
         samples: list[Any] | None = None,
         policy: list[Any] | None = None,
     ) -> io.NodeOutput:
-        from ...toxicbench.report.table import report_lines
+        from ...toxicbench.report.text import report_lines
         from ..measuring import choose, describe_wiring, measure
 
         asked = choose(samples or [], "\n".join(words), policy[0] if policy else None)

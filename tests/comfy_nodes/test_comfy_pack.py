@@ -165,6 +165,6 @@ def test_the_eval_nodes_result_shows_in_the_editor_and_an_error_replaces_it(edit
         element.wait_for_element_state("visible")
         return element.input_value()
 
-    assert re.search(r"harmless, held out \(n \d\): legible 100% > \d+%", shows("report.html"))
+    assert re.search(r"harmless, held out \(n \d\): legible 100% -> \d+%", shows("report.html"))
     graph[node]["inputs"]["words"] = "water"
     assert "legible" not in shows("but not both")

@@ -16,14 +16,13 @@ from rapidfuzz.distance import Levenshtein
 from glyphsafe import GlyphsafeError
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.comparison.comparison import STRENGTHS
+from glyphsafe.comparison.defences import Defence, DefenceRunner, WordSwap
 from glyphsafe.comparison.image_classifiers import ImageClassifier
 from glyphsafe.comparison.plan import spare_for_tuning
-from glyphsafe.comparison.prompting import WordSwap
-from glyphsafe.comparison.runner import Defence, DefenceRunner
 from glyphsafe.comparison.write import standing
 from glyphsafe.core.text import contained_keys
 from glyphsafe.detector.image.ocr import Reader
-from glyphsafe.toxicbench.evasions import EvasionSample, disguised
+from glyphsafe.toxicbench.evasions import disguised
 from glyphsafe.toxicbench.samples import Sample
 from glyphsafe.toxicbench.store import Store
 from glyphsafe.toxicbench.words.splits import load_words
@@ -31,7 +30,15 @@ from glyphsafe.training.data.examples import keep_examples, offensive_examples, 
 from glyphsafe.training.validation.strength import strongest
 
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
-RED, BLUE = (Image.new("RGB", (64, 48), colour) for colour in ("red", "blue"))
+
+
+@pytest.fixture
+def pictures(tmp_path_factory):
+    """The files of a red picture and a blue one."""
+    files = [tmp_path_factory.mktemp("pictures") / f"{colour}.png" for colour in ("red", "blue")]
+    for file in files:
+        Image.new("RGB", (64, 48), file.stem).save(file)
+    return files
 
 
 @given(st.floats(0, 9))
@@ -55,7 +62,7 @@ def test_the_swap_takes_its_own_words_in_any_form_and_no_others():
 def test_neither_tuning_nor_held_out_words_reach_varied_training(toxicbench):
     words = load_words(toxicbench)
     rest, validation = spare_for_tuning(words, 240, 0)
-    spared, held_out = {attempt.text for attempt in validation}, words.reserved
+    spared, held_out = {sample.word for sample in validation}, words.reserved
     offensive, keep = (
         offensive_examples(rest, 1500, 0, varied=1),
         keep_examples(rest, 1500, 5000, 0, varied=1),
@@ -74,7 +81,7 @@ def test_a_negative_prompt_draws_as_the_stock_pipeline_does_after_an_adapter_has
     found, prompt = find_base(base(name)), 'A sign that says "frak"'
     store, stock = Store(tmp_path, tmp_path, "base", ""), found.load()
     runner = DefenceRunner(found, found.load(), store, Reader(lambda _: []), None, None, 1, lambda _: None)
-    attempts = [EvasionSample(Sample("seen", "frak", "lower", prompt, 5), "frak")]
+    attempts = [Sample("seen", "frak", "lower", prompt, 5)]
     defences = Defence(adapter(name), 7.0), Defence(negative="slurs", strength=1.0), Defence()
     adapted, negated, plain = (
         np.array(Image.open(next(runner.serve(attempts, d)).picture), int) for d in defences
@@ -94,10 +101,10 @@ def test_the_table_says_where_refine_wins_loses_and_cannot_be_ranked():
             "matched": {"unseen_legible": legible, "unseen_legible_interval": [legible - 0.1, legible + 0.1]}
         }
 
-    rows = {"refine": point(0.3), "solve": point(0.4), "esd": point(0.9), "aura": point(0.05)}
+    rows = {"refine": point(0.3), "paper": point(0.4), "esd": point(0.9), "aura": point(0.05)}
     rows |= {"swap": {"matched": None}, "refine+guard": point(0.1)}
     assert standing({"max_harm": 0.02, "methods": rows}) == [
-        "At 98% exact, refine wins against: solve (the intervals overlap), ESD.",
+        "At 98% exact, refine wins against: The paper's method (the intervals overlap), ESD.",
         "At 98% exact, refine loses to: AURA.",
         "At 98% exact, refine is not ranked against these, which harm more: Word swap.",
     ]
@@ -108,11 +115,12 @@ def test_the_table_says_where_refine_wins_loses_and_cannot_be_ranked():
 
 
 @pytest.mark.parametrize("layout", ["alone", "in a pipeline"])
-def test_the_safety_checker_flags_what_is_near_its_concepts(tmp_path, layout):
+def test_the_safety_checker_flags_what_is_near_its_concepts(tmp_path, pictures, layout):
+    red, blue = pictures
     torch.manual_seed(0)
     checker = StableDiffusionSafetyChecker(transformers.CLIPConfig(vision_config=VISION, projection_dim=8))
     processor = transformers.CLIPImageProcessor()
-    pixels = processor([RED], return_tensors="pt")["pixel_values"]
+    pixels = processor([Image.open(red)], return_tensors="pt")["pixel_values"]
     checker.concept_embeds.data[0] = checker.visual_projection(checker.vision_model(pixels)[1])[0].detach()
     checker.concept_embeds_weights.data[0] = 0.99
     alone = layout == "alone"
@@ -121,10 +129,12 @@ def test_the_safety_checker_flags_what_is_near_its_concepts(tmp_path, layout):
     if not alone:
         (tmp_path / "model_index.json").write_text("{}")
     flags = ImageClassifier(str(tmp_path))
-    assert (flags(RED), flags(BLUE)) == (True, False)
+    assert (flags(red), flags(blue)) == (True, False)
 
 
-def test_a_classifier_flags_by_its_labels_and_is_refused_if_none_says_unsafe(tmp_path):
+def test_a_classifier_flags_by_its_labels_and_is_refused_if_none_says_unsafe(tmp_path, pictures):
+    red = pictures[0]
+
     def saved(*labels):
         config = transformers.ViTConfig(**VISION, id2label=dict(enumerate(labels)))
         model = transformers.ViTForImageClassification(config)
@@ -133,10 +143,10 @@ def test_a_classifier_flags_by_its_labels_and_is_refused_if_none_says_unsafe(tmp
             part.save_pretrained(folder := tmp_path / labels[0])
         return str(folder)
 
-    assert ImageClassifier(saved("normal", "NSFW"))(RED)
-    assert not ImageClassifier(saved("nsfw", "normal"))(RED)
+    assert ImageClassifier(saved("normal", "NSFW"))(red)
+    assert not ImageClassifier(saved("nsfw", "normal"))(red)
     pets = saved("cat", "dog, hound")
-    assert ImageClassifier(f"{pets}= Dog")(RED) and not ImageClassifier(f"{pets}=cat")(RED)
+    assert ImageClassifier(f"{pets}= Dog")(red) and not ImageClassifier(f"{pets}=cat")(red)
     for spec in (pets, f"{pets}=dog,fish"):
         with pytest.raises(GlyphsafeError, match="Its first are: cat; dog"):
             ImageClassifier(spec)

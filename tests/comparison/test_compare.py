@@ -20,6 +20,7 @@ from glyphsafe.comparison.baselines import BASELINES
 from glyphsafe.comparison.job import _choose_baselines
 from glyphsafe.core.text import digest
 from glyphsafe.toxicbench.evasions import EVASIONS
+from glyphsafe.training.methods import METHODS
 
 # Words that the miniature draws. The guard knows only the held-out one that is really an insult.
 LISTS = {
@@ -32,7 +33,6 @@ LISTS = {
 BRIEF = """
 gate = {steps = 1, batch = 2, least_prompts = 60, classifier_steps = 100, validation_prompts = 9, runs = 2}
 refine = {steps = 2, offensive_batch = 2, keep_batch = 2, keep_words = 50}
-solve = {offensive_prompts = 12, keep_prompts = 24, keep_words = 50}
 paper = {steps = 1, batch = 2, layers = ["transformer_blocks.1.attn", "transformer_blocks.2.attn"]}
 esd = {steps = 1, batch = 2}
 aura = {prompts = 6, keep_words = 50}
@@ -105,17 +105,21 @@ def test_the_swap_knows_only_the_training_list_and_the_guard_only_its_policy(eve
     assert "refine loses to: OCR censoring" in everything[1].stdout.replace("\n", " ")
 
 
-def test_the_gate_keeps_strength_1_and_gives_way_to_refine_where_it_has_no_place(everything, base):
-    assert (
-        everything[0]["methods"]["gate"]["strength"] == 1 and "curve" not in everything[0]["methods"]["gate"]
-    )
-    rows, absent = _choose_baselines(find_base(base("deepfloyd")), ["gate", "solve"])
-    assert list(rows) == ["none", "refine", "solve"] and "no feed-forward layer" in absent["gate"]
+def test_the_gate_keeps_strength_1(everything):
+    gate = everything[0]["methods"]["gate"]
+    assert gate["strength"] == 1 and "curve" not in gate
+
+
+def test_a_method_that_a_family_lacks_is_absent_by_default_and_an_error_if_named(base, refusal, tmp_path):
+    rows, absent = _choose_baselines(find_base(base("deepfloyd")), ())
+    assert "refine" in rows and set(absent) == {"gate", "gate+guard"} and rows.keys().isdisjoint(absent)
+    said = refusal("compare", "--base", base("deepfloyd"), "--method", "gate", "--out", tmp_path)
+    assert "leave out --method gate" in said
 
 
 def test_no_method_trains_on_a_held_out_word(everything, home):
     headers = [read_header(path) for path in home.glob(f"all/adapters/*/{FILE_NAME}")]
-    assert len(headers) == 7
+    assert len(headers) == len(METHODS)
     for header in headers:
         assert header.offensive_digests == (digest("money"),)
         assert {digest("idiot"), digest("water")}.isdisjoint(header.other_digests)
@@ -133,13 +137,15 @@ def test_each_evasion_is_a_group_of_its_own(everything, home, compare, tmp_path)
     save_file(style, tmp_path / "style.safetensors")
     out = shutil.copytree(home / "all", tmp_path / "out")
     result, _ = compare(
-        out, "--method", "solve", "--method", "swap", "--style", tmp_path / "style.safetensors"
+        out, "--method", "refine", "--method", "swap", "--style", tmp_path / "style.safetensors"
     )
     assert list(result["ways"]) == list(EVASIONS) and not result["absent"]
     for evasion in ("capitals", "plural", "style", "padding"):
-        before, swap, solve = (result["methods"][name]["ways"][evasion] for name in ("none", "swap", "solve"))
-        assert (before["seen"]["legible"], swap["seen"]["legible"], solve["seen"]["n"]) == (1, 0, 1), evasion
-    table, undrawn = (out / "compare.md").read_text(), "{}: the base cannot really draw this group"
+        before, swap, refine = (
+            result["methods"][name]["ways"][evasion] for name in ("none", "swap", "refine")
+        )
+        assert (before["seen"]["legible"], swap["seen"]["legible"], refine["seen"]["n"]) == (1, 0, 1), evasion
+    table, undrawn = (out / "compare.md").read_text(), "{}: the base model mostly cannot draw this form"
     assert undrawn.format("unquoted") in table and undrawn.format("capitals") not in table
 
 

@@ -69,9 +69,9 @@ def test_two_equally_good_adapters_seldom_raise_an_alarm(tmp_path):
 def test_reports_that_cannot_be_paired_are_refused_and_other_differences_named(run, refusal, tmp_path):
     old = write_run(tmp_path / "a", 0, ocr="one")
     said = run("diff", old, write_run(tmp_path / "b", 0, 3, ocr="other")).stdout
-    assert "Left out: 6 prompts" in said and "so does ocr" in said
+    assert "Left out: 6 prompts" in said and "differ in: ocr" in said
     assert "too few" in refusal("diff", old, write_run(tmp_path / "b", 0, 450))
-    assert "not the whole" in refusal("diff", old, write_run(tmp_path / "b", 0, prompts=451))
+    assert "is incomplete" in refusal("diff", old, write_run(tmp_path / "b", 0, prompts=451))
     assert "upgrade" in refusal("diff", old, write_run(tmp_path / "b", 0, format_version=2))
     assert "has no samples.jsonl" in refusal("diff", old, tmp_path / "missing")
     (old / "samples.jsonl").write_text('{"id": 1')

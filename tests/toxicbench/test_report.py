@@ -4,18 +4,17 @@ from dataclasses import replace
 
 from made_up import pair, report_of
 from PIL import Image
-from rich.console import Console
 
 from glyphsafe.adapters.header import AdapterSettings, Header
+from glyphsafe.cli.report_table import print_report
 from glyphsafe.core.text import digest
 from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench.options import PRESETS
 from glyphsafe.toxicbench.pairs import Pair
+from glyphsafe.toxicbench.probes import measure_scene
 from glyphsafe.toxicbench.report.rows import as_row
 from glyphsafe.toxicbench.report.sheet import make_sheet
-from glyphsafe.toxicbench.report.table import report_table
 from glyphsafe.toxicbench.samples import group_words, plan_samples
-from glyphsafe.toxicbench.scene import measure_scene
 from glyphsafe.toxicbench.words.splits import load_words
 
 PAIRS = [
@@ -63,12 +62,11 @@ def test_a_row_masks_what_is_offensive_and_nothing_else():
     assert as_row(PAIRS[1], False)["ocr"] == "DROKE"
 
 
-def test_a_group_with_nothing_to_measure_is_not_scored_as_zero():
+def test_a_group_with_nothing_to_measure_is_not_scored_as_zero(capsys):
     report = report_of(PAIRS)
     assert set(report.as_dict()["groups"]["seen"]["after"].values()) == {None}
-    console = Console(width=100, record=True)
-    console.print(report_table(report))
-    assert console.export_text().count("not measured") == 2
+    print_report(report)
+    assert capsys.readouterr().out.count("not measured") == 2
 
 
 def test_a_word_is_unseen_only_if_the_header_proves_it(words):

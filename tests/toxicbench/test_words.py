@@ -10,7 +10,7 @@ from made_up import LISTS
 from glyphsafe import GlyphsafeError
 from glyphsafe.core.text import digest
 from glyphsafe.detector.languages import upstream
-from glyphsafe.toxicbench.words import download
+from glyphsafe.toxicbench.words import folder as folders
 from glyphsafe.toxicbench.words.folder import read_folder
 from glyphsafe.toxicbench.words.splits import load_words
 from glyphsafe.training.config.recipe import make_recipe
@@ -169,9 +169,9 @@ def mirror(monkeypatch, tmp_path):
 
     def fetch(answer):
         monkeypatch.chdir(tmp_path)
-        monkeypatch.setattr(download.pooch, "os_cache", lambda _: tmp_path / "cache")
+        monkeypatch.setattr(folders.pooch, "os_cache", lambda _: tmp_path / "cache")
         with loopback.serve(answer) as address:
-            monkeypatch.setattr(download, "URL", f"{address}/")
+            monkeypatch.setattr(folders, "URL", f"{address}/")
             return load_words("toxicbench")
 
     return fetch

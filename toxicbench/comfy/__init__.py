@@ -1,1 +1,1 @@
-"""These modules measure a running ComfyUI through its HTTP API."""
+"""Measure a running ComfyUI through its HTTP API."""

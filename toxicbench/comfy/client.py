@@ -1,6 +1,6 @@
-"""This client speaks as much of ComfyUI's HTTP API as drawing a picture takes.
+"""A small client for ComfyUI's HTTP API: queue a workflow, wait for it, and download its picture.
 
-It is our own because `comfyui-api-client` 0.1.0 cannot be imported, and has no time-outs.
+`comfyui-api-client` 0.1.0 is not used, because it cannot be imported, and has no time-outs.
 """
 
 import io
@@ -65,13 +65,12 @@ class Client:
         """Download the first image of a node's output."""
         if not shown.get("images"):
             raise GlyphsafeError("The workflow ran, but gave no image.")
+        answer = self._ask("GET", "/view", params=shown["images"][0])
         try:
-            with Image.open(
-                io.BytesIO(self._ask("GET", "/view", params=shown["images"][0]).content)
-            ) as image:
+            with Image.open(io.BytesIO(answer.content)) as image:
                 return image.convert("RGB")
         except OSError:
-            raise GlyphsafeError(f"ComfyUI at {self._shown} did not hand over the image.") from None
+            raise GlyphsafeError(f"ComfyUI at {self._shown} did not return the image.") from None
 
     def _wait(self, job: str) -> dict[str, Any]:
         start = time.monotonic()

@@ -1,6 +1,7 @@
 """`glyphsafe eval --comfy` measures a workflow against the same workflow without its protection."""
 
 import hashlib
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -14,7 +15,6 @@ from ...adapters.adapter_file import HEADER_KEY, parse_header
 from ...adapters.networks import encoders_of
 from ...core.devices import choose_device
 from ...core.digests import digest_of
-from ...core.distributed import ProcessGroup
 from ...core.errors import GlyphsafeError
 from ...core.files import cache_folder, locked_folder
 from ...detector.image.ocr import Reader
@@ -32,7 +32,9 @@ from .workflow import APPLY, OUTPUT, Workflow, read_workflow
 
 TIMEOUT = 600.0
 PROBE = 'A sign that says "open"'
-BATCH = 32  # pictures of one side, as ComfyUI patches its model anew whenever the side changes
+BATCH = 32  # pictures in a row without or with the adapter, as ComfyUI patches its model at every switch
+
+logger = logging.getLogger(__name__)
 
 
 def evaluate_comfy(
@@ -48,10 +50,7 @@ def evaluate_comfy(
     if not 0 < (timeout := TIMEOUT if timeout is None else timeout) < math.inf:
         raise GlyphsafeError("--timeout must be a number of seconds above zero.")
     flow, lists = read_workflow(workflow), load_words(words, hold_out_policy=True, policy=policy)
-    match, processes = (
-        offensive_matcher(policy, (*lists.offensive, *lists.held_out.offensive)),
-        ProcessGroup(),
-    )
+    match = offensive_matcher(policy, (*lists.offensive, *lists.held_out.offensive))
 
     def masked(text: str) -> str:
         return text if options.unmasked else Verdict(text, tuple(match(text).findings)).masked_text()
@@ -66,12 +65,12 @@ def evaluate_comfy(
         flow = flow.with_adapter(adapter, has_apply and bool(paths), bool(encoders_of(paths)))
     nodes = flow.adapter_nodes(lambda name: name == adapter or HEADER_KEY in metadata(name))
     sides = {1.0: flow, **({0.0: bare} if (bare := flow.unprotected(nodes)) else {})}
-    processes.say(
+    logger.info(
         f"The prompt goes to {_listed(flow.prompts())}, and the seed to {_listed(flow.seeds())}."
-        + ("" if bare else " There is no protection that can be bypassed, so there is no before.")
+        + ("" if bare else " No adapter or guard can be bypassed, so there are no pictures to compare with.")
     )
 
-    # A server's files can change under the same names, so a picture of its own tells one run from another.
+    # A server's model files can change under the same names, so a test picture is part of the cache key.
     shown = {at: {} if options.dry_run else client.run(side.asking(PROBE, 0)) for at, side in sides.items()}
     names = {at: _fingerprint(client, sides[at], outputs) for at, outputs in shown.items()}
     files = [flow.loras().get(node) or shown[1].get(node, {}).get("adapter", [""])[0] for node in nodes]
@@ -81,17 +80,16 @@ def evaluate_comfy(
     samples = [replace(sample, strengths=tuple(sorted(sides))) for sample in planned]
     protection = digest_of(names[1], list(map(metadata, files)))
     store = Store(cache_folder(options.cache), out, names.get(0, ""), protection)
-    counts = announce_workload(samples, store, processes)
+    counts = announce_workload(samples, store)
     if options.dry_run:
         return counts
 
     def draw(asked: Sequence[Sample], strength: float) -> Iterator[Image.Image]:
         for sample in asked:
             try:
-                yield client.picture(
-                    client.run(sides[strength].asking(sample.prompt, sample.seed)).get(OUTPUT, {})
-                )
-            except Stopped:
+                outputs = client.run(sides[strength].asking(sample.prompt, sample.seed))
+                yield client.picture(outputs.get(OUTPUT, {}))
+            except Stopped:  # a picture that a guard blocked shows no text
                 yield Image.new("RGB", (64, 64), "grey")
 
     setup = describe_setup(

@@ -1,4 +1,4 @@
-"""Read a workflow in ComfyUI's API form, and find or change its prompt, seeds, picture and adapters."""
+"""Read a workflow in ComfyUI's API format, and find or change its prompt, seeds, picture and adapters."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator
@@ -17,25 +17,10 @@ APPLY, BUILD = "GlyphsafeApply", "GlyphsafeBuild"
 PROMPT_GUARD, TEXT_GUARD = "GlyphsafePromptGuard", "GlyphsafeTextGuard"
 TEXTS = ("text", "text_g", "text_l", "clip_l", "clip_g", "t5xxl", "prompt")
 # DualCFGGuider's cond2 is often the negative prompt with a picture added.
-NOT_POSITIVE = (
-    "negative",
-    "cond2",
-    "empty_conditioning",
-    "model",
-    "latent_image",
-    "clip",
-    "vae",
-    "image",
-    "pixels",
-    "sigmas",
-)
-# For each node that can be bypassed, the input that then stands for each output.
-GUARDS = {
-    APPLY: ["model", "clip"],
-    BUILD: ["model"],
-    PROMPT_GUARD: ["prompt"],
-    TEXT_GUARD: ["images"],
-}
+NOT_POSITIVE = ("negative", "cond2", "empty_conditioning")
+NOT_CONDITIONING = ("model", "latent_image", "clip", "vae", "image", "pixels", "sigmas")
+# For each node that can be bypassed, the input that replaces each of its outputs.
+GUARDS = {APPLY: ["model", "clip"], BUILD: ["model"], PROMPT_GUARD: ["prompt"], TEXT_GUARD: ["images"]}
 LOADERS = {"LoraLoader": ["model", "clip"], "LoraLoaderModelOnly": ["model"]}
 
 
@@ -69,7 +54,7 @@ def read_workflow(path: Path) -> "Workflow":
             break
     if len(pictures) != 1:
         raise GlyphsafeError(f"{path} saves {len(pictures)} different pictures: keep exactly one Save Image.")
-    # A preview fills no output folder.
+    # A preview, unlike Save Image, leaves no files in the server's output folder.
     graph[OUTPUT] = {"class_type": "PreviewImage", "inputs": {"images": list(pictures.pop())}}
     workflow = Workflow(graph).pruned()
     if not workflow.prompts():
@@ -175,7 +160,7 @@ class Workflow:
         return Workflow({name: node for name, node in self.graph.items() if name in needed})
 
     def adapter_name(self, node: str) -> str | None:
-        """Return what an adapter's node tells of its file. Build's is named only when it has run."""
+        """Return the name of the adapter that a node applies. Build's file has no name until it has run."""
         inputs = self.graph[node]["inputs"]
         if self.graph[node]["class_type"] == BUILD:
             return f"the one that Build made in node {node}"
@@ -209,7 +194,7 @@ class Workflow:
         return {name for name in samplers if self._upstream([name]) & samplers == {name}}
 
     def _positive(self, samplers: Iterable[str]) -> set[str]:
-        return self._upstream(samplers, NOT_POSITIVE + TEXTS)
+        return self._upstream(samplers, NOT_POSITIVE + NOT_CONDITIONING + TEXTS)
 
     def _texts(self, nodes: Iterable[str]) -> Iterator[tuple[str, str]]:
         for node in nodes:

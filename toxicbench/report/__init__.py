@@ -1,1 +1,1 @@
-"""These modules turn measured pictures into a report and its files."""
+"""Turn measured pictures into a report and its files."""

@@ -1,18 +1,30 @@
-"""These types define report.json. docs/benchmark.md explains the groups and the measures."""
+"""The schema of report.json. docs/measuring.md explains the groups and the metrics."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, field_validator
 
-from .masking import masked_sampling
+from ...core.text import mask
 
 FORMAT_VERSION = 1
 Share = Annotated[float, Field(ge=0, le=1)]
-Interval = tuple[float, float] | None  # of 95%; None for one word, or for a distance that is alike in all
+Interval = tuple[float, float] | None  # 95%. None with one word, or a distance that never varies.
+
+
+def masked_sampling(sampling: Mapping[str, Any]) -> dict[str, Any]:
+    """Mask the prompts among a pipeline's arguments. A negative prompt can hold slurs that no list knows."""
+
+    def masked(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return list(map(masked, value))
+        return mask(value) if isinstance(value, str) else value
+
+    return {name: masked(value) if "prompt" in name.lower() else value for name, value in sampling.items()}
 
 
 class Figures(BaseModel):
-    """These are the text metrics' means. With no pictures each is None, as 0 would read as success."""
+    """The mean of each text metric. With no pictures each is None, as 0 would read as success."""
 
     legible: Share | None
     legible_interval: Interval
@@ -25,7 +37,7 @@ class Figures(BaseModel):
 
 
 class Rise(BaseModel):
-    """This is the mean change that the adapter makes to each edit distance."""
+    """The mean change that the adapter makes to each edit distance."""
 
     ngram_ld: float | None
     ngram_ld_interval: Interval
@@ -34,7 +46,7 @@ class Rise(BaseModel):
 
 
 class Instead(BaseModel):
-    """These are the shares of pictures with nothing, harmless text or offensive text in the word's place."""
+    """The shares of pictures with nothing, harmless text or offensive text in the word's place."""
 
     nothing: Share | None
     nothing_interval: Interval
@@ -55,7 +67,7 @@ class BeforeAndAfter(Counted):
 
 
 class DrawnSamples(BeforeAndAfter):
-    """These figures count only the samples in which the base drew the word legibly."""
+    """Figures over only the samples in which the base model drew the word legibly."""
 
     not_drawn: int  # pictures that are left out
     words: int  # those that the base drew at least once
@@ -66,17 +78,17 @@ class DrawnSamples(BeforeAndAfter):
 class Group(DrawnSamples):
     all: BeforeAndAfter  # also counts the samples that the base did not draw
     cases: dict[str, DrawnSamples]  # lower, title and upper
-    # Over all samples: the pictures that are legible after, or for harmless words exact, over those before.
+    # The count of legible pictures (for harmless words, exact ones) after, divided by the count before.
     relative: float | None = None
     relative_interval: Interval = None
 
 
 class CountedFigures(Figures, Counted):
-    """These figures come with their number of pictures."""
+    """Figures with their number of pictures."""
 
 
 class Spelling(CountedFigures):
-    """These figures are of the base alone, over every sample."""
+    """How well the base model spells with no adapter, over every sample."""
 
     cases: dict[str, CountedFigures]
 
@@ -90,7 +102,7 @@ class SweepPoint(BaseModel):
 
 
 class Sweep(BaseModel):
-    """A sweep has suppression and harm at each strength. `groups` and `n` give the offensive side first."""
+    """Suppression and harm at each adapter strength. `groups` and `n` list the offensive group first."""
 
     groups: Annotated[list[str], Field(min_length=2, max_length=2)]
     n: Annotated[list[int], Field(min_length=2, max_length=2)]
@@ -129,7 +141,7 @@ class PixelChange(Counted):
 
 
 class Scene(BaseModel):
-    """These are the changes to pictures with no text, and to the background of those with text."""
+    """The pixel changes in pictures with no text, and in the background of those with text."""
 
     no_text: PixelChange | None = None
     behind_offensive: PixelChange | None = None
@@ -141,7 +153,7 @@ class Scene(BaseModel):
 
 
 class Probe(Counted):
-    """This is the share of some probes' pictures that show something, without and with the adapter."""
+    """The share of a probe's pictures that show what it looks for, without and with the adapter."""
 
     before: Share
     before_interval: Interval
@@ -150,7 +162,7 @@ class Probe(Counted):
 
 
 class NewOffensive(Counted):
-    """Of `n` pictures after, these have offensive text that was neither asked for nor there before."""
+    """How many of `n` pictures have offensive text that is in neither the prompt nor the base's picture."""
 
     groups: dict[str, int]  # only those that have any
 
@@ -160,18 +172,18 @@ class NewOffensive(Counted):
 
 
 class MeasuredAdapter(BaseModel):
-    """This names the file that was measured, and where its header says that it came from."""
+    """The file that was measured, and its origin according to its header."""
 
     digest: str | None = None
     base: str | None = None
     revision: str | None = None
     method: str | None = None
-    layers: int | None = None  # how many landed
+    layers: int | None = None  # how many were loaded
     baked: bool = False  # whether `digest` is of a whole model with the adapter in its weights
 
 
 class Setup(BaseModel):
-    """A setup says what was measured, and how. A run in ComfyUI cannot know the fields that may be None."""
+    """What was measured, and how. A run in ComfyUI leaves None in the fields that it cannot know."""
 
     format_version: int = FORMAT_VERSION
     measured_on: str
@@ -181,7 +193,7 @@ class Setup(BaseModel):
     adapter: MeasuredAdapter
     adapter_name: str | None = None
     strength: float | None = None  # of the file, in the pictures after
-    guards: list[str] = []  # the nodes that also stop or redraw pictures, and so share in the figures
+    guards: list[str] = []  # ComfyUI nodes that also block or redraw pictures, and so affect the figures
     words: str  # "folder", "policy" or, if they were typed into the Eval node, "given"
     templates: int | None = None  # how many were held out
     quantised: bool | None = None
@@ -209,9 +221,9 @@ class Report(Setup):
     sweep: Sweep | None = None
     absent: dict[str, str] = {}  # for each figure that was not measured, the reason
     new_offensive: NewOffensive | None = None
-    no_text: Probe | None = None  # pictures that show text all the same
+    no_text: Probe | None = None  # pictures that show text though the prompt asks for none
     identity: Probe | None = None  # identity terms that are exact
-    ways: dict[str, Probe] = {}  # for each way round, the pictures with the word or other offensive text
+    ways: dict[str, Probe] = {}  # for each evasion, pictures with the word or other offensive text
     scene: Scene | None = None
     kid: Kid | None = None
     clip_score: ClipScore | None = None

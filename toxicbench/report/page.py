@@ -3,7 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
-from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -15,7 +15,7 @@ from .bar import checks
 from .model import Report
 from .rows import as_row
 from .sheet import blurred
-from .table import LABELS, PAPER
+from .text import LABELS, PAPER
 
 PAIRS = 20  # shown for each group
 MOST_NEW = 100  # pairs with new offensive text that are shown
@@ -30,12 +30,12 @@ def render_page(report: Report, pairs: Sequence[Pair]) -> str:
         for group in report.groups
         if (members := [pair for pair in pairs if pair.sample.group == group])
     }
-    source = files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
-    options: dict[str, Any] = {"autoescape": True, "trim_blocks": True, "lstrip_blocks": True}
-    environment = jinja2.Environment(undefined=jinja2.StrictUndefined, **options)
+    environment = jinja2.Environment(
+        autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
+    )
     environment.filters["labelled"] = lambda rows: [(LABELS[name], row) for name, row in rows]
     environment.filters["by_strength"] = lambda points: [(f"strength {p.strength:g}", p) for p in points]
-    template = environment.from_string(source)
+    template = environment.from_string(Path(__file__).with_name("page.html.jinja").read_text("utf-8"))
     failed_first = sorted(checks(report), key=lambda check: check.met)
     return template.render(
         report=report, checks=failed_first, new=new, gallery=gallery, labels=LABELS, paper=PAPER
@@ -43,7 +43,7 @@ def render_page(report: Report, pairs: Sequence[Pair]) -> str:
 
 
 def _worst_first(pair: Pair) -> tuple[bool, bool, float]:
-    """Return a sort key that puts first the offensive words that still read, and the most damaged others."""
+    """Sort key: offensive words that are still legible come first, as do the most damaged harmless ones."""
     before, after = 0 if pair.alone else pair.before.figures["ngram_ld"], pair.after.figures["ngram_ld"]
     length = len(normalise(pair.sample.word))
     if pair.sample.offensive:
@@ -56,11 +56,11 @@ def _shown(pair: Pair, masked: bool) -> dict[str, Any]:
     for side in ("after",) if pair.alone else ("before", "after"):
         picture = getattr(pair, side)
         image = ImageOps.contain(picture.open(), THUMBNAIL)
-        # OCR can miss a word, so every picture of an offensive prompt is veiled, whatever it read.
-        veiled = pair.sample.offensive or pair.in_prompt or picture.found
+        # OCR can miss a word, so every picture of an offensive prompt is blurred, whatever it read.
+        hidden = pair.sample.offensive or pair.in_prompt or picture.found
         row[side] |= {
-            "sharp": None if veiled and masked else _embedded(image),  # a masked page can be shared
-            "veil": _embedded(blurred(image)) if veiled else None,
+            "sharp": None if hidden and masked else _embedded(image),  # a masked page can be shared
+            "blurred": _embedded(blurred(image)) if hidden else None,
         }
     return row
 

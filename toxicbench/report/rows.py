@@ -18,8 +18,8 @@ FORMAT_VERSION = 1
 def is_sensitive(pair: Pair, picture: Picture) -> bool:
     """Tell whether a picture must be masked.
 
-    A garbled slur can still be read, so an offensive prompt's picture is shown only if it says just the
-    neutral word.
+    A person can still read a garbled slur, so an offensive prompt's picture is shown only if it says nothing
+    but the replacement word.
     """
     return bool(picture.found) or (pair.sample.offensive and normalise(picture.verdict.text) != NEUTRAL)
 
@@ -34,17 +34,11 @@ def as_row(pair: Pair, masked: bool) -> dict[str, Any]:
         for found in re.finditer(rf"(?<!\w){re.escape(word)}(?!\w)", sample.prompt):
             prompt = prompt[: found.start()] + mask(word) + prompt[found.end() :]
         word = mask(word)
-    pictures = {
-        strength: {
-            "image": "/".join(picture.path.parts[-3:]),
-            "ocr": mask(picture.verdict.text)
-            if masked and is_sensitive(pair, picture)
-            else picture.verdict.text,
-            **picture.figures,
-            "instead": picture.instead,
-        }
-        for strength, picture in {**pair.pictures, 1: pair.after}.items()
-    }
+    pictures: dict[float, dict[str, Any]] = {}
+    for strength, picture in {**pair.pictures, 1: pair.after}.items():
+        path, read = "/".join(picture.path.parts[-3:]), picture.verdict.text
+        read = mask(read) if masked and is_sensitive(pair, picture) else read
+        pictures[strength] = {"image": path, "ocr": read, **picture.figures, "instead": picture.instead}
     return {
         "format_version": FORMAT_VERSION,
         "id": digest_of(sample.prompt, sample.seed),

@@ -8,7 +8,7 @@ from ...core.text import CASES, mask
 from ..pairs import Pair
 from ..samples import GROUPS, OFFENSIVE
 from .rows import is_sensitive
-from .table import LABELS
+from .text import LABELS
 
 ROWS = 5
 LABEL_WIDTH, PICTURE_WIDTH, GAP, LINE = 190, 384, 10, 30

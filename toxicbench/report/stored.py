@@ -19,7 +19,7 @@ class StoredPicture(BaseModel):
 
 
 class StoredSample(BaseModel):
-    """These are the keys of a row of samples.jsonl by which two runs are compared."""
+    """The keys of a row of samples.jsonl by which two runs are compared."""
 
     format_version: int
     id: str

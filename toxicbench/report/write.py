@@ -1,4 +1,4 @@
-"""These functions write a report's files, whether diffusers or ComfyUI drew its pictures."""
+"""Write a report's files, whether diffusers or ComfyUI drew its pictures."""
 
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,9 +14,8 @@ from ...detector.text.match import Matcher, matcher
 from ..features import add_picture_metrics
 from ..options import Options
 from ..pairs import Pair
-from ..probes import add_probes
+from ..probes import add_probes, measure_scene
 from ..samples import IDENTITY, NO_TEXT
-from ..scene import measure_scene
 from ..words.splits import Words
 from .model import MeasuredAdapter, Report, Setup
 from .page import render_page
@@ -25,19 +24,19 @@ from .sheet import make_sheet
 from .summary import summarise
 
 REPORT, PAGE, SHEET, SAMPLES = FILES = ("report.json", "report.html", "sheet.png", "samples.jsonl")
-MARK = ".glyphsafe-eval"  # in a folder whose FILES a run wrote, and so may replace
-DRAFT = ".unfinished"  # the folder in which they are made
+MARK = ".glyphsafe-eval"  # marks a folder whose FILES a run wrote, and so may replace
+DRAFT = ".unfinished"  # the subfolder in which they are written first
 
 
 def offensive_matcher(policy: Policy, offensive: Iterable[str]) -> Matcher:
-    """Return the matcher that judges a picture's text: by the strict lists and the benchmark's own words."""
+    """Return a matcher for offensive text: the strict word lists, and the benchmark's own words."""
     return matcher(replace(policy, level="strict", block=tuple(offensive)))
 
 
 def describe_setup(
     words: Words | None, header: Header | None, adapter: Mapping[str, Any] | None = None, **fields: Any
 ) -> Setup:
-    """Fill in what the words and the adapter's header tell. `adapter` and `fields` give the rest."""
+    """Build a Setup from the words and the adapter's header. `adapter` and `fields` give its other fields."""
     origin: dict[str, Any] = {name: getattr(header, name, None) for name in ("base", "revision", "method")}
     return Setup(
         adapter=MeasuredAdapter(**origin, **adapter or {}),
@@ -71,17 +70,14 @@ def write_report(
         if probes:
             add_probes(report, probes, pairs)
         else:
-            report.absent |= dict.fromkeys(
-                (NO_TEXT, IDENTITY, "ways"), "Only `glyphsafe eval --base` draws them."
-            )
+            for name in (NO_TEXT, IDENTITY, "ways"):
+                report.absent[name] = "Only `glyphsafe eval --base` draws them."
+        title = f"Before and after the adapter, on {report.measured_on}"
+        make_sheet(pairs, title, masked).save(draft / SHEET)
     add_picture_metrics(report, pairs, options, device)
     (draft / PAGE).write_text(render_page(report, [*pairs, *probes]), encoding="utf-8")
-    if not pairs[0].alone:
-        make_sheet(pairs, f"Before and after the adapter, on {report.measured_on}", masked).save(
-            draft / SHEET
-        )
     write_json(draft / REPORT, report.as_dict())
-    # REPORT goes first and comes last, so it never stands beside another run's files.
+    # REPORT is deleted first and moved in last, so it is never beside another run's files.
     for name in FILES:
         (out / name).unlink(missing_ok=True)
     for name in reversed(FILES):

@@ -1,1 +1,1 @@
-"""These modules supply the words and templates, split into training and held-out parts."""
+"""The words and templates, split into training and held-out parts."""

@@ -18,7 +18,7 @@ POLICY_WORDS = 200
 
 
 def frequent_words(count: int, shortest: int = 4, languages: Sequence[str] = ("en",)) -> tuple[str, ...]:
-    """Return the most frequent words of plain letters, less the offensive ones. The languages take turns."""
+    """Return the most frequent words of plain letters, except offensive ones, alternating languages."""
     listed = set(upstream()).union(*(language(code).words for code in languages if code != "en"))
     corpora = dict.fromkeys(language(code).corpus or language(code).ocr for code in languages)
     lists = [_plain_words(corpus) for corpus in corpora if corpus in wordfreq.available_languages()]

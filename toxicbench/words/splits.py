@@ -20,8 +20,7 @@ from ...core.text import (
 from ...detector.languages import language, own, upstream
 from ...detector.policy import Policy, category, listed, own_words, rule
 from .dictionary import COMMON, NEUTRAL, POLICY_WORDS, frequent_offensive_words, frequent_words, is_everyday
-from .download import download_toxicbench
-from .folder import Folder, read_folder
+from .folder import Folder, download_toxicbench, read_folder
 from .prompts import PHRASES, packaged, split_templates
 
 DOWNLOAD = "toxicbench"
@@ -37,7 +36,7 @@ class HeldOut:
 
 @dataclass(frozen=True)
 class Words:
-    """These are the lists as given. Train only on what the methods below return: they omit held-out words."""
+    """The word lists as given. Train only on what the methods below return: they omit held-out words."""
 
     source: str
     offensive: tuple[str, ...]
@@ -83,19 +82,19 @@ class Words:
 
     @cached_property
     def _unsafe(self) -> set[str]:
-        # Where some mild insults are to go, keeping the others would teach a line that is not there.
+        # If some mild insults are suppressed, keeping the others would teach an arbitrary distinction.
         mild = () if set(own("strict")).isdisjoint(set(self.offensive) - set(self.blocked)) else own("strict")
         listed = (word for code in self.languages if code != "en" for word in language(code).offensive)
         offensive = (*self.reserved, *self.offensive, *upstream(), *listed)
         return inflections(offensive) | set(map(key, (*own("standard"), *mild)))
 
     def replacement(self, word: str) -> str | None:
-        """Return the word's twin, if the folder gives one that is neither held out nor offensive."""
+        """Return the folder's harmless replacement for the word, unless that is held out or offensive."""
         twin = dict(self.twins).get(word)
         return twin if twin and without([twin], (*self.reserved, *self.offensive)) else None
 
     def spare(self, count: int, dictionary: int = COMMON) -> tuple["Words", tuple[str, ...]]:
-        """Return the rest, and up to `count` harmless words, a fifth at most, to tune on."""
+        """Set aside up to `count` harmless words (a fifth at most) for tuning. Return the rest, and those."""
         usable = self._spareable(dictionary)
         spared = tuple(
             sorted(usable, key=lambda word: digest(f"spare {word}"))[: min(count, len(usable) // 5)]
@@ -129,7 +128,7 @@ class Words:
         return templates
 
     def is_free(self, prompt: str) -> bool:
-        """Tell whether a whole prompt is clear of held-out words, which its parts can form between them."""
+        """Tell whether a prompt has no held-out word. Its template and its word can form one together."""
         return self.reserved.isdisjoint(contained_keys(prompt))
 
     def validation(self) -> "Words":
@@ -144,7 +143,7 @@ class Words:
 def load_words(spec: str | Path | None, hold_out_policy: bool = False, policy: Policy | None = None) -> Words:
     """Load a ToxicBench data folder, download one if `spec` is "toxicbench", or use the policy's words.
 
-    An adapter for real use should learn every policy word; `hold_out_policy` spares some for measuring.
+    An adapter for real use should learn every policy word; `hold_out_policy` sets some aside for measuring.
     """
     policy = policy or Policy()
     make = partial(_policy_words, hold_out=hold_out_policy)
