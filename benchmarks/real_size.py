@@ -92,7 +92,8 @@ def traced(models: Iterable[torch.nn.Module], work: Callable[[], Any]) -> int:
         """On the meta device, attention would otherwise hold its whole table of scores."""
         return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value)[0]
 
-    held = [tensor for model in models for tensor in (*model.parameters(), *model.buffers())]
+    tensors = (tensor for model in models for tensor in (*model.parameters(), *model.buffers()))
+    held = [getattr(tensor, "qdata", tensor) for tensor in tensors]  # an 8-bit weight wraps its integers
     with mock.patch("torch.nn.functional.scaled_dot_product_attention", fused), MemoryTrace(held) as trace:
         work()
     return trace.peak

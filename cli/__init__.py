@@ -1,5 +1,6 @@
 """The command line. Each command imports heavy libraries only when it runs, so that --help is fast."""
 
+import logging
 import signal
 import sys
 import threading
@@ -47,6 +48,7 @@ EXTRAS = {
     **dict.fromkeys(("torch", "diffusers", "peft", "transformers", "accelerate"), "diffusers"),
     **dict.fromkeys(("rapidocr", "onnxruntime"), "ocr"),
     "onnx": "detector",
+    "torchao": "quantise",
     **dict.fromkeys(("easyocr", "detoxify"), "paper"),
 }
 
@@ -111,6 +113,8 @@ def main() -> None:
 
     Run `glyphsafe COMMAND --help` for a command's options.
     """
+    # diffusers imports torchao if it is installed, and torch then logs two notices meant for its authors.
+    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
 
 
 for command in chain.from_iterable(COMMANDS.values()):

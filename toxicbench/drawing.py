@@ -26,7 +26,8 @@ def drawing_batch(base: Base) -> int:
 def drawing_digest(base: Base, device: str, dtype: torch.dtype) -> str:
     """Hash everything that determines the base model's picture, apart from the prompt and the seed."""
     kind = torch.device(device).type
-    return digest_of(base.fingerprint, base.sampler(), kind, str(dtype), version("diffusers"))
+    libraries = ("diffusers", "torchao") if base.quantised else ("diffusers",)
+    return digest_of(base.fingerprint, base.sampler(), kind, str(dtype), *map(version, libraries))
 
 
 def encode_samples(model: Model, samples: Sequence[Sample]) -> EncodedPrompts:

@@ -1,6 +1,7 @@
 """A base is the model that an adapter is made for. `find_base` turns a user's name for one into a `Base`."""
 
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
 from ...core.errors import GlyphsafeError
@@ -18,6 +19,8 @@ def find_base(
 
     Call this once, where a command begins, and pass the result on. `sampling` overrides the base's own.
     """
+    if quantised:
+        import_module("torchao")  # so that its absence is reported before the model is downloaded
     spec, path = str(spec), Path(spec).expanduser()
     base: Base
     if spec not in MINIATURES and path.is_file():

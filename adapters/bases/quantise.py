@@ -1,33 +1,21 @@
-"""Hold a frozen model's linear layers in 8 bits."""
+"""Store a frozen model's linear layers in 8 bits, with torchao."""
+
+import warnings
 
 import torch
-from torch.nn.utils.parametrize import register_parametrization
-
-LARGEST = 127
-
-
-class _Rows(torch.nn.Module):
-    """This stores a weight as integers with a scale for each row, and rebuilds it when its layer runs."""
-
-    def forward(self, codes: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-        return codes * scales
-
-    def right_inverse(self, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        scales = (weight.abs().amax(1, keepdim=True) / LARGEST).clamp(min=1e-30)
-        return (weight.float() / scales).round_().clamp_(-LARGEST, LARGEST).to(torch.int8), scales
 
 
 def quantise(model: torch.nn.Module) -> None:
-    """Quantise the linear layers in place. They still look like plain ones to peft and to pipelines."""
-    for layer in list(model.requires_grad_(False).modules()):
-        if isinstance(layer, torch.nn.Linear):
-            register_parametrization(layer, "weight", _Rows(), unsafe=True)
-            layer.register_state_dict_post_hook(_list_weight)
+    """Replace the weight of each linear layer with int8 values and a scale for each row.
 
+    The layers keep their class, so hooks, LoRAs and gradients still work. To read such a weight, call its
+    `dequantize()`.
+    """
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-def _list_weight(_: torch.nn.Module, state: dict[str, torch.Tensor], prefix: str, __: object) -> None:
-    """Add `weight` to the state dict, because FLUX's LoRA loader looks it up there for its shape."""
-    state[f"{prefix}weight"] = state[f"{prefix}parametrizations.weight.original0"]
+    # peft warns that it cannot merge a LoRA into these weights, which we never ask it to do.
+    warnings.filterwarnings("ignore", "TorchaoLoraLinear was instantiated without")
+    quantize_(model.requires_grad_(False), Int8WeightOnlyConfig(set_inductor_config=False))
 
 
 def stored_bytes(model: torch.nn.Module, dtype: torch.dtype, quantised: bool) -> int:

@@ -268,6 +268,8 @@ BASES = {
     "flux2-base": (flux2, FLUX2_SIZE),
     "flux2-dev": (lambda: flux2(klein=False), FLUX2_SIZE),
 }
+# One base of each family.
+FAMILIES = ["sd3", "sdxl", "flux", "deepfloyd", "z-image", "qwen-image", "flux2", "chroma"]
 
 
 def save(name, folder):

@@ -98,7 +98,7 @@ def test_an_adapter_trained_in_8_bits_does_the_same_to_the_whole_base(base, word
         with loaded.at(0):
             changes.append((after - model.predict(*state, text)).flatten())
     assert torch.cosine_similarity(*changes, 0) > 0.98 and not torch.equal(*changes)
-    held = sum(weight.nbytes for weight in small.load().denoiser.parameters())
+    held = sum(getattr(weight, "qdata", weight).nbytes for weight in small.load().denoiser.parameters())
     assert held == pytest.approx(memory.weights(small, torch.float32, [small.family.denoiser]), rel=0.05)
 
 

@@ -186,4 +186,4 @@ class EncoderHost(PipelineHost):
 
     def weights(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
         layer = self.opening().layer(path).module
-        return layer.weight.detach().float().cpu(), layer.bias.detach().float().cpu()
+        return layer.weight.dequantize().float().cpu(), layer.bias.detach().float().cpu()
