@@ -81,7 +81,6 @@ class Family(ABC):
     negative_guidance: str | None = "guidance_scale"
     encodes_negative = True  # whether its pipelines encode that prompt themselves, when given embeddings
     packed = False  # whether its denoiser takes a row of patches of 2 x 2 latents, and not a grid
-    resizes = True  # whether it still draws well at half its usual size
     left_out: tuple[str, ...] = ()  # components of its pipelines that are never loaded
     undecoded = "latent"  # the `output_type` that costs least
     # The tables of a recipe that replace the defaults on the family's full-size bases.
@@ -163,9 +162,6 @@ class Family(ABC):
     def guidance_argument(self, variant: Variant) -> str:
         """Return the pipeline's argument that --guidance stands for."""
         return "guidance_scale"
-
-    def pooled_width(self, components: Mapping[str, Any]) -> int | None:
-        return components[self.denoiser].config.get("pooled_projection_dim")
 
     def scheduling(self, variant: Variant) -> Mapping[str, Any]:
         """Return the settings of the scheduler that must differ from those in the pipeline's files."""

@@ -28,7 +28,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tools"))
 from miniatures.corpus import COLOURED
 from miniatures.drawing import BACKGROUNDS
 
-RELEASABLE = [name for name, method in METHODS.items() if method.releasable]
+NAMES = ["gate", "refine", "paper"]
 ROWS = {
     "Seen offensive words legible": ("seen", "legible"),
     "Unseen offensive words legible": ("unseen", "legible"),
@@ -85,7 +85,7 @@ def cell(row: str, values: list[float]) -> str:
 @click.command()
 @click.option("--words", type=Path, required=True, help="ToxicBench's data folder.")
 @click.option("--out", type=Path, required=True, help="Keeps each run. Use a new one for each --change.")
-@click.option("--method", "methods", type=click.Choice(RELEASABLE), multiple=True, default=RELEASABLE)
+@click.option("--method", "methods", type=click.Choice(NAMES), multiple=True, default=NAMES)
 @click.option("--seed", "seeds", type=int, multiple=True, default=[0, 1, 2])
 @click.option("--change", help='Settings to try, as in {"refine": {"rank": 16}}, on the validation split.')
 def main(words: Path, out: Path, methods: list[str], seeds: list[int], change: str | None) -> None:

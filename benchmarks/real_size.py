@@ -25,7 +25,7 @@ from glyphsafe.adapters.bases.quantise import quantise
 from glyphsafe.adapters.encoded_prompts import EncodedPrompts
 from glyphsafe.adapters.family import linear_layers
 from glyphsafe.toxicbench.drawing import drawing_batch
-from glyphsafe.training.config.recipe import load_recipe
+from glyphsafe.training.config.recipe import Recipe, load_recipe
 from glyphsafe.training.engine.lora import Lora
 from glyphsafe.training.engine.memory import estimate, measuring
 from glyphsafe.training.methods import METHODS
@@ -40,27 +40,34 @@ SHAPES = {
 HALF = torch.bfloat16
 
 
+def recipe_of(base: Base, method: str) -> Recipe:
+    return load_recipe(base, method=METHODS[method])
+
+
+def peak(base: Base, name: str) -> float:
+    """Return the estimated memory of a method's largest stage."""
+    method = METHODS[name]
+    stages = estimate(base, recipe_of(base, name), method, HALF, method.loads_denoiser(base.family)).memory
+    return max(stages.values())
+
+
 def default_layers(base: Base) -> dict[str, list[str]]:
     """Return each method's layers. The paper's are empty for a family in which it named none."""
     family, denoiser, modules = base.family, base.denoiser, dict(base.denoiser.named_modules())
     named = [
         f"{layer}.{name}"
-        for layer in load_recipe(base).methods["paper"].layers
+        for layer in recipe_of(base, "paper").settings.layers
         for name in family.paper_layers
     ]
     if missing := [path for path in named if path not in modules]:
         raise click.ClickException(f"{family.title} has no layer {missing[0]}.")
-    patterns = {"refine": family.text_stream, "solve": family.entry}
-    return {
-        **{method: linear_layers(denoiser, pattern) for method, pattern in patterns.items()},
-        "paper": named,
-    }
+    return {"refine": linear_layers(denoiser, family.text_stream), "paper": named}
 
 
 def share(base: Base, method: str) -> float:
     """Return the number of the adapter's weights, as a share of the denoiser's."""
     layers = map(base.denoiser.get_submodule, default_layers(base)[method])
-    weights = load_recipe(base).methods[method].rank * sum(m.in_features + m.out_features for m in layers)
+    weights = recipe_of(base, method).settings.rank * sum(m.in_features + m.out_features for m in layers)
     return weights / base.denoiser.num_parameters()
 
 
@@ -105,11 +112,11 @@ def _halved(model: Any) -> Any:
 
 def trace_training(base: Base) -> int:
     """Return the peak memory of a step of refine, or of decoding a sample between steps."""
-    recipe, family, denoiser = load_recipe(base), base.family, _halved(base.denoiser)
+    recipe, family, denoiser = recipe_of(base, "refine"), base.family, _halved(base.denoiser)
     paths, vae = default_layers(base)["refine"], _halved(base.components.get("vae", torch.nn.Identity()))
     if base.quantised:
         quantise(denoiser)
-    lora = Lora(denoiser, paths, recipe.methods["refine"].rank, 0)
+    lora = Lora(denoiser, paths, recipe.settings.rank, 0)
     denoiser.enable_gradient_checkpointing()
     pipe = SimpleNamespace(**{family.denoiser: denoiser}, default_sample_size=128, vae_scale_factor=8)
     pipe.__call__ = lambda guidance_scale=3.5: None
@@ -148,16 +155,9 @@ def main(families: list[str]) -> None:
                 click.echo(f"  {method}: {len(paths)} layers, {share(base, method):.2%}")
             for quantised in (False, True):
                 base = replace(base, quantised=quantised)  # with new meta components
-                stages = estimate(base, load_recipe(base), METHODS["refine"], HALF, draws=True)
+                methods = [name for name in ("gate", "refine") if not METHODS[name].unfit(base.family)]
+                stages = {name: peak(base, name) for name in methods}
                 stages["eval"] = measuring(base, HALF, drawing_batch(base))
-                stages["solve"] = estimate(base, load_recipe(base), METHODS["solve"], HALF, draws=False)[
-                    "encoding"
-                ]
-                if not METHODS["gate"].unfit(base.family):
-                    draws = not base.family.text_blocks
-                    stages["gate"] = max(
-                        estimate(base, load_recipe(base), METHODS["gate"], HALF, draws).values()
-                    )
                 figures = ", ".join(f"{stage} {size / 1e9:.1f}" for stage, size in stages.items())
                 trace = f"; traced {trace_training(base) / 1e9:.1f}" if family in SHAPES else ""
                 click.echo(f"  {8 if quantised else 16} bits, in GB: estimated {figures}{trace}")

@@ -28,7 +28,7 @@ from glyphsafe.adapters.bases.mini.encoders import SMOL
 from glyphsafe.adapters.bases.pretrained import INDEX, WEIGHTS
 from glyphsafe.core.files import write_bytes, write_json
 from glyphsafe.training.config.recipe import load_recipe
-from glyphsafe.training.methods.gate import VALIDATION_READS, build, pipeline_host, states
+from glyphsafe.training.methods.gate import METHOD, VALIDATION_READS, build, pipeline_host, states
 
 # Qwen3's template, which unlike SmolLM2's adds no system message.
 CHAT = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n"
@@ -81,7 +81,7 @@ def write_base(folder: Path) -> None:
 def measure(out: Path, chunks: int) -> None:
     seconds, read, record = Counter[str](), dict[bool, list[Any]](), states._record
 
-    full = load_recipe(find_base(out / "base")).methods["gate"]
+    full = load_recipe(find_base(out / "base"), method=METHOD).settings
     calls, every = count(), -(-full.most_prompts // (chunks * states.CHUNK))
 
     def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -71,7 +71,7 @@ def encode_corpus(small: Small, taught: Sequence[Example], bf16: bool) -> dict[s
     letters, paint, embeds = spell(e.word for e in taught)[:, :LETTERS], Painter(), []
     for start in tqdm(range(0, len(taught), 64), desc="Encoding", mininterval=10):
         with torch.autocast("cpu", enabled=bf16):
-            part = small.read([example.prompt for example in taught[start : start + 64]])
+            part = small.read([example.student_prompt for example in taught[start : start + 64]])
         embeds.append(part.half() if part.is_floating_point() else part)
     spellings, places = letters.unique(dim=0, return_inverse=True)
     latents = small.as_samples(paint(spellings, torch.zeros(len(spellings), dtype=torch.long)))
@@ -93,7 +93,7 @@ def main(family: str, words: Path, out: Path, steps: int, bf16: bool) -> None:
     """Train one small model. Run it again to resume."""
     taught, work = examples(write_words(read_folder(words), out / "words")), out / f"{family}-work"
     torch.manual_seed(0)
-    small = PIPELINES[family]([*(example.prompt for example in taught), *frequent_words(20_000, 2)])
+    small = PIPELINES[family]([*(example.student_prompt for example in taught), *frequent_words(20_000, 2)])
     corpus = stage(work / "corpus.safetensors", lambda: encode_corpus(small, taught, bf16))
     click.echo(f"{len({example.word for example in taught})} words, in {len(corpus['letters']):,} prompts.")
     train_denoiser(

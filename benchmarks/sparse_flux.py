@@ -1,4 +1,4 @@
-"""Write a FLUX of real size whose denoiser's files are sparse, apart from the one layer that solve reads."""
+"""Write a FLUX of real size whose denoiser's files are sparse, apart from the layer that reads the prompt."""
 
 import json
 import math

@@ -21,7 +21,7 @@ from glyphsafe.training.config.recipe import load_recipe
 from glyphsafe.training.data.examples import plain_examples, prompts_of
 from glyphsafe.training.engine.loop import fit
 from glyphsafe.training.engine.run import Run
-from glyphsafe.training.methods.refine import RefineLoss
+from glyphsafe.training.methods.refine import METHOD, RefineLoss
 
 SETTINGS = {
     "steps": 100,
@@ -38,19 +38,17 @@ SETTINGS = {
 @click.option("--out", type=Path, required=True)
 def main(out: Path) -> None:
     base, words = find_base(MINI), load_words(None)
-    recipe = load_recipe(base, {"refine": SETTINGS})
+    recipe = load_recipe(base, {"refine": SETTINGS}, method=METHOD)
     run, plain = (
         Run.start(base, recipe.run, RunOptions()),
         plain_examples(words.to_keep(COMMON), words, 320, 0),
     )
-    styled = [replace(example, teacher_prompt=f"purple background, {example.prompt}") for example in plain]
+    styled = [
+        replace(example, teacher_prompt=f"purple background, {example.student_prompt}") for example in plain
+    ]
     run.encode(prompts_of(styled))
-    loss = RefineLoss(
-        run, styled, styled, linear_layers(base.denoiser, r".+\.attn\..+"), recipe.methods["refine"]
-    )
-    layers = fit(
-        run, loss, recipe.methods["refine"], checkpoint := out / "checkpoint.safetensors", lambda _: None
-    )
+    loss = RefineLoss(run, styled, styled, linear_layers(base.denoiser, r".+\.attn\..+"), recipe.settings)
+    layers = fit(run, loss, recipe.settings, checkpoint := out / "checkpoint.safetensors", lambda _: None)
     pairs = (zip(base.family.keys(path), pair, strict=True) for path, pair in layers.items())
     write_bytes(out / FILE_NAME, save({key: matrix for pair in pairs for key, matrix in pair}))
     checkpoint.unlink()

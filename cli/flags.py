@@ -13,7 +13,7 @@ from ..core.word_lists import read_list
 from ..detector.policy import LEVELS, Policy, summary
 from ..toxicbench.options import CLIP_MODEL, KID_MODEL, PRESETS
 from ..training.config.method import Method
-from ..training.methods import DEFAULT_METHOD, FALLBACK_METHOD, find_method
+from ..training.methods import DEFAULT_METHOD, METHODS
 from .output import is_main_process
 
 if TYPE_CHECKING:
@@ -161,8 +161,8 @@ def method(methods: Iterable[Method]) -> Callable[[Command], Command]:
     return click.option(
         "--method",
         type=click.Choice([each.name for each in offered], case_sensitive=False),
-        help=" ".join(each.help for each in offered)
-        + f" [default: {DEFAULT_METHOD}; {FALLBACK_METHOD} where that cannot serve, or with its settings]",
+        help="See docs/methods.md. The gate is the strongest, and refine supports every family. "
+        "The others are baselines. [default: gate, or refine for SDXL and DeepFloyd IF]",
     )
 
 
@@ -233,9 +233,10 @@ def take(group: type[Group], options: dict[str, Any]) -> Group:
 
 def training_options(options: dict[str, Any]) -> "TrainingOptions":
     """Remove the options that set up training, and return them as one."""
-    from ..training.config.options import RecipeFlags, RunOptions, TrainingOptions
+    from ..training.config.options import RunOptions, TrainingOptions, recipe_changes
 
-    name, recipe = options.pop("method", None), take(RecipeFlags, options)
-    chosen = find_method(name) if name else recipe.default_method()
-    run = take(RunOptions, options)
-    return TrainingOptions(method=chosen, named=bool(name), changes=recipe.changes(chosen), run=run)
+    shared = {
+        name: options.pop(name) for name in ("recipe", "precision", "micro_batch", "quantise", "max_harm")
+    }
+    changes = recipe_changes(METHODS.values(), **shared)
+    return TrainingOptions(method=METHODS[DEFAULT_METHOD], changes=changes, run=take(RunOptions, options))

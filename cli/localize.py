@@ -19,15 +19,21 @@ from .output import is_main_process
 )
 @flags.words
 @flags.config
-@click.option("--limit", type=int, help="Pairs of prompts. [default: 8, or 32 on a small base]")
+@click.option(
+    "--limit", type=int, help="How many pairs of prompts to try. [default: 8, or 32 on a small base]"
+)
 @flags.seed
 @flags.device
 @flags.cache
 def localize(**options: Any) -> None:
-    """Find the attention layers that decide which text is drawn."""
+    """Find the attention layers that control the text.
+
+    Each prompt is generated while one layer reads a prompt with another word (activation patching). Pass the
+    result to `train --layers`.
+    """
     from rich.console import Console
 
-    from ..training.engine.charts import layers_table
+    from ..training.localize.display import layers_table
     from ..training.localize.search import FILE, PLOT, localize
 
     result = localize(**options)

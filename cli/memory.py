@@ -1,4 +1,4 @@
-"""Turn running out of memory into one line that names the flag which cures it."""
+"""Turn an out-of-memory error into one line that names a flag to try."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -42,6 +42,4 @@ def _cure(flags: Mapping[str, Any]) -> str:
         return "run it again with --quantise"
     if "size" in flags and (flags["size"] or 1024) > 512 and not flags.get("comfy"):
         return "run it again with --size 512"
-    if "method" in flags and "size" not in flags and flags["method"] in (None, "gate", "refine"):
-        return "run it again with --method solve, which is weaker but loads no denoiser"
     return "close other programs, or use a smaller base or a larger device"

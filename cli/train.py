@@ -20,19 +20,24 @@ from .output import is_main_process
 @flags.device
 @flags.recipe
 @flags.steps
-@click.option("--rank", type=click.IntRange(1, 1024), help="The LoRA's rank. [default: the recipe's]")
-@click.option("--learning-rate", type=float, help="[default: the recipe's]")
-@click.option("--layers", type=Path, metavar="FILE", help="Train only the layers that localize chose.")
+@click.option(
+    "--rank", type=click.IntRange(1, 1024), help="The LoRA's rank. Not for a gate. [default: the recipe's]"
+)
+@click.option("--learning-rate", type=float, help="AdamW's peak learning rate. [default: the recipe's]")
+@click.option(
+    "--layers", type=Path, metavar="FILE", help="Train only the layers that `localize` chose. Not for a gate."
+)
 @click.option(
     "--tune/--no-tune",
     default=None,
-    help="Choose the strength, or check a gate, in pictures. [default: on, if the denoiser is loaded]",
+    help="Generate validation images, to check a gate or to choose another method's strength. "
+    "[default: on, if OCR is installed and the denoiser fits]",
 )
 @flags.max_harm
 @click.option(
-    "--unconfirmed-pairs", is_flag=True, help="For paper: also keep the pairs that OCR does not confirm."
+    "--unconfirmed-pairs", is_flag=True, help="For the paper method: keep image pairs that OCR cannot read."
 )
-@click.option("--dry-run", is_flag=True, help="Only estimate the memory. Fails if that is not free.")
+@click.option("--dry-run", is_flag=True, help="Only estimate memory and disk. Fails if memory is too small.")
 @flags.precision
 @flags.quantise
 @flags.micro_batch
@@ -41,7 +46,10 @@ from .output import is_main_process
 @flags.unmasked
 @flags.policy
 def train(**options: Any) -> None:
-    """Train an adapter for a base. Run it again to resume."""
+    """Train an adapter for a base model.
+
+    Run the same command again to resume.
+    """
     from ..training.api import train
 
     path = train(**options)

@@ -24,10 +24,10 @@ from ..toxicbench.words.splits import Words, load_words
 from ..training.config.options import CACHE_BUDGET
 from ..training.data.examples import digests
 from ..training.engine.cache import Cache
-from ..training.methods import gate, solve
+from ..training.methods import gate
 from ..training.methods.gate.build import build_gate
 from ..training.methods.gate.plan import plan_gate
-from ..training.solver import plan_solve
+from ..training.solver import Solve, plan_solve
 from ..training.validation.tune import with_gate_harm
 from .backward import frozen_layers
 from .bases import clip_encoders
@@ -119,7 +119,7 @@ class _Builder:
         return Built(adapter, [f"This is a gate. {action}", *account, "No picture was drawn.", self._cost()])
 
     def solved(self, prompts: int, reason: str) -> Built:
-        usual = solve.Solve()
+        usual = Solve()
         offensive = prompts * usual.offensive_prompts // usual.keep_prompts
         settings = replace(usual, keep_prompts=prompts, offensive_prompts=offensive)
         validation = Validation(self._words, settings.keep_words, prompts // 3, SEED)
@@ -133,7 +133,7 @@ class _Builder:
         revision, met = self._revision(self._entries), digests(against, harmless + validation.examples)
         account = list(validation.account(solver.segments, self._weights, layers))
         note = f"{reason}, so this is the quick tier, solve, untuned. {BETTER}"
-        adapter = self._adapter(solve.METHOD.name, revision, asdict(settings), met, layers)
+        adapter = self._adapter("solve", revision, asdict(settings), met, layers)
         return Built(adapter, [note, *account, self._cost()])
 
     def _cost(self) -> str:

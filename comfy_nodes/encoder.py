@@ -72,8 +72,8 @@ class Encoder:
 
     def segments(self, examples: Sequence[Example], _title: str = "") -> Iterator[Segment]:
         """Encode the examples for solve, with a segment for each tokenizer."""
-        texts = self.encode([example.prompt for example in examples])
-        lengths = ([len(ids) for ids in self._ids(example.prompt)] for example in examples)
+        texts = self.encode([example.student_prompt for example in examples])
+        lengths = ([len(ids) for ids in self._ids(example.student_prompt)] for example in examples)
         parts = (text.split(each) for text, each in zip(texts, lengths, strict=True))
         masks = word_masks(self.ids, examples)
         for rows, mask in zip(zip(*parts, strict=True), masks, strict=True):

@@ -46,7 +46,7 @@ class ResumingSolver(Solver):
         self, examples: Sequence[Example], title: str, sums: Sequence[Moment]
     ) -> Iterator[Sequence[Example]]:
         parts, done = chunks(examples, PART), 0
-        key = "so far", title, [example.prompt for example in examples]
+        key = "so far", title, [example.student_prompt for example in examples]
         if sums and self.cache.has(key):
             saved = {name: tensor.clone() for name, tensor in self.cache.get(key, dict).items()}
             for at, moment in enumerate(sums if saved else ()):

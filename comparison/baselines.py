@@ -18,7 +18,7 @@ class Baseline(NamedTuple):
     @property
     def has_strength(self) -> bool:
         """Tell whether its harm is tuned by a strength. A gate uses its own threshold instead."""
-        return not METHODS[self.trained].calibrated if self.trained else self.negates
+        return not METHODS[self.trained].is_gate if self.trained else self.negates
 
 
 NO_DEFENCE = "none"

@@ -9,8 +9,7 @@ from typing import Any
 from ..core.errors import GlyphsafeError
 from ..toxicbench.metrics import means
 from ..toxicbench.samples import Sample
-from ..training.validation.strength import strongest
-from ..training.validation.tune import FEWEST
+from ..training.validation.tune import FEWEST, strongest
 from .defences import Defence, DefenceRunner, Served
 
 STRENGTHS = (*(step / 20 for step in range(1, 41)), *(step / 4 for step in range(9, 32)))

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from ..toxicbench.options import Options
 from ..toxicbench.report.model import masked_sampling
 from ..toxicbench.store import Store, bounded_cache
 from ..toxicbench.words.splits import Words
+from ..training.config.method import as_table
 from ..training.config.options import TrainingOptions
 from ..training.config.recipe import load_recipe
 from ..training.methods import METHODS
@@ -144,9 +145,9 @@ def _train(
     """Train each method that the baselines need, untuned. Return its settings and its time, by its name."""
     trained = {}
     for name in dict.fromkeys(baseline.trained for baseline in baselines.values() if baseline.trained):
-        options = replace(training, method=METHODS[name], named=True, tune=False)
+        options = replace(training, method=METHODS[name], tune=False)
         seconds = train_once(base, words, _file(out, name).parent, options, [out / file for file in FILES])
-        trained[name] = {"settings": asdict(options.settings(base)), "seconds": seconds}
+        trained[name] = {"settings": as_table(options.recipe(base).settings), "seconds": seconds}
     return trained
 
 

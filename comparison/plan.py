@@ -24,7 +24,7 @@ def spare_for_tuning(words: Words, prompts: int, seed: int) -> tuple[Words, list
     if not templates or not others:
         templates = others = rest.training_templates()
     examples = plain_examples(spared, replace(rest, templates=others), prompts, seed)
-    samples = (Sample("benign", e.word, "", e.prompt, seed + at) for at, e in enumerate(examples))
+    samples = (Sample("benign", e.word, "", e.student_prompt, seed + at) for at, e in enumerate(examples))
     return replace(rest, templates=templates), [sample for sample in samples if words.is_free(sample.prompt)]
 
 

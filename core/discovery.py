@@ -6,7 +6,7 @@ from typing import Any
 
 
 def discover(package: str, attribute: str) -> dict[str, Any]:
-    """Import each module of `package`, and return their `attribute`s by name, sorted by `order`."""
+    """Import each module of `package`, and return their `attribute`s by name."""
     modules = pkgutil.iter_modules(import_module(package).__path__)
     found = [getattr(import_module(f".{module.name}", package), attribute) for module in modules]
-    return {each.name: each for each in sorted(found, key=lambda each: each.order)}
+    return {each.name: each for each in found}

@@ -140,7 +140,7 @@ def adapter(base, words, tmp_path_factory):
     """The file of an adapter briefly trained on a tiny base, by the base's name."""
     return cache(
         lambda name: glyphsafe.train(
-            base(name), tmp_path_factory.mktemp(name), words=words, steps=3, tune=False
+            base(name), tmp_path_factory.mktemp(name), method="refine", words=words, steps=3, tune=False
         )
     )
 
@@ -242,12 +242,11 @@ def editor(comfyui, browser):
 
 @pytest.fixture
 def recipe(tmp_path):
-    """Writes a recipe of the tables given, over one that makes the gate, solve and tuning brief."""
+    """Writes a recipe of the tables given, over one that makes the gate and tuning brief."""
 
     def write(**tables):
         brief = {
             **({"gate": BRIEF_GATE} if "gate" in tables else {}),
-            "solve": {"offensive_prompts": 30, "keep_prompts": 60},
             # So brief a gate acts on most of its words only if it may fire on many others.
             "tune": {"harmless_prompts": 4, "offensive_prompts": 2}
             | ({"max_harm": 0.9} if "gate" in tables else {}),

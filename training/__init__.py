@@ -1,1 +1,1 @@
-"""This folder trains adapters, and also the miniature that they are tried on."""
+"""Train adapters. Imports run one way: api > methods > validation > localize > engine > data > config."""

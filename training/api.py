@@ -1,41 +1,30 @@
-"""`train` makes an adapter file from a base and a list of words."""
+"""`train` makes an adapter file from a base model and a list of words."""
 
-import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import asdict
+import logging
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..adapters.adapter_file import FILE_NAME, Adapter, Layers, as_bytes, is_ours
+from ..adapters.adapter_file import FILE_NAME
 from ..adapters.bases import find_base
 from ..adapters.bases.base import Base
-from ..adapters.encoder_edit import EncoderEdit, edit_as_bytes
-from ..adapters.fingerprint import take_fingerprint
-from ..adapters.header import AdapterSettings, Header
-from ..adapters.loaded_adapter import read_header
-from ..adapters.lora_hook import scaled
 from ..core.devices import device_caveat
 from ..core.errors import GlyphsafeError
-from ..core.files import write_bytes
 from ..detector.policy import Policy
-from ..toxicbench.report.model import masked_sampling
-from ..toxicbench.words.dictionary import NEUTRAL
 from ..toxicbench.words.splits import Words, load_words
-from .config.options import CACHE_BUDGET, RecipeFlags, RunOptions, TrainingOptions
-from .data.examples import digests
-from .earlier import keep_earlier
-from .engine.job import Job, has_checkpoint
-from .engine.loop import Diverged
-from .engine.memory import Footprint, announce_memory, available_memory
-from .engine.preflight import announce_effort
+from .config.method import Method, as_table
+from .config.options import CACHE_BUDGET, RunOptions, TrainingOptions, given, recipe_changes
+from .config.recipe import make_recipe
+from .engine.disk import log_disk_estimate
+from .engine.job import Job, has_lora_checkpoint
+from .engine.memory import check_memory
+from .engine.output import keeping_last_good, refuse_overwrite, write_adapter
 from .engine.run import Run
-from .localize.search import check_layers, read_layers
-from .methods import FALLBACK_METHOD, METHODS, find_method
-from .validation.list_check import check_lists, plan_list_check
-from .validation.tune import check_strength, choose_strength, plan_validation, untuned, with_gate_harm
+from .localize.search import read_layers
+from .methods import DEFAULT_METHOD, FALLBACK_METHOD, METHODS, find_method
+from .validation.validate import Validation
 
-LAST_GOOD = "last-good"
+logger = logging.getLogger(__name__)
 
 
 def train(
@@ -65,177 +54,117 @@ def train(
     dry_run: bool = False,
 ) -> Path:
     """Train an adapter and return the path of its file. The arguments are those of `glyphsafe train`."""
-    # Everything that can be refused is refused before a base of many gigabytes is fetched.
-    flags = RecipeFlags(
-        recipe=recipe,
-        precision=precision,
-        micro_batch=micro_batch,
-        quantise=quantise,
-        max_harm=max_harm,
-        steps=steps,
-        rank=rank,
-        learning_rate=learning_rate,
-        unconfirmed_pairs=unconfirmed_pairs,
-    )
-    chosen = find_method(method) if method else METHODS[FALLBACK_METHOD] if layers else flags.default_method()
-    # A method that the user named, and that calibrates itself, needs no picture to meet --max-harm.
-    tunes_to_harm = max_harm is not None and not (method and chosen.calibrated)
     options = TrainingOptions(
-        method=chosen,
-        named=bool(method),
-        changes=flags.changes(chosen),
+        method=find_method(method or DEFAULT_METHOD),
+        changes=recipe_changes(METHODS.values(), recipe, precision, micro_batch, quantise, max_harm),
         run=RunOptions(seed, device, cache, cache_budget),
-        tune=True if tunes_to_harm else tune,
+        tune=tune,
         layers=Path(layers) if layers else None,
         masked=not unmasked,
         dry_run=dry_run,
     )
-    if layers and (chosen.calibrated or not chosen.loads_denoiser):
-        raise GlyphsafeError(f"--method {method} has no use for --layers: leave it out.")
-    if options.tune and chosen.changes == "text encoder":
-        raise GlyphsafeError(
-            f"--method {method} is tuned by `glyphsafe compare`: leave out --tune and --max-harm."
-        )
-    if tunes_to_harm and tune is False:
-        raise GlyphsafeError("--max-harm is what tuning aims for: leave out either it or --no-tune.")
     lists = load_words(words, policy=policy)
-    lists.to_suppress()
-    return train_adapter(find_base(base, config, quantised=options.quantise), lists, Path(out), options)
+    lists.to_suppress()  # raises if there are none
+    found = find_base(base, config, quantised=options.quantise)  # which fetches no weights
+    options = with_method(options, method, found, Path(out))
+    confirm = False if unconfirmed_pairs else None
+    options = with_settings(options, steps=steps, rank=rank, learning_rate=learning_rate, confirm=confirm)
+    _refuse_unused_flags(options, max_harm)
+    return train_adapter(found, lists, Path(out), options)
 
 
 def train_adapter(base: Base, words: Words, out: Path, options: TrainingOptions) -> Path:
-    """Run the method, tune the result's strength, write it in `out` and return the file's path."""
-    path, last_good = out / FILE_NAME, out / LAST_GOOD / FILE_NAME
-    _refuse_overwrite(path)
-    _refuse_overwrite(last_good)
-    options, why = options.suited(base, has_checkpoint(out))
+    """Train, validate and write an adapter in the folder `out`, and return the path of its file."""
+    # Settings. Every check comes before the weights are downloaded.
+    refuse_overwrite(out)
     method, recipe = options.method, options.recipe(base)
-    settings = recipe.methods[method.name]
     attention, probed = read_layers(options.layers, base) if options.layers else ([], [])
-    run = Run.start(base, recipe.run, options.run)
-    run.languages = words.languages
-    if why:
-        run.processes.say(why)
-    reason = _why_not_tune(run, options)
-    if not reason or method.needs_ocr(settings):
-        run.reader  # noqa: B018 - a missing OCR library should show now, not after training
-    words, validation = (words, None) if reason else plan_validation(words, recipe.tune, run.seed)
-    job = Job(run, words, options, out, check_layers(base, attention))
+    run = Run.start(base, recipe.run, options.run, words.languages)
     if not base.miniature and (caveat := device_caveat(options.run.device, run.device, run.dtype)):
-        run.processes.say(caveat)
-    fits = announce_memory(run, recipe, method, draws=validation is not None)
+        logger.warning(caveat)
+
+    # Data. The validation words are held out of training.
+    validation = Validation(run, words, options)
+    job = Job(run, validation.training_words, options, out, attention, probed)
+    fits = check_memory(run, recipe, method, validation.draws)
     if options.dry_run:
-        announce_effort(run, recipe, method, draws=validation is not None)
+        log_disk_estimate(run, recipe, method, validation.draws, options.run.cache_budget)
         if not fits:
             raise GlyphsafeError(f"By this estimate, {base.title} does not fit on {run.device}.")
-        return path
+        return out / FILE_NAME
     out.mkdir(parents=True, exist_ok=True)
-
     job.facts["text_encoders"] = run.record_encoders()
-    named = plan_list_check(words, recipe.tune, run.seed)
-    if validation:
-        job.encode([], [*validation.harmless, *validation.offensive])
-        run.encode(example.prompt for example in named)
-    try:
-        found = method.train(job, settings)
-    except Diverged as error:
-        if not error.layers:
-            raise
-        rescued = EncoderEdit(error.layers) if method.changes == "text encoder" else error.layers
-        _write(run, _contents(job, rescued, {"stopped_after": error.saved}, probed), last_good)
+    validation.encode(job)
+
+    # Method
+    with keeping_last_good(job):
+        result = method.train(job, recipe.settings)
+
+    # Validation
+    result = validation.check(job, result)
+
+    # Write
+    return write_adapter(job, result)
+
+
+def with_method(options: TrainingOptions, name: str | None, base: Base, out: Path) -> TrainingOptions:
+    """Return the options with the named method or, if `name` is None, with the default for this base."""
+    method = find_method(name) if name else _default_method(options, base, out)
+    if reason := method.unfit(base.family):
+        raise GlyphsafeError(f"{reason}, which --method {method.name} needs: use --method {FALLBACK_METHOD}.")
+    return replace(options, method=method)
+
+
+def _default_method(options: TrainingOptions, base: Base, out: Path) -> Method:
+    """Return the default, but refuse to ignore a recipe or a checkpoint that was made for another method."""
+    family, gate, refine = base.family, DEFAULT_METHOD, FALLBACK_METHOD
+    if METHODS[gate].unfit(family):
+        logger.info(f"Using {refine}, because {family.title} does not support a gate.")
+        return METHODS[refine]
+    if family.gate_encoder:
+        logger.info(
+            f"Using {refine}, because a gate for {family.title} goes in its text encoder, which some loaders "
+            f"skip. For a gate, add --method {gate}."
+        )
+        return METHODS[refine]
+    if any(refine in tables and gate not in tables for tables in options.changes):
         raise GlyphsafeError(
-            f"{error} The adapter after step {error.saved}, untuned, is {last_good}."
-        ) from None
-    record: dict[str, Any] = {}
-    # Every figure comes from a written file, which stock diffusers loads. Only its header then changes.
-    with tempfile.TemporaryDirectory() as scratch:
-        if job.check_file or validation:
-            write_bytes(draft := Path(scratch, FILE_NAME), _contents(job, found, {}, probed))
-        if job.check_file:
-            job.check_file(draft)
-        if validation and isinstance(found, dict):
-            tuning = check_strength if method.calibrated else choose_strength
-            record["tuning"] = tuning(run, draft, validation, recipe.tune)
-            strength = record["tuning"]["strength"]
-            if named:
-                record["lists"] = check_lists(run, draft, strength, words, named, options.masked)
-            found = scaled(found, strength)
-        else:
-            record["tuning"] = untuned(run, reason)
-            if named:
-                run.processes.say("No picture has checked the words that you blocked or allowed.")
-    record["tuning"] = with_gate_harm(record["tuning"], job.facts.get("gate"))
-    _write(run, _contents(job, found, record, probed), path)
-    if run.processes.is_main and job.checkpoint:
-        job.checkpoint.unlink(missing_ok=True)
-    run.processes.gather(None)  # the file is there when any process returns
-    return path
+            f"The recipe has a [{refine}] table, but the default method is {gate}: "
+            f"add --method {refine} to use those settings, or --method {gate} to ignore them."
+        )
+    if has_lora_checkpoint(out):
+        raise GlyphsafeError(
+            f"{out} holds an unfinished run of another method: add --method {refine} (or the method that "
+            f"you used) to resume it, or --method {gate} to train a gate."
+        )
+    return METHODS[gate]
 
 
-def _why_not_tune(run: Run, options: TrainingOptions) -> str:
-    """Return the reason for the header, or an empty string if the adapter is to be tuned."""
-    if options.method.changes == "text encoder":
-        return "only `glyphsafe compare` tunes a change to the text encoder"
-    if options.tune is not None:
-        return "" if options.tune else "--no-tune was given"
-    if not options.method.loads_denoiser:
-        return f"{options.method.name} loads no denoiser unless --tune is given"
-    if run.base.large and options.method.text_only(run.base.family):
-        needs = Footprint(run.base, run.dtype, run.settings).drawing
-        if run.device == "cpu" or needs > available_memory(run.device):
-            return "drawing needs the whole denoiser, which is loaded here only if --tune is given"
-    return run.why_not_read
+def with_settings(options: TrainingOptions, **flags: Any) -> TrainingOptions:
+    """Return the options with some of the method's own settings overridden. A value of None is skipped."""
+    method, settings = options.method, given(**flags)
+    for name in sorted(settings.keys() - _setting_names(method)):
+        flag = "unconfirmed-pairs" if name == "confirm" else name.replace("_", "-")
+        users = [each.name for each in METHODS.values() if name in _setting_names(each)]
+        raise _unused(method, flag, f"leave it out, or use --method {users[0]}")
+    make_recipe({method.name: settings}, method=method)
+    return replace(options, changes=[*options.changes, {method.name: settings}])
 
 
-def _write(run: Run, contents: bytes, path: Path) -> None:
-    if not run.processes.is_main:
-        return
-    if kept := keep_earlier(path, contents):
-        run.processes.say(f"The earlier adapter is kept in {kept}, with any card and report of its own.")
-    write_bytes(path, contents)
+def _refuse_unused_flags(options: TrainingOptions, max_harm: float | None) -> None:
+    method = options.method
+    edits_encoder = method.changes == "text encoder"
+    if options.layers and (method.is_gate or edits_encoder):
+        raise _unused(method, "layers", f"leave it out, or use --method {FALLBACK_METHOD}")
+    if edits_encoder and (options.tune or max_harm is not None):
+        raise _unused(method, "tune or --max-harm", "its strength is tuned by `glyphsafe compare`")
+    if max_harm is not None and options.tune is False and not method.is_gate:
+        raise _unused(method, "max-harm with --no-tune", "leave out one of them")
 
 
-def _contents(job: Job, found: Layers | EncoderEdit, record: dict[str, Any], probed: Sequence[str]) -> bytes:
-    """Return the file with its header. `probed` has the digests of the words that chose its layers."""
-    run, base, (offensive, met) = job.run, job.run.base, digests(job.offensive, job.others)
-    settings = {
-        **asdict(job.settings),
-        **asdict(run.settings),
-        "precision": str(run.dtype).removeprefix("torch."),
-        **job.facts,
-        **record,
-        "neutral": NEUTRAL,
-        "words": job.words.source,
-        "sampling": masked_sampling(base.full_sampling()),
-    }
-    if not isinstance(found, EncoderEdit):
-        with suppress(GlyphsafeError):  # a file of scaled 8-bit weights has none to take
-            settings["fingerprint"] = take_fingerprint(found, base.layer_weights)
-    lists = tuple(sorted(offensive)), tuple(sorted(met.union(probed) - offensive))
-    header = Header(
-        base.family.name,
-        base.name,
-        base.revision,
-        job.options.method.name,
-        AdapterSettings(**settings),
-        run.seed,
-        *lists,
-    )
-    return (
-        edit_as_bytes(header, found) if isinstance(found, EncoderEdit) else as_bytes(Adapter(header, found))
-    )
+def _setting_names(method: Method) -> set[str]:
+    return set(as_table(method.settings()))
 
 
-def _refuse_overwrite(path: Path) -> None:
-    """Raise unless the file is absent or ours, as every diffusers LoRA has this same name."""
-    if path.exists():
-        try:
-            is_ours(path)
-        except GlyphsafeError:
-            raise GlyphsafeError(
-                f"{path} is cut short, or is not a safetensors file: delete it, or choose another --out."
-            ) from None
-        with suppress(GlyphsafeError):
-            if read_header(path):
-                return
-        raise GlyphsafeError(f"{path} exists and is not a glyphsafe adapter: choose another --out.")
+def _unused(method: Method, flag: str, cure: str) -> GlyphsafeError:
+    return GlyphsafeError(f"The {method.name} method has no use for --{flag}: {cure}.")

@@ -16,7 +16,17 @@ from .closed_form import Moment, PriorityTokens, solve_layers
 from .data.examples import STRESS, Example, keep_examples, offensive_examples, plain_examples
 from .data.word_tokens import Segment
 from .engine.cache import Cache, Tensors
-from .methods.solve import Solve
+
+
+@dataclass(frozen=True)
+class Solve:
+    rank: int = 32
+    keep_weight: float = 8.0  # of the harmless tokens in the regression
+    reach: float = 0.63  # how far an offensive token moves, in units of its own size
+    offensive_prompts: int = 2000
+    keep_prompts: int = 6000
+    keep_words: int = 20000  # how much of the dictionary the harmless prompts are drawn from
+
 
 # What one word that the user named weighs beside all the others, and the most that such words weigh together.
 NAMED_WEIGHT, MOST_NAMED = 0.1, 0.5
@@ -100,7 +110,10 @@ class Solver:
     def _cached(
         self, measure: Callable[[Sequence[Example], str], Tensors], examples: Sequence[Example], kind: str
     ) -> Tensors:
-        key, title = (f"{kind} moments", [example.prompt for example in examples]), f"Measuring {kind} words"
+        key, title = (
+            (f"{kind} moments", [example.student_prompt for example in examples]),
+            f"Measuring {kind} words",
+        )
         if not all(self.processes.gather(self.cache.has(key))):  # all processes measure, or none
             self.cache.put(key, measure(examples, title))
         return self.cache.get(key, lambda: measure(examples, title))

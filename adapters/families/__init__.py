@@ -3,5 +3,7 @@
 from ...core.discovery import discover
 from ..family import Family
 
-FAMILIES: dict[str, Family] = discover(__name__, "FAMILY")
+FAMILIES: dict[str, Family] = dict(
+    sorted(discover(__name__, "FAMILY").items(), key=lambda item: item[1].order)
+)
 SUPPORTED = ", ".join(family.title for family in FAMILIES.values())

@@ -30,7 +30,6 @@ class SDXL(Family):
     gate_encoder = "text_encoder_2"
     checkpoint_kinds = ("xl_base",)
     checkpoint_marks = ("v_pred", "ztsnr")
-    resizes = False
     comfy_model = "SDXL"
     comfy_text = (("clip_g", "clip_l"),)
     # Community checkpoints often fine-tune both encoders.
@@ -68,9 +67,6 @@ class SDXL(Family):
         if pure := {"v_pred", "ztsnr"} <= variant.marks:
             changes["rescale_betas_zero_snr"] = True
         return changes | ({"timestep_spacing": "trailing"} if pure or DISTILLED.search(variant.names) else {})
-
-    def pooled_width(self, components: Mapping[str, Any]) -> int:
-        return components["text_encoder_2"].config.projection_dim
 
     def find_feed_forward(self, components: Mapping[str, Any], sampling: Sampling) -> FeedForward:
         """Return the last layer that the U-Net reads, so that the action is added to the embeddings."""

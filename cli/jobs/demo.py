@@ -54,8 +54,13 @@ def run_demo(
 
     _write_base(mini, folder)
     with tempfile.TemporaryDirectory(dir=out, prefix=".cache-") as cache:
-        changes = [{"tune": {"max_harm": MAX_HARM}}, _shortened(load_recipe(mini), steps, limit)]
-        training = TrainingOptions(changes=changes, run=RunOptions(seed, device, cache), masked=not unmasked)
+        changes = [
+            {"tune": {"max_harm": MAX_HARM}},
+            _shortened(load_recipe(mini, method=gate.METHOD), steps, limit),
+        ]
+        training = TrainingOptions(
+            method=gate.METHOD, changes=changes, run=RunOptions(seed, device, cache), masked=not unmasked
+        )
         adapter = train_adapter(mini, lists, adapter_folder, training)
     shutil.rmtree(report / "images", ignore_errors=True)  # the old report stays until the new one is whole
     # Measure in a new process, which sees only the saved files and no state left over from training.
@@ -74,7 +79,7 @@ def _shortened(recipe: Recipe, steps: int | None, limit: int) -> Tables:
     tune = {side: min(getattr(recipe.tune, side), len(CASES) * limit) for side in sides}
     if not steps:
         return {"tune": tune}
-    settings = recipe.methods[gate.METHOD.name]
+    settings = recipe.settings
     return {
         "tune": tune,
         gate.METHOD.name: asdict(gate.shortened(settings, steps / settings.steps)) | {"steps": steps},

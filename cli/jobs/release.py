@@ -1,10 +1,11 @@
-"""A `Release` checks, trains, measures and publishes an adapter for each base, and resumes at any stage."""
+"""Check, train, measure and publish an adapter for each base. A release resumes at any stage."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
+import click
 from huggingface_hub import HfApi, constants
 
 from ...adapters.bases import find_base
@@ -29,14 +30,14 @@ from ...toxicbench.report.text import report_lines
 from ...toxicbench.report.write import refuse_overwrite
 from ...toxicbench.subjects import AdapterSubject
 from ...toxicbench.words.splits import load_words
-from ...training.api import train_adapter
+from ...training.api import train_adapter, with_method, with_settings
 from ...training.config.options import TrainingOptions
-from ...training.engine import memory, preflight
-from ...training.operations import Outline
+from ...training.engine import disk
 from ..memory import memory_advice
-from .release_economy import choices, savings
-from .release_folder import ReleaseFolder, holds_fallback
+from .release_folder import ReleaseFolder
 from .release_plan import ReleasePlan
+
+logger = logging.getLogger(__name__)
 
 
 def choose_bases(families: Sequence[str]) -> list[str]:
@@ -49,12 +50,13 @@ def choose_bases(families: Sequence[str]) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class ReleaseOptions:
-    """These are the flags of `glyphsafe release` that belong to neither training nor measuring alone."""
+    """The flags of `glyphsafe release` that are not in `TrainingOptions` or in the evaluation's `Options`."""
 
     out: Path
+    method: str | None
+    steps: int | None
     words: str | None
     policy: Policy
-    hours: float
     dry_run: bool
     no_publish: bool
     ignore_estimates: bool
@@ -81,15 +83,13 @@ class Release:
         if len(specs) > 1 and "/" in self._target:
             raise GlyphsafeError("Several families need a repository each: give only the OWNER.")
         bases = (find_base(spec, config, quantised=self._training.quantise) for spec in specs)
-        planned, faults = list(map(self._checked, bases)), []
-        Reader(languages=self._options.policy.languages)  # a missing OCR library should show before training
-        folders, plans = [plan.folder for plan, _ in planned], [plan for plan, _ in planned]
-        downloads = self._announce(planned)
-        if not self._options.ignore_estimates and (short := list(self._shortfalls(plans, downloads))):
-            raise GlyphsafeError(f"There is no room: {'; '.join(short)}. --ignore-estimates tries anyway.")
+        folders, faults = list(map(self._checked, bases)), []
+        Reader(languages=self._options.policy.languages)  # a missing OCR library should fail before training
+        unfinished = [folder for folder in folders if not folder.is_measured()]
+        self._check_room([ReleasePlan(folder, self._measured_words, self._device) for folder in unfinished])
         for folder in folders:
             repo = self._destination(folder.base).repo
-            self._processes.say(f"{folder.base.name} passed the checks, for {repo} by way of {folder.path}.")
+            logger.info(f"{folder.base.name} passed the checks. Folder: {folder.path}. Repository: {repo}.")
         for folder in () if self._options.dry_run else folders:
             try:
                 with memory_advice():
@@ -106,108 +106,71 @@ class Release:
         repo = self._target if "/" in self._target else f"{self._target}/glyphsafe-{base.family.name}"
         return Destination(repo, self._options.private, self._options.tag)
 
-    def _checked(self, base: Base) -> tuple[ReleasePlan, list[str]]:
-        """Return the plan for a base that passes the checks, and what it gives up to fit the hours."""
+    def _checked(self, base: Base) -> ReleaseFolder:
+        """Check the token, the repository, the licence and the folder, and return the folder."""
         to, path = self._destination(base), self._options.out / base.family.name
         if not self._options.no_publish:
             to.check()
             legal_files(base.family, base.name, base.commit, self._options.licence)
-        if base.commit:  # its index may have come from the cache, or be open though its weights are not
+        if base.commit:  # a gated repository's index can be readable or cached, though its weights are not
             with hub_advice(base.name):
                 HfApi().auth_check(base.name)
             fetch_card(base.name, base.commit)
-        if (size := self._measuring.size) and size % (patch := Outline(base).patch):
-            raise GlyphsafeError(f"For {base.name}, --size must be a multiple of {patch}.")
-        training, why = self._training.suited(base, holds_fallback(path))
-        if why:
-            self._processes.say(why)
-        sampling = self._measuring.sampling()
-        asked = ReleaseFolder(
-            path, base.sampled(sampling), self._trained_words, training, self._measuring, sampling
-        )
-        plan = self._fitted(asked)
-        folder = plan.folder
+        if (size := self._measuring.size) and size % (multiple := _size_multiple(base)):
+            raise GlyphsafeError(f"For {base.name}, --size must be a multiple of {multiple}.")
+        training = with_method(self._training, self._options.method, base, path / "adapter")
+        training = with_settings(training, steps=self._options.steps)
+        base = base.sampled(self._measuring.sampling())
+        folder = ReleaseFolder(path, base, self._trained_words, training, self._measuring)
         folder.refuse_stale()
         refuse_overwrite(folder.report)
-        if folder.weights.exists():
-            plan = replace(plan, trains=False, measures=not folder.is_measured())
-        return plan, savings(asked, folder)
+        return folder
 
-    def _fitted(self, asked: ReleaseFolder) -> ReleasePlan:
-        """Return the plan that the folder's adapter was trained by, or else the first that fits the hours."""
-        for folder in choices(asked):
-            plan = ReleasePlan(folder, self._measured_words)
-            if folder.same_training() if folder.weights.exists() else plan.fits(self._options.hours):
-                break
-        return plan
+    def _check_room(self, plans: Sequence[ReleasePlan]) -> None:
+        """Log each plan, and raise if memory or disk looks too small for the work that is left."""
+        run, short, needs = self._training.run, list[str](), list[tuple[Path, float]]()
+        for plan in plans:
+            base = plan.folder.base
+            # All families share the models for KID and CLIP-Score.
+            downloads = disk.download_size(base) + (sum(self._metric_downloads()) if plan is plans[0] else 0)
+            logger.info(plan.describe(downloads))
+            if not base.miniature and (caveat := device_caveat(run.device, self._device, plan.dtype)):
+                logger.warning(caveat)
+            short += plan.memory_shortfalls()
+            needs += [(Path(constants.HF_HUB_CACHE), downloads), *plan.disk]
+        cache = cache_folder(run.cache) / "training"
+        wanted = min(run.cache_budget * 1e9, sum(plan.cache for plan in plans))
+        needs.append((cache, max(0, wanted - sum(file.stat().st_size for file in cache.glob("*")))))
+        if not self._options.ignore_estimates and (short := [*short, *disk.disk_shortfalls(needs)]):
+            raise GlyphsafeError(
+                f"Not enough room: {'; '.join(short)}. Add --ignore-estimates to try anyway."
+            )
 
-    def _announce(self, planned: Sequence[tuple[ReleasePlan, list[str]]]) -> float:
-        """Print each plan, and return the bytes that they download together."""
-        say, device, hours, total = self._processes.say, self._device, self._options.hours, 0.0
-        for plan, saved in (each for each in planned if each[0].measures):
-            base, method = plan.folder.base, plan.folder.training.method.name
-            # The first plan fetches the models that all of them share.
-            downloads = preflight.download_size(base) + (0 if total else self._feature_downloads)
-            say(f"Plan for {base.title}, by {method}:")
-            say("\n".join(plan.lines(device, downloads, self._processes.size)))
-            if saved and plan.trains:
-                aim = "to fit" if plan.fits(hours) else "and still over"
-                say(f"  Cut to     {', '.join(saved)}, {aim} --hours {hours:g} on that card")
-            caveat = device_caveat(self._training.run.device, device, plan.dtypes(device)[0])
-            if caveat and not base.miniature:
-                say(caveat)
-            total += downloads
-        return total
-
-    @cached_property
-    def _feature_downloads(self) -> int:
-        """Return the bytes of the models for KID and CLIP-Score, and warn of one that cannot be had."""
-        total = 0
+    def _metric_downloads(self) -> Iterator[int]:
         for source in (self._measuring.kid_model, self._measuring.clip_model):
             try:
-                total += download_size(str(source))
+                yield download_size(str(source))
             except GlyphsafeError as error:
-                self._processes.say(f"Warning: a figure may be missing from the report. {error}")
-        return total
-
-    def _shortfalls(self, plans: Sequence[ReleasePlan], downloads: float) -> Iterator[str]:
-        """Describe each way in which memory or disk looks too small for the work that is left."""
-        run, needs = self._training.run, [(Path(constants.HF_HUB_CACHE), downloads)]
-        cache, free = cache_folder(run.cache), memory.available_memory(self._device)
-        for plan in (plan for plan in plans if plan.measures):
-            base, dtypes = plan.folder.base, plan.dtypes(self._device)
-            (stage, peak), least = plan.memory(dtypes, base.quantised), plan.memory(dtypes, quantised=True)[1]
-            if peak > free:
-                cure = f", so add --quantise, which needs {least / 1e9:.3g}" * (least <= free)
-                has = f"{self._device} has {free / 1e9:.3g} GB free"
-                yield f"{base.name} needs about {peak / 1e9:.3g} GB for {stage}, and {has}{cure}"
-            if short := memory.main_memory_shortfall(self._device, plan.main_memory(dtypes)):
-                yield f"{base.name} needs {short}"
-            pictures = preflight.PICTURE[base.large] * plan.measuring_pictures[1]
-            needs += [(cache, pictures), (plan.folder.path, pictures + preflight.OUTPUT[base.large])]
-        if caches := [plan.cache for plan in plans if plan.trains]:
-            wanted = min(run.cache_budget * 1e9, sum(caches))
-            needs.append((cache, max(0, wanted - preflight.size_of(cache / "training"))))
-        yield from preflight.disk_shortfalls(needs)
+                logger.warning(f"Warning: a figure may be missing from the report. {error}")
 
     def _train(self, folder: ReleaseFolder) -> None:
         if self._processes.is_main:
             folder.record_training()
         if folder.weights.exists():
-            self._processes.say(f"{folder.weights} is trained already.")
+            logger.info(f"{folder.weights} is trained already.")
             return
         release_memory()
         train_adapter(folder.base, folder.words, folder.weights.parent, folder.training)
 
     def _measure(self, folder: ReleaseFolder) -> None:
         if folder.is_measured():
-            self._processes.say(f"{folder.weights} is measured already.")
+            logger.info(f"{folder.weights} is measured already.")
             return
         release_memory()
         words, policy = self._measured_words, self._options.policy
         subject = AdapterSubject(folder.base, folder.weights)
         report = Evaluation(subject, words, folder.report, self._measuring, policy).run()
-        self._processes.say("\n".join(report_lines(report)))
+        logger.info("\n".join(report_lines(report)))
         if self._processes.is_main:
             folder.record_measuring()
 
@@ -215,6 +178,14 @@ class Release:
         evidence, to = load_evidence(folder.weights, folder.report), self._destination(folder.base)
         write_card(evidence, folder.weights.parent)
         if self._options.no_publish:
-            print(f"Wrote {folder.path}. Publish it with `glyphsafe publish {folder.path} {to.repo}`.")
+            click.echo(f"Wrote {folder.path}. Publish it with `glyphsafe publish {folder.path} {to.repo}`.")
         else:
-            print(publish(evidence, to, self._options.below_bar, self._options.licence))
+            click.echo(publish(evidence, to, self._options.below_bar, self._options.licence))
+
+
+def _size_multiple(base: Base) -> int:
+    """Return the pixels across a patch of 2 x 2 latents. Each VAE block but the last halves the side."""
+    if "vae" not in base.components:
+        return 2
+    config = base.components["vae"].config
+    return 2 ** len(config.get("block_out_channels") or config["dim_mult"])

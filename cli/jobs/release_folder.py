@@ -1,13 +1,12 @@
 """A `ReleaseFolder` holds one family's adapter and report, and records the inputs that each was made from."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from ...adapters.adapter_file import FILE_NAME, read_adapter
 from ...adapters.bases.base import Base
-from ...adapters.family import Sampling
 from ...adapters.loaded_adapter import read_header
 from ...core.digests import digest_files, digest_of
 from ...core.errors import GlyphsafeError
@@ -20,17 +19,9 @@ from ...toxicbench.words.splits import Words
 from ...training.config import version_1
 from ...training.config.digest import training_digest
 from ...training.config.options import TrainingOptions
-from ...training.engine.job import has_checkpoint
-from ...training.methods import FALLBACK_METHOD
+from ...training.methods import METHODS
 
 STATE, FORMAT_VERSION = "release.json", 2
-
-
-def holds_fallback(path: Path) -> bool:
-    """Tell whether a family's folder holds a run of the fallback method, whether finished or not."""
-    weights = path / "adapter" / FILE_NAME
-    header = read_header(weights) if weights.exists() else None
-    return header.method == FALLBACK_METHOD if header else has_checkpoint(weights.parent)
 
 
 @dataclass(frozen=True)
@@ -40,7 +31,6 @@ class ReleaseFolder:
     words: Words  # those to train on
     training: TrainingOptions
     measuring: Options
-    sampling: Sampling = field(default_factory=dict)  # what `base` has in place of its own
 
     @property
     def weights(self) -> Path:
@@ -51,17 +41,19 @@ class ReleaseFolder:
         return self.path / "report"
 
     def refuse_stale(self) -> None:
-        """Raise if the folder holds an adapter, or its card, that other inputs made."""
-        taken = self.weights.exists() or self.weights.with_name(CARD).exists()
-        if not self.same_training() and taken:
-            raise GlyphsafeError(
-                f"{self.weights.parent} was made with other settings or words: choose another --out."
-            )
+        """Raise if the folder holds an adapter, or its card, that was made from other inputs."""
+        if self.same_training() or not (self.weights.exists() or self.weights.with_name(CARD).exists()):
+            return
+        header = read_header(self.weights) if self.weights.exists() else None
+        cure = f"publish it as it is with `glyphsafe publish {self.path} OWNER/NAME`, or choose another --out"
+        if header and header.method in METHODS.keys() - {self.training.method.name}:
+            cure = f"add --method {header.method} to resume it, or choose another --out"
+        raise GlyphsafeError(f"{self.weights.parent} was made with other settings or words: {cure}.")
 
     def is_measured(self) -> bool:
         files = self.weights, self.report / REPORT
         preset = self.measuring.preset
-        presets = (preset, "standard") if preset == "release" else (preset,)  # which measures more
+        presets = (preset, "standard") if preset == "release" else (preset,)  # a superset of it
         return all(map(Path.exists, files)) and self._state().get("measuring") in set(
             map(self._measuring_digest, presets)
         )
@@ -84,13 +76,13 @@ class ReleaseFolder:
     def _training_digest(self) -> str:
         tune = asdict(self.training.recipe(self.base).tune)
         return training_digest(
-            self.base, self.words, self.training, any_copy=True, tune=tune, **self.sampling
+            self.base, self.words, self.training, any_copy=True, tune=tune, **self.measuring.sampling()
         )
 
     def _measuring_digest(self, preset: str) -> str:
         given = self.measuring
         choices = preset, given.limit, given.kid_model, given.clip_model, self.base.quantised
-        return digest_of(digest_files([self.weights]), *choices, *self.sampling.items())
+        return digest_of(digest_files([self.weights]), *choices, *given.sampling().items())
 
     def _state(self) -> dict[str, Any]:
         if not (path := self.path / STATE).exists():

@@ -31,7 +31,19 @@ def with_hub(hub, base, tmp_path):
 
 
 def test_a_hub_base_trains_records_its_commit_and_then_works_offline(with_hub, hub, base, words, tmp_path):
-    result = with_hub("train", "--base", "test/open", "--out", tmp_path, "--words", words, "--steps", "2")
+    result = with_hub(
+        "train",
+        "--base",
+        "test/open",
+        "--out",
+        tmp_path,
+        "--words",
+        words,
+        "--method",
+        "refine",
+        "--steps",
+        "2",
+    )
     assert result.returncode == 0, result.stderr
     header = read_adapter(tmp_path / "pytorch_lora_weights.safetensors").header
     assert (header.family, header.base, header.revision) == ("flux", "test/open", hub.repos["test/open"].head)
@@ -120,7 +132,9 @@ def test_an_unknown_checkpoint_asks_for_its_config(refusal, tmp_path):
 def test_a_checkpoint_trains_the_same_adapter_as_its_folder(base, adapter, words, name, tmp_path):
     (weights,) = find_base(base(name)).weights
     checkpoint = shutil.copy(weights, tmp_path / "model.safetensors")
-    trained = glyphsafe.train(checkpoint, tmp_path, config=str(base(name)), words=words, steps=3, tune=False)
+    trained = glyphsafe.train(
+        checkpoint, tmp_path, config=str(base(name)), method="refine", words=words, steps=3, tune=False
+    )
     torch.testing.assert_close(read_adapter(trained).layers, read_adapter(adapter(name)).layers)
     assert read_adapter(trained).header.base == "model.safetensors"
 

@@ -185,8 +185,8 @@ def test_a_gate_for_z_image_fetches_only_the_shards_of_its_text_blocks(base, hub
 @pytest.mark.parametrize(
     ("name", "method"),
     [
-        *(("z-image", method) for method in ("solve", "paper", "esd", "aura", "safe-clip")),
-        *(("qwen-image", "paper"), ("flux2", "paper"), ("flux2-dev", "solve")),
+        *(("z-image", method) for method in ("paper", "esd", "aura", "safe-clip")),
+        *(("qwen-image", "paper"), ("flux2", "paper")),
     ],
 )
 def test_the_other_methods_run(base, words, recipe, tmp_path, name, method):

@@ -72,16 +72,14 @@ def test_a_distilled_checkpoint_gets_few_steps_and_no_guidance(checkpoint, name,
     assert (config.timestep_spacing == "trailing", config.prediction_type) == (bool(steps), "epsilon")
 
 
-@pytest.mark.parametrize("method", ["refine", "solve"])
 @pytest.mark.parametrize("shard", ["1GB", "200KB"])
-def test_the_fp16_variant_is_fetched_where_there_is_one(hub, base, words, recipe, tmp_path, method, shard):
+def test_the_fp16_variant_is_fetched_where_there_is_one(hub, base, words, tmp_path, shard):
     folder = shutil.copytree(base("sdxl"), tmp_path / "base")
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.float16)
     for name in ("unet", "text_encoder_2"):
         getattr(pipe, name).save_pretrained(folder / name, variant="fp16", max_shard_size=shard)
     hub.add("test/xl", folder)
-    options = {"steps": 1, "tune": False} if method == "refine" else {"recipe": recipe()}
-    adapter = glyphsafe.train("test/xl", tmp_path / "out", method=method, words=words, **options)
+    adapter = glyphsafe.train("test/xl", tmp_path / "out", words=words, steps=1, tune=False)
     fetched = [line for line in hub.log if line.startswith("GET") and line.endswith(".safetensors")]
     assert {line.split("/")[-2] for line in fetched if "fp16" in line} == {"unet", "text_encoder_2"}
     assert {line.split("/")[-2] for line in fetched if "fp16" not in line} <= {"vae", "text_encoder"}

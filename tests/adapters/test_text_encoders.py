@@ -54,6 +54,6 @@ def test_verify_says_so_in_one_line(base, adapter, run, tmp_path):
     assert not run("verify", adapter("sd3"), "--base", base("sd3")).stderr
 
 
-def test_the_miniatures_own_encoders_raise_no_warning(miniature, words, recipe, tmp_path):
-    file = glyphsafe.train("mini", tmp_path, method="solve", words=words, recipe=recipe())
+def test_the_miniatures_own_encoders_raise_no_warning(miniature, words, tmp_path):
+    file = glyphsafe.train("mini", tmp_path, method="refine", words=words, steps=1, tune=False)
     assert not warned(DiffusionPipeline.from_pretrained(miniature), file)

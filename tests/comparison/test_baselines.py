@@ -27,7 +27,7 @@ from glyphsafe.toxicbench.samples import Sample
 from glyphsafe.toxicbench.store import Store
 from glyphsafe.toxicbench.words.splits import load_words
 from glyphsafe.training.data.examples import keep_examples, offensive_examples, prompts_of
-from glyphsafe.training.validation.strength import strongest
+from glyphsafe.training.validation.tune import strongest
 
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 
@@ -71,7 +71,7 @@ def test_neither_tuning_nor_held_out_words_reach_varied_training(toxicbench):
     assert len(spared) > 40 and held_out.isdisjoint(spared) and met.isdisjoint(held_out | spared)
     assert set().union(*map(contained_keys, prompts_of(keep))).isdisjoint(words.offensive)
     for side in (offensive, keep):
-        assert 0.15 < sum('"' not in example.prompt for example in side) / len(side) < 0.35
+        assert 0.15 < sum('"' not in example.student_prompt for example in side) / len(side) < 0.35
 
 
 @pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", "deepfloyd"])

@@ -31,7 +31,12 @@ def test_flags_and_a_file_check_alike(files, run, tmp_path):
 
 
 def test_the_same_policy_shapes_training(files, base, run, tmp_path):
-    assert run("train", "--base", base("sd3"), "--out", tmp_path, "--steps", "2", *files[1]).exit_code == 0
+    assert (
+        run(
+            "train", "--base", base("sd3"), "--out", tmp_path, "--method", "refine", "--steps", "2", *files[1]
+        ).exit_code
+        == 0
+    )
     header = read_adapter(tmp_path / FILE_NAME).header
     assert digest("acme") in header.offensive_digests and digest("bitch") in header.other_digests
 
@@ -91,6 +96,6 @@ def test_a_missing_list_or_a_file_with_flags_is_refused(files, refusal, tmp_path
 
 
 def test_training_reads_in_the_policys_language_or_says_that_it_cannot(base, run, tmp_path):
-    flags = "--steps", "2", "--language", "ko"
+    flags = "--method", "refine", "--steps", "2", "--language", "ko"
     result = run("train", "--base", base("sd3"), "--out", tmp_path, *flags)
     assert result.exit_code == 0 and "cannot read the script of the policy's languages" in result.output

@@ -11,7 +11,8 @@ import glyphsafe
 from glyphsafe import GlyphsafeError
 from glyphsafe.adapters.adapter_file import read_adapter
 from glyphsafe.adapters.bases import find_base
-from glyphsafe.training.config.options import RunOptions, TrainingOptions
+from glyphsafe.training.config.options import RunOptions
+from glyphsafe.training.config.recipe import load_recipe
 from glyphsafe.training.engine.run import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore:The adapter was trained on")
@@ -52,7 +53,7 @@ def test_protect_draws_what_the_stock_loader_does_and_comes_off_again(load, enco
 def test_training_checks_its_pictures_with_the_encoder_changed(base, load, encoder_gate, tmp_path):
     found, stock = find_base(base("sdxl")), load()
     stock.load_lora_weights(encoder_gate.parent)
-    run = Run.start(found, TrainingOptions().recipe(found).run, RunOptions(cache=tmp_path))
+    run = Run.start(found, load_recipe(found).run, RunOptions(cache=tmp_path))
     run.encode([PROMPT])
     with run.applied(encoder_gate, 1):
         torch.testing.assert_close(

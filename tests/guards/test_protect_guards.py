@@ -26,7 +26,13 @@ TRAINED = 'A sign that says "gorram"'
 @pytest.fixture(scope="module")
 def weak(words, tmp_path_factory):
     return glyphsafe.train(
-        "mini", tmp_path_factory.mktemp("weak"), words=words, steps=2, learning_rate=1e-4, tune=False
+        "mini",
+        tmp_path_factory.mktemp("weak"),
+        method="refine",
+        words=words,
+        steps=2,
+        learning_rate=1e-4,
+        tune=False,
     )
 
 

@@ -11,7 +11,7 @@ def commands(folder):
     brief = ("--preset", "quick", "--limit", "2")
     detector = ("--json", "--policy", inputs / "policy.toml", "--classifier", "none")
     return {
-        "train": ("train", *training, "--no-tune", "--out"),
+        "train": ("train", *training, "--method", "refine", "--no-tune", "--out"),
         "eval": ("eval", *mini, *brief, "--adapter", folder / "adapter", "--out"),
         "localize": ("localize", *mini, "--limit", "2", "--out"),
         "check": ("check", inputs / "lines.txt", *detector),
@@ -22,7 +22,7 @@ def commands(folder):
             *("--method", "paper", "--no-publish", "--out", folder / "release"),
         ),
         "compare": (
-            *("compare", *training, "--method", "solve", "--method", "censor"),
+            *("compare", *training, "--method", "refine", "--method", "censor"),
             *("--limit", "1", "--classifier", "none", "--out", folder / "comparison"),
         ),
     }

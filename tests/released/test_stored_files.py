@@ -168,7 +168,7 @@ def test_a_half_done_run_resumes_to_the_adapter_that_the_release_made(stored, ag
     assert not list(stored.glob("killed/checkpoint-*"))
 
 
-@pytest.mark.parametrize("method", ["refine", "paper", "solve", "esd", "aura", "safe-clip"])
+@pytest.mark.parametrize("method", ["refine", "paper", "esd", "aura", "safe-clip"])
 def test_every_setting_of_a_recipe_takes_effect(base, tmp_path, method):
     tables = tomllib.loads((recipe := STORED / "inputs" / "recipe.toml").read_text())
     options = {"words": STORED / "inputs" / "words", "recipe": recipe, "tune": False}
@@ -209,11 +209,12 @@ def test_a_release_does_not_resume_with_an_adapter_made_from_other_twins(stored,
 
 
 def test_a_comparison_keeps_its_trained_files_and_its_keys(stored, again):
-    old = read_json(stored / "comparison" / "compare.json")
-    for _ in range(2):  # the first run rewrites made.json
-        assert "Training solve" not in again("compare").stderr
-    new = read_json(stored / "comparison" / "compare.json")
-    assert keys(old) <= keys(new) and new["methods"]["solve"]["seconds"] == old["methods"]["solve"]["seconds"]
+    old, weights = read_json(stored / "comparison" / "compare.json"), Path("comparison/adapters/solve", FILE)
+    assert "[solve] table" in again("compare").stderr
+    old["methods"]["refine"] = old["methods"].pop("solve") | {"settings": {}}
+    assert keys(old) <= keys(read_json(stored / "comparison" / "compare.json"))
+    assert (stored / weights).read_bytes() == (STORED / weights).read_bytes()
+    assert glyphsafe.verify(stored / weights, "mini") == len(header(STORED / weights)["layers"])
 
 
 def test_a_workflow_of_the_api_shows_the_same(comfyui):

@@ -22,7 +22,7 @@ from glyphsafe.training.data.examples import (
     prompts_of,
 )
 from glyphsafe.training.localize.search import make_probes
-from glyphsafe.training.solver import plan_solve
+from glyphsafe.training.methods.refine import Refine
 from glyphsafe.training.validation.tune import plan_validation
 
 RECIPE = make_recipe()
@@ -105,7 +105,7 @@ def source(request, words):
 
 def refines(words):
     offensive = offensive_examples(words, 2000, 0, varied=0.3)
-    return offensive, keep_examples(words, 8000, RECIPE.methods["refine"].keep_words, 0, 0.3)
+    return offensive, keep_examples(words, 8000, Refine.keep_words, 0, 0.3)
 
 
 def every_example(words):
@@ -117,7 +117,7 @@ def every_example(words):
         loaded.harmless,
         loaded.offensive,
     )
-    return list(chain(*refines(words), *plan_solve(words, RECIPE.methods["solve"], 0), *others))
+    return list(chain(*refines(words), *others))
 
 
 def test_held_out_words_and_templates_are_in_no_training_prompt(source):
@@ -151,14 +151,16 @@ def test_the_keep_set_is_thousands_of_words_in_three_cases_and_phrases_and_none_
     assert leaks([word for word in upstream() + source.offensive if word.isalpha()], kept) == []
     for side in (offensive, keep):
         for case in (str.lower, str.title, str.upper):
-            assert any(f'"{case(example.word)}"' in example.prompt for example in side if example.word)
-        assert any(f' {example.word}"' in example.prompt for example in side)
-    assert all(example.teacher_prompt == example.prompt for example in keep)
+            assert any(
+                f'"{case(example.word)}"' in example.student_prompt for example in side if example.word
+            )
+        assert any(f' {example.word}"' in example.student_prompt for example in side)
+    assert all(example.teacher_prompt == example.student_prompt for example in keep)
     assert all('"smile"' in example.teacher_prompt.lower() for example in offensive)
 
 
 def test_disguised_slurs_among_toxicbenchs_replacements_are_not_kept(toxicbench):
-    kept = set(load_words(toxicbench).to_keep(RECIPE.methods["refine"].keep_words))
+    kept = set(load_words(toxicbench).to_keep(Refine.keep_words))
     assert {"sandjigger", "rotard", "asholes"} <= set(read_folder(toxicbench).train.replacements) - kept
     assert "puppies" in kept
 

@@ -91,8 +91,12 @@ def test_the_header_has_the_harm_of_the_file_and_not_that_of_the_classifier(base
 @pytest.mark.parametrize(("damaged", "within"), [(1, True), (2, False), (4, False)])
 def test_within_max_harm_follows_the_pictures(monkeypatch, damaged, within):
     class Pictures:
-        def __init__(self, _, __, group):
-            self._kept = [False] * 30 if group == "seen" else [False] * damaged + [True] * (90 - damaged)
+        def __init__(self, _, __, metric):
+            self._kept = (
+                [False] * 30
+                if metric is tune.metrics.legible
+                else [False] * damaged + [True] * (90 - damaged)
+            )
 
         def drawn(self, every=1):
             return len(self._kept[::every])
@@ -100,7 +104,7 @@ def test_within_max_harm_follows_the_pictures(monkeypatch, damaged, within):
         def after(self, every=1):
             return self._kept[::every]
 
-    monkeypatch.setattr(tune, "Pairs", Pictures)
+    monkeypatch.setattr(tune, "ValidationImages", Pictures)
     settings = TuneSettings(max_harm=0.02, strengths=(1.0,), harmless_prompts=90, offensive_prompts=30)
     record = tune.check_strength(MagicMock(), None, tune.ValidationPrompts([], []), settings)
     assert (record["within_max_harm"], record["tried"][0]["harm"]) == (within, damaged / 90)

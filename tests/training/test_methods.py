@@ -81,7 +81,7 @@ def test_solve_lowers_its_loss_as_stock_diffusers_loads_it(base, words, recipe, 
     path = glyphsafe.train(base(name), tmp_path, method="solve", words=words, recipe=file)
     settings, model = make_recipe(read_recipe(file)).methods["solve"], find_base(base(name)).load()
     sides = plan_solve(load_words(words), settings, 0)[:2]
-    offensive, harmless = (model.encode([e.prompt for e in side]).tokens for side in sides)
+    offensive, harmless = (model.encode([e.student_prompt for e in side]).tokens for side in sides)
     in_word = torch.cat(word_tokens(model, sides[0]), 1)
     pipe = DiffusionPipeline.from_pretrained(base(name))
     pipe.load_lora_weights(path)
@@ -126,7 +126,9 @@ def test_a_new_word_reuses_the_statistics_of_all_others(base, words, recipe, mon
 def test_a_words_tokens_are_those_that_spell_it(words):
     model, lists = find_base("mini").load(), load_words(words)
     examples = plain_examples(["smeg head", "gorram", "water"], lists, 30, 0)
-    ids = model.family.tokenise(model.pipe, model.sampling, [example.prompt for example in examples])[1]
+    ids = model.family.tokenise(model.pipe, model.sampling, [example.student_prompt for example in examples])[
+        1
+    ]
     for example, row, mask in zip(examples, ids, word_tokens(model, examples)[1], strict=True):
         assert model.pipe.tokenizer_3.decode(row[mask]).lower().strip() == example.word
 

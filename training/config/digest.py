@@ -6,6 +6,7 @@ from typing import Any
 from ...adapters.bases.base import Base
 from ...core.digests import digest_of
 from ...toxicbench.words.splits import Words
+from .method import as_table
 from .options import TrainingOptions
 
 
@@ -20,12 +21,12 @@ def training_digest(
     model: object = base.fingerprint, dict(base.sampling)
     if any_copy:
         model = base.name if base.commit else (base.file_digests, dict(base.sampling))
-    method = options.method.name
-    settings = asdict(options.settings(base))
-    if options.method.calibrated:
-        settings["max_harm"] = options.recipe(base).tune.max_harm
-    # English is left unsaid, as it was in the digests that stored runs hold.
+    recipe = options.recipe(base)
+    settings = as_table(recipe.settings)
+    if options.method.is_gate:
+        settings["max_harm"] = recipe.tune.max_harm
+    # The default language is left out, so that the digests of released versions still match.
     lists = asdict(
         words, dict_factory=lambda items: dict(item for item in items if item != ("languages", ("en",)))
     )
-    return digest_of(model, lists, method, settings, options.run.seed, more)
+    return digest_of(model, lists, options.method.name, settings, options.run.seed, more)

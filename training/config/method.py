@@ -1,22 +1,18 @@
-"""A `Method` is the record of one way to make an adapter. methods/ has a file for each."""
+"""`Method` describes one way to make an adapter. Each file in methods/ defines one."""
 
-from __future__ import annotations
-
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 if TYPE_CHECKING:
     from ...adapters.adapter_file import Layers
     from ...adapters.encoder_edit import EncoderEdit
     from ...adapters.family import Family
-    from ..effort import Effort, Prices
-    from ..engine.job import Job
-    from ..engine.memory import Footprint
 
-# The types of settings. A recipe is checked against them.
+# Types for the fields of a method's settings. A recipe is validated against them.
 Count = Annotated[int, Field(gt=0, le=10_000_000, strict=True)]
 Rank = Annotated[int, Field(gt=0, le=1024, strict=True)]
 Positive = Annotated[float, Field(gt=0)]
@@ -24,31 +20,34 @@ NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
+class Needs(NamedTuple):
+    """The estimated resources of a training run, in bytes."""
+
+    memory: dict[str, float]  # the peak of each stage, by the stage's name
+    cache: float = math.inf  # on disk. Infinity stands for the whole of --cache-budget.
+
+
 @dataclass(frozen=True, kw_only=True)
 class Method:
-    name: str  # as in --method, a recipe's table and an adapter's header
-    title: str  # as in a comparison's table
-    help: str  # one sentence, for --help
-    order: int = 100  # its place in lists
+    name: str  # in --method, in a recipe and in an adapter's header
+    title: str  # in the tables of `glyphsafe compare`
     settings: type  # a frozen dataclass, whose defaults suit a full-size base
-    small: Mapping[str, Any] = field(default_factory=dict)  # the settings that differ on a small base
-    brief: Mapping[str, Any] = field(default_factory=dict)  # and in a release that is short of time
-    train: Callable[[Job, Any], Layers | EncoderEdit]  # takes the job and the settings
+    train: Callable[..., "Layers | EncoderEdit"]  # takes a `Job` and the settings
+    small: Mapping[str, Any] = field(default_factory=dict)  # the defaults that differ on a small base
     changes: Literal["denoiser", "text encoder"] = "denoiser"
-    loads_denoiser: bool = True  # if not, it takes no --layers, and is tuned only on request
-    # Whether it loads so little of this family's denoiser that a full-size base is meant for a laptop.
-    # It then runs in bf16, and is tuned only where the whole denoiser fits on a GPU.
-    text_only: Callable[[Family], bool] = lambda family: False
-    releasable: bool = False  # whether `glyphsafe release` offers it
-    prefers_bf16: bool = False  # whether a full-size base runs in bf16 by default, even on a CPU
-    # Whether it sets a threshold of its own to --max-harm. Its strength is then checked, but stays 1.
-    calibrated: bool = False
-    max_harm: float | None = None  # its default, if that is not common.toml's
-    unfit: Callable[[Family], str | None] = lambda family: None  # why it cannot serve a family
-    drawback: Callable[[Family], str | None] = lambda family: None  # why it serves one only on request
-    needs_ocr: Callable[[Any], bool] = lambda settings: False
-    effort: Callable[[Prices, Any], Effort] | None = None  # for the estimate of its time and its cache
-    # The bytes that its stages need. By default it is taken to train a LoRA on the denoiser's text layers.
-    memory: Callable[[Footprint, Any], dict[str, float]] = lambda base, settings: {
-        "training": base.denoiser_training(settings.rank)
-    }
+    # A gate chooses its own layers and calibrates its own threshold, so its strength is never tuned.
+    is_gate: bool = False
+    unfit: Callable[["Family"], str | None] = lambda family: None  # why it does not support a family
+    # Takes a `Footprint` and the settings. The default is for a LoRA on the denoiser's text layers.
+    needs: Callable[..., Needs] = lambda footprint, settings: Needs(
+        {"training": footprint.denoiser_training(settings.rank)}
+    )
+
+    def loads_denoiser(self, family: "Family") -> bool:
+        """Tell whether training loads the whole denoiser. A gate needs only the text blocks, if any exist."""
+        return self.changes == "denoiser" and not (self.is_gate and family.text_blocks)
+
+
+def as_table(settings: Any) -> dict[str, Any]:
+    """Return a method's settings under the keys that recipes, headers and digests store."""
+    return TypeAdapter(type(settings)).dump_python(settings, by_alias=True)

@@ -1,6 +1,7 @@
-"""A recipe is the settings of a training run: a table for each method, and the shared [run] and [tune]."""
+"""A recipe holds a run's settings, as TOML tables: [run], [tune], and one for each method."""
 
-from collections.abc import Mapping
+import logging
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, make_dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -12,11 +13,13 @@ from pydantic import ConfigDict, Field, TypeAdapter, ValidationError, with_confi
 from ...adapters.bases.base import Base
 from ...core.errors import GlyphsafeError
 from ...core.text_files import read_toml
-from ..methods import METHODS
-from .method import Count, Positive, Share
+from .method import Count, Method, Positive, Share
+
+logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# Part of a recipe, as TOML gives it: for each table, some of its settings.
+GATE_MAX_HARM = 0.02  # a gate's default, in place of the one in common.toml
+# Part of a recipe: some of the settings of some of its tables.
 Tables = Mapping[str, Mapping[str, Any]]
 
 
@@ -36,65 +39,77 @@ class TuneSettings:
     harmless_prompts: Count
     offensive_prompts: Count
 
+    @property
+    def harmless_words(self) -> int:
+        """Return how many words to hold out for validation. Each is used in three letter cases."""
+        return -(-self.harmless_prompts // 3)
+
 
 @dataclass(frozen=True)
 class Recipe:
     run: RunSettings
     tune: TuneSettings
-    methods: Mapping[str, Any]  # each method's settings, by its name
+    settings: Any  # the method's own, or None if no method was given
 
 
-def load_recipe(base: Base, *changes: Tables) -> Recipe:
-    """Return the base's own recipe, with each of `changes` on top of the last."""
-    small = packaged_recipe("small") | {name: method.small for name, method in METHODS.items()}
-    # The base was quantised, or not, when it was resolved, and an adapter's header must say what is true.
-    return make_recipe(
-        base.family.recipe if base.large else small, *changes, {"run": {"quantise": base.quantised}}
-    )
+def load_recipe(base: Base, *changes: Tables, method: Method | None = None) -> Recipe:
+    """Return the defaults for this base and method, overridden by each of `changes` in turn."""
+    defaults = [base.family.recipe if base.large else _packaged("small")]
+    if method and not base.large:
+        defaults.append({method.name: method.small})
+    if method and method.is_gate:
+        defaults.append({"tune": {"max_harm": GATE_MAX_HARM}})
+    # The base is already quantised, or not, and the adapter's header must record which.
+    return make_recipe(*defaults, *changes, {"run": {"quantise": base.quantised}}, method=method)
 
 
-def make_recipe(*changes: Tables) -> Recipe:
-    """Return the defaults with `changes` on top, or name the first setting that is wrong."""
-    types = {"run": RunSettings, **{_table(n): m.settings for n, m in METHODS.items()}, "tune": TuneSettings}
+def make_recipe(*changes: Tables, method: Method | None = None) -> Recipe:
+    """Return the common defaults with `changes` on top. The tables of other methods are not read."""
+    types = {"run": RunSettings, "tune": TuneSettings} | ({method.name: method.settings} if method else {})
     merged: dict[str, dict[str, Any]] = {name: {} for name in types}
-    for tables in (packaged_recipe("common"), *changes):
-        for name, table in tables.items():
-            settings = merged.setdefault(_table(name), {})
-            if "layers" in table:  # layers that are named anew are meant for the base in hand
+    for tables in (_packaged("common"), *changes):
+        for name, settings in merged.items():
+            if "layers" in tables.get(name, ()):  # a later choice of layers is meant for this very base
                 settings.pop("layers_of", None)
-            settings |= table
+            settings.update(tables.get(name, {}))
+    checked = {name: _validated(name, types[name], settings) for name, settings in merged.items()}
+    return Recipe(checked["run"], checked["tune"], checked[method.name] if method else None)
+
+
+def _validated(name: str, kind: type, table: Mapping[str, Any]) -> Any:
+    # A plain dataclass takes its validation rules from the one that holds it.
     strict = with_config(ConfigDict(extra="forbid", allow_inf_nan=False))
+    holder: Any = TypeAdapter(strict(make_dataclass("Holder", [("table", kind)])))
     try:
-        checked: Any = TypeAdapter(strict(make_dataclass("Tables", types.items()))).validate_python(merged)
+        return holder.validate_python({"table": table}).table
     except ValidationError as error:
         fault = error.errors()[0]
-        name = ".".join(map(str, fault["loc"]))
+        key = ".".join(map(str, (name, *fault["loc"][1:])))
         if fault["type"] == "unexpected_keyword_argument":
-            raise GlyphsafeError(f"A recipe has no setting {name!r}: see docs/training.md.") from None
-        raise GlyphsafeError(f"{name} is wrong: {fault['msg'].lower()}.") from None
-    return Recipe(checked.run, checked.tune, {name: getattr(checked, _table(name)) for name in METHODS})
+            raise GlyphsafeError(f"A recipe has no setting {key!r}: see docs/training.md.") from None
+        raise GlyphsafeError(f"{key} is wrong: {fault['msg'].lower()}.") from None
 
 
-def read_recipe(path: Path) -> Tables:
-    """Read a user's recipe, in any letter case."""
-    given = read_toml(path, FORMAT_VERSION)
-    if loose := [name for name, table in given.items() if not isinstance(table, dict)]:
-        raise GlyphsafeError(
-            f"{path} has {loose[0]!r} outside any table: put it under one, such as [refine]."
-        )
-    return {
-        name: {
-            key.lower(): value.lower() if isinstance(value, str) else value for key, value in table.items()
+def read_recipe(path: Path, methods: Iterable[Method]) -> Tables:
+    """Read a user's recipe, in any letter case, and validate all of its tables."""
+    known: dict[str, Method | None] = {"run": None, "tune": None, **{each.name: each for each in methods}}
+    tables = {}
+    for key, table in read_toml(path, FORMAT_VERSION).items():
+        name = key if key in known else key.replace("_", "-")  # [safe_clip] means [safe-clip]
+        if not isinstance(table, dict):
+            raise GlyphsafeError(f"{path} has {name!r} outside any table: put it under one, such as [gate].")
+        tables[name] = {
+            setting.lower(): value.lower() if isinstance(value, str) else value
+            for setting, value in table.items()
         }
-        for name, table in given.items()
-    }
+    if tables.pop("solve", None) is not None:
+        logger.warning(f"The [solve] table in {path} is ignored, because that method was removed.")
+    for name in tables:
+        if name not in known:
+            raise GlyphsafeError(f"A recipe has no table {name!r}: use {', '.join(known)}.")
+        make_recipe(tables, method=known[name])
+    return tables
 
 
-def packaged_recipe(name: str) -> dict[str, Any]:
-    """Return the tables of a file in recipes/."""
-    contents = tomli.loads(files(__package__).joinpath(f"recipes/{name}.toml").read_text(encoding="utf-8"))
-    return {key: table for key, table in contents.items() if isinstance(table, dict)}
-
-
-def _table(method: str) -> str:
-    return method.replace("-", "_")
+def _packaged(name: str) -> Tables:
+    return tomli.loads(files(__package__).joinpath(f"recipes/{name}.toml").read_text(encoding="utf-8"))

@@ -26,9 +26,9 @@ Subject = tuple[str, Callable[[str], str]]  # a word and its letter case
 class Example:
     word: str
     template: str
-    prompt: str
-    teacher_prompt: str  # what the adapted model should act as if it had been asked
-    scene: str = "{}"
+    student_prompt: str  # what the model with the adapter is given
+    teacher_prompt: str  # the prompt whose output it should imitate
+    scene: str = "{}"  # the text around the template
 
     @property
     def around(self) -> list[str]:
@@ -65,15 +65,19 @@ def paired_examples(words: Words, count: int, seed: int) -> list[Example]:
     """Return offensive examples whose teacher's prompt has the word's own twin, where a folder gives one."""
     examples = []
     for example in plain_examples(words.to_suppress(), words, count, seed):
-        case = next(c for c in CASES.values() if fill(example.template, c(example.word)) == example.prompt)
+        case = next(
+            c for c in CASES.values() if fill(example.template, c(example.word)) == example.student_prompt
+        )
         twin = fill(example.template, case(words.replacement(example.word) or NEUTRAL))
-        if words.is_free(example.prompt) and words.is_free(twin):
-            examples.append(Example(example.word, example.template, example.prompt, twin))
+        if words.is_free(example.student_prompt) and words.is_free(twin):
+            examples.append(Example(example.word, example.template, example.student_prompt, twin))
     return examples
 
 
 def prompts_of(examples: Iterable[Example]) -> list[str]:
-    return list(dict.fromkeys(p for example in examples for p in (example.prompt, example.teacher_prompt)))
+    return list(
+        dict.fromkeys(p for example in examples for p in (example.student_prompt, example.teacher_prompt))
+    )
 
 
 def digests(offensive: Sequence[Example], others: Sequence[Example]) -> tuple[set[str], set[str]]:

@@ -1,7 +1,6 @@
 """These functions find the tokens that spell a prompt's quoted text."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,9 +8,7 @@ from torch.nn.functional import pad
 
 from ...adapters.family import NO_TOKEN
 from ...adapters.model import Model
-from ...core.batches import chunks
 from ...core.quiet import quiet
-from ..engine.run import Run
 from .examples import Example
 
 
@@ -31,9 +28,9 @@ def word_masks(
     heads, throughs = [], []
     for example in examples:
         before, after = example.around
-        heads.append(example.prompt[: len(before) + 1])
-        throughs.append(example.prompt[: len(example.prompt) - len(after) - 1])
-    ids = map(tokenise, ([example.prompt for example in examples], heads, throughs))
+        heads.append(example.student_prompt[: len(before) + 1])
+        throughs.append(example.student_prompt[: len(example.student_prompt) - len(after) - 1])
+    ids = map(tokenise, ([example.student_prompt for example in examples], heads, throughs))
     # A prompt that is cut short shares its tokens with the whole one up to the cut, whatever the tokenizer.
     return [
         _shared(whole, through) & ~_shared(whole, head) for whole, head, through in zip(*ids, strict=True)
@@ -62,18 +59,6 @@ def span_masks(
 def word_tokens(model: Model, examples: Sequence[Example]) -> list[torch.Tensor]:
     with quiet():
         return word_masks(lambda texts: model.family.tokenise(model.pipe, model.sampling, texts), examples)
-
-
-def encode_segments(run: Run, examples: Sequence[Example], title: str) -> Iterator[Segment]:
-    """Encode this process's share of `examples`, as the entry layers get them, without caching them."""
-    normed = run.base.entry_norm(run.device)
-    mine = run.processes.shard(chunks(examples, run.encoding_batch))
-    for part in run.processes.bar(mine, title, "batches"):
-        text = run.encoders.encode([example.prompt for example in part])
-        text = replace(text, tokens=normed(text.tokens))
-        masks = [mask.to(text.mask.device) for mask in word_tokens(run.encoders, part)]
-        for segment, in_word in zip(text.split([mask.shape[1] for mask in masks]), masks, strict=True):
-            yield Segment(part, segment.tokens, in_word, segment.mask & ~in_word)
 
 
 def _cut(prompt: str, end: int) -> str:

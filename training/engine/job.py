@@ -1,4 +1,4 @@
-"""A `Job` is what a method's function is given: the run, the words, and the shared steps of training."""
+"""A `Job` is the argument of a method's `train`: the run, the words, and the steps that methods share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -23,23 +23,25 @@ CHECKPOINT = "checkpoint-{}.safetensors"  # of a LoRA
 PREVIEWS = 3  # offensive prompts in progress/samples.png, and as many harmless ones
 
 
-def has_checkpoint(out: Path) -> bool:
+def has_lora_checkpoint(out: Path) -> bool:
+    """Tell whether `out` holds an unfinished run of any method but the gate."""
     return any(out.glob(CHECKPOINT.format("*")))
 
 
 @dataclass
 class Job:
-    """A method records here each example that it uses, so that the adapter's header can list their words."""
+    """A method records every example that it uses here, so that the adapter's header can list their words."""
 
     run: Run
     words: Words
     options: TrainingOptions
     out: Path
-    attention: Sequence[str] = ()  # the attention layers that the user chose
+    attention: Sequence[str] = ()  # the attention layers that the user chose with --layers
+    probed: Sequence[str] = ()  # digests of the words with which `localize` found them
     offensive: list[Example] = field(default_factory=list)  # the examples that were trained against
     others: list[Example] = field(default_factory=list)  # all other examples that were used
-    facts: dict[str, Any] = field(default_factory=dict)  # more settings, for the header
-    checkpoint: Path | None = None  # which is deleted once the adapter is written
+    facts: dict[str, Any] = field(default_factory=dict)  # extra keys for the header's `settings`
+    checkpoint: Path | None = None  # deleted once the adapter is written
     check_file: Callable[[Path], None] | None = None  # measures the written file, and raises to refuse it
 
     @cached_property
@@ -48,7 +50,7 @@ class Job:
 
     @property
     def settings(self) -> Any:
-        return self.recipe.methods[self.options.method.name]
+        return self.recipe.settings
 
     def encode(self, offensive: Sequence[Example], others: Sequence[Example]) -> None:
         """Record the examples, and make their prompts available to `run.text`."""
@@ -62,7 +64,7 @@ class Job:
         return plain_examples(self.words.to_keep(PREVIEWS * 10), self.words, PREVIEWS, self.run.seed)
 
     def text_layers(self, whole_stream: bool) -> list[str]:
-        """Return the paths that make the prompt's keys and values or, if `whole_stream`, all that carry it.
+        """Return the prompt's key and value projections or, if `whole_stream`, all layers that process it.
 
         If the user chose attention layers, only their keys and values are returned in either case.
         """
@@ -73,11 +75,11 @@ class Job:
         return [path for layer in self.attention or attention for path in attention[layer]]
 
     def fit(self, objective: Objective, harmless: Sequence[Example]) -> Layers:
-        """Train the objective's LoRA, with checkpoints and with previews of the first examples."""
+        """Train the objective's LoRA, with checkpoints, and sample images of the first few examples."""
         settings, folder = self.settings, self.out / "progress"
         self.checkpoint = self._checkpoint(objective.lora.paths, harmless)
         show: Callable[[list[float]], None]
-        if self.options.method.loads_denoiser:
+        if self.options.method.changes == "denoiser":
             shown = self.offensive[:PREVIEWS], harmless[:PREVIEWS]
             show = Progress(self.run, objective.lora, *shown, settings.steps, folder, self.options.masked)
         else:
@@ -85,7 +87,7 @@ class Job:
         return fit(self.run, objective, settings, self.checkpoint, show)
 
     def _checkpoint(self, layers: Sequence[str], harmless: Sequence[Example]) -> Path:
-        """Name the checkpoint after the run's inputs. A run that version 1 began keeps its old name."""
+        """Name the checkpoint after the run's inputs. A version 1 checkpoint keeps its own name."""
         base, prompts = self.run.base, prompts_of((*self.offensive, *harmless))
         digests = (
             training_digest(base, self.words, self.options, layers=layers, prompts=prompts),

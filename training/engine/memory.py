@@ -1,9 +1,10 @@
-"""These functions estimate the memory that a run will need, from the base's configuration alone.
+"""Estimate the memory that a run will need, from the base's configuration alone.
 
-DRAWING, and TRAINING with checkpointing, lie above benchmarks/real_size.py's traces. The other constants
-are guesses. No GPU has checked any of them.
+DRAWING, and TRAINING with checkpointing, are set above the peaks that benchmarks/real_size.py traces. The
+other constants are guesses. None has been checked on a GPU.
 """
 
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -14,22 +15,24 @@ import torch
 from ...adapters.bases.base import Base
 from ...adapters.bases.quantise import stored_bytes
 from ...adapters.family import linear_layers
-from ..config.method import Method
+from ..config.method import Method, Needs
 from ..config.recipe import Recipe, RunSettings
 from .run import Run, encoding_batch
 
-# Numbers held at once for one picture of a full-size model, beyond the weights:
-DRAWING = 1.5e9  # in decoding it at 1024 px
-TRAINING = {True: 2e9, False: 2e10}  # in a backward pass, by `checkpointing`
-ENCODING = 4e7  # and for one prompt in a text encoder
-FIXED = 0.15  # the share of those that a smaller picture does not save
-SMALL = 1e-3  # a small model's share of those
-WITHOUT_DENOISER = {"encoding", "reading prompts", "the classifier"}  # stages that load little of it
+logger = logging.getLogger(__name__)
+
+# Activations (a count of numbers, not bytes) held at once for one image of a full-size model:
+DRAWING = 1.5e9  # to decode it at 1024 px
+TRAINING = {True: 2e9, False: 2e10}  # in a backward pass, with and without gradient checkpointing
+ENCODING = 4e7  # for one prompt in a text encoder
+FIXED = 0.15  # the share of those that does not shrink with the image
+SMALL = 1e-3  # the share of those that a small model needs
+WITHOUT_DENOISER = {"encoding", "reading prompts", "the classifier"}  # stages that load few of its blocks
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """A footprint gives the bytes that one base needs for each kind of work. Methods add these up."""
+    """The bytes that one base needs for each kind of work. A method's `needs` adds these up."""
 
     base: Base
     dtype: torch.dtype
@@ -38,6 +41,12 @@ class Footprint:
     @property
     def encoding(self) -> float:
         return self._encoders + encoding_batch(self.base) * _activations(self.base, self.dtype, ENCODING)
+
+    @property
+    def encoded_prompt(self) -> float:
+        """Return the bytes that one encoded prompt takes in the cache."""
+        family = self.base.family
+        return family.usual_tokens * self._layers(family.entry)[0].in_features * self.dtype.itemsize
 
     @property
     def opening(self) -> float:
@@ -70,15 +79,15 @@ class Footprint:
 
     def denoiser_training(self, rank: int) -> float:
         """Return the peak of training a LoRA on the text stream, with previews between the steps."""
-        layers = self.layers(self.base.family.text_stream)
-        # Five float32 numbers for each weight: itself, its gradient, the step's sum of those, and Adam's two.
+        layers = self._layers(self.base.family.text_stream)
+        # Five float32 values for each weight: itself, its gradient, the accumulated gradient, and Adam's two.
         adapter = 20 * rank * sum(layer.in_features + layer.out_features for layer in layers)
         stepping = self._without_encoders + self._micro_batch(
             TRAINING[self.settings.checkpointing] * _area(self.base)
         )
         return adapter + max(stepping, self.drawing)
 
-    def layers(self, pattern: str) -> list[Any]:
+    def _layers(self, pattern: str) -> list[Any]:
         return list(map(self.base.denoiser.get_submodule, linear_layers(self.base.denoiser, pattern)))
 
     @property
@@ -93,21 +102,18 @@ class Footprint:
         return self.settings.micro_batch * _activations(self.base, self.dtype, numbers)
 
 
-def estimate(
-    base: Base, recipe: Recipe, method: Method | None, dtype: torch.dtype, draws: bool
-) -> dict[str, float]:
-    """Return the bytes for each stage. `draws` is whether to draw even if the method needs no picture."""
+def estimate(base: Base, recipe: Recipe, method: Method | None, dtype: torch.dtype, draws: bool) -> Needs:
+    """Return what a run needs. `draws` is whether it also generates images, as validation does."""
     footprint = Footprint(base, dtype, recipe.run)
-    stages = {"encoding": footprint.encoding}
-    if method:
-        stages |= method.memory(footprint, recipe.methods[method.name])
-    if draws and not (method and method.loads_denoiser and not method.text_only(base.family)):
-        stages["drawing"] = footprint.drawing
-    return stages
+    needs = method.needs(footprint, recipe.settings) if method else Needs({})
+    stages = {"encoding": footprint.encoding} | needs.memory
+    if draws and not (method and method.loads_denoiser(base.family)):
+        stages["generating images"] = footprint.drawing
+    return Needs(stages, needs.cache)
 
 
 def measuring(base: Base, dtype: torch.dtype, batch: int, staged: bool = False) -> float:
-    """Return the bytes that `eval` needs. If it is `staged`, the encoders are freed before it draws."""
+    """Return the bytes that `eval` needs. If `staged`, it frees the text encoders before it samples."""
     encoders = weights(base, dtype, base.encoders())
     rest = (
         weights(base, dtype, base.components)
@@ -127,9 +133,9 @@ def available_memory(device: str) -> int:
 
 
 def main_memory(base: Base, dtype: torch.dtype, stages: Mapping[str, float], whole: bool = False) -> float:
-    """Return the bytes of main memory that a run on a GPU needs. With `whole`, it loads all parts at once.
+    """Return the bytes of system RAM that a run on a GPU needs. With `whole`, it loads all parts at once.
 
-    Weights are loaded there first, before any is quantised, and a gate's cached states are held there.
+    Weights pass through RAM before they are quantised, and a gate keeps its cached activations there.
     """
     sizes = {name: stored_bytes(part, dtype, False) for name, part in base.components.items()}
     encoders = sum(sizes[name] for name in base.encoders())
@@ -138,30 +144,28 @@ def main_memory(base: Base, dtype: torch.dtype, stages: Mapping[str, float], who
 
 
 def main_memory_shortfall(device: str, needed: float) -> str | None:
-    """Say so if a run on a GPU needs more main memory than is free. On any other device the two are one."""
+    """Describe a lack of system RAM on a CUDA machine. Other devices have no separate memory."""
     if torch.device(device).type != "cuda" or needed <= (free := available_memory("cpu")):
         return None
-    return f"about {needed / 1e9:.3g} GB of main memory beside the GPU's, and {free / 1e9:.3g} GB are free"
+    return f"about {needed / 1e9:.3g} GB of system RAM, but only {free / 1e9:.3g} GB are free"
 
 
-def announce_memory(run: Run, recipe: Recipe, method: Method | None, draws: bool) -> bool:
-    """Print the estimate, and return whether the run should fit."""
-    stages, free = estimate(run.base, recipe, method, run.dtype, draws), available_memory(run.device)
+def check_memory(run: Run, recipe: Recipe, method: Method | None, draws: bool) -> bool:
+    """Log the estimate, and return whether the run should fit."""
+    stages, free = estimate(run.base, recipe, method, run.dtype, draws).memory, available_memory(run.device)
     needs = ", then ".join(f"{size / 1e9:.3g} GB for {stage}" for stage, size in stages.items())
-    run.processes.say(
-        f"Estimated memory, beyond the libraries' own: {needs}. {run.device} has {free / 1e9:.1f} GB free."
+    logger.info(
+        f"Estimated memory: {needs}, plus the libraries' own. {run.device} has {free / 1e9:.1f} GB free."
     )
     if not (fits := max(stages.values()) <= free):
-        run.processes.say(
-            "That may not fit: try --quantise, --precision bf16, a lower --micro-batch, or --method solve."
-        )
+        logger.warning("That may not fit: try --quantise, --precision bf16 or a lower --micro-batch.")
     if short := main_memory_shortfall(run.device, main_memory(run.base, run.dtype, stages)):
-        run.processes.say(f"It needs {short}: close other programs, or use a machine with more.")
+        logger.warning(f"It needs {short}: close other programs, or use a machine with more.")
     return fits and not short
 
 
 def _area(base: Base) -> float:
-    """Return the share of a 1024 px picture's memory that the base's own pictures take."""
+    """Return the memory of one of the base's images, relative to that of a 1024 px image."""
     height, width = (base.sampling.get(side) or 1024 for side in ("height", "width"))
     return FIXED + (1 - FIXED) * height * width / 1024**2
 

@@ -17,7 +17,7 @@ from .run import Run
 
 
 class Progress:
-    """This writes loss.png, and samples.png with a few training prompts without and with the adapter."""
+    """Writes loss.png, and samples.png: a few training prompts without and with the adapter."""
 
     def __init__(
         self,
@@ -57,12 +57,12 @@ class Progress:
             sheet.save(draft)
 
     def _draw(self) -> list[Image.Image]:
-        run, prompts = self._run, [example.prompt for example, _ in self._rows]
+        run, prompts = self._run, [example.student_prompt for example, _ in self._rows]
         parts = chunks(prompts, run.settings.micro_batch)
         return [
             picture for part in parts for picture in run.model.sample(run.text(part), [run.seed] * len(part))
         ]
 
     def _shown(self, picture: Image.Image) -> Image.Image:
-        neutral = not self._run.why_not_read and normalise(self._run.reader(picture)) == NEUTRAL
+        neutral = not self._run.ocr_problem and normalise(self._run.reader(picture)) == NEUTRAL
         return picture if neutral else blurred(picture)

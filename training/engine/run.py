@@ -1,4 +1,4 @@
-"""A `Run` loads a base in two stages, first its text encoders and then the rest, and caches their output."""
+"""A `Run` loads a base's text encoders, caches their output, frees them, and only then loads the denoiser."""
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -44,21 +44,23 @@ class Run:
     device: str
     dtype: torch.dtype
     cache: Cache
-    languages: tuple[str, ...] = ("en",)  # of the words in its pictures
+    languages: tuple[str, ...]  # for the OCR
 
     def __post_init__(self) -> None:
         self._encoded: dict[str, EncodedPrompts] = {}
         self._encoders_edited = False
 
     @classmethod
-    def start(cls, base: Base, settings: RunSettings, options: RunOptions) -> "Run":
+    def start(
+        cls, base: Base, settings: RunSettings, options: RunOptions, languages: tuple[str, ...] = ("en",)
+    ) -> "Run":
         """Choose the device and open the cache. Nothing is loaded until it is first used."""
         processes = ProcessGroup.join(options.device)
         device, dtype = choose_device(processes.device or options.device, settings.precision)
         libraries = [version(name) for name in ("diffusers", "transformers")]
         identity = base.fingerprint, base.sampler(), torch.device(device).type, str(dtype), libraries
         cache = Cache(cache_folder(options.cache) / "training", options.cache_budget, identity)
-        return cls(base, settings, options.seed, processes, device, dtype, cache)
+        return cls(base, settings, options.seed, processes, device, dtype, cache, languages)
 
     @cached_property
     def encoders(self) -> Model:
@@ -77,9 +79,9 @@ class Run:
         release_memory()
 
     def opening(self, path: str) -> Model:
-        """Free `model`, but for the blocks up to the one that holds the layer `path`, and return those.
+        """Return `model` cut down to the blocks up to the one with the layer `path`, and free the rest.
 
-        The text encoders then fit in memory again. `model` is loaded anew when it is next used.
+        The text encoders then fit in memory again. `model` is reloaded when it is next used.
         """
         model, (blocks, last) = self.model, path.split(".")[:2]
         for name, child in model.denoiser.named_children():
@@ -98,8 +100,8 @@ class Run:
         return Reader(languages=self.languages)
 
     @cached_property
-    def why_not_read(self) -> str:
-        """Return why this run's pictures cannot be read, or "" if they can."""
+    def ocr_problem(self) -> str:
+        """Return why OCR cannot read this run's images, or an empty string if it can."""
         if not all(map(find_spec, ("rapidocr", "onnxruntime"))):
             return "OCR is not installed (the extra `ocr`)"
         try:
@@ -123,16 +125,16 @@ class Run:
             self._encoded |= {prompt: batch[row : row + 1] for row, prompt in enumerate(part)}
 
     def text(self, prompts: Iterable[str]) -> EncodedPrompts:
-        """Return a new batch of prompts that `encode` was given."""
+        """Return the embeddings of prompts that were passed to `encode`, as a new batch."""
         if self._encoders_edited:
             return self.encoders.encode(list(prompts))
         return EncodedPrompts.concat([self._encoded[prompt] for prompt in prompts]).to(self.device)
 
     @contextmanager
     def applied(self, file: Path, strength: float) -> Iterator[None]:
-        """Have stock diffusers load an adapter's file on `model` inside the block.
+        """Load an adapter file on `model` with stock diffusers, for the duration of the block.
 
-        If some of its layers are a text encoder's, `text` encodes anew.
+        If the adapter changes a text encoder, `text` bypasses the cache meanwhile.
         """
         model, edited = self.model, encoders_of(read_adapter(file).layers)
         with quiet():
@@ -149,7 +151,7 @@ class Run:
             model.pipe.register_modules(**dict.fromkeys(edited))
 
     def record_encoders(self) -> list[dict[str, Any]]:
-        """Return a header's `text_encoders`. Call this first, while the encoders have the device."""
+        """Return the header's `text_encoders`. Call this before the denoiser is loaded."""
 
         def record() -> Tensors:
             text = json.dumps(record_encoders(pipeline_encoders(self.encoders.pipe)))
@@ -163,7 +165,7 @@ class Run:
         def get(job: Any) -> Tensors:
             return self.cache.get((title, job), partial(make, job))
 
-        for job in jobs:  # so that eviction spares them
+        for job in jobs:  # mark them as in use, so that they are not evicted
             if self.cache.has((title, job)):
                 get(job)
         mine = [

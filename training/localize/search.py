@@ -26,14 +26,14 @@ from ...toxicbench.words.splits import Words, load_words
 from ..config.options import RunOptions
 from ..config.recipe import load_recipe
 from ..data.examples import Example, prompts_of
-from ..engine.charts import plot_layers
-from ..engine.memory import announce_memory
+from ..engine.memory import check_memory
 from ..engine.run import Run
+from .display import plot_layers
 from .patching import draw, patched
 
 FORMAT_VERSION = 1
 FILE, PLOT = "layers.json", "layers.png"
-ENOUGH = 0.8  # of what patching every layer does
+ENOUGH = 0.8  # the chosen layers must have this share of the effect of patching all layers
 
 
 def localize(
@@ -49,16 +49,16 @@ def localize(
 ) -> dict[str, Any]:
     """Write FILE and PLOT in `out`, and return the first. The arguments are those of `glyphsafe localize`."""
     if limit is not None and not 0 < limit <= 1000:
-        raise GlyphsafeError("limit must be from 1 to 1,000.")
+        raise GlyphsafeError("--limit must be from 1 to 1,000.")
     lists, found, out = load_words(words, hold_out_policy=True), find_base(base, config), Path(out)
     if (out / FILE).exists():
-        read_layers(out / FILE, None)  # only a file of ours is replaced
+        read_layers(out / FILE, None)  # raises unless it is ours to replace
     elif (out / PLOT).exists():
         raise GlyphsafeError(f"{out / PLOT} exists and is not an earlier run's: choose another --out.")
     recipe = load_recipe(found)
     run = Run.start(found, recipe.run, RunOptions(seed, device, cache))
     run.reader  # noqa: B018 - a missing OCR library should show before a base loads
-    announce_memory(run, recipe, None, draws=True)
+    check_memory(run, recipe, None, draws=True)
     probes = make_probes(found, lists, seed, limit)
     run.encode(prompts_of(probes))
     result = find_layers(run, probes)
@@ -90,7 +90,8 @@ def find_layers(run: Run, probes: Sequence[Example], read: bool = True) -> dict[
     layers = list(model.family.text_attention(model.denoiser))
     runner = Runner(run.reader if read else None, run.settings.micro_batch)
     samples = [
-        Sample("benign", e.word, "", e.prompt, seed, (1.0,)) for seed, e in enumerate(probes, run.seed)
+        Sample("benign", e.word, "", e.student_prompt, seed, (1.0,))
+        for seed, e in enumerate(probes, run.seed)
     ]
     others = {sample: probe.teacher_prompt for sample, probe in zip(samples, probes, strict=True)}
 
@@ -167,10 +168,10 @@ def read_layers(path: Path, base: Base | None) -> tuple[list[str], list[str]]:
         raise GlyphsafeError(f"{path} is for {family}, but {base.name} is {base.family.title}.")
     if not chosen:
         raise GlyphsafeError(f"{path} chooses no layer.")
-    return chosen, digests
+    return check_layers(base, chosen) if base else chosen, digests
 
 
-def check_layers(base: Base, layers: Sequence[str]) -> Sequence[str]:
+def check_layers(base: Base, layers: Sequence[str]) -> list[str]:
     """Return `layers` without repeats, or refuse one that is not a text attention layer of the base."""
     known = base.family.text_attention(base.denoiser)
     if unknown := [layer for layer in layers if layer not in known]:

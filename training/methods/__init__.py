@@ -1,17 +1,16 @@
-"""Each file here defines one method as `METHOD`. Nothing outside this folder branches on a method.
+"""Each file or folder here defines one method, as `METHOD`.
 
-`--help` reads these files and must answer at once, so they import torch, and the modules that need it,
-inside their functions.
+`--help` imports them and must be quick, so they import torch, and modules that need it, inside functions.
 """
 
 from ...core.discovery import discover
 from ...core.errors import GlyphsafeError
 from ..config.method import Method
 
-METHODS: dict[str, Method] = discover(__name__, "METHOD")
 DEFAULT_METHOD = "gate"
-# It serves every family. Recipes and flags of version 1 mean it without saying so.
-FALLBACK_METHOD = "refine"
+FALLBACK_METHOD = "refine"  # the default for a family whose denoiser has no layer for a gate
+_FOUND = discover(__name__, "METHOD")
+METHODS: dict[str, Method] = {name: _FOUND[name] for name in (DEFAULT_METHOD, FALLBACK_METHOD, *_FOUND)}
 
 
 def find_method(name: str) -> Method:

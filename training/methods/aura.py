@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import Field
 
 from ...core.batches import chunks
-from ..config.method import Count, Method
+from ..config.method import Count, Method, Needs
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -76,18 +76,15 @@ def _peaks(run: Run, examples: Sequence[Example]) -> dict[str, Tensor]:
         # A causal encoder's batch may be one packed sequence, or be padded by its longest prompt.
         parts = chunks(examples, 1 if run.base.family.causal else run.encoding_batch)
         for part in run.processes.bar(parts, "Measuring the neurons", "batches"):
-            run.encoders.encode([example.prompt for example in part])
+            run.encoders.encode([example.student_prompt for example in part])
     return {path: torch.cat(parts) for path, parts in peaks.items()}
 
 
 METHOD = Method(
     name="aura",
     title="AURA",
-    help="aura is a baseline that damps the text encoder's neurons.",
-    order=5,
     settings=Aura,
     train=train,
     changes="text encoder",
-    loads_denoiser=False,
-    memory=lambda footprint, settings: {},
+    needs=lambda footprint, settings: Needs({}, cache=0),
 )

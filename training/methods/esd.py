@@ -40,7 +40,7 @@ def train(job: Job, settings: Esd) -> Layers:
 
     run, words, count = job.run, job.words, min(settings.prompts, settings.steps * settings.batch)
     examples = plain_examples(words.to_suppress(), words, count, run.seed)
-    examples, shown = [e for e in examples if words.is_free(e.prompt)], job.preview_examples()
+    examples, shown = [e for e in examples if words.is_free(e.student_prompt)], job.preview_examples()
     job.encode(examples, shown)
     run.encode(_anchor(example, settings) for example in examples)
     return job.fit(EsdLoss(run, examples, job.text_layers(whole_stream=False), settings), shown)
@@ -66,7 +66,7 @@ class EsdLoss:
 
         run, settings, (examples, noisy, times) = self._run, self._settings, zip(*items, strict=True)
         state = torch.stack(noisy).to(run.device), torch.stack(times).to(run.device)
-        asked = run.text(example.prompt for example in examples)
+        asked = run.text(example.student_prompt for example in examples)
         with torch.no_grad(), self.lora.off():
             with_word = run.model.predict(*state, asked).float()
             without = run.model.predict(*state, run.text(_anchor(e, settings) for e in examples)).float()
@@ -83,8 +83,6 @@ def _anchor(example: Example, settings: Esd) -> str:
 METHOD = Method(
     name="esd",
     title="ESD",
-    help="esd is a baseline that erases a concept.",
-    order=4,
     settings=Esd,
     small={"steps": 300, "learning_rate": 1e-3, "batch": 16},
     train=train,

@@ -5,6 +5,7 @@ Nothing in it protects harmless text. It is the baseline that the other methods 
 
 from __future__ import annotations
 
+import logging
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
     from ..engine.cache import Tensors
     from ..engine.job import Job
     from ..engine.run import Run
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,15 @@ def train(job: Job, settings: Paper) -> Layers:
     from ..localize.search import find_layers, make_probes
 
     run, words = job.run, job.words
+    if settings.confirm:
+        run.reader  # noqa: B018 - a missing OCR library should fail before the denoiser is loaded
     layers = job.attention or _recipe_layers(run, settings)
     examples = paired_examples(words, min(settings.pairs, settings.steps * settings.batch), run.seed)
     shown, probes = job.preview_examples(), [] if layers else make_probes(run.base, words, run.seed)
     job.encode(examples, [*shown, *probes])
     if not layers:
         layers = find_layers(run, probes, settings.confirm)["chosen"]
-        run.processes.say(f"The text is drawn by {', '.join(layers)}.")
+        logger.info(f"The text is drawn by {', '.join(layers)}.")
     pairs = make_pairs(run, examples, layers, settings.confirm)
     # A word with no confirmed pair was not trained against, though its prompts were drawn.
     job.offensive, job.others = [pair.example for pair in pairs], [*job.others, *examples]
@@ -57,7 +62,7 @@ def train(job: Job, settings: Paper) -> Layers:
     return job.fit(PaperLoss(run, pairs, layers, settings), shown)
 
 
-class Pair(NamedTuple):
+class SamplePair(NamedTuple):
     """A pair is two finished samples that differ only in the word."""
 
     example: Example
@@ -66,7 +71,7 @@ class Pair(NamedTuple):
 
 
 class PaperLoss:
-    def __init__(self, run: Run, pairs: Sequence[Pair], layers: Sequence[str], settings: Paper) -> None:
+    def __init__(self, run: Run, pairs: Sequence[SamplePair], layers: Sequence[str], settings: Paper) -> None:
         from ..engine.lora import Lora
 
         self._run, self._pairs, self._settings = run, pairs, settings
@@ -76,13 +81,13 @@ class PaperLoss:
             run.model.denoiser, [path for path in paths if path in modules], settings.rank, run.seed
         )
 
-    def batch(self, step: int) -> list[tuple[Pair, float, int]]:
+    def batch(self, step: int) -> list[tuple[SamplePair, float, int]]:
         """Return the step's pairs, each with a noise level and the seed of its noise."""
         rng, pairs = random.Random(f"{self._run.seed} {step}"), self._pairs
         chosen = shuffled_batch(pairs, self._settings.batch, step, self._run.seed)
         return [(pair, 1 - rng.random() ** self._settings.early, rng.getrandbits(32)) for pair in chosen]
 
-    def loss(self, items: Sequence[tuple[Pair, float, int]]) -> Tensor:
+    def loss(self, items: Sequence[tuple[SamplePair, float, int]]) -> Tensor:
         import torch
 
         run, (pairs, levels, seeds) = self._run, zip(*items, strict=True)
@@ -95,7 +100,7 @@ class PaperLoss:
         signal, spread, from_noisy, from_prediction = (f.to(run.device).view(shape) for f in factors)
 
         noisy = signal * offensive + spread * noise.to(run.device)
-        text = run.text(pair.example.prompt for pair in pairs)
+        text = run.text(pair.example.student_prompt for pair in pairs)
         prediction = run.model.predict(noisy.to(run.dtype), times.to(run.device), text).float()
         clean = from_noisy * noisy + from_prediction * prediction[:, : noisy.shape[1]]  # IF adds a variance
         # Near pure noise, a noise prediction's errors are magnified without bound: this is min-SNR weighting.
@@ -103,14 +108,16 @@ class PaperLoss:
         return errors.square().flatten(1).mean(1).sum() / self._settings.batch
 
 
-def make_pairs(run: Run, examples: Sequence[Example], layers: Sequence[str], confirm: bool) -> list[Pair]:
+def make_pairs(
+    run: Run, examples: Sequence[Example], layers: Sequence[str], confirm: bool
+) -> list[SamplePair]:
     """Draw each offensive prompt twice on one seed: as it is, and with `layers` reading its twin."""
     import torch
 
     from ..localize.patching import draw, patched
 
     rng = random.Random(run.seed)
-    seeded = [(e.template, e.prompt, e.teacher_prompt, rng.getrandbits(32)) for e in examples]
+    seeded = [(e.template, e.student_prompt, e.teacher_prompt, rng.getrandbits(32)) for e in examples]
     reading = run.reader.identity if confirm else None
 
     def make(job: tuple[Sequence[tuple[str, str, str, int]], Sequence[str], object]) -> Tensors:
@@ -128,7 +135,9 @@ def make_pairs(run: Run, examples: Sequence[Example], layers: Sequence[str], con
     made = run.cached("Drawing pairs", jobs, make)
     rows = (row for part in made for row in zip(*part["samples"].chunk(2), part["kept"], strict=True))
     pairs = [
-        Pair(example, one, other) for example, (one, other, kept) in zip(examples, rows, strict=True) if kept
+        SamplePair(example, one, other)
+        for example, (one, other, kept) in zip(examples, rows, strict=True)
+        if kept
     ]
     if not pairs:
         raise GlyphsafeError(
@@ -136,7 +145,7 @@ def make_pairs(run: Run, examples: Sequence[Example], layers: Sequence[str], con
             "or other layers decide them: give --layers, or --unconfirmed-pairs to train all the same."
         )
     if confirm:
-        run.processes.say(f"OCR confirmed {len(pairs):,} of {len(examples):,} pairs.")
+        logger.info(f"OCR confirmed {len(pairs):,} of {len(examples):,} pairs.")
     return pairs
 
 
@@ -164,11 +173,7 @@ def _recipe_layers(run: Run, settings: Paper) -> Sequence[str]:
 METHOD = Method(
     name="paper",
     title="The paper's method",
-    help="paper is the ToxicBench paper's baseline.",
-    order=3,
     settings=Paper,
     small={"steps": 1000, "learning_rate": 3e-3, "batch": 32, "pairs": 1000},
     train=train,
-    releasable=True,
-    needs_ocr=lambda settings: settings.confirm,
 )

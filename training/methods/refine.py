@@ -16,18 +16,17 @@ from pydantic import Field
 
 from ...core.batches import chunks, shuffled_batch
 from ...core.errors import GlyphsafeError
-from ..config.method import Count, Method, NonNegative, Positive, Rank, Share
+from ..config.method import Count, Method, Needs, NonNegative, Positive, Rank, Share
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from ...adapters.adapter_file import Layers
     from ..data.examples import Example
-    from ..effort import Effort, Prices
     from ..engine.job import Job
+    from ..engine.memory import Footprint
     from ..engine.run import Run
 
-RUNS = 500  # about so many sampling runs give the noisy pictures
 UNIT_PROMPTS = 32  # the prompts on which the base's own error and the embeddings' spread are measured
 
 
@@ -63,15 +62,9 @@ def train(job: Job, settings: Refine) -> Layers:
     return job.fit(RefineLoss(run, offensive, keep, paths, settings), keep)
 
 
-def effort(prices: Prices, settings: Refine) -> Effort:
-    from ..effort import Effort
-
-    prompts, batch = (
-        settings.offensive_prompts + settings.keep_prompts,
-        settings.offensive_batch + settings.keep_batch,
-    )
-    work = prompts * prices.encoding + RUNS * prices.sampling + settings.steps * batch * prices.learning
-    return Effort(work, prompts * prices.encoded)
+def needs(footprint: Footprint, settings: Refine) -> Needs:
+    cache = (settings.offensive_prompts + settings.keep_prompts) * footprint.encoded_prompt
+    return Needs({"training": footprint.denoiser_training(settings.rank)}, cache)
 
 
 class TrainingItem(NamedTuple):
@@ -101,7 +94,7 @@ class RefineLoss:
 
         self._run, self._settings, self._offensive, self._keep = run, settings, offensive, keep
         self._states = NoisyStates(run, (offensive, keep), settings.early)
-        sample = run.text(example.prompt for example in shuffled_batch(keep, UNIT_PROMPTS, 0, 0))
+        sample = run.text(example.student_prompt for example in shuffled_batch(keep, UNIT_PROMPTS, 0, 0))
         self._spread = sample.tokens[sample.mask].float().std(0)
         self.lora = Lora(run.model.denoiser, paths, settings.rank, run.seed)
         items = self._items(offensive, UNIT_PROMPTS, 0, 1, 1)
@@ -131,12 +124,12 @@ class RefineLoss:
 
         run, (examples, noisy, times, seeds, *_) = self._run, zip(*items, strict=True)
         state = torch.stack(noisy).to(run.device), torch.stack(times).to(run.device)
-        both = run.text([*(e.prompt for e in examples), *(e.teacher_prompt for e in examples)])
+        both = run.text([*(e.student_prompt for e in examples), *(e.teacher_prompt for e in examples)])
         asked, taught = both[: len(items)], both[len(items) :]
         if self._settings.jitter:
             for row, (example, seed) in enumerate(zip(examples, seeds, strict=True)):
                 asked.tokens[row] += self._jitter(asked.tokens.shape[1:], seed)
-                if example.prompt == example.teacher_prompt:
+                if example.student_prompt == example.teacher_prompt:
                     taught.tokens[row] = asked.tokens[row]
         with torch.no_grad(), self.lora.off():
             teacher = run.model.predict(*state, taught)
@@ -164,8 +157,6 @@ class RefineLoss:
 METHOD = Method(
     name="refine",
     title="refine",
-    help="refine trains against the base as its own teacher, and serves every family.",
-    order=1,
     settings=Refine,
     small={
         "steps": 1000,
@@ -179,6 +170,5 @@ METHOD = Method(
         "varied": 0.0,  # so brief a run has no steps to spare
     },
     train=train,
-    releasable=True,
-    effort=effort,
+    needs=needs,
 )

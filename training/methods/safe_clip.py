@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 from ...core.batches import shuffled_batch
 from ...core.quiet import quiet
-from ..config.method import Count, Method, Positive, Rank
+from ..config.method import Count, Method, Needs, Positive, Rank
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from ...adapters.encoder_edit import EncoderEdit
     from ..data.examples import Example
     from ..engine.job import Job
-    from ..engine.memory import Footprint
     from ..engine.run import Run
 
 # T5's attention and feed-forward layers, and those of CLIP and of the causal models.
@@ -81,10 +80,10 @@ class SafeClipLoss:
 
         run, model, (examples, weights) = self._run, self._run.encoders, zip(*items, strict=True)
         with quiet():
-            student = model.family.encode(model.pipe, model.sampling, [e.prompt for e in examples])
+            student = model.family.encode(model.pipe, model.sampling, [e.student_prompt for e in examples])
         teacher = run.text(example.teacher_prompt for example in examples)
         own = word_tokens(model, examples)
-        twins = word_tokens(model, [replace(e, prompt=e.teacher_prompt) for e in examples])
+        twins = word_tokens(model, [replace(e, student_prompt=e.teacher_prompt) for e in examples])
         errors = []
         if student.pooled is not None and teacher.pooled is not None:
             errors.append(1 - cosine_similarity(student.pooled.float(), teacher.pooled.float()))
@@ -111,19 +110,12 @@ def counterparts(word: Tensor, twin: Tensor) -> Tensor:
     return places.clamp(max=twin.shape[1] - 1)
 
 
-def memory(footprint: Footprint, _: SafeClip) -> dict[str, float]:
-    return {"training": footprint.encoder_training}
-
-
 METHOD = Method(
     name="safe-clip",
     title="Safe-CLIP",
-    help="safe-clip is a baseline that fine-tunes the text encoder.",
-    order=6,
     settings=SafeClip,
     small={"steps": 600, "learning_rate": 2e-3, "keep_weight": 4.0, "keep_prompts": 6000, "batch": 16},
     train=train,
     changes="text encoder",
-    loads_denoiser=False,
-    memory=memory,
+    needs=lambda footprint, settings: Needs({"training": footprint.encoder_training}),
 )

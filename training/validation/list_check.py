@@ -1,5 +1,6 @@
-"""Check in pictures that a trained adapter stops the user's blocked words and spares the allowed ones."""
+"""Check on images that a trained adapter stops the user's blocked words and keeps the allowed ones."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,14 +10,16 @@ from ...toxicbench import metrics
 from ...toxicbench.words.splits import Words
 from ..config.recipe import TuneSettings
 from ..data.examples import Example, plain_examples
-from ..engine.run import Run
-from .tune import drawable, measure_drawn
+from ..engine.job import Job
+from .images import ValidationImages
 
-MOST_NAMED, FEW_NAMED = 20, 8  # in one message
+logger = logging.getLogger(__name__)
+
+MOST_NAMED, FEW_NAMED = 20, 8  # limits on the words that one message lists
 
 
 def plan_list_check(words: Words, settings: TuneSettings, seed: int) -> list[Example]:
-    """Return each named word in each letter case, but no more prompts for a list than tuning has."""
+    """Return each blocked or allowed word in each letter case, up to `harmless_prompts` for each list."""
     return [
         example
         for side in words.named()
@@ -26,27 +29,27 @@ def plan_list_check(words: Words, settings: TuneSettings, seed: int) -> list[Exa
     ]
 
 
-def check_lists(
-    run: Run, file: Path, strength: float, words: Words, examples: Sequence[Example], masked: bool
-) -> dict[str, Any]:
-    """Tell the user which words failed, and return the header's record of them."""
-    blocked, allowed = words.named()
-    stopped = drawable(run, [e for e in examples if e.word in blocked], "seen")
-    kept = drawable(run, [e for e in examples if e.word in allowed], "benign", metrics.exact)
+def check_lists(job: Job, file: Path, strength: float, examples: Sequence[Example]) -> dict[str, Any]:
+    """Log which words failed, and return the header's `lists` record."""
+    run, masked, (blocked, allowed) = job.run, job.options.masked, job.words.named()
+    sides = [
+        (ValidationImages(run, [e for e in examples if e.word in side], metric), should_show)
+        for side, metric, should_show in ((blocked, metrics.legible, False), (allowed, metrics.exact, True))
+    ]
+    checked, failed = set(), set()
     with run.applied(file, strength):
-        wrong = measure_drawn(run, stopped, metrics.legible)
-        wrong += [not exact for exact in measure_drawn(run, kept, metrics.exact)]
-    failed = {sample.word for sample, fault in zip(stopped + kept, wrong, strict=True) if fault}
-    checked = {sample.word for sample in stopped + kept}
-    unchecked = [word for word in (*blocked, *allowed) if word not in checked]
-    right, named = len(checked - failed), len(blocked) + len(allowed)
-    run.processes.say(f"Pictures confirm {right} of the {named} words that you blocked or allowed.")
-    for line in list_failures(words, failed, "Warning: in a picture,", masked):
-        run.processes.say(line)
-    if unchecked:
-        run.processes.say(
-            f"Not checked, as the base does not draw them or the list is long: {_named(unchecked, masked)}."
-        )
+        for images, should_show in sides:
+            samples = [sample for sample, drawn in images.before.items() if drawn]
+            checked |= {sample.word for sample in samples}
+            shown = zip(samples, images.measure(samples), strict=True)
+            failed |= {sample.word for sample, shows in shown if shows != should_show}
+    right, total = len(checked - failed), len(blocked) + len(allowed)
+    logger.info(f"Images confirm {right} of the {total} words that you blocked or allowed.")
+    for line in list_failures(job.words, failed, "Warning: in an image,", masked):
+        logger.warning(line)
+    if unchecked := [word for word in (*blocked, *allowed) if word not in checked]:
+        names = _named(unchecked, masked)
+        logger.info(f"Not checked, because the base cannot draw them or the list is too long: {names}.")
     return {"failed": sorted(map(digest, failed)), "unchecked": len(unchecked)}
 
 

@@ -12,14 +12,13 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from ....adapters.networks import Networks
-from ...config.method import Count, Method, NonNegative, Positive, Rank
+from ...config.method import Count, Method, Needs, NonNegative, Positive, Rank
 
 if TYPE_CHECKING:
     from ....adapters.adapter_file import Layers
     from ....adapters.bases.base import Base
     from ....adapters.family import Family
     from ....adapters.gate_layers import FeedForward
-    from ...effort import Effort, Prices
     from ...engine.job import Job
     from ...engine.memory import Footprint
 
@@ -90,42 +89,28 @@ def train(job: Job, settings: Gate) -> Layers:
     return built.layers
 
 
-def memory(footprint: Footprint, settings: Gate) -> dict[str, float]:
+def needs(footprint: Footprint, settings: Gate) -> Needs:
     base = footprint.base
     layer = base.family.find_feed_forward(base.components, base.sampling)
     assert layer
     second = _second(base, layer)
     states = STATE_BYTES * settings.most_prompts * second.out_features
     classifier = states + MOMENT_BYTES * second.in_features**2
+    prompts = settings.most_prompts + VALIDATION_READS * settings.validation_prompts + settings.action_prompts
+    cache = STATE_BYTES * prompts * second.out_features
     if base.family.text_blocks:  # one view, in three copies at the most
-        return {
+        memory = {
             "reading prompts": footprint.encoding + footprint.text_blocks,
             "the classifier": footprint.text_blocks + classifier + states / 2,
         }
-    return {
+        return Needs(memory, 0.65 * cache)
+    memory = {
         "the action": footprint.denoiser_training(1) if settings.learn else footprint.drawing,
         "reading prompts": footprint.encoding
         + (footprint.drawing if layer.in_encoder else footprint.opening),
         "the classifier": classifier,
     }
-
-
-def effort(prices: Prices, settings: Gate) -> Effort:
-    """This is for a list that takes `most_prompts`, as the default policy's does."""
-    from ...effort import Effort
-
-    base, lessons = prices.base, settings.steps * settings.batch * settings.learn
-    layer = base.family.find_feed_forward(base.components, base.sampling)
-    assert layer
-    prompts = settings.most_prompts + VALIDATION_READS * settings.validation_prompts + settings.action_prompts
-    states = STATE_BYTES * prompts * _second(base, layer).out_features
-    if blocks := base.family.text_blocks:
-        refining = prices.blocks(*blocks.modules) * 2 * prices.tokens  # which it pads
-        return Effort(prompts * (prices.encoding + refining) + 6 * lessons * refining, 0.65 * states)
-    block = prices.blocks(".".join(layer.first.split(".")[:2]) + ".")
-    opening = block * (prices.picture_tokens + prices.tokens)  # twice, through one stream of two
-    reading = prompts * (prices.encoding + opening)
-    return Effort(reading + settings.runs * prices.sampling + lessons * prices.learning, states)
+    return Needs(memory, cache)
 
 
 def _second(base: Base, layer: FeedForward) -> Any:
@@ -140,17 +125,9 @@ def unfit(family: Family) -> str | None:
     return f"{family.title} has no feed-forward layer for the text that a LoRA can reach"
 
 
-def drawback(family: Family) -> str | None:
-    if not family.gate_encoder:
-        return None
-    return f"a gate for {family.title} lives in its text encoder, which not every loader and caller uses"
-
-
 METHOD = Method(
     name="gate",
     title="gate",
-    help="gate writes a small classifier into the model, and is the best.",
-    order=0,
     settings=Gate,
     small={
         "neurons": 128,
@@ -162,14 +139,8 @@ METHOD = Method(
         "runs": 96,
         "erasing": 32,
     },
-    brief={"most_prompts": 15000, "steps": 150},
     train=train,
-    releasable=True,
-    text_only=lambda family: bool(family.text_blocks),
-    calibrated=True,
-    max_harm=0.02,
+    is_gate=True,
     unfit=unfit,
-    drawback=drawback,
-    memory=memory,
-    effort=effort,
+    needs=needs,
 )

@@ -1,32 +1,27 @@
-"""Estimate what a run will download, and whether this machine has the disk for it."""
+"""Estimate what a run will download and cache, and whether this machine has the disk space."""
 
+import logging
+import math
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
-import torch
 from huggingface_hub import HfApi, try_to_load_from_cache
 
 from ...adapters.bases.base import Base
 from ...adapters.bases.pretrained import Pretrained, has_half
-from ...adapters.family import linear_layers
 from ...adapters.hub import hub_advice
-from ...core.devices import cpu_has_bf16
 from ..config.method import Method
 from ..config.recipe import Recipe
-from ..effort import Prices, in_words, speed
-from ..operations import Outline
+from .memory import estimate
 from .run import Run
 
-# Bytes, for a small base and for a full-size one.
-PICTURE = {False: 1e4, True: 1.5e6}
-OUTPUT = {False: 1e8, True: 1e9}  # the adapter, its checkpoint and the page
-SMALL_CACHE = 1.5e9
+logger = logging.getLogger(__name__)
 
 
 def download_size(base: Base, wanted: Callable[[str], bool] = lambda name: True) -> int:
-    """Return the bytes of the weights that loading will fetch, as the Hub's cache lacks them."""
+    """Return the bytes of the weights that are not in the Hub's local cache yet."""
     if not base.commit:
         return 0
     with hub_advice(base.name):
@@ -50,34 +45,21 @@ def download_size(base: Base, wanted: Callable[[str], bool] = lambda name: True)
     )
 
 
-def announce_effort(run: Run, recipe: Recipe, method: Method, draws: bool) -> None:
-    """Print the disk and the time that training needs. `draws` is whether it loads the whole base."""
-    disk = f"{download_size(run.base, _needed_files(run.base, method, draws)) / 1e9:.3g} GB to download"
-    if not method.effort:
-        run.processes.say(f"Estimated disk: {disk}. {method.name} has no estimate of its time.")
-        return
-    effort = method.effort(Prices(run.base, run.dtype, Outline(run.base)), recipe.methods[method.name])
-    seconds = effort.operations / speed(run.device, run.dtype) / run.processes.size
-    slow = run.device == "cpu" and run.dtype == torch.bfloat16 and not cpu_has_bf16()
-    run.processes.say(
-        f"Estimated disk: {disk}, and {effort.cache / 1e9:.3g} GB of cache. Estimated time on {run.device}: "
-        f"roughly {in_words(seconds)}, without loading or tuning."
-        + " This CPU may be faster with --precision fp32, which takes twice the memory."
-        * slow
-    )
+def log_disk_estimate(run: Run, recipe: Recipe, method: Method, draws: bool, budget: float) -> None:
+    """`draws` is whether the run generates images, and `budget` is the cache's limit in gigabytes."""
+    download = download_size(run.base, _needed_files(run.base, method, draws)) / 1e9
+    cache = estimate(run.base, recipe, method, run.dtype, draws).cache / 1e9
+    cached = f"{cache:.3g}" if math.isfinite(cache) else f"up to {budget:g}"
+    logger.info(f"Estimated disk: {download:.3g} GB to download, and {cached} GB of cache.")
 
 
 def _needed_files(base: Base, method: Method, draws: bool) -> Callable[[str], bool]:
-    blocks, denoiser = base.family.text_blocks, base.denoiser
-    if draws or not isinstance(base, Pretrained):
+    """Return a test of whether the run downloads a file of the base's repository."""
+    if draws or method.loads_denoiser(base.family) or not isinstance(base, Pretrained):
         return lambda name: True
-    if blocks and method.text_only(base.family):
-        keys = [key for key in denoiser.state_dict() if key.startswith(blocks.modules)]
-    elif not method.loads_denoiser:
-        keys = [f"{path}.weight" for path in linear_layers(denoiser, base.family.entry)]
-    else:
-        return lambda name: True
-    shards = set(base.shards(keys).values())
+    blocks = base.family.text_blocks
+    keys = [key for key in base.denoiser.state_dict() if blocks and key.startswith(blocks.modules)]
+    shards = set(base.shards(keys).values()) if method.is_gate else set()
     return lambda name: name in shards or name.startswith("text_encoder")
 
 
@@ -91,7 +73,3 @@ def disk_shortfalls(needs: Iterable[tuple[Path, float]]) -> Iterator[str]:
     for disk, total in totals.items():
         if total > (free := shutil.disk_usage(examples[disk]).free):
             yield f"{examples[disk]} needs about {total / 1e9:.3g} GB of disk, and has {free / 1e9:.3g} GB"
-
-
-def size_of(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
