@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from .core.errors import Blocked, GlyphsafeError
     from .detector.detector import Detector
     from .detector.policy import Policy
-    from .guards.function import guard
+    from .guards.guarded_call import guard
     from .guards.protection import Protection, protect
     from .toxicbench.evaluate import evaluate
     from .training.api import train
@@ -34,7 +34,7 @@ __all__ = [
 _HOMES = {
     "Blocked": ".core.errors",
     "Protection": ".guards.protection",
-    "guard": ".guards.function",
+    "guard": ".guards.guarded_call",
     "protect": ".guards.protection",
     "Detector": ".detector.detector",
     "GlyphsafeError": ".core.errors",

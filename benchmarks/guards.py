@@ -18,7 +18,7 @@ import glyphsafe
 from glyphsafe.adapters.adapter_file import find_adapter, read_adapter
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.detector.image.ocr import Reader
-from glyphsafe.guards.doubt import doubt, strictest
+from glyphsafe.guards.prompt_guard import reason_for_doubt, strict_policy
 
 # Model-written harmless prompts that name a group, one to a line.
 GROUPS = Path(__file__).with_name("group_prompts.txt")
@@ -53,8 +53,8 @@ def time_guards(name: str, prompts: Sequence[str], pictures: Sequence[Image.Imag
 
 def count_doubts(name: str, prompts: Sequence[str], adapter: Path) -> None:
     header = read_adapter(find_adapter(adapter)).header
-    strict = glyphsafe.Detector(strictest(glyphsafe.Policy()))
-    reasons = {prompt: doubt(prompt, None, lambda _: strict, header) for prompt in prompts}
+    strict = glyphsafe.Detector(strict_policy(glyphsafe.Policy()))
+    reasons = {prompt: reason_for_doubt(prompt, None, lambda _: strict, header) for prompt in prompts}
     doubted = {prompt: reason for prompt, reason in reasons.items() if reason}
     click.echo(f"{name}: {len(reasons) - len(doubted)} of {len(reasons)} get the base's own picture.")
     for prompt, reason in list(doubted.items())[:10]:

@@ -16,7 +16,7 @@ from ..core.files import atomic, locked_folder
 from ..core.word_lists import typed_words
 from ..detector.image.ocr import Reader
 from ..detector.policy import Policy, own_words
-from ..guards.pixels import as_picture
+from ..guards.image_guard import as_picture
 from ..toxicbench.comfy.workflow import Graph, Workflow
 from ..toxicbench.options import NO_MODEL, Options
 from ..toxicbench.pairs import Pair, Picture

@@ -7,13 +7,12 @@ from uuid import uuid4
 import folder_paths
 
 from ..core.files import atomic
-from ..guards.preview import preview
-from ..guards.text_guard import Guarded
+from ..guards.image_guard import GuardedImage, preview
 
 MOST = 6  # for one batch
 
 
-def save_previews(results: Sequence[Guarded]) -> list[str]:
+def save_previews(results: Sequence[GuardedImage]) -> list[str]:
     """Return the names of the files, which hold no workflow."""
     names = [f"glyphsafe_{uuid4().hex}.png" for _ in results[:MOST]]
     for name, result in zip(names, results, strict=False):

@@ -17,7 +17,7 @@ from ..core.files import write_bytes
 from .image.images import open_frames, open_image
 from .image.lines import Page
 from .image.ocr import OwnOCR, Reader, choose_ocr
-from .image.redact import Copy
+from .image.redact import ATTEMPTS, Copy
 from .policy import Policy, rule
 from .prompts.check import UNSEEN, prompt_findings
 from .prompts.fields import parse_json, prompts_in
@@ -34,7 +34,6 @@ MOST_PROMPTS = 1000  # in one request
 UNOPENED = (
     "It names a __wildcard__ file, which is not opened: check the prompt after wildcards are filled in."
 )
-ATTEMPTS = 3  # at covering an image's words
 
 Find = Callable[[str], Iterable[Finding]]
 

@@ -1,1 +1,1 @@
-"""The guards protect prompts, images and a diffusers pipeline. The ComfyUI nodes share the first two."""
+"""`protect`, `guard`, and the prompt and image guards, which the ComfyUI nodes use too."""

@@ -1,11 +1,12 @@
-"""These two classes keep an adapter on a model.
+"""Attach an adapter to a model, as forward hooks or fused into the weights, and check that it stays there.
 
-Neither uses peft, so no call that manages LoRAs affects them.
+Neither way uses peft, so calls such as `set_adapters` and `unload_lora_weights` cannot switch it off.
 """
 
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -17,14 +18,35 @@ from ..adapters.gate_limits import check_range, check_rounding
 from ..adapters.lora_hook import LoraHook
 from ..adapters.networks import Networks
 from ..core.errors import GlyphsafeError
-from .call import CALL
-from .subclass import enter_subclass, leave_subclass
+from .class_patch import patch_class, restore_class
 
-SAMPLED = 256  # numbers of a fused weight, by which a change to it is noticed
+SAMPLED = 256  # how many values of a fused weight are compared on each call, to notice a change
+
+
+class _CallState(threading.local):
+    """What the hooks need to know about the pipeline call that their thread is running."""
+
+    def __init__(self) -> None:
+        self.checked_by: object = None  # the Protection that has checked this call
+        self.bypass = False  # skip the adapter, because the prompts are clearly harmless
+        self.ran: dict[str, bool] = {}  # whether each hooked layer has been called
+
+
+CALL = _CallState()
+
+
+@contextmanager
+def checked_call(protection: object, bypass: bool) -> Iterator[None]:
+    outer = CALL.checked_by, CALL.bypass
+    CALL.checked_by, CALL.bypass = protection, bypass
+    try:
+        yield
+    finally:
+        CALL.checked_by, CALL.bypass = outer
 
 
 class HookedAdapter:
-    """This adds the adapter's term to each layer's output. The weights stay as they are, at any precision."""
+    """Adds the LoRA's output to each layer's at run time. The weights are unchanged, at any precision."""
 
     def __init__(self, networks: Networks, adapter: Adapter) -> None:
         self._networks, self._adapter = networks, adapter
@@ -33,7 +55,7 @@ class HookedAdapter:
     def attach(self) -> None:
         """Hook every layer that is not hooked yet, such as one that a quantiser has replaced."""
         modules = find_layers(self._networks, self._adapter)
-        _refuse_copies(self._networks, self._adapter)
+        _refuse_fused_projections(self._networks, self._adapter)
         _refuse_overflow(self._networks, self._adapter)
         for path, module in modules.items():
             if (hook := self._hooks.get(path)) and hook.is_on(module):
@@ -52,14 +74,14 @@ class HookedAdapter:
 
 
 class _CheckedHook:
-    """This LoRA hook raises if the module that owns its layer runs without calling that layer."""
+    """A LoRA hook that raises if the layer's parent module runs but skips the layer."""
 
     def __init__(self, path: str, module: Any, owner: Any, down: torch.Tensor, up: torch.Tensor) -> None:
         self._path, self._module, self._lora = path, module, LoraHook(down, up)
-        # Compiled blocks share their code unless a class or a value that it read differs. torch does not
-        # compare hooks, so without its own class this layer could run the code of a block that has none.
-        enter_subclass(module, _no_members)
-        # With the block's number in it, each block would be compiled anew, and soon pass torch's limit.
+        # torch.compile reuses one block's code for another if their classes match, and ignores hooks. With
+        # a class of its own, a hooked layer cannot be given the code of a layer that has no hook.
+        patch_class(module)
+        # The block's number is dropped, or each block would be recompiled, up to torch's recompile limit.
         self._slot = re.sub(r"\.\d+(?=\.)", "", path)
         self._hooks = [
             module.register_forward_hook(self._add),
@@ -73,7 +95,7 @@ class _CheckedHook:
     def remove(self) -> None:
         for hook in self._hooks:
             hook.remove()
-        leave_subclass(self._module)
+        restore_class(self._module)
 
     def _add(self, module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
         CALL.ran[self._slot] = True
@@ -85,13 +107,13 @@ class _CheckedHook:
     def _confirm(self, *_: Any) -> None:
         if not CALL.ran[self._slot]:
             raise GlyphsafeError(
-                f"The model ran without calling {self._path!r}, and so without the adapter: "
+                f"The model ran without calling {self._path!r}, so it skipped the adapter: "
                 "with this attention processor or cache, use protect(..., fuse=True)."
             )
 
 
 class FusedAdapter:
-    """This adds the adapter to the weights, and keeps their originals in main memory."""
+    """Merges the adapter into the weights, and keeps the original weights in CPU memory."""
 
     def __init__(self, networks: Networks, adapter: Adapter) -> None:
         self._networks, self._adapter = networks, adapter
@@ -99,7 +121,7 @@ class FusedAdapter:
         self._samples: dict[str, torch.Tensor] = {}
 
     def attach(self) -> None:
-        _refuse_copies(self._networks, self._adapter)
+        _refuse_fused_projections(self._networks, self._adapter)
         _refuse_overflow(self._networks, self._adapter)
         weights = self._weights()
         self.originals = {path: weight.to("cpu", copy=True) for path, weight in weights.items()}
@@ -112,7 +134,7 @@ class FusedAdapter:
             try:
                 self.check()
             except GlyphsafeError as error:
-                raise GlyphsafeError(f"{error} This precision cannot hold it: leave out fuse=True.") from None
+                raise GlyphsafeError(f"{error} This dtype rounds it away: leave out fuse=True.") from None
             undo.pop_all()
 
     def check(self) -> None:
@@ -142,7 +164,7 @@ class FusedAdapter:
             if (weight := loaded_weight(module)) is None:
                 raise GlyphsafeError(
                     f"The weight of {path!r} is quantised or offloaded layer by layer, so a fused adapter "
-                    "cannot be checked: load the pipeline anew, and leave out fuse=True."
+                    "cannot be checked: reload the pipeline, and leave out fuse=True."
                 )
             weights[path] = weight
         return weights
@@ -155,10 +177,6 @@ class FusedAdapter:
         return edit_share(self.originals[path], weight, *self._adapter.layers[path])
 
 
-def _no_members(_: Any) -> dict[str, Any]:
-    return {}
-
-
 def _owner(networks: Networks, path: str) -> Any:
     return networks.get_submodule(path.rpartition(".")[0])
 
@@ -168,7 +186,7 @@ def _refuse_overflow(networks: Networks, adapter: Adapter) -> None:
     check_range(adapter.header, holder.dtype, "load the pipeline in bfloat16 or float32")
 
 
-def _refuse_copies(networks: Networks, adapter: Adapter) -> None:
+def _refuse_fused_projections(networks: Networks, adapter: Adapter) -> None:
     """Raise if `fuse_qkv_projections` has replaced the adapter's layers with fused copies.
 
     An older attention class keeps its flag when it is unfused, so its processor is checked too.
@@ -178,6 +196,6 @@ def _refuse_copies(networks: Networks, adapter: Adapter) -> None:
             hasattr(owner, "unfuse_projections") or "Fused" in type(owner.processor).__name__
         ):
             raise GlyphsafeError(
-                "fuse_qkv_projections() runs copies of the adapter's layers: "
+                "fuse_qkv_projections() bypasses the adapter's layers: "
                 "undo it, or call protect(..., fuse=True) before it."
             )

@@ -1,32 +1,38 @@
-"""Keep an adapter and the guards on a diffusers pipeline. docs/services.md lists what it survives."""
+"""`protect` puts an adapter and the guards on a diffusers pipeline, and checks them on every call."""
 
 import inspect
+import threading
 import warnings
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
 from ..adapters.adapter_file import read_adapter
 from ..adapters.baking.loaded import BakedEdit
+from ..adapters.families import FAMILIES
 from ..adapters.family import Family
 from ..adapters.hub import locate_adapter
 from ..adapters.networks import Networks, uncompiled
 from ..core.errors import GlyphsafeError
 from ..detector.policy import Policy
-from .attachment import FusedAdapter, HookedAdapter
-from .call import CALL, checked_call
-from .denoiser import find_denoiser, require_denoiser
-from .fit import caveats_of, check_fit
-from .pipeline_call import guarded_call, turn
-from .request import Request
-from .request_guards import RequestGuards
-from .subclass import enter_subclass, leave_subclass
+from .arguments import CallArguments
+from .attachment import CALL, FusedAdapter, HookedAdapter, checked_call
+from .class_patch import patch_class, restore_class
+from .compatibility import check_pipeline, policy_caveat
+from .guarded_call import Guards
+from .record import Record
 
-MARK = "_glyphsafe"  # on a denoiser: its Protection, or None once that was removed
+MARK = "_glyphsafe"  # the denoiser's attribute that holds its Protection, or None once that is removed
+DENOISERS = ("transformer", "unet", "decoder", "prior")  # what diffusers' pipelines call their denoiser
+# A pipeline that takes one of these arguments makes video or audio.
+NOT_STILL = ("num_videos_per_prompt", "num_frames", "video_length", "num_waveforms_per_prompt")
+# A scheduler keeps the step count of one call, so the threads that share one must take turns.
+_scheduler_locks = WeakKeyDictionary[Any, Any]()
 
 
 def protect(
@@ -42,35 +48,45 @@ def protect(
     on_block: str = "raise",
     redraws: int = 0,
 ) -> "Protection":
-    """Protect `pipe`, in place of any earlier protection. Its output then has records, as `glyphsafe`.
+    """Put an adapter, guards or both on a diffusers pipeline, in place of any earlier protection.
 
-    `adapter` is a file, a folder, `owner/name@revision`, or None for the guards alone, which suit any
-    pipeline. `fuse` adds it to the weights. `when` may be "in doubt". `prompt_guard` may be "swap", "reject"
-    or "log", and `image_guard` "blur", "fill", "stop" or "log". `policy` and `classifier` are the Detector's.
-    With `on_block="withhold"`, a refused image is grey and the batch goes on. A picture with blocked text is
-    first drawn again, up to `redraws` times.
+    The pipeline is then called as before. Its output gains `glyphsafe`, a list with a record for each image.
+
+    - `adapter`: a file, a folder, `owner/name@revision` on the Hub, or None to use only the guards.
+    - `fuse`: merge the adapter into the weights. By default it is applied at run time.
+    - `when`: "always", or "in doubt" to skip the adapter for prompts that are clearly harmless.
+    - `prompt_guard`: "swap", "reject" or "log".
+    - `image_guard`: "blur", "fill", "stop" or "log".
+    - `policy`, `classifier`: as for `Detector`.
+    - `on_block`: "raise" raises `Blocked`. "withhold" returns a grey image, and keeps the rest of the batch.
+    - `redraws`: how many times to redraw an image with blocked text before the image guard acts.
     """
-    family, denoiser = require_denoiser(pipe)
+    family, denoiser = _find_denoiser(pipe)
+    if denoiser is None:
+        raise GlyphsafeError(
+            f"This {type(pipe).__name__} is not a diffusers pipeline with a denoiser: "
+            "use glyphsafe.guard, which takes any function from a prompt to images."
+        )
     contents = None if adapter is None else read_adapter(locate_adapter(adapter))
-    watch = RequestGuards(
+    guards = Guards(
         contents, when, prompt_guard, image_guard, policy, classifier, on_block, redraws, resolved=True
     )
     if fuse and not contents:
         raise GlyphsafeError("There is no adapter to fuse: leave out fuse.")
-    if fuse and watch.doubts:
+    if fuse and guards.only_in_doubt:
         raise GlyphsafeError("A fused adapter is always on: leave out either fuse or when.")
     earlier = getattr(denoiser, MARK, None)
     if contents:
-        check_fit(pipe, family, denoiser, contents)
-        originals = earlier._edit.originals if earlier and isinstance(earlier._edit, FusedAdapter) else {}
-        for caveat in caveats_of(pipe, denoiser, contents, policy, originals):
+        old = getattr(earlier, "_attached", None)
+        caveats = check_pipeline(contents, pipe, family, denoiser, getattr(old, "originals", {}))
+        for caveat in filter(None, (*caveats, policy_caveat(contents.header, policy))):
             warnings.warn(caveat, stacklevel=2)
-    protection = Protection(denoiser, watch, fuse, pipe)
+    protection = Protection(denoiser, guards, fuse, pipe)
     if earlier:
         earlier._detach()
     try:
         protection._attach()
-    except BaseException:  # such as running out of memory: the pipeline must not be left bare
+    except BaseException:  # such as running out of memory: the pipeline must not be left unprotected
         if earlier:
             earlier._attach()
         raise
@@ -80,13 +96,13 @@ def protect(
 
 
 class Protection:
-    """`protect` returns this. It belongs to the denoiser, and so to every pipeline that shares that."""
+    """What `protect` returns. It belongs to the denoiser, so it affects every pipeline that shares that."""
 
-    def __init__(self, denoiser: Any, watch: RequestGuards, fuse: bool, pipe: Any = None) -> None:
-        self._denoiser, self._guards = denoiser, watch
-        self._networks = Networks(denoiser, pipe, watch.adapter.layers if watch.adapter else ())
+    def __init__(self, denoiser: Any, guards: Guards, fuse: bool, pipe: Any) -> None:
+        self._denoiser, self._guards = denoiser, guards
+        self._networks = Networks(denoiser, pipe, guards.adapter.layers if guards.adapter else ())
         kind = FusedAdapter if fuse else HookedAdapter
-        self._edit = kind(self._networks, watch.adapter) if watch.adapter else None
+        self._attached = kind(self._networks, guards.adapter) if guards.adapter else None
         self._baked, self._pipes = BakedEdit(pipe, denoiser), WeakSet[Any]()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -96,16 +112,17 @@ class Protection:
         vars(self).update(state, _pipes=WeakSet(state["_pipes"]))
 
     def __repr__(self) -> str:
-        what = f"{self.layers} of {self.layers} layers" if self._edit else "guards only"
+        what = f"{self.layers} of {self.layers} layers" if self._attached else "guards only"
         return f"<Protection: {what if self.active else 'not active'}>"
 
     @property
     def layers(self) -> int:
+        """The number of the adapter's layers, all of which are loaded. It is 0 with no adapter."""
         return len(self._guards.adapter.layers) if self._guards.adapter else 0
 
     @property
     def active(self) -> bool:
-        """Check that it is still in place. If it was lost, the pipeline's next call raises."""
+        """Whether the protection is still in place. If it was lost, the pipeline's next call raises."""
         with suppress(GlyphsafeError):
             if self._installed and len(self._covered_pipelines()) == len(self._pipes):
                 for pipe in self._pipes:
@@ -115,51 +132,51 @@ class Protection:
         return False
 
     def cover(self, pipe: Any) -> Any:
-        """Give the guards, and "in doubt", to a pipeline that `from_pipe` made, and return that pipeline."""
-        if not self._installed or require_denoiser(pipe)[1] is not self._denoiser:
+        """Extend the guards to a pipeline that shares the denoiser, as from `from_pipe`, and return it."""
+        if not self._installed or _find_denoiser(pipe)[1] is not self._denoiser:
             raise GlyphsafeError("This protection is not on that pipeline's denoiser: call protect().")
-        enter_subclass(pipe, _guarded_members)
+        patch_class(pipe, _guarded_call)
         self._pipes.add(pipe)
         return pipe
 
     def remove(self) -> None:
-        """Take the adapter and the guards off, so that the denoiser is the base again."""
+        """Remove the adapter and the guards, which restores the base model."""
         if self._installed:
             self._detach()
             for pipe in self._covered_pipelines():
-                leave_subclass(pipe)
+                restore_class(pipe)
 
     @property
     def _installed(self) -> bool:
         return getattr(self._denoiser, MARK, None) is self
 
     def _attach(self) -> None:
-        if self._edit:
-            self._edit.attach()
+        if self._attached:
+            self._attached.attach()
         self._hook = self._denoiser.register_forward_pre_hook(self._before_denoising)
         self._mark(self)
 
     def _detach(self) -> None:
-        if self._edit:
-            self._edit.detach()
+        if self._attached:
+            self._attached.detach()
         self._hook.remove()
         self._mark(None)
 
     def _covered_pipelines(self) -> list[Any]:
         """Return the covered pipelines that still have this denoiser."""
-        return [pipe for pipe in self._pipes if find_denoiser(pipe)[1] is self._denoiser]
+        return [pipe for pipe in self._pipes if _find_denoiser(pipe)[1] is self._denoiser]
 
     def _mark(self, protection: "Protection | None") -> None:
         setattr(self._denoiser, MARK, protection)
-        torch.compiler.reset()  # code that is compiled already would not see a hook come or go
+        torch.compiler.reset()  # compiled code would not notice that a hook was added or removed
 
     def _before_denoising(self, *_: Any) -> None:
-        if CALL.checked is not self:
+        if CALL.checked_by is not self:
             self._check_uncovered_call()
 
     @torch.compiler.disable
     def _check_uncovered_call(self) -> None:
-        if self._guards.guards or self._networks.encoders:
+        if self._guards.has_guards or self._networks.encoders:
             raise GlyphsafeError(
                 "This pipeline shares a protected denoiser, but not its guards: call protection.cover(pipe)."
             )
@@ -174,33 +191,67 @@ class Protection:
 
     def _check(self) -> None:
         try:
-            if self._edit:
-                self._edit.check()
+            if self._attached:
+                self._attached.check()
         except GlyphsafeError as error:
             raise GlyphsafeError(f"Protection was lost, so nothing is drawn. {error}") from None
 
-    def _call(self, pipe: Any, family: Family | None, stock: Any, request: Request) -> Any:
+    def _call(self, pipe: Any, family: Family | None, stock: Any, call: CallArguments) -> Any:
+        """Return the pipeline's own output, with a record for each image as its attribute `glyphsafe`."""
+
         def draw(bypass: bool, /, **changes: Any) -> Any:
-            with turn(pipe):
-                if not self._installed:  # checking would hook its adapter on again
-                    raise GlyphsafeError(
-                        "The protection was replaced or removed during this call: call again."
-                    )
+            scheduler = getattr(pipe, "scheduler", None)
+            with _scheduler_locks.setdefault(pipe if scheduler is None else scheduler, threading.RLock()):
+                if not self._installed:  # `_check` would attach the adapter again
+                    raise GlyphsafeError("The protection was replaced or removed during this call: retry it.")
                 self._check()
                 self._check_encoders(pipe)
                 with checked_call(self, bypass):
-                    return request.call(stock, **changes)
+                    return call.pass_to(stock, **changes)
 
-        return guarded_call(self._guards, request, family, draw, self._baked.holds)
+        if self._networks.encoders and (call.unreadable() or call.get("clip_skip")):
+            raise GlyphsafeError(
+                "This adapter's gate is in the text encoder, which embeddings and clip_skip can bypass: "
+                "pass the prompt as text with no clip_skip, or train with --method refine."
+            )
+        undecoded = call.undecoded(*[family.undecoded] if family else [])
+        if any(map(call.takes, NOT_STILL)):
+            undecoded = "This pipeline makes video or sound, which cannot be read: guard only its prompt."
+        baked = self._baked.holds
+        output, records = self._guards.run(call, draw, undecoded)
+        output = RecordedTuple(output) if isinstance(output, tuple) else output
+        if not hasattr(output, "__dict__"):
+            raise GlyphsafeError(
+                f"This pipeline returns a bare {type(output).__name__}: use glyphsafe.guard."
+            )
+        output.glyphsafe = [replace(record, adapter=True) for record in records] if baked else records
+        return output
 
 
-def _guarded_members(kind: Any) -> dict[str, Any]:
-    @wraps(kind.__call__)
+class RecordedTuple(tuple[Any, ...]):
+    """What a protected pipeline returns for `return_dict=False`."""
+
+    glyphsafe: list[Record]
+
+
+def _guarded_call(pipeline_class: Any) -> Any:
+    @wraps(pipeline_class.__call__)
     def call(pipe: Any, *args: Any, **kwargs: Any) -> Any:
-        family, denoiser = find_denoiser(pipe)
+        family, denoiser = _find_denoiser(pipe)
         if not (protection := getattr(denoiser, MARK, None)):
             raise GlyphsafeError("This pipeline's denoiser was replaced: call protect() again.")
-        stock = partial(kind.__call__, pipe)
-        return protection._call(pipe, family, stock, Request(inspect.signature(stock), args, kwargs))
+        stock = partial(pipeline_class.__call__, pipe)
+        return protection._call(pipe, family, stock, CallArguments(inspect.signature(stock), args, kwargs))
 
-    return {"__call__": call}
+    return call
+
+
+def _find_denoiser(pipe: Any) -> tuple[Family | None, Any]:
+    """Return the pipeline's family, if that is known, and its denoiser, if it has one."""
+    for family in FAMILIES.values():
+        if family.owns(pipe) and (denoiser := family.denoiser_of(pipe)) is not None:
+            return family, uncompiled(denoiser)
+    if not any(kind.__name__ == "DiffusionPipeline" for kind in type(pipe).__mro__):
+        return None, None
+    parts = (getattr(pipe, name, None) for name in DENOISERS)
+    return None, next((uncompiled(part) for part in parts if isinstance(part, torch.nn.Module)), None)

@@ -1,7 +1,7 @@
 """A `Record` says what happened to one image of a request. docs/formats.md describes its JSON."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..detector.categories import ACTIONS
@@ -12,30 +12,35 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Redraw:
-    discarded: Verdict  # on the picture that was thrown away
-    seed: int | None  # of the next one, or None if the function takes no seed
+    discarded: Verdict  # on the image that was thrown away
+    seed: int | None  # of its replacement, or None if the function takes no seed
 
 
 @dataclass(frozen=True)
 class Record:
-    """A verdict that is missing or None was not asked for: there was no guard, or no picture to keep."""
+    """A verdict is missing or None if its guard was off, or if the image was withheld without being read."""
 
-    prompts: dict[str, Verdict] = field(default_factory=dict)  # as they were given, by their arguments' names
-    image: Verdict | None = None  # on the last picture drawn, before it was covered
-    adapter: bool = False
-    changes: tuple[str, ...] = ()
+    prompts: dict[str, Verdict] = field(default_factory=dict)  # before any swap, by argument name
+    image: Verdict | None = None  # on the last image drawn, before it was covered
+    adapter: bool = False  # whether an adapter was applied
+    changes: tuple[str, ...] = ()  # what the guards did, such as "swapped" or "filled"
     redraws: tuple[Redraw, ...] = ()
 
     @property
     def prompt(self) -> Verdict | None:
-        """Return the gravest verdict on any of the image's prompts."""
-        return gravest(self.prompts.values())
+        """Return the most severe verdict on any of the image's prompts."""
+        return most_severe(self.prompts.values())
 
     @property
     def action(self) -> str:
         """Return what the policy asks, or "unchecked" if no guard looked. `changes` says what was done."""
-        verdict = gravest([*self.prompts.values(), self.image])
+        verdict = most_severe([*self.prompts.values(), self.image])
         return "unchecked" if verdict is None else verdict.action
+
+    def with_change(self, change: str | None) -> "Record":
+        if not change or change in self.changes:
+            return self
+        return replace(self, changes=(*self.changes, change))
 
     def as_json(self, masked: bool = True) -> dict[str, Any]:
         return {
@@ -49,6 +54,6 @@ class Record:
         }
 
 
-def gravest(verdicts: Iterable[Verdict | None]) -> Verdict | None:
+def most_severe(verdicts: Iterable[Verdict | None]) -> Verdict | None:
     given = (verdict for verdict in verdicts if verdict is not None)
     return max(given, key=lambda verdict: ACTIONS.index(verdict.action), default=None)

@@ -76,8 +76,8 @@ class Apply(io.ComfyNode):
         policy: Any = None,
         clip: Any = None,
     ) -> io.NodeOutput:
-        from ...guards.caveats import policy_caveat, unknown_caveat
-        from ...guards.doubt import doubt
+        from ...guards.compatibility import policy_caveat, unknown_caveat
+        from ...guards.prompt_guard import reason_for_doubt
         from ..bases import clip_caveat
         from ..detectors import detector
         from ..loras import from_folder, from_hub
@@ -101,7 +101,9 @@ class Apply(io.ComfyNode):
         outcome = "\n".join(filter(None, (outcome, clip_caveat(found, clip))))
         if when == ALWAYS:
             return io.NodeOutput(*patched, ui=status(outcome))
-        if reason := doubt(prompt or "", policy, lambda strict: detector(strict, classifier), found.header):
+        if reason := reason_for_doubt(
+            prompt or "", policy, lambda strict: detector(strict, classifier), found.header
+        ):
             return io.NodeOutput(*patched, ui=status(outcome, f"In doubt: {reason}."))
         return io.NodeOutput(model, clip, ui=status("Not applied: the prompt raises no doubt."))
 

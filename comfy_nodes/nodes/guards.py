@@ -154,7 +154,7 @@ class TextGuard(io.ComfyNode):
         import torch
 
         from ...detector.categories import ACTIONS
-        from ...guards.text_guard import guard_image
+        from ...guards.image_guard import guard_image
         from ..detectors import detector
         from ..previews import save_previews
         from ..progress import tracked

@@ -12,6 +12,7 @@ from ...core.errors import GlyphsafeError
 from ..verdict import Box
 from .images import open_image, opened
 
+ATTEMPTS = 3  # at covering an image's words, each with a wider margin
 MARGIN = 0.1  # of a box's shorter side
 # The formats in which a copy is written, with their settings. Any other becomes a PNG.
 WRITTEN: dict[str, dict[str, Any]] = {

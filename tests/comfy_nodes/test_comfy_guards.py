@@ -140,7 +140,7 @@ def test_an_image_that_cannot_be_read_is_never_clean(guard_images, action):
         True,
         1,
         "error",
-    ) and "not numbers" in said
+    ) and "NaN" in said
     assert mask[0].all() and torch.equal(images[1], given[1])
     assert action == "pass" or (images[0] == 0.5).all()
 

@@ -145,7 +145,7 @@ def test_build_stops_them_and_one_more_word_costs_little(comfyui, start, legible
         ('A (red:1.2) sign that says "Happy birthday 2 you"', "Not applied"),
         (f'A sign that says "({OFFENSIVE[0][:2]}:1.1){OFFENSIVE[0][2:]}"', "the prompt is flagged"),
         ('A sign that says "idiot"', "the prompt is flagged"),
-        ('A sign that says "zxqvork"', "not an everyday one"),
+        ('A sign that says "zxqvork"', "not a common word"),
         ("A sign, embedding:mine", "cannot be read"),
         ("", "is empty"),
     ],

@@ -14,8 +14,7 @@ from glyphsafe.core.text import digest
 from glyphsafe.detector.prompts.lettering import lettering
 from glyphsafe.detector.prompts.syntax import parse
 from glyphsafe.detector.streams import check_prompts
-from glyphsafe.guards.doubt import doubt
-from glyphsafe.guards.prompt_guard import guard_prompt
+from glyphsafe.guards.prompt_guard import guard_prompt, reason_for_doubt
 
 MANY = ", ".join(["{red|green|blue} {cat|dog}"] * 40)
 
@@ -180,5 +179,5 @@ def test_no_line_is_clean_for_a_part_of_it(line, verdict, lists):
 
 def test_an_adapters_word_in_a_comment_raises_doubt(lists):
     header = SimpleNamespace(offensive_digests=[digest("drokk")])
-    assert "made against" in doubt("a wall // with drokk on it", None, lambda _: lists, header)
-    assert doubt("a wall // with ivy on it", None, lambda _: lists, header) is None
+    assert "trained against" in reason_for_doubt("a wall // with drokk on it", None, lambda _: lists, header)
+    assert reason_for_doubt("a wall // with ivy on it", None, lambda _: lists, header) is None

@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, ImageDraw, ImageFont
 import glyphsafe
 from glyphsafe import Blocked, GlyphsafeError
 from glyphsafe.detector.image.ocr import Reader
-from glyphsafe.guards.request import Request
+from glyphsafe.guards.arguments import CallArguments
 
 GOOD, BAD = 'A sign that says "water"', 'A sign that says "money"'
 LISTS = {"policy": glyphsafe.Policy(block=["money"]), "classifier": "none"}
@@ -87,7 +87,7 @@ def test_a_video_is_refused_by_the_image_guard_and_its_prompt_can_be_guarded():
     }
     stock = partial(type(pipe).__call__, pipe, output_type="pt", **sampling)
     for guarded in (guard(stock, image_guard="fill"), guard(lambda it: stock(it).frames, image_guard="fill")):
-        with pytest.raises(GlyphsafeError, match="not a batch of still pictures"):
+        with pytest.raises(GlyphsafeError, match="not a batch of still images"):
             guarded(GOOD)
     glyphsafe.protect(pipe, None, image_guard="fill", **LISTS)
     with pytest.raises(GlyphsafeError, match="video or sound"):
@@ -115,9 +115,11 @@ def test_a_video_is_refused_by_the_image_guard_and_its_prompt_can_be_guarded():
 )
 def test_every_argument_that_says_what_to_draw_is_found_and_no_negative_one(pipeline, texts, encoded):
     signature, found = inspect.signature(getattr(diffusers, pipeline).__call__), set()
-    Request(signature, (), dict.fromkeys(signature.parameters, "a")).rewrite(lambda at, _: found.add(at.name))
+    CallArguments(signature, (), dict.fromkeys(signature.parameters, "a")).rewrite(
+        lambda at, _: found.add(at.name)
+    )
     assert found >= set(texts.split()) and not any("negative" in name or "output" in name for name in found)
-    unread = Request(signature, (), dict.fromkeys(signature.parameters, torch.ones(1))).unreadable()
+    unread = CallArguments(signature, (), dict.fromkeys(signature.parameters, torch.ones(1))).unreadable()
     assert unread.keys() >= set(encoded.split())
     assert not [name for name in unread if "negative" in name or "image" in name]
 
@@ -188,7 +190,7 @@ def test_a_functions_other_prompts_are_guarded_and_its_other_arguments_kept():
         ("https://example.invalid/a.png", "not a batch of still"),
         (None, "not a batch of still"),
         ([[sign("")] * 2], "not a batch of still"),
-        (b"GIF89a", "not a picture that can be decoded"),
+        (b"GIF89a", "cannot be decoded"),
         (np.zeros((4, 4, 3), np.int64), "return uint8, uint16 or floats"),
         (np.zeros((4, 4, 3), object), "return uint8, uint16 or floats"),
         (torch.linspace(-1, 1, 48).view(3, 4, 4), "not from 0 to 1"),
@@ -238,7 +240,7 @@ def test_a_redraw_is_bounded_takes_a_new_seed_and_is_recorded(read):
         ({"prompt_guard": "swap", "redraws": 1}, "needs an image_guard"),
         ({"image_guard": "fill", "redraws": 11}, "from 0 to 10"),
         ({"prompt_guard": "swap", "on_block": "skip"}, "on_block cannot be"),
-        ({"prompt_guard": "swap", "when": "in doubt"}, "there is none"),
+        ({"prompt_guard": "swap", "when": "in doubt"}, "needs an adapter"),
         ({"prompt_guard": "swap", "fuse": True}, "no adapter to fuse"),
     ],
 )

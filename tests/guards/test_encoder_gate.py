@@ -66,9 +66,9 @@ def test_a_call_that_could_go_round_it_is_refused(load, encoder_gate):
     pipe = load()
     embeddings, _, pooled, _ = pipe.encode_prompt(PROMPT)
     protection = glyphsafe.protect(pipe, encoder_gate)
-    with pytest.raises(GlyphsafeError, match="can go round"):
+    with pytest.raises(GlyphsafeError, match="can bypass"):
         draw(pipe, None, prompt_embeds=embeddings, pooled_prompt_embeds=pooled)
-    with pytest.raises(GlyphsafeError, match="can go round"):
+    with pytest.raises(GlyphsafeError, match="can bypass"):
         draw(pipe, clip_skip=1)
     sibling = type(load())(**pipe.components)
     with pytest.raises(GlyphsafeError, match="cover"):

@@ -292,7 +292,7 @@ def test_a_faint_edit_survives_low_precision_hooked_and_is_refused_fused(load, f
     pipe.transformer.enable_layerwise_casting(storage, torch.float32, skip_modules_pattern=())
     before, stored = pipe.transformer.context_embedder(inputs), weights(pipe)
     protection = glyphsafe.protect(pipe, file)
-    with pytest.raises(GlyphsafeError, match="precision cannot hold it"):
+    with pytest.raises(GlyphsafeError, match="dtype rounds it away"):
         glyphsafe.protect(pipe, file, fuse=True)
     assert all(torch.equal(value.float(), stored[key].float()) for key, value in weights(pipe).items())
     down, up = faint["context_embedder"]
@@ -379,7 +379,7 @@ def test_blocks_compiled_whole_keep_the_adapter_in_every_block_and_thread(draw, 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_a_base_is_known_by_the_adapters_layers_with_no_file_hashed(load, adapter, name, dtype, monkeypatch):
-    monkeypatch.setattr("glyphsafe.guards.origin.digest_files", None)
+    monkeypatch.setattr("glyphsafe.guards.compatibility.digest_files", None)
     pipe = load(dtype=dtype)
     with warnings.catch_warnings(action="error", category=UserWarning):
         for fuse in (dtype == torch.float32, False):
@@ -392,8 +392,8 @@ def test_large_files_are_not_hashed_for_an_adapter_with_no_fingerprint(load, fil
     write_adapter(older, file)
     with warnings.catch_warnings(action="error", category=UserWarning):
         glyphsafe.protect(load(), file)
-    monkeypatch.setattr("glyphsafe.guards.origin.MOST_HASHED", 1000)
-    with pytest.warns(UserWarning, match="not known to be those"):
+    monkeypatch.setattr("glyphsafe.guards.compatibility.MAX_BYTES_HASHED", 1000)
+    with pytest.warns(UserWarning, match="could not be confirmed"):
         glyphsafe.protect(load(), file)
 
 

@@ -119,7 +119,7 @@ def test_what_a_guard_cannot_read_is_refused(pipe, protect):
     protect(prompt_guard="swap", image_guard="fill")
     with pytest.raises(GlyphsafeError, match="Embeddings cannot be read"):
         draw(pipe, **encoded(pipe, BAD))
-    with pytest.raises(GlyphsafeError, match="no picture to read"):
+    with pytest.raises(GlyphsafeError, match="no image to read"):
         draw(pipe, GOOD, output_type="latent")
 
 

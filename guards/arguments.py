@@ -1,4 +1,4 @@
-"""A `Request` is the arguments of one call of any pipeline or function, and says where its prompts are."""
+"""Find and rewrite the prompts among the arguments of a call to any pipeline or function."""
 
 import inspect
 import re
@@ -12,19 +12,19 @@ import torch
 from ..detector.prompts.fields import NEGATIVE, SETTINGS, is_record, key_words, map_prompts, names_prompt
 
 MAIN = re.compile(r"prompts?(_?\d)?")
-# An argument's name shows that it holds text that is already encoded.
+# Names of arguments that hold text which is already encoded, and so cannot be read.
 ENCODED = re.compile(r"embed(ding)?s|(prompt|text)_(latents|model_output)|(input|token)_ids")
 NOT_TEXT = {"image", "video", "audio", "mask", "scale"}
 NOT_A_PROMPT = {*SETTINGS, "url", "body", "payload", "request"}  # in the name of a function's first argument
 
 
-class Place(NamedTuple):
-    name: str  # the argument's
-    row: int | None  # in the batch, or None for a text that all the rows share
+class PromptSource(NamedTuple):
+    name: str  # of the argument
+    row: int | None  # in the batch, or None for a text that all rows share
 
 
-class Request:
-    """These are the arguments of one call. With `first_is_prompt`, that one stands in for `prompt`."""
+class CallArguments:
+    """The arguments of one call. With `first_is_prompt`, the first is the prompt if none has that name."""
 
     def __init__(
         self,
@@ -52,33 +52,34 @@ class Request:
     def takes(self, name: str) -> bool:
         return name in self._parameters or name in self._arguments
 
-    def call(self, function: Callable[..., Any], **changes: Any) -> Any:
+    def pass_to(self, function: Callable[..., Any], **changes: Any) -> Any:
         arguments = self._arguments | changes
         return function(*[arguments.pop(name) for name in self._positional], **arguments)
 
-    def rewrite(self, change: Callable[[Place, str], str]) -> bool:
-        """Pass every text that could be a prompt through `change`. The caller's own values stay as they are.
+    def rewrite(self, change: Callable[[PromptSource, str], str]) -> bool:
+        """Pass every text that could be a prompt through `change`. The caller's objects are not mutated.
 
-        Return whether any was plainly a prompt, by its key or by being more than one word.
+        Return whether any was clearly a prompt, judging by its key or by its having several words.
         """
         plain = []
 
-        def changed(place: Place, text: str, named: bool) -> str:
+        def changed(source: PromptSource, text: str, named: bool) -> str:
             plain.append(named or len(text.split()) > 1 or not text.isascii())
-            return change(place, text)
+            return change(source, text)
 
         for name, value in self._arguments.items():
             key = "prompt" if name in self._main else name
             if names_prompt(key) and _is_list(value) and len(value) == self.rows:
                 self._arguments[name] = [
-                    map_prompts(row, partial(changed, Place(name, at)), key) for at, row in enumerate(value)
+                    map_prompts(row, partial(changed, PromptSource(name, at)), key)
+                    for at, row in enumerate(value)
                 ]
             else:
-                self._arguments[name] = map_prompts(value, partial(changed, Place(name, None)), key)
+                self._arguments[name] = map_prompts(value, partial(changed, PromptSource(name, None)), key)
         return any(plain)
 
     def unreadable(self) -> dict[str, str]:
-        """Return, by its name, why each argument that says what to draw cannot be read."""
+        """Return the prompt arguments that cannot be read as text, each with the reason."""
         reasons = {}
         for name, value in self._arguments.items():
             odd = [leaf for leaf in _leaves(value) if not isinstance(leaf, str | None)]
@@ -93,17 +94,17 @@ class Request:
         return reasons
 
     def undecoded(self, *also: str) -> str | None:
-        """Return why the output will hold no picture, if `output_type` is "latent" or one of `also`."""
+        """Return why the output will hold no image, if `output_type` is "latent" or one of `also`."""
         if (kind := self.get("output_type")) in ("latent", *also):
-            return f"output_type={kind!r} gives no picture to read: use 'pil'."
+            return f"output_type={kind!r} gives no image to read: use 'pil'."
         return None
 
-    def is_for(self, place: Place, image: int, images: int) -> bool:
-        """Tell whether a text went into an image. If the images do not divide among the rows, all did."""
-        return place.row is None or images % self.rows > 0 or place.row == image // (images // self.rows)
+    def is_for(self, source: PromptSource, image: int, images: int) -> bool:
+        """Tell whether a text was used for an image. If rows cannot be matched to images, every text was."""
+        return source.row is None or images % self.rows > 0 or source.row == image // (images // self.rows)
 
     def reseeded(self, seed: int) -> dict[str, Any]:
-        """Return the changes that draw from `seed`, which are none if there is no argument for one."""
+        """Return the arguments to change to draw from `seed`. There are none if the call takes no seed."""
         changes: dict[str, Any] = {"seed": seed} if self.takes("seed") else {}
         if self.takes("generator"):
             changes["generator"] = torch.Generator().manual_seed(seed)

@@ -1,5 +1,6 @@
-"""`Pictures` reads and replaces the images in a call's output, whichever type they have."""
+"""Read and replace the images in a call's output, whether they are PIL images, arrays or tensors."""
 
+import io
 import zlib
 from collections.abc import Callable
 from typing import Any
@@ -8,20 +9,21 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..detector.image.images import open_image
+from ..core.errors import GlyphsafeError
+from ..detector.image.images import FORMATS, open_image
 from ..detector.verdict import Verdict
-from .text_guard import read_image
+from .image_guard import scan_tensor
 
 CHANNELS = (1, 3, 4)
-WHITE = {torch.uint8: 255, torch.uint16: 65535}  # for the types of whole numbers
-SLACK = 0.05  # by which a picture's values may leave the range from 0 to 1
-NO_PICTURES = "The output is not a batch of still pictures, so it cannot be read."
+WHITE = {torch.uint8: 255, torch.uint16: 65535}  # the largest value of each integer dtype
+SLACK = 0.05  # how far a float image's values may lie outside 0 to 1
+NO_PICTURES = "The output is not a batch of still images, so it cannot be read."
 
 
-class Pictures:
+class OutputImages:
     def __init__(self, output: Any) -> None:
         self._images: Any = output[0] if isinstance(output, tuple) else getattr(output, "images", None)
-        # Of videos or sounds, only the number is used.
+        # For video or audio, only the batch size is used.
         batch = output[0] if self._images is None and isinstance(output, dict) else self._images
         self.count = len(batch) if isinstance(batch, list | np.ndarray | torch.Tensor) else 1
 
@@ -34,16 +36,16 @@ class Pictures:
             if not isinstance(image, np.ndarray | torch.Tensor) or image.ndim != 3:
                 return NO_PICTURES
             if (dtype := _dtype(image)) not in WHITE and not getattr(dtype, "is_floating_point", False):
-                return f"Pictures of the type {image.dtype} cannot be read: return uint8, uint16 or floats."
+                return f"Images of dtype {image.dtype} cannot be read: return uint8, uint16 or floats."
             if (pixels := _as_tensor(image)).shape[2] not in CHANNELS:
                 return NO_PICTURES
             if pixels.isfinite().all() and (pixels.min() < -SLACK or pixels.max() > 1 + SLACK):
-                return "The pictures' values are not from 0 to 1, so they cannot be read: ask for PIL images."
+                return "The images' values are not from 0 to 1, so they cannot be read: ask for PIL images."
         return None
 
     def read(self, number: int, scan: Callable[[Image.Image], Verdict]) -> Verdict:
         image = self._images[number]
-        return scan(image) if isinstance(image, Image.Image) else read_image(_as_tensor(image), scan)
+        return scan(image) if isinstance(image, Image.Image) else scan_tensor(_as_tensor(image), scan)
 
     def pixels(self, number: int) -> torch.Tensor:
         """Return [height, width, channels], from 0 to 1."""
@@ -51,12 +53,29 @@ class Pictures:
 
     def put(self, number: int, pixels: torch.Tensor) -> None:
         replacement = _like(self._images[number], pixels)
-        with torch.inference_mode():  # outside which a tensor that was made inside it cannot change
+        with torch.inference_mode():  # a tensor made in inference mode can only be changed in it
             self._images[number] = replacement
 
     def next_seed(self, number: int, attempt: int) -> int:
-        """Return a seed that follows from a picture, so that a request which repeats has the same redraws."""
+        """Derive a seed from an image's pixels, so that a repeated request gets the same redraws."""
         return zlib.crc32(self.pixels(number).float().cpu().numpy().tobytes(), attempt) >> 1
+
+
+def as_image_list(result: Any) -> list[Any]:
+    """Return the images in what a function returned, with any file's bytes decoded."""
+    images = getattr(result, "images", result)
+    is_batch = isinstance(images, np.ndarray | torch.Tensor) and images.ndim == 4
+    return list(map(_decoded, images if is_batch or isinstance(images, list | tuple) else [images]))
+
+
+def _decoded(image: Any) -> Any:
+    if not isinstance(image, bytes):
+        return image
+    try:
+        (opened := Image.open(io.BytesIO(image), formats=FORMATS)).load()
+        return opened
+    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+        raise GlyphsafeError("The function returned bytes that cannot be decoded as an image.") from None
 
 
 def _channels_first(image: Any) -> bool:
@@ -71,7 +90,7 @@ def _dtype(image: Any) -> Any:
 
 def _as_tensor(image: Any) -> torch.Tensor:
     if isinstance(image, Image.Image):
-        # As it is scanned: upright by its EXIF, so that a finding's box lies on these pixels.
+        # Rotated by its EXIF tag, as it is for scanning, so that a finding's box matches these pixels.
         image = np.array(open_image(image).convert("RGBA" if image.has_transparency_data else "RGB"))
     pixels = image if isinstance(image, torch.Tensor) else torch.from_numpy(image.astype(image.dtype.name))
     pixels = pixels.movedim(0, 2) if _channels_first(image) else pixels
