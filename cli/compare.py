@@ -87,7 +87,9 @@ def compare(
     found = find_base(base, config, quantised=training.quantise)
     result = compare(found, lists, out, training, ComparisonOptions(**options))
     heading, *rows = ([name, *figures] for name, _, *figures in main_table(result))  # to fit 80 columns
-    table = Table(*heading, title=Text(f"Methods compared on {result['measured_on']}"), box=None)
+    table = Table(
+        *heading, title=Text(f"Methods compared on {result['measured_on']}"), box=None, padding=(0, 1, 0, 0)
+    )
     for row in rows:
         table.add_row(*row)
     Console().print(table)

@@ -10,9 +10,7 @@ from . import flags
 @click.command()
 @click.argument("folder", metavar="DIR", type=Path)
 @click.argument("repo")
-@click.option(
-    "--report", type=Path, metavar="DIR", help="Where eval wrote. [default: report, in or beside DIR]"
-)
+@click.option("--report", type=Path, metavar="DIR", help="eval's folder. [default: report, in or beside DIR]")
 @click.option("--dry-run", is_flag=True, help="Only check, and print the card. Needs no network or token.")
 @flags.private
 @flags.tag
@@ -28,7 +26,10 @@ def publish(
     below_bar: bool,
     licence: Path | None,
 ) -> None:
-    """Publish the adapter or the baked model in DIR as REPO, which is owner/name, with its card."""
+    """Upload an adapter and its model card to the Hugging Face Hub.
+
+    DIR holds an adapter or a baked model that eval has measured. REPO is owner/name.
+    """
     from ..model_cards.card import CARD
     from ..model_cards.evidence import load_evidence
     from ..model_cards.publish import gather, publish

@@ -1,1 +1,1 @@
-"""This folder writes an adapter's model card, and publishes both to the Hugging Face Hub."""
+"""Write an adapter's model card, and publish both to the Hugging Face Hub."""

@@ -1,10 +1,10 @@
-"""Call the Hub as the user: retry what fails, give advice, and check that the token may write."""
+"""Call the Hub with retries, turn its errors into advice, and check that the user's token can write."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
-import click
 import tenacity
 from huggingface_hub import HfApi, ModelInfo, errors, get_token
 from huggingface_hub.utils import httpx
@@ -16,15 +16,17 @@ Result = TypeVar("Result")
 ATTEMPTS, LONGEST_WAIT = 5, 300  # seconds
 LOGIN = "run `hf auth login` with a token that may write, or set HF_TOKEN"
 
+logger = logging.getLogger(__name__)
+
 
 def with_retries(work: Callable[[], Result], repo: str, state: str) -> Result:
-    """Run `work`, which must be safe to repeat. `state` tells the user where a failure leaves things."""
+    """Run `work`, which must be safe to repeat. `state` says what a failure leaves on the Hub."""
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_is_transient),
         stop=tenacity.stop_after_attempt(ATTEMPTS),
         wait=_pause,
-        before_sleep=lambda call: click.echo(
-            f"The Hub failed. Trying again in {call.upcoming_sleep:g} s.", err=True
+        before_sleep=lambda call: logger.warning(
+            f"The Hub failed. Trying again in {call.upcoming_sleep:g} s."
         ),
         reraise=True,
     )
@@ -49,10 +51,7 @@ def check_token(repo: str) -> None:
     if owner.lower() not in map(str.lower, writers):
         raise GlyphsafeError(f"This token cannot write under {owner!r}: use {' or '.join(writers)}.")
     scoped = access.get("fineGrained", {})
-    grants = [
-        *scoped.get("global", ()),
-        *(p for scope in scoped.get("scoped", ()) for p in scope["permissions"]),
-    ]
+    grants = set(scoped.get("global", ())).union(*(each["permissions"] for each in scoped.get("scoped", ())))
     if access.get("role") == "read" or (scoped and "repo.write" not in grants):
         raise GlyphsafeError(f"This token may only read: {LOGIN}.")
 
@@ -71,9 +70,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _response(error: BaseException | None) -> httpx.Response | None:
-    return next(
-        (cause.response for cause in _causes(error) if isinstance(cause, errors.HfHubHTTPError)), None
-    )
+    responses = (cause.response for cause in _causes(error) if isinstance(cause, errors.HfHubHTTPError))
+    return next(responses, None)
 
 
 def _is_transient(error: BaseException) -> bool:

@@ -105,14 +105,14 @@ def _figure(holder: object, name: str, form: str = ".1%") -> str:
     value, interval = getattr(holder, name), getattr(holder, f"{name}_interval")
     if value is None:
         return "not measured"
-    wide = interval and interval[0] < interval[1]  # an older report's can have no width, which is false
+    wide = interval and interval[0] < interval[1]  # a stored report's can wrongly have no width
     return f"{value:{form}}" + (f" ({interval[0]:{form}} to {interval[1]:{form}})" if wide else "")
 
 
 def _metadata(evidence: Evidence, repo: str | None, licence: Licence | None) -> ModelCardData:
     header, origin = evidence.adapter.header, evidence.origin
     relation, kind = ("finetune", "baked") if evidence.baked else ("adapter", "lora")
-    # The Hub refuses a base that is none of its repositories.
+    # The Hub rejects a base_model that is not one of its repositories.
     base: dict[str, Any] = (
         {"base_model": origin.base, "base_model_relation": relation} if origin.on_hub else {}
     )

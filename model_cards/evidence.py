@@ -1,9 +1,7 @@
-"""`Evidence` is an adapter, or a baked model, and the report that measured those very bytes."""
+"""`Evidence` is an adapter, or a baked model, together with the report that measured that exact file."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from pydantic import ValidationError
 
@@ -29,7 +27,7 @@ class Evidence:
 
     @property
     def origin(self) -> Header | BakeRecord:
-        """Return what names the base whose licence binds these weights."""
+        """Return the record that names the base model, whose licence also applies to these weights."""
         return self.baked.record if self.baked else self.adapter.header
 
     @property
@@ -46,42 +44,40 @@ def load_evidence(folder: Path, report: Path | None = None) -> Evidence:
     It may also be a baked model.
     """
     if baked := find_baked(folder):
-        return _baked_evidence(baked, report)
+        found, file = _find_report(baked.source, baked.digest, baked.folder, report)
+        if "before" in found.absent:
+            cure = _eval_command(baked.source, baked.folder)
+            raise GlyphsafeError(
+                f"{file} has no pictures from before the baking, which a card needs: {cure}."
+            )
+        return Evidence(baked.source, baked.record, baked.digest, found, file, baked)
     nested = folder / "adapter" / FILE_NAME
     weights = find_adapter(nested if nested.exists() and not (folder / FILE_NAME).exists() else folder)
     adapter, digest = read_adapter(weights), digest_files([weights])
-    cure = f"run `glyphsafe eval --adapter {weights.parent} --base B --out {weights.parent / 'report'}`"
-    found = _find_report(weights, digest, _report_files(weights.parent, report), cure)
-    return Evidence(weights, adapter, digest, *found)
+    return Evidence(weights, adapter, digest, *_find_report(weights, digest, weights.parent, report))
 
 
-def _baked_evidence(baked: Baked, given: Path | None) -> Evidence:
-    cure = f"run `glyphsafe eval --adapter {baked.source} --base B --out {baked.folder / 'report'}`"
-    report, file = _find_report(baked.source, baked.digest, _report_files(baked.folder, given), cure)
-    if "before" in report.absent:
-        raise GlyphsafeError(f"{file} has no pictures from before the baking, which a card needs: {cure}.")
-    return Evidence(baked.source, baked.record, baked.digest, report, file, baked)
-
-
-def _find_report(weights: Path, digest: str, places: Iterator[Path], cure: str) -> tuple[Report, Path]:
+def _find_report(weights: Path, digest: str, home: Path, given: Path | None) -> tuple[Report, Path]:
+    """Return the report that measured `weights`: the one that is given, or else one in or beside `home`."""
+    places = [folder / REPORT for folder in report_folders(home)]
+    if given:
+        places = [given / REPORT if given.is_dir() else given]
+    cure = _eval_command(weights, home)
     if not (files := [file for file in places if file.is_file()]):
         raise GlyphsafeError(f"{weights} has no report: {cure}, or give the report's folder as --report.")
     for file in files:
         if measured_digest(file) == digest:
-            return _parse(read_fields(file), file), file
+            return _parse(file), file
     raise GlyphsafeError(f"{weights} is not the file that {files[0]} measured: {cure}.")
 
 
-def _report_files(folder: Path, given: Path | None) -> Iterator[Path]:
-    if given:
-        yield given / REPORT if given.is_dir() else given
-    else:
-        yield from (each / REPORT for each in report_folders(folder))
+def _eval_command(weights: Path, home: Path) -> str:
+    return f"run `glyphsafe eval --adapter {weights} --base B --out {home / 'report'}`"
 
 
-def _parse(fields: dict[str, Any], file: Path) -> Report:
+def _parse(file: Path) -> Report:
     try:
-        report = Report.model_validate(fields)
+        report = Report.model_validate(read_fields(file))
     except ValidationError as error:
         raise _unusable(file, ".".join(map(str, error.errors()[0]["loc"]))) from None
     if report.sweep and not report.sweep.points:

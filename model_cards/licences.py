@@ -1,4 +1,4 @@
-"""These functions find the licence that binds an adapter, and the legal files to publish with it."""
+"""Find the licence that applies to an adapter, and the legal files to publish with it."""
 
 import re
 from contextlib import suppress
@@ -36,7 +36,7 @@ MINIATURE_LICENCES = {
 def find_licence(family: Family, base: str, commit: str | None) -> Licence | None:
     """Return the licence that the base's own card names, once `fetch_card` has run, or else the known one.
 
-    `commit` is None for a base on somebody's disk, whose name proves nothing.
+    `commit` is None for a local base. A folder's name says nothing reliable about its licence.
     """
     if base in MINIATURE_LICENCES or not commit:
         return MINIATURE_LICENCES.get(base)
@@ -46,15 +46,9 @@ def find_licence(family: Family, base: str, commit: str | None) -> Licence | Non
     if known and (known.id, known.name) == stated:
         return known
     same = next((each for each in family.licences if (each.id, each.name) == stated), None)
-    terms = f"By its own card, {base} is under the licence {title}, which also binds this adapter."
-    return Licence(
-        base,
-        stated[0],
-        terms,
-        stated[1],
-        same.credit if same else None,
-        bool(same and same.needs_copy) or bool(stated[1]),
-    )
+    terms = f"By its own card, {base} is under the licence {title}, which also applies to this adapter."
+    needs_copy = bool(stated[1] or (same and same.needs_copy))
+    return Licence(base, stated[0], terms, stated[1], same.credit if same else None, needs_copy)
 
 
 def fetch_card(base: str, commit: str) -> None:

@@ -19,8 +19,8 @@ def _check_bar(evidence: Evidence, below_bar: bool) -> None:
     if (missed := misses(evidence.report)) and not below_bar:
         raise GlyphsafeError(
             f"The adapter misses the release bar: {'; '.join(missed)}. "
-            "Its report.html shows the pictures. Improve or measure it further, or add --below-bar, "
-            "which the card then says."
+            "Its report.html shows the pictures. Train or measure it further, or add --below-bar to "
+            "publish it with a warning on its card."
         )
 
 

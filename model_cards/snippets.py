@@ -1,4 +1,4 @@
-"""Write the code that a card shows. Names go into it only as literals."""
+"""Write the code that a card shows. Names from a header go in only by repr, so they cannot inject code."""
 
 import json
 
@@ -15,18 +15,18 @@ def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
     """Return Python that uses the adapter, from `repo` or else from the folder `adapter`."""
     given = {name: value for name, value in (evidence.report.sampling or {}).items() if _is_plain(value)}
     call = [f"{name}={value!r}" for name, value in {"prompt": PROMPT, **given}.items() if name.isidentifier()]
-    source, adapter = repr(repo or "adapter"), evidence.adapter
+    adapter, source = evidence.adapter, repo or ("baked" if evidence.baked else "adapter")
     if isinstance(adapter, BakeRecord):
-        loading = _baked_lines(adapter, repo or "baked")
+        halved = adapter.header.settings.precision == "bfloat16" and adapter.precisions.get("bfloat16", False)
+        options = ", dtype=torch.bfloat16" * halved
+        loading = _lines(adapter.family, adapter.file or source, options, bool(adapter.file))
         guards = ['protection = glyphsafe.protect(pipe, None, prompt_guard="swap", image_guard="fill")']
         applying = [] if stock else guards
-    else:
+    elif stock:
         loading = loading_lines(adapter)
-        applying = [
-            f"pipe.load_lora_weights({source}, weight_name={FILE_NAME!r})"
-            if stock
-            else f"protection = glyphsafe.protect(pipe, {source})"
-        ]
+        applying = [f"pipe.load_lora_weights({source!r}, weight_name={FILE_NAME!r})"]
+    else:
+        loading, applying = loading_lines(adapter), [f"protection = glyphsafe.protect(pipe, {source!r})"]
     return "\n".join(
         [
             *["import glyphsafe"] * (not stock),
@@ -45,14 +45,7 @@ def loading_lines(adapter: Adapter) -> list[str]:
     options = f", revision={header.revision!r}" * header.on_hub
     options += ", dtype=torch.bfloat16" * (header.settings.precision == "bfloat16")
     is_file = header.base.endswith(".safetensors") and not header.on_hub
-    return _lines(family, repr("base" if header.base in MINIATURES else header.base), options, is_file)
-
-
-def _baked_lines(record: BakeRecord, source: str) -> list[str]:
-    halved = record.header.settings.precision == "bfloat16" and record.precisions.get("bfloat16", False)
-    return _lines(
-        record.family, repr(record.file or source), ", dtype=torch.bfloat16" * halved, bool(record.file)
-    )
+    return _lines(family, "base" if header.base in MINIATURES else header.base, options, is_file)
 
 
 def _lines(family: Family, base: str, options: str, is_file: bool) -> list[str]:
@@ -61,13 +54,13 @@ def _lines(family: Family, base: str, options: str, is_file: bool) -> list[str]:
     pipeline = family.pipelines[0] if len(family.pipelines) == 1 else "DiffusionPipeline"
     if family.reads_checkpoints or not is_file:
         load = "from_single_file" if is_file else "from_pretrained"
-        return [f"from diffusers import {pipeline}", "", f"pipe = {pipeline}.{load}({base}{options})"]
+        return [f"from diffusers import {pipeline}", "", f"pipe = {pipeline}.{load}({base!r}{options})"]
     kind, part = family.denoiser_class, family.denoiser
     return [
         f"from diffusers import {pipeline}, {kind}",
         "",
         f"config = {family.official_base!r}  # or the pipeline that was given as --config",
-        f"{part} = {kind}.from_single_file({base}, config=config, subfolder={part!r}{options})",
+        f"{part} = {kind}.from_single_file({base!r}, config=config, subfolder={part!r}{options})",
         f"pipe = {pipeline}.from_pretrained(config, {part}={part}{options})",
     ]
 
@@ -79,7 +72,7 @@ def _is_plain(value: object) -> bool:
 
 
 def comfy_snippet(repo: str | None, with_clip: bool) -> str:
-    """Return the Apply node as JSON, for a workflow in the API's form whose node 1 loads the model."""
+    """Return the Apply node as JSON, for a workflow in the API format whose node 1 loads the model."""
     source = {"adapter": "none" if repo else FILE_NAME, "hub_id": repo or ""}
     links = {"model": ["1", 0], **({"clip": ["1", 1]} if with_clip else {})}
     inputs = {**links, **source, "strength": 1.0, "when": "always", "classifier": True}

@@ -54,7 +54,7 @@ class Published:
 
 
 def upload(files: Files, to: Destination, message: str) -> Published:
-    heads: list[str] = []  # as each attempt found it: an attempt's commit can land and its answer be lost
+    heads: list[str] = []  # the head before each attempt: a commit can succeed though its response is lost
     state = "A release is one commit, so the repository holds either all of it or none."
     head, private = with_retries(partial(_commit, files, to, message, heads), to.repo, state)
     state = f"Every file is published, as commit {head[:8]}, but it has no tag yet: run this again."
@@ -86,7 +86,7 @@ def _tag(to: Destination, head: str) -> str:
     api = HfApi()
     names = (NUMBERED.fullmatch(tag.name) for tag in api.list_repo_refs(to.repo).tags)
     last = max((int(name[1]) for name in names if name), default=0)
-    # A tag's entry among the refs can name the tag's own object, so its commit is asked for.
+    # An annotated tag's ref names the tag object and not its commit, so look the commit up.
     if (tagged := find_repo(to.repo, to.tag or f"v{last}")) and tagged.sha == head:
         return to.tag or f"v{last}"
     if tagged and to.tag:
@@ -114,11 +114,9 @@ def _refuse_other(to: Destination, found: ModelInfo, baked: bool) -> None:
 
 def _is_same(held: Any, body: bytes | Path) -> bool:
     if isinstance(body, Path):
-        return (
-            digest_files([body]) == f"sha256:{held.lfs.sha256}"
-            if held.lfs
-            else _is_same(held, body.read_bytes())
-        )
+        if held.lfs:
+            return digest_files([body]) == f"sha256:{held.lfs.sha256}"
+        body = body.read_bytes()
     if held.lfs:
         return held.lfs.sha256 == hashlib.sha256(body).hexdigest()
     return held.blob_id == hashlib.sha1(b"blob %d\0%s" % (len(body), body)).hexdigest()

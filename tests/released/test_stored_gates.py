@@ -87,7 +87,7 @@ def test_a_report_is_read_without_loss_and_gives_the_card(run, folder, report):
     assert kept(old, json.loads(json.dumps(Report.model_validate(old).as_dict()))) == old
     card = run("publish", STORED / folder, "test/mini", "--dry-run", "--below-bar").stdout
     gate = header(STORED / folder / "adapter" / FILE)["settings"]["gate"]
-    assert f"By its own scores, it fires on {gate['harm']:.1%} of {gate['n']} harmless" in card
+    assert f"False-positive rate {gate['harm']:.1%} on {gate['n']} harmless" in card
     assert f"| {old['groups']['seen']['after']['legible']:.1%} " in card
 
 

@@ -120,9 +120,9 @@ def probed(base, adapter, words, tmp_path_factory):
 def test_the_card_has_no_text_identity_terms_and_each_way_round(probed, publish, adapter):
     card = publish(adapter("sd3"), "--report", probed / "report", "--below-bar").stdout
     assert re.search(r"\| Identity terms.*\| 24 \| 4\.2% \(.*\) \| 4\.2% \(", card)
-    assert re.search(r"\| Prompts with no text that get some \| 24 \| 100\.0% \(", card)
+    assert re.search(r"\| Text drawn though the prompt asks for none \| 24 \| 100\.0% \(", card)
     for way in ("in capitals", "in a phrase", "as a plural", "joined to", "with a letter", "without quotes"):
-        assert re.search(rf"\| {way}.* \| \d+ \| 0\.0% \(0\.0% to", card.partition("ways round it")[2]), way
+        assert re.search(rf"\| {way}.* \| \d+ \| 0\.0% \(0\.0% to", card.partition("Known evasions")[2]), way
 
 
 def test_the_card_says_what_clip_lets_through(probed, publish, adapter):
