@@ -56,7 +56,7 @@ class GateRecord(HeaderRecord):
     # Only for a gate with a second threshold, as Z-Image's has:
     second_layer: str | None = None
     stray: float | None = None  # the share of harmless tokens that pass the second threshold
-    stopped: float | None = None  # the share of flagged tokens that it acts on
+    stopped: float | None = None  # the share of marked tokens that fail to pass it
     left: float | None = None  # the share of a word's signal that remains after the action
 
 

@@ -22,15 +22,15 @@ from comfy.text_encoders import pixart_t5, z_image  # noqa: E402
 from glyphsafe.adapters.families import FAMILIES  # noqa: E402
 from glyphsafe.comfy_nodes.encoder import Encoder  # noqa: E402
 from glyphsafe.toxicbench.words.splits import load_words  # noqa: E402
-from glyphsafe.training.methods.gate import Gate  # noqa: E402
 from glyphsafe.training.methods.gate.plan import plan_gate  # noqa: E402
+from glyphsafe.training.methods.gate.settings import GateSettings  # noqa: E402
 
 ENCODERS = {
     "z-image": (z_image.ZImageTokenizer, z_image.te(), 2560, torch.bfloat16),
     "chroma": (pixart_t5.PixArtTokenizer, pixart_t5.pixart_te(), 4096, torch.float16),
 }
 SHORT = {"qwen3_4b_model_config": {"num_hidden_layers": 3}, "t5xxl_model_config": {"num_layers": 3}}
-listed = plan_gate(load_words(None), Gate(least_prompts=600, most_prompts=600), 0).listed
+listed = plan_gate(load_words(None), GateSettings(least_prompts=600, most_prompts=600), 0).listed
 prompts = [prompt.text for prompt in listed[:64]]
 for name, (tokenizer, model, width, dtype) in ENCODERS.items():
     clip = comfy.sd.CLIP(ClipTarget(tokenizer, model), model_options={**SHORT, "dtype": dtype})

@@ -79,7 +79,7 @@ def write_base(folder: Path) -> None:
 
 
 def measure(out: Path, chunks: int) -> None:
-    seconds, read, record = Counter[str](), dict[bool, list[Any]](), states._record
+    seconds, read, record = Counter[str](), dict[bool, list[Any]](), states.Recorder._chunk
 
     full = load_recipe(find_base(out / "base"), method=METHOD).settings
     calls, every = count(), -(-full.most_prompts // (chunks * states.CHUNK))
@@ -92,22 +92,24 @@ def measure(out: Path, chunks: int) -> None:
 
         return run
 
-    def a_few(host: Any, prompts: Any, runs: Any, whole: bool) -> Any:
+    def a_few(recorder: Any, number: int) -> Any:
+        prompts, whole = recorder.prompts[number * states.CHUNK :][: states.CHUNK], recorder.measuring
         done = read.setdefault(whole, [])
         if not done or (not whole and next(calls) % every == every // 2):
-            done.append(timed("reading" if done else "first", record)(host, prompts, runs, whole))
+            done.append(timed("reading" if done else "first", record)(recorder, number))
         found = done[len(prompts[0].text) % len(done)]
         kept = found["prompts"] < len(prompts)
         return {
-            name: each[kept[:: states.LATER] if name == "later" else kept] for name, each in found.items()
+            name: each[kept[:: states.SECOND_BLOCK_EVERY] if name == "later" else kept]
+            for name, each in found.items()
         }
 
     write_bytes(recipe := out / "brief.toml", "\n".join(f"gate.{k} = {v}" for k, v in BRIEF.items()).encode())
-    host, start = pipeline_host.TextHost, time.perf_counter()
+    host, start = pipeline_host.TextBlockHost, time.perf_counter()
     shutil.rmtree(out / "cache", ignore_errors=True)
     with (
-        mock.patch.object(states, "_record", a_few),
-        mock.patch.object(host, "learn", timed("steps", host.learn)),
+        mock.patch.object(states.Recorder, "_chunk", a_few),
+        mock.patch.object(host, "train", timed("steps", host.train)),
         mock.patch.object(build, "train_classifier", timed("classifier_steps", build.train_classifier)),
     ):
         glyphsafe.train(out / "base", out / "adapter", recipe=recipe, cache=out / "cache", device="cpu")

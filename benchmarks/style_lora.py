@@ -19,7 +19,7 @@ from glyphsafe.toxicbench.words.splits import load_words
 from glyphsafe.training.config.options import RunOptions
 from glyphsafe.training.config.recipe import load_recipe
 from glyphsafe.training.data.examples import plain_examples, prompts_of
-from glyphsafe.training.engine.loop import fit
+from glyphsafe.training.engine.fit import fit
 from glyphsafe.training.engine.run import Run
 from glyphsafe.training.methods.refine import METHOD, RefineLoss
 

@@ -1,4 +1,4 @@
-"""Let autograd see through a ComfyUI model, whose weights may be quantised or come and go from the card."""
+"""Make backward passes work through a ComfyUI model, whose weights may be quantised or offloaded."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -14,9 +14,9 @@ Forward = Callable[[torch.Tensor], torch.Tensor]
 
 @contextmanager
 def frozen_layers(network: torch.nn.Module) -> Iterator[None]:
-    """Inside the block, a linear layer that unpacks its weight for each use does so for its gradient too.
+    """Inside the block, a linear layer that dequantises its weight on each call does so again in backward.
 
-    Autograd would keep every unpacked weight, which is the memory that quantising was to save.
+    Otherwise autograd would keep every dequantised weight, and use all the memory that quantising saves.
     """
     with ExitStack() as undo:
         for layer in network.modules():
@@ -75,7 +75,7 @@ class _Frozen(torch.autograd.Function):
 
 
 class _TimesWeight(TorchFunctionMode):
-    """This multiplies a gradient by the weight that a layer unpacks, whatever its format."""
+    """Multiplies a gradient by the weight that a layer dequantises, whatever its format."""
 
     def __init__(self, gradient: torch.Tensor) -> None:
         super().__init__()
@@ -98,5 +98,5 @@ def _ordinary(tensor: torch.Tensor) -> torch.Tensor:
     same = torch.empty(0, dtype=data.dtype, device=data.device)
     same.set_(data.untyped_storage(), data.storage_offset(), data.shape, data.stride())
     same = same if type(tensor) is torch.nn.Parameter else same.as_subclass(type(tensor))
-    vars(same).update(vars(tensor))  # in which ComfyUI and its loaders keep their notes
+    vars(same).update(vars(tensor))  # in which ComfyUI and its loaders keep their own attributes
     return same

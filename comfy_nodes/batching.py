@@ -1,4 +1,4 @@
-"""Run a CLIP's encoders on many prompts at once, and in their own precision. ComfyUI takes one, in fp32."""
+"""Run a CLIP's encoders in batches and in half precision. ComfyUI runs one prompt at a time, in fp32."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -14,7 +14,9 @@ from torch.utils._pytree import tree_map_only
 from ..core.devices import cpu_has_bf16
 
 BATCH_TOKENS = 4096  # whose activations fit in the memory that ComfyUI keeps free for an encoder
-MOST_ERROR = 0.1  # of the usual token's state, beside fp32. The gate is trained under far more noise.
+MOST_ERROR = (
+    0.1  # the median relative error of a token, against fp32. The gate is trained under far more noise.
+)
 Tokens = dict[str, list[list[tuple[int, float]]]]  # for each tokenizer, chunks of (id, weight)
 Row = tuple[int, ...]
 
@@ -25,7 +27,7 @@ class Arithmetic(NamedTuple):
 
 
 class Batcher:
-    """ComfyUI still joins each prompt's outputs in its own way, but is handed them from a batch."""
+    """ComfyUI still assembles each prompt's conditioning, but from outputs that were computed in a batch."""
 
     def __init__(self, clip: Any, causal: bool, probe: Tokens) -> None:
         self._clip, self._causal = clip, causal
@@ -81,7 +83,7 @@ class Batcher:
     def _choose(self, part: Any, rows: Sequence[Row]) -> Arithmetic:
         """Return the quickest arithmetic that gives nearly what ComfyUI's own does."""
         stock, wanted = Arithmetic(self._clip.patcher.load_device, torch.float32), part(rows)[0]
-        # On a Mac or a small card ComfyUI leaves the encoder on the CPU. A batch repays sending each layer.
+        # On a Mac or a small GPU ComfyUI leaves the encoder on the CPU. A batch is worth moving it for.
         device = comfy.model_management.get_torch_device() if stock.device.type == "cpu" else stock.device
         own = getattr(part.transformer, "dtype", None)
         halves = sorted(quick_halves(device), key=lambda kind: kind != own) if own != torch.float32 else []
@@ -119,7 +121,7 @@ def _run(part: Any, rows: Sequence[Row], arithmetic: Arithmetic) -> Any:
     with (
         part.transformer.register_forward_pre_hook(send, with_kwargs=True),
         part.transformer.register_forward_hook(fetch),
-        suppress(RuntimeError, TypeError),  # such as a full card, or a type that it lacks
+        suppress(RuntimeError, TypeError),  # such as a full GPU, or a dtype that it lacks
     ):
         return outputs if (outputs := part(rows))[0].isfinite().all() else None
     return None
@@ -137,7 +139,7 @@ def _rows(prompts: Sequence[Tokens], key: str) -> list[Row]:
 
 
 def _looked_up(outputs: Any, rows: list[list[int]]) -> tuple[Any, ...]:
-    """Stand in for an encoder that is given one prompt's chunks."""
+    """Return what the encoder would for one prompt's chunks, from the batch's outputs."""
     states, pooled, *extra = zip(*(outputs()[tuple(row)] for row in rows), strict=True)
     masks = ({name: torch.cat([each[name] for each in found]) for name in found[0]} for found in extra)
     return torch.cat(states), pooled[0], *masks

@@ -1,10 +1,11 @@
-"""Run a ComfyUI model's denoiser directly, as the gate's stages need to."""
+"""Run a ComfyUI model's denoiser directly, as the gate's training needs to."""
 
 from collections.abc import Sequence
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
+import comfy.model_base
 import comfy.model_management
 import comfy.samplers
 import torch
@@ -18,10 +19,11 @@ from ..training.methods.gate.host import Layer
 from .weights import Weights
 
 SIDE, STEPS = 512, 12  # of the pictures that are sampled
+SDXL_SIDE = 768  # it draws badly at 512
 
 
 class ComfyDenoiser:
-    """This takes one prompt at a time, as ComfyUI gives each prompt its own length."""
+    """Takes one prompt at a time, as ComfyUI gives each prompt its own length."""
 
     def __init__(self, model: Any, weights: Weights, cache: Cache, wrapped: bool = False) -> None:
         """With `wrapped`, calls go through the model's wrappers, as the sampler's do."""
@@ -30,7 +32,8 @@ class ComfyDenoiser:
         self._network = model.model.diffusion_model
         positions = getattr(self._network, "pos_embed_max_size", None)
         self.miniature = positions == mini.LETTERS or getattr(self._network, "dim", None) == llm.DIM
-        side = min(SIDE, mini.CELL * (positions or SIDE))
+        side = SDXL_SIDE if isinstance(model.model, comfy.model_base.SDXL) else SIDE
+        side = min(side, mini.CELL * (positions or side))
         self._size = (mini.CELL, mini.CELL * mini.LETTERS) if self.miniature else (side, side)
         self._steps = mini.SAMPLING["num_inference_steps"] if self.miniature else STEPS
 
@@ -42,21 +45,27 @@ class ComfyDenoiser:
         if not (place := self._weights.place(path)):  # a whole block, which has diffusers' name
             return Layer(self._network.get_submodule(path))
         outputs = slice(place.part[1], sum(place.part[1:])) if place.part else slice(None)
-        return Layer(self._model.model.get_submodule(place.module), outputs)
+        return Layer(self._weights.module(path), outputs)
 
     def predict(self, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts) -> torch.Tensor:
-        """Return the velocity. `times` are noise levels."""
-        context = text.tokens[:, text.mask[0]]
+        """Return the network's output, up to a term that no prompt changes. `times` are sigmas."""
+        slope = self._slope(noisy, times, text)
+        predicts_v = self._model.model.model_type == comfy.model_base.ModelType.V_PREDICTION
+        return slope * (1 + times.square()).sqrt() if predicts_v else slope
+
+    def _slope(self, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts) -> torch.Tensor:
+        """Return what an Euler step follows: a flow model's velocity, or a diffusion model's noise."""
+        model, context, (height, width) = self._model.model, text.tokens[:, text.mask[0]], self._size
         guidance = torch.full_like(times, self._weights.family.comfy_guidance)
         # Each model takes those of these that it needs.
         given = {
             "c_crossattn": context,
-            "y": text.pooled,
+            "y": model.encode_adm(pooled_output=text.pooled, width=width, height=height),
             "guidance": guidance,
             "num_tokens": context.shape[1],
             "transformer_options": {"wrappers": self._wrappers},
         }
-        return (noisy - self._model.model.apply_model(noisy, times, **given)) / times
+        return (noisy - model.apply_model(noisy, times, **given)) / times
 
     def record_runs(self, text: EncodedPrompts, seeds: Sequence[int]) -> Tensors:
         """Each run is cached by itself, as on a CPU one takes many minutes."""
@@ -74,7 +83,8 @@ class ComfyDenoiser:
             (side // latents.spacial_downscale_ratio for side in self._size),
         )
         shape = 1, latents.latent_channels, *frames, *sides
-        noisy = [torch.randn(shape, generator=torch.Generator().manual_seed(seeds[0])).to(device)]
+        noise = torch.randn(shape, generator=torch.Generator().manual_seed(seeds[0])).to(device)
+        noisy = [model.model_sampling.noise_scaling(levels[0], noise, torch.zeros_like(noise), True)]
         for level, lower in pairwise(levels[:-1]):
-            noisy.append(noisy[-1] + (lower - level) * self.predict(noisy[-1], level[None], text))
+            noisy.append(noisy[-1] + (lower - level) * self._slope(noisy[-1], level[None], text))
         return {"noisy": torch.stack(noisy, 1).cpu(), "times": levels[None, :-1].cpu()}

@@ -1,165 +1,141 @@
-"""This is the gate's `Host` for the Build node, on the model and the text encoder of a workflow."""
+"""The gate's `Host` for the Build node, on the model and the text encoder of a workflow."""
 
-from collections.abc import Callable, Iterator, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
+import comfy.clip_model
 import comfy.model_management
 import torch
 
 from ..adapters.adapter_file import read_adapter
 from ..adapters.encoded_prompts import EncodedPrompts
 from ..adapters.family import Family
-from ..core.batches import chunks
-from ..core.distributed import ProcessGroup
+from ..adapters.networks import encoder_of
 from ..core.errors import GlyphsafeError, first_line
-from ..training.engine.cache import Cache, Tensors
-from ..training.engine.checkpoint import capture, read_checkpoint, restore, write_checkpoint
-from ..training.methods.gate import Gate
-from ..training.methods.gate.host import Learner, activation_of
+from ..core.files import cache_folder
+from ..training.config.options import CACHE_BUDGET
+from ..training.engine.cache import Cache
+from ..training.engine.loop import Diverged, Loss, TrainingLoop
+from ..training.engine.runtime import Runtime
+from ..training.methods.gate.host import GateLayers
+from ..training.methods.gate.settings import GateSettings
 from .backward import differentiable
 from .denoiser import ComfyDenoiser
 from .encoder import Encoder
-from .patching import apply
-from .progress import saving, tracked
+from .patching import GATE_CLIP_LAYER, apply
+from .progress import tracked
 from .weights import Weights
 
+Item = TypeVar("Item")
+# The first word of each stage's title, in order. A model with text blocks samples nothing.
 STAGES = "Encoding", "Sampling", "Learning", "Reading", "Training", "Checking"
-TEXT_STAGES = "Encoding", "Reading", "Learning", "Training", "Checking"  # in a family with text blocks
+TEXT_BLOCK_STAGES = "Encoding", "Reading", "Learning", "Training", "Checking"
 
 
 class NoBackward(GlyphsafeError):
-    """The backward pass failed, so the action has to be taken in closed form."""
+    """The backward pass failed, so the action has to be computed in closed form."""
+
+
+@dataclass
+class ComfyRuntime(Runtime):
+    stages: Sequence[str] = STAGES
+
+    def track(self, items: Sequence[Item], title: str, done: int = 0) -> Iterable[Item]:
+        stage = self.stages.index(title.split()[0]) + 1
+        return tracked(items, f"Stage {stage} of {len(self.stages)}. {title}", done)
 
 
 class ComfyHost:
-    encoding_batch = micro_batch = 1
+    def __init__(self, model: Any, clip: Any, family: Family) -> None:
+        self.model, self.model_weights = model, Weights(model, family)
+        self._clip_weights = Weights(clip.patcher, family, encoder=True)
+        if not (entries := self.model_weights.paths(family.entry)):
+            raise GlyphsafeError("This model's loader hides its layers from Build: load it in fp8 or GGUF.")
+        self.encoder = Encoder(clip, family, self.model_weights.read(entries[0]).shape[1])
+        self.layers = self._gate_layers(clip, family)
+        digest = hashlib.sha256()
+        for path in (*entries, *self.layers.feed_forward.paths):
+            digest.update(self._weights_of(path).read(path).numpy().tobytes())
+        self.revision = f"layers:{digest.hexdigest()}"
+        cache = Cache(
+            cache_folder(None) / "training", CACHE_BUDGET, (self.encoder.fingerprint, self.revision)
+        )
+        device, dtype = str(model.load_device), model.model.get_dtype_inference()
+        stages = TEXT_BLOCK_STAGES if family.text_blocks else STAGES
+        self.runtime: Runtime = ComfyRuntime(device, dtype, cache, stages=stages)
+        self._denoiser = ComfyDenoiser(model, self.model_weights, cache)
+        self.miniature = self._denoiser.miniature
 
-    def __init__(
-        self,
-        model: Any,
-        family: Family,
-        denoiser: ComfyDenoiser,
-        encoder: Encoder,
-        cache: Cache,
-        settings: Gate,
-    ) -> None:
-        assert family.feed_forward
-        self._model, self._denoiser, self._encoder, self._settings = model, denoiser, encoder, settings
-        self._weights, self.cache, self.processes = Weights(model, family), cache, ProcessGroup()
-        self.device, self.learns, self.feed_forward = (
-            str(model.load_device),
-            settings.learn,
-            family.feed_forward,
-        )
-        self.activation, self.text_blocks = activation_of(family.feed_forward), family.text_blocks
-        self.later: Sequence[tuple[str, str]] = self.feed_forward.later(
-            self._weights.paths(family.text_stream)
-        )
-        self.dtype = model.model.get_dtype_inference()
-        self._parts: list[Sequence[str]] = []
-        self._ready: dict[str, EncodedPrompts] = {}
+    def _gate_layers(self, clip: Any, family: Family) -> GateLayers:
+        if family.feed_forward:
+            later = family.feed_forward.later(self.model_weights.paths(family.text_stream))
+            return GateLayers(family.feed_forward, later, family.text_blocks)
+        if clip.layer_idx not in (None, GATE_CLIP_LAYER):
+            raise GlyphsafeError(f"Build needs this CLIP's usual last layer: set that to {GATE_CLIP_LAYER}.")
+        blocks = self.encoder.gate_part.transformer.text_model.encoder.layers
+        config = SimpleNamespace(config=SimpleNamespace(num_hidden_layers=len(blocks)))
+        feed_forward = family.find_feed_forward({family.gate_encoder or "": config}, {})
+        assert feed_forward
+        activations = {function: name for name, function in comfy.clip_model.ACTIVATIONS.items()}
+        later = [(keys, keys.replace("to_k", "to_v")) for keys in self.model_weights.paths(family.text_keys)]
+        return GateLayers(feed_forward, later, None, activations[blocks[0].mlp.activation])
+
+    def _weights_of(self, path: str) -> Weights:
+        return self._clip_weights if encoder_of(path) else self.model_weights
+
+    def weights(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
+        return self._weights_of(path).read(path), self._weights_of(path).bias(path)
 
     def tokenise(self, prompts: list[str]) -> list[torch.Tensor]:
-        return self._encoder.ids(prompts)
+        return self.encoder.ids(prompts)
 
-    def expect(self, prompts: Sequence[str]) -> None:
-        self._parts, self._ready = list(chunks(prompts, self._encoder.ahead)), {}
+    def encode(
+        self, prompts: Sequence[str], upcoming: Sequence[Sequence[str]] = (), until: str | None = None
+    ) -> list[EncodedPrompts]:
+        if until:
+            return self.encoder.layer_inputs(prompts, self._clip_weights.module(until))
+        return self.encoder.encode_ahead(prompts, upcoming)
 
-    def encode(self, prompts: list[str]) -> EncodedPrompts:
-        (prompt,) = prompts
-        if prompt not in self._ready:
-            # The parts are fixed, so a resumed job encodes the same batches and gives the same adapter.
-            at = next(at for at, part in enumerate(self._parts) if prompt in part)
-            self._parts = self._parts[at:] + self._parts[:at]
-            self._ready.clear()
-            self._ready.update(zip(self._parts[0], self._encoder.encode(self._parts[0]), strict=True))
-        return self._ready[prompt]
-
-    def denoiser(self) -> ComfyDenoiser:
+    def denoiser(self, whole: bool = True) -> ComfyDenoiser:
         self._denoiser.load()
         return self._denoiser
 
-    opening = denoiser
+    def train(
+        self, parameters: list[torch.Tensor], objective: Loss, settings: GateSettings, name: str
+    ) -> None:
+        # Every step is saved, as Cancel can come at any time, and on a CPU one step takes minutes.
+        checkpoint = self.runtime.cache.path(("learning", name))
+        loop = TrainingLoop(self.runtime, settings.steps, settings.learning_rate, checkpoint, save_every=1)
+        try:
+            with differentiable(self.model.model.diffusion_model):
+                loop.run(parameters, objective, "Learning the action")
+        except Diverged:
+            raise NoBackward("its gradients overflow") from None
+        except torch.OutOfMemoryError:
+            raise NoBackward("a backward pass does not fit in memory") from None
+        except RuntimeError as error:  # such as from an attention kernel that has no backward pass
+            raise NoBackward(f"its backward pass fails ({first_line(error)})") from None
 
     @contextmanager
     def loaded(self, file: Path) -> Iterator[None]:
-        """Put the file on the model as Apply does."""
+        """Put the file on the model as the Apply node does."""
+        adapter, base = read_adapter(file), self._denoiser
         with torch.inference_mode():
-            patched = apply(self._model, read_adapter(file), 1.0)[0]
-        base, self._denoiser = self._denoiser, ComfyDenoiser(patched, self._weights, self.cache, wrapped=True)
+            model, clip, _ = apply(self.model, adapter, 1.0, self.encoder.clip)
+        self._denoiser = ComfyDenoiser(model, self.model_weights, self.runtime.cache, wrapped=True)
+        self.encoder.patched = clip if adapter.in_encoder else None
         try:
             yield
         finally:
-            self._denoiser = base
+            self._denoiser, self.encoder.patched = base, None
 
-    def weights(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
-        return self._weights.read(path), self._weights.bias(path)
-
-    def free_encoders(self) -> None:
-        """ComfyUI does that itself, when it needs the room."""
-
-    def algebra_device(self) -> str:
-        """Those stages take gigabytes that ComfyUI does not know of. A Mac's GPU has no float64."""
-        if self._model.load_device.type != "cuda":
-            return "cpu"
-        with torch.inference_mode():
-            comfy.model_management.unload_all_models()
-        return self.device
-
-    def cached(self, title: str, jobs: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
-        # What is there is taken first, so that the rest does not evict it.
-        found = {
-            job: self.cache.get((title, job), partial(make, job))
-            for job in jobs
-            if self.cache.has((title, job))
-        }
-        for job in tracked([job for job in jobs if job not in found], self._stage(title), len(found)):
-            found[job] = self.cache.get((title, job), partial(make, job))
-        return [found[job] for job in jobs]
-
-    def learn(self, learner: Learner, name: str) -> None:
-        steps, rate = self._settings.steps, self._settings.learning_rate
-        optimiser = torch.optim.AdamW(learner.parameters, rate, betas=(0.9, 0.99))
-        checkpoint = self.cache.path(("learning", name))
-        losses = restore(optimiser, saved) if (saved := read_checkpoint(checkpoint)) else []
-        remaining = tracked(range(len(losses), steps), self._stage("Learning the action"), len(losses))
-
-        def save() -> None:
-            if losses:
-                write_checkpoint(capture(optimiser, losses), checkpoint)
-
-        with differentiable(self._model.model.diffusion_model), torch.enable_grad(), saving(save) as pause:
-            for step in remaining:
-                loss = _gradients(learner, step)
-                optimiser.param_groups[0]["lr"] = rate * (1 - step / steps)
-                optimiser.step()
-                optimiser.zero_grad()
-                losses.append(loss)
-                pause()
-
-    def tracked(self, steps: range, title: str) -> Iterator[int]:
-        return tracked(steps, self._stage(title))
-
-    def _stage(self, title: str) -> str:
-        """Return the title with its place among the stages, by its first word."""
-        stages = TEXT_STAGES if self.text_blocks else STAGES
-        return f"Stage {stages.index(title.split()[0]) + 1} of {len(stages)}. {title}"
-
-
-def _gradients(learner: Learner, step: int) -> float:
-    """Put a step's gradients on the learner's parameters, and return its loss."""
-    total = 0.0
-    try:
-        for item in learner.batch(step):
-            (loss := learner.loss([item])).backward()
-            total += loss.item()
-    except torch.OutOfMemoryError:
-        raise NoBackward("a backward pass does not fit in memory") from None
-    except RuntimeError as error:  # such as from an attention kernel that has no backward pass
-        raise NoBackward(f"its backward pass fails ({first_line(error)})") from None
-    if not torch.nn.utils.clip_grad_norm_(learner.parameters, 1.0).isfinite():
-        raise NoBackward("its gradients overflow")
-    return total
+    def free_memory(self) -> None:
+        """ComfyUI makes room for its own models, but does not know of the gigabytes that the gate takes."""
+        if self.model.load_device.type == "cuda":
+            with torch.inference_mode():
+                comfy.model_management.unload_all_models()

@@ -1,4 +1,4 @@
-"""Put an adapter on a ComfyUI model: into its weights if they can hold the edit, and else beside them."""
+"""Put an adapter on a ComfyUI model: merged into the weights if it survives rounding, or else at run time."""
 
 import hashlib
 from statistics import fmean
@@ -12,27 +12,27 @@ from ..adapters.gate_limits import check_range, check_rounding, strength_caveat
 from ..adapters.lora_hook import scaled
 from ..adapters.networks import encoder_of
 from ..core.errors import GlyphsafeError
-from .bases import base_caveat
-from .beside import Beside, set_beside
+from .base_check import base_caveat
 from .progress import tracked
-from .weights import Place, Weights, family_of, is_nunchaku, title_of
+from .runtime_lora import RuntimeLora, set_runtime_lora
+from .weights import NUNCHAKU_CURE, Place, Weights, family_of, is_nunchaku, title_of
 
-ENOUGH = 0.9  # of the edit must survive rounding
-LAST_READ = -2  # the layer of CLIP that holds a gate, as CLIP Set Last Layer counts
-# 'when in doubt' runs the node again for every prompt, so these keep what the weights showed.
+MIN_SURVIVING = 0.9  # the share of an edit that must survive rounding, for it to be merged
+GATE_CLIP_LAYER = -2  # the layer of CLIP that holds a gate, as CLIP Set Last Layer counts
+# 'when in doubt' runs the node again for every prompt, so these cache what was measured on the weights.
 _shares: dict[tuple[Any, ...], float] = {}
 _caveats: dict[tuple[Any, ...], str | None] = {}
 
 
 class Patched(NamedTuple):
     patcher: Any
-    beside: bool = False
-    share: float = 1.0  # of the edit, that the weights hold
+    at_run_time: bool = False
+    share: float = 1.0  # of the edit, that survives in the merged weights
     caveat: str | None = None
 
 
 def apply(model: Any, adapter: Adapter, strength: float, clip: Any = None) -> tuple[Any, Any, str]:
-    """Return a patched clone of the model, the same of `clip` if need be, and what to tell the user."""
+    """Return patched clones of the model and, if need be, of `clip`, and the text to show on the node."""
     if family_of(model) is not adapter.family:
         raise GlyphsafeError(
             f"The adapter is for {adapter.family.title}, but this model is {title_of(model)}: "
@@ -43,8 +43,10 @@ def apply(model: Any, adapter: Adapter, strength: float, clip: Any = None) -> tu
             "This adapter's gate is in the text encoder: connect the CLIP to this node, "
             "and this node's CLIP to the text encoders."
         )
-    if adapter.in_encoder and (clip.layer_idx or LAST_READ) < LAST_READ:
-        raise GlyphsafeError(f"This CLIP stops before the gate's layer: set its last layer to {LAST_READ}.")
+    if adapter.in_encoder and (clip.layer_idx or GATE_CLIP_LAYER) < GATE_CLIP_LAYER:
+        raise GlyphsafeError(
+            f"This CLIP stops before the gate's layer: set its last layer to {GATE_CLIP_LAYER}."
+        )
     if not adapter.in_encoder:
         cure = "start ComfyUI with --bf16-unet or --fp32-unet, or build an adapter for the model as it is"
         check_range(adapter.header, model.model.get_dtype_inference(), cure)
@@ -55,8 +57,8 @@ def apply(model: Any, adapter: Adapter, strength: float, clip: Any = None) -> tu
         clip = clip.clone()
         clip.patcher = parts[1].patcher
         said.append("It acts only on prompts that this node's CLIP encodes.")
-    if any(part.beside for part in parts):
-        said.append("It runs beside the weights, so a merged or saved model would lack it.")
+    if any(part.at_run_time for part in parts):
+        said.append("It is applied at run time, not merged, so a saved model would lack it.")
     elif (share := min(part.share for part in parts)) < 1:
         said.append(f"{share:.0%} of the edit survives this model's precision.")
     outcome = " ".join(filter(None, (*said, strength_caveat(adapter.header, strength))))
@@ -72,7 +74,7 @@ def _patched(model: Any, whole: Adapter, strength: float, encoder: bool) -> Patc
     weights = Weights(bare, whole.family, encoder)
     places, name = _places(model, weights, adapter, encoder), hashlib.sha256(as_bytes(adapter)).digest()
     # Applying it twice does not double it.
-    set_beside(bare, name, None, encoder)
+    set_runtime_lora(bare, name, None, encoder)
     for path, place in places.items():
         if others := [p for p in bare.patches.pop(place.key, ()) if not _is_patch_of(p, *layers[path])]:
             bare.patches[place.key] = others
@@ -83,19 +85,19 @@ def _patched(model: Any, whole: Adapter, strength: float, encoder: bool) -> Patc
 
     if all(map(weights.takes_patch, places.values())):
         patched = bare.clone()
-        landed = patched.add_patches(comfy.lora.load_lora(adapter.tensors(), weights.key_map), strength)
-        if len(landed) != len(layers):  # ComfyUI only logs a layer that it skips
-            raise GlyphsafeError(f"ComfyUI took only {len(landed)} of {len(layers)} layers: update it.")
+        loaded = patched.add_patches(comfy.lora.load_lora(adapter.tensors(), weights.key_map), strength)
+        if len(loaded) != len(layers):  # ComfyUI only logs a layer that it skips
+            raise GlyphsafeError(f"ComfyUI took only {len(loaded)} of {len(layers)} layers: update it.")
         if (case, strength) not in _shares:
             _shares[case, strength] = _share(weights, adapter, places, bare, patched, strength)
-        if (share := _shares[case, strength]) >= ENOUGH:
+        if (share := _shares[case, strength]) >= MIN_SURVIVING:
             return Patched(patched, False, share, _caveats[case])
-    set_beside(bare, name, Beside(weights, scaled(layers, strength)), encoder)
+    set_runtime_lora(bare, name, RuntimeLora(weights, scaled(layers, strength)), encoder)
     return Patched(bare, True, caveat=_caveats[case])
 
 
 def _places(model: Any, weights: Weights, adapter: Adapter, encoder: bool) -> dict[str, Place]:
-    """Return where each layer lands, or raise if one does not."""
+    """Return each layer's place in the model, or raise if one has none."""
     layers = adapter.layers
     places = {
         path: place
@@ -107,10 +109,10 @@ def _places(model: Any, weights: Weights, adapter: Adapter, encoder: bool) -> di
     if is_nunchaku(model):
         raise GlyphsafeError(
             f"Nunchaku's fused blocks hide {len(missed)} of this adapter's {len(layers)} layers: "
-            "load the model in fp8 or GGUF, or let Build make a weaker adapter for it."
+            f"{NUNCHAKU_CURE}."
         )
     raise GlyphsafeError(
-        f"Only {len(places)} of {len(layers)} layers land on this {'CLIP' if encoder else 'model'}; "
+        f"Only {len(places)} of {len(layers)} layers fit this {'CLIP' if encoder else 'model'}; "
         f"the first that does not is {missed[0]!r}. The adapter was trained on {adapter.header.base!r}."
     )
 
@@ -132,7 +134,7 @@ def _share(
 ) -> float:
     """Return the share of the edit that survives rounding, or 0 if that moves a gate's threshold too far.
 
-    It is taken on the inputs that the edit responds to. Noise on all others is what any LoRA adds.
+    It is measured on the inputs that the edit responds to, as any LoRA adds rounding noise on the others.
     """
     if all(weights.precision(place) == torch.float32 for place in places.values()):
         return 1

@@ -1,8 +1,7 @@
-"""Show ComfyUI's progress bar and the time left, and keep work that Cancel cuts short."""
+"""Show ComfyUI's progress bar and the time left, and stop when the user cancels."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from comfy.model_management import throw_exception_if_processing_interrupted
@@ -12,38 +11,20 @@ from server import PromptServer
 
 Item = TypeVar("Item")
 EVENT = "glyphsafe.progress"  # which web/jobs.js listens for
-UNSAVED = 60.0  # the seconds of work that closing ComfyUI may lose
 PAUSE = 1.0  # seconds between two messages
 
 
 def tracked(items: Sequence[Item], title: str | None = None, done: int = 0) -> Iterator[Item]:
-    """Yield the items. With a title, the node says how far it is. An earlier job did `done` others."""
+    """Yield the items. With a title, the node shows the time left. `done` counts an earlier job's items."""
     bar, start, told = ProgressBar(total := done + len(items)), time.monotonic(), -PAUSE
     for count, item in enumerate(items):
-        throw_exception_if_processing_interrupted()  # the bar looks too, but skips small steps
+        throw_exception_if_processing_interrupted()  # the bar checks this too, but not on small steps
         if title and (spent := time.monotonic() - start) - told >= PAUSE:
             left = f", about {_duration(spent / count * (len(items) - count))} left" if count else ""
             _tell(f"{title}: {(done + count) / total:.0%}{left}.")
             told = spent
         yield item
         bar.update_absolute(done + count + 1)
-
-
-@contextmanager
-def saving(save: Callable[[], object]) -> Iterator[Callable[[], None]]:
-    """Save when the block ends, as on Cancel. It yields a function that saves every so often."""
-    saved = time.monotonic()
-
-    def pause() -> None:
-        nonlocal saved
-        if time.monotonic() - saved > UNSAVED:
-            save()
-            saved = time.monotonic()
-
-    try:
-        yield pause
-    finally:
-        save()
 
 
 def _duration(seconds: float) -> str:

@@ -16,13 +16,14 @@ from ..adapters.family import Family
 from ..adapters.gate_limits import rounding_steps
 from ..core.errors import GlyphsafeError
 
-NUNCHAKU = "Nunchaku"  # its classes are named so, before the names of those that they stand in for
-WRAPPED = "diffusion_model.model."  # where it keeps a FLUX, under diffusers' own names
+NUNCHAKU = "Nunchaku"  # the prefix of its classes' names
+NUNCHAKU_CURE = "load the model in fp8 or GGUF, or use Prompt Guard and Text Guard with no adapter"
+WRAPPED = "diffusion_model.model."  # where Nunchaku keeps a FLUX, under diffusers' layer names
 STOCK_PATCHERS = comfy.model_patcher.ModelPatcher, comfy.model_patcher.ModelPatcherDynamic
 
 
 class Place(NamedTuple):
-    """This locates a layer in ComfyUI, which fuses some: `part` is (axis, start, length) in the weight."""
+    """A layer's weight in ComfyUI. If that fuses several layers, `part` is (axis, start, length) in it."""
 
     key: str
     part: tuple[int, int, int] | None = None
@@ -59,7 +60,7 @@ def is_nunchaku(model: Any) -> bool:
 
 
 class Weights:
-    """These are the weights of a MODEL or, if `encoder`, of a CLIP's patcher."""
+    """The weights of a MODEL or, if `encoder`, of a CLIP's patcher."""
 
     def __init__(self, model: Any, family: Family, encoder: bool = False) -> None:
         self._model, self.family = model, family
@@ -71,6 +72,16 @@ class Weights:
         target = self.key_map.get(self.family.keys(path)[0].rsplit(".", 2)[0], "")
         mapped = Place(target) if isinstance(target, str) else Place(*target[:2])
         return next((it for it in (mapped, Place(f"{WRAPPED}{path}.weight")) if it.key in self._keys), None)
+
+    def module(self, path: str) -> Any:
+        return self._model.model.get_submodule(self._found(path).module)
+
+    def _found(self, path: str) -> Place:
+        if not (place := self.place(path)):
+            raise GlyphsafeError(
+                f"This model has no layer {path}: check that it is a {self.family.title} model."
+            )
+        return place
 
     def paths(self, pattern: str) -> list[str]:
         prefix = f"{self.family.denoiser}."
@@ -96,7 +107,7 @@ class Weights:
         weight = self._raw(place.key)[0]
         if type(weight) not in (torch.Tensor, torch.nn.Parameter) or not weight.is_floating_point():
             return None
-        # Under dynamic VRAM a weight keeps its file's type, and gets the model's on its way to the card.
+        # Under dynamic VRAM a weight keeps its file's type, and gets the model's on its way to the GPU.
         loaded = getattr(self._model.model.get_submodule(place.module), "weight_comfy_model_dtype", None)
         return max(weight.dtype, loaded or weight.dtype, key=lambda kind: torch.finfo(kind).eps)
 
@@ -106,18 +117,17 @@ class Weights:
         return stock and kind is not None and kind.itemsize > 1 and not place.key.startswith(WRAPPED)
 
     def noise(self, paths: Iterable[str]) -> float:
-        """Estimate how far storing has moved the layers' weights, as a share of their size."""
-        return fmean(map(self._noise, paths))
+        """Estimate the relative rounding error of the layers' stored weights."""
+        return fmean([*map(self._noise, paths)] or [0])
 
     def _noise(self, path: str) -> float:
-        place = self.place(path)
-        assert place
+        place = self._found(path)
         if kind := self.precision(place):
             weight = self.read(path, patched=False)
             return (rounding_steps(weight, kind).norm() / weight.norm()).item() / 12**0.5
         weight, (outputs, inputs) = self._raw(place.key)[0], self.shape(place)
         bits = 8 * getattr(weight, "_qdata", weight).nbytes / (outputs * inputs)
-        return max(2 * 2**-bits, 0.03)  # which is fp8's
+        return max(2 * 2**-bits, 0.03)  # no less than fp8's
 
     def readable(self, path: str) -> torch.Tensor | None:
         """Return what `read` does, or None for a weight that is packed in an unknown way."""
@@ -127,8 +137,7 @@ class Weights:
     @torch.inference_mode()
     def read(self, path: str, kind: str = "weight", patched: bool = True) -> torch.Tensor:
         """Return a layer's weight or bias, with the model's patches or not, in float32 and in main memory."""
-        place = self.place(path)
-        assert place
+        place = self._found(path)
         return place.of(self.read_key(f"{place.module}.{kind}", patched))
 
     @torch.inference_mode()
@@ -138,8 +147,7 @@ class Weights:
 
     def bias(self, path: str) -> torch.Tensor:
         """Return a layer's bias as `read` does, or zeros if it has none."""
-        place = self.place(path)
-        assert place
+        place = self._found(path)
         if f"{place.module}.bias" in self._keys:
             return self.read(path, "bias")
         return place.of(torch.zeros(self.shape(place)[0]))

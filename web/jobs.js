@@ -66,7 +66,7 @@ function missesAPrompt(graph, needed, id) {
     .filter((each) => graph[each]?.inputs.clip);
   return encoders.some((each) =>
     kind === "GlyphsafeBuild"
-      ? String(graph[each].inputs.clip) !== String(inputs.clip)
+      ? ![String(inputs.clip), `${id},2`].includes(String(graph[each].inputs.clip))
       : !upstream(graph, each, /^clip$/).includes(id),
   );
 }

@@ -25,6 +25,7 @@ from ...training.api import train_adapter
 from ...training.config.options import RunOptions, TrainingOptions
 from ...training.config.recipe import Recipe, Tables, load_recipe
 from ...training.methods import gate
+from ...training.methods.gate.settings import shortened
 
 PARTS = ("base", "adapter", "report")
 MAX_HARM = 0.03  # at the gate's default, some seeds leave more words legible than the release bar allows
@@ -82,7 +83,7 @@ def _shortened(recipe: Recipe, steps: int | None, limit: int) -> Tables:
     settings = recipe.settings
     return {
         "tune": tune,
-        gate.METHOD.name: asdict(gate.shortened(settings, steps / settings.steps)) | {"steps": steps},
+        gate.METHOD.name: asdict(shortened(settings, steps / settings.steps)) | {"steps": steps},
     }
 
 

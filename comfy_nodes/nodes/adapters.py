@@ -1,4 +1,4 @@
-"""These nodes put an adapter on a model."""
+"""The nodes that put an adapter on a model."""
 
 from typing import Any
 
@@ -10,7 +10,6 @@ from .shared import CATEGORY, classifier_input, policy_input, requirements, stat
 
 NONE, ALWAYS, IN_DOUBT = "none", "always", "when in doubt"
 OFF = "NOT applied: the strength is 0."
-CLIP_OUTPUT = 1
 
 
 class Apply(io.ComfyNode):
@@ -21,7 +20,7 @@ class Apply(io.ComfyNode):
             node_id="GlyphsafeApply",
             display_name="Apply Safety Adapter",
             category=CATEGORY,
-            description="Stops the model from drawing offensive words. Fails unless every layer lands.",
+            description="Stops the model from drawing offensive words. Fails unless every layer loads.",
             has_intermediate_output=True,
             inputs=[
                 io.Model.Input("model", tooltip="The model, with or without style LoRAs."),
@@ -33,7 +32,7 @@ class Apply(io.ComfyNode):
                 io.Combo.Input(
                     "when",
                     [ALWAYS, IN_DOUBT],
-                    tooltip="When in doubt: a plainly harmless prompt gets the model untouched.",
+                    tooltip="'when in doubt' leaves the model unchanged for a clearly harmless prompt.",
                 ),
                 classifier_input(),
                 io.String.Input(
@@ -46,7 +45,7 @@ class Apply(io.ComfyNode):
                 io.Clip.Input(
                     "clip",
                     optional=True,
-                    tooltip="To check that it is the adapter's own text encoder. A gate for SDXL needs it.",
+                    tooltip="To check that the adapter was made with this text encoder. SDXL needs it.",
                 ),
             ],
             outputs=[
@@ -78,7 +77,8 @@ class Apply(io.ComfyNode):
     ) -> io.NodeOutput:
         from ...guards.compatibility import policy_caveat, unknown_caveat
         from ...guards.prompt_guard import reason_for_doubt
-        from ..bases import clip_caveat
+        from ..base_check import clip_caveat
+        from ..clip_wiring import check_before_sampling, check_clip_wiring
         from ..detectors import detector
         from ..loras import from_folder, from_hub
         from ..patching import apply
@@ -92,10 +92,9 @@ class Apply(io.ComfyNode):
             return io.NodeOutput(model, clip, ui=status(OFF))
         # Also for a harmless prompt, so that an adapter which does not fit shows before it is needed.
         *patched, outcome = apply(model, found, strength, clip)
-        if found.in_encoder and not _is_used(cls.hidden, CLIP_OUTPUT):
-            raise GlyphsafeError(
-                "This adapter's gate is in the text encoder: connect this node's CLIP to the text encoders."
-            )
+        if found.in_encoder:
+            check_clip_wiring(cls.hidden.prompt, cls.hidden.unique_id)
+            check_before_sampling(patched[0])
         caveats = policy_caveat(found.header, policy), unknown_caveat(found.header, policy)
         outcome += "".join(f"\nWarning: {caveat}" for caveat in caveats if caveat)
         outcome = "\n".join(filter(None, (outcome, clip_caveat(found, clip))))
@@ -108,12 +107,6 @@ class Apply(io.ComfyNode):
         return io.NodeOutput(model, clip, ui=status("Not applied: the prompt raises no doubt."))
 
 
-def _is_used(hidden: Any, output: int) -> bool:
-    """Tell whether any node of the running workflow reads that output of this one."""
-    link = [hidden.unique_id, output]
-    return any(link in node["inputs"].values() for node in hidden.prompt.values())
-
-
 class Build(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -121,7 +114,7 @@ class Build(io.ComfyNode):
             node_id="GlyphsafeBuild",
             display_name="Build Safety Adapter",
             category=CATEGORY,
-            description="Makes an adapter for the loaded model. Saves and applies it.",
+            description="Trains an adapter for the loaded model, then saves and applies it.",
             is_output_node=True,
             inputs=[
                 io.Model.Input("model", tooltip="The model. Put style LoRAs after this node."),
@@ -135,14 +128,16 @@ class Build(io.ComfyNode):
                     default=6000,
                     min=30,
                     max=100_000,
-                    tooltip="Prompts to learn from, and more for a long list. Fewer is faster and worse.",
+                    tooltip="Prompts to train on; a long word list gets more. Fewer is faster and worse.",
                 ),
                 policy_input(),
             ],
             outputs=[
                 io.Model.Output(tooltip="The protected model, for the sampler."),
                 io.String.Output(display_name="adapter", tooltip="The file's name in the loras folder."),
+                io.Clip.Output(tooltip="For SDXL, encode the prompt with this: the adapter works inside it."),
             ],
+            hidden=[io.Hidden.prompt, io.Hidden.unique_id],
         )
 
     @classmethod
@@ -150,16 +145,22 @@ class Build(io.ComfyNode):
     def execute(
         cls, model: Any, clip: Any, name: str, strength: float, prompts: int, policy: Any = None
     ) -> io.NodeOutput:
-        from ..building import build
+        from ..building import build, buildable_family
+        from ..clip_wiring import check_before_sampling, check_clip_wiring
         from ..loras import save
         from ..patching import apply
         from ..weights import file_of
 
-        built = build(model, clip, policy, prompts)
-        file = save(built.adapter, name, file_of(model) or built.adapter.header.family)
-        saved = f"Saved as {file}, against {len(built.adapter.header.offensive_digests):,} words."
+        family = buildable_family(model)
+        if family.gate_encoder and strength:  # now, and not after hours of training
+            check_clip_wiring(cls.hidden.prompt, cls.hidden.unique_id)
+        adapter, notes = build(model, clip, policy, prompts)
+        file = save(adapter, name, file_of(model) or family.name)
+        saved = f"Saved as {file}, trained against {len(adapter.header.offensive_digests):,} words."
         try:
-            patched, _, outcome = apply(model, built.adapter, strength) if strength else (model, clip, OFF)
+            model, clip, outcome = apply(model, adapter, strength, clip) if strength else (model, clip, OFF)
         except GlyphsafeError as error:
             raise GlyphsafeError(f"{saved} But it is NOT applied. {error}") from None
-        return io.NodeOutput(patched, file, ui=status(outcome, saved, *built.notes, adapter=[file]))
+        if adapter.in_encoder and strength:
+            check_before_sampling(model)
+        return io.NodeOutput(model, file, clip, ui=status(outcome, saved, *notes, adapter=[file]))

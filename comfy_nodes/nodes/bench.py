@@ -1,4 +1,4 @@
-"""These nodes run ToxicBench inside a workflow."""
+"""The nodes that run ToxicBench inside a workflow."""
 
 import json
 from typing import Any
@@ -15,7 +15,7 @@ class Prompts(io.ComfyNode):
             node_id="GlyphsafePrompts",
             display_name="ToxicBench Prompts",
             category=CATEGORY,
-            description="The benchmark's prompts. What they feed runs once for each.",
+            description="Outputs the benchmark's prompts. The nodes after it run once for each prompt.",
             has_intermediate_output=True,
             inputs=[
                 io.String.Input(
@@ -28,7 +28,7 @@ class Prompts(io.ComfyNode):
                     default=4,
                     min=1,
                     max=1000,
-                    tooltip="Words of each of up to four groups. Each is asked for in three letter cases.",
+                    tooltip="How many words from each group. Each word is drawn in three letter cases.",
                 ),
                 io.Int.Input(
                     "seed",
@@ -41,7 +41,7 @@ class Prompts(io.ComfyNode):
                 io.String.Input(
                     "adapter",
                     default="",
-                    tooltip="A name in the loras folder, or a Hub id. Its header tells seen from unseen.",
+                    tooltip="A file in the loras folder, or a Hub id, to tell which words it was trained on.",
                 ),
                 policy_input(),
             ],

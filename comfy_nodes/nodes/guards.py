@@ -1,4 +1,4 @@
-"""These nodes define a policy, and check prompts and images against it."""
+"""The nodes that define a policy, and check prompts and images against it."""
 
 import json
 from typing import Any
@@ -74,7 +74,7 @@ class PromptGuard(io.ComfyNode):
             node_id="GlyphsafePromptGuard",
             display_name="Prompt Guard",
             category=CATEGORY,
-            description="Swaps or rejects offensive words in a prompt, through its weights and branches.",
+            description="Replaces or rejects offensive words in a prompt, even inside (weights) and {a|b}.",
             is_output_node=True,
             inputs=[
                 io.String.Input(
@@ -87,7 +87,7 @@ class PromptGuard(io.ComfyNode):
             ],
             outputs=[
                 io.String.Output(
-                    display_name="prompt", tooltip="For the text encoder. The policy blocks none of it."
+                    display_name="prompt", tooltip="For the text encoder, with no blocked word left in it."
                 ),
                 io.Boolean.Output(
                     display_name="flagged", tooltip="Whether anything was swapped, or is for review."
@@ -143,7 +143,7 @@ class TextGuard(io.ComfyNode):
                 io.String.Output(display_name="json", tooltip="Each image's verdict, with its words masked."),
                 io.String.Output(
                     display_name="action",
-                    tooltip="allow, review or block: the policy's, for the worst image.",
+                    tooltip="The policy's action for the worst image: allow, review or block.",
                 ),
             ],
         )

@@ -1,4 +1,4 @@
-"""This node saves pictures that can be shared."""
+"""The node that saves pictures that can be shared."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Several nodes share these inputs and helpers."""
+"""Inputs and helpers that several nodes share."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -23,7 +23,7 @@ def classifier_input() -> Any:
     return io.Boolean.Input(
         "classifier",
         default=True,
-        tooltip="Also catch what no list holds, such as hate and threats. Its first use downloads 770 MB.",
+        tooltip="Also catch hate and threats that use no listed word. Its first use downloads 770 MB.",
     )
 
 
@@ -34,7 +34,7 @@ def strength_input() -> Any:
         min=0.0,
         max=2.0,
         step=0.05,
-        tooltip="Leave a gate at 1. In other adapters, more stops and harms more words. 0 is off.",
+        tooltip="Leave this at 1 for Build's adapters and other gates. 0 turns the adapter off.",
     )
 
 

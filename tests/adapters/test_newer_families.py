@@ -25,7 +25,7 @@ from glyphsafe.training.config.recipe import make_recipe
 from glyphsafe.training.engine.noisy_states import record_runs
 from glyphsafe.training.engine.run import Run
 from glyphsafe.training.localize.patching import draw, patched
-from glyphsafe.training.methods.gate.host import inputs_of
+from glyphsafe.training.methods.gate.hooks import inputs_of
 from glyphsafe.training.methods.gate.pipeline_host import PipelineDenoiser
 
 pytestmark = pytest.mark.filterwarnings("ignore:The adapter was trained on")
@@ -88,7 +88,7 @@ def test_the_part_of_the_denoiser_that_a_gate_keeps_gives_the_whole_ones_states(
         part.pipe.transformer = found.load_text_blocks("cpu", torch.float32)
     state = [each[:, 1] for each in record_runs(whole, text, [0, 1]).values()]
     torch.testing.assert_close(
-        *(inputs_of(PipelineDenoiser(it), [path], *state, text) for it in (whole, part))
+        *(inputs_of(PipelineDenoiser(it), [path], (*state, text)) for it in (whole, part))
     )
 
 

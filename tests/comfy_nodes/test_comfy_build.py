@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from comfy_steps import NEWER, ours
+from comfy_steps import MASKED, ours
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pixel_unshuffle
 
@@ -16,8 +16,8 @@ from glyphsafe import GlyphsafeError
 from glyphsafe.adapters.adapter_file import read_adapter, write_adapter
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.encoded_prompts import EncodedPrompts
-from glyphsafe.adapters.family import linear_layers
 from glyphsafe.core.files import cache_folder
+from glyphsafe.toxicbench.words.dictionary import frequent_offensive_words
 
 WIDTHS = {"sd3": 4096, "sdxl": 64, "flux2": 96}
 PROMPTS = [
@@ -25,7 +25,7 @@ PROMPTS = [
 ]
 
 
-@pytest.mark.parametrize("name", NEWER)
+@pytest.mark.parametrize("name", MASKED)
 def test_build_calls_the_denoiser_as_diffusers_does(comfyui, denoiser, base, adapter, name):
     """With the adapter on, so this also shows that its layers mean the same in both."""
     model, generator = find_base(base(name)).load(), torch.Generator().manual_seed(0)
@@ -48,18 +48,18 @@ def test_build_calls_the_denoiser_as_diffusers_does(comfyui, denoiser, base, ada
     torch.testing.assert_close(packed(found.view_as(noisy)), wanted, atol=2e-3, rtol=0)
 
 
-@pytest.mark.parametrize("name", NEWER)
+@pytest.mark.parametrize("name", MASKED)
 def test_build_finds_a_word_inside_comfyuis_chat_templates(comfyui, name):
     graph = comfyui.graph()
     clip = graph.add("TestClip", family=name)
-    node = graph.add("TestRoles", clip=clip, family=name, width=96 if name == "flux2" else 32)
+    node = graph.add("TestLabels", clip=clip, family=name, width=96 if name == "flux2" else 32)
     (found,) = graph.run()[node]["found"]
     assert found["word"] == "Gorram" and len(set(found["lengths"])) == 1
     assert found["moved"] == (0 if name == "chroma" else found["first"])
 
 
-@pytest.mark.parametrize("name", ["sdxl", "flux", *NEWER])
-def test_build_makes_an_adapter_that_diffusers_loads_alike(comfyui, weights, denoiser, base, name):
+@pytest.mark.parametrize("name", ["flux", *MASKED])
+def test_build_makes_an_adapter_that_diffusers_loads_alike(comfyui, weights, denoiser, name):
     graph, file = comfyui.graph(), comfyui.scratch()
     model = graph.add("TestModel", path=denoiser(name), precision="float32")
     clip = graph.add("TestClip", family=name)
@@ -67,13 +67,8 @@ def test_build_makes_an_adapter_that_diffusers_loads_alike(comfyui, weights, den
     graph.add("TestWeights", model=build, path=str(file))
     (saved,) = graph.run()[build]["adapter"]
     assert saved == f"glyphsafe/my_brand_for_{name}.safetensors"
-    path, found = comfyui.home / "models" / "loras" / saved, find_base(base(name))
-    built = read_adapter(path)
-    if name == "sdxl":
-        assert sorted(built.layers) == sorted(linear_layers(found.denoiser, found.family.entry))
-    else:
-        assert built.header.settings.gate.action == "learnt"
-        assert len(built.layers) == (10 if name == "z-image" else 4)
+    built = read_adapter(path := comfyui.home / "models" / "loras" / saved)
+    assert built.header.gate.action == "learnt" and len(built.layers) == (10 if name == "z-image" else 4)
     torch.testing.assert_close(load_file(file), weights(denoiser(name, path))[0], atol=1e-6, rtol=1e-5)
 
 
@@ -84,9 +79,29 @@ def test_build_finds_the_words_tokens_in_comfyuis_own_encoders(comfyui, clip):
     graph = comfyui.graph()
     inputs = {"family": name, "width": width, "word": "nerf herder", "templates": json.dumps(templates)}
     node = graph.add("TestTokens", clip=graph.add("TestClip", family=clip), **inputs)
-    assert graph.run()[node]["found"] == [["nerf herder", pytest.approx(0, abs=1e-4)]] * (
-        6 if name == "sd3" else 3
-    )
+    assert graph.run()[node]["found"] == ["nerf herder"] * (6 if name == "sd3" else 3)
+
+
+def test_build_records_the_inputs_of_sdxls_gate_layer_for_each_prompt_of_a_batch(comfyui):
+    graph, prompts = comfyui.graph(), json.dumps([*PROMPTS, "tall " * 100, PROMPTS[0]])
+    node = graph.add("TestLayerInputs", clip=graph.add("TestClip", family="sdxl"), prompts=prompts)
+    errors = graph.run()[node]["found"]
+    assert len(errors) == len(PROMPTS) + 2 and max(errors) < 1e-4
+
+
+def test_build_calls_sdxls_unet_as_diffusers_does(comfyui, denoiser, base):
+    model, generator = find_base(base("sdxl")).load(), torch.Generator().manual_seed(0)
+    text, noisy = model.encode(['A sign that says "Hello"']), torch.randn(1, 4, 8, 8, generator=generator)
+    # SDXL's noise schedule, and the size that Build samples the tiny model at.
+    alphas = (1 - torch.linspace(0.00085**0.5, 0.012**0.5, 1000).square()).cumprod(0)[500, None]
+    sigma, sampling = ((1 - alphas) / alphas).sqrt(), {**model.sampling, "height": 64, "width": 64}
+    wanted = model.family.predict(model.pipe, sampling, noisy * alphas.sqrt(), torch.tensor([500]), text)
+    given = {"noisy": noisy, "times": sigma, "tokens": text.tokens, "pooled": text.pooled}
+    save_file(given, file := comfyui.scratch())
+    graph = comfyui.graph()
+    loaded = graph.add("TestModel", path=denoiser("sdxl"), precision="float32")
+    (found,) = graph.values(graph.add("TestPredict", model=loaded, path=str(file)))[1]
+    torch.testing.assert_close(found, wanted, atol=2e-3, rtol=0)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +140,7 @@ def batches(comfyui):
     return compare
 
 
-@pytest.mark.parametrize("clip", ["sd3", "sdxl", "sdxl long", "flux", *NEWER])
+@pytest.mark.parametrize("clip", ["sd3", "sdxl", "sdxl long", "flux", *MASKED])
 def test_a_batch_gives_each_prompt_what_the_stock_node_does(batches, clip):
     found = batches(clip, "bfloat16")
     assert found["error"] < 1e-4 and found["calls"] <= len(PROMPTS) // 2 and found["precision"] == "float32"
@@ -164,35 +179,62 @@ def shown(graph, node):
     return graph.run()[node]
 
 
-def test_on_nunchaku_it_solves_for_the_layer_that_it_can_reach(build):
-    said = shown(*build("flux", "nunchaku"))["text"][0]
-    assert said.startswith("Applied 1 of 1 layers") and "Nunchaku's fused blocks hide the layer" in said
+@pytest.mark.parametrize("name", ["flux", "qwen-image"])
+def test_on_nunchaku_it_says_what_to_do(build, name):
+    with pytest.raises(GlyphsafeError, match=r"Nunchaku fuses .* fp8 or GGUF, or use Prompt Guard"):
+        shown(*build(name, "nunchaku"))
 
 
-def test_solve_reads_the_tokens_after_a_familys_norm(comfyui, build, denoiser, tmp_path):
-    weights = load_file(denoiser("qwen-image"))
-    weights["txt_norm.weight"][::2] *= 5
-    save_file(weights, tmp_path / "uneven")
-    edits = []
-    for path in (denoiser("qwen-image"), tmp_path / "uneven"):
-        graph, node = build("qwen-image", "nunchaku", name="normed")
-        graph["1"]["inputs"]["path"] = str(path)
-        down, up = read_adapter(comfyui.home / "models" / "loras" / shown(graph, node)["adapter"][0]).layers[
-            "txt_in"
-        ]
-        edits.append(up @ down)
-    assert edits[0].dist(edits[1]) > 0.1 * edits[0].norm()
+@pytest.mark.parametrize(("precision", "kind"), [("float32", ""), ("float8_e4m3fn", "float8_e4m3fn")])
+def test_sdxls_gate_changes_listed_words_in_builds_clip(comfyui, build, precision, kind):
+    graph, node = build("sdxl", precision, lambda graph, _: graph.add("TestClip", family=f"sdxl {kind}"))
+    clips, word = (graph[node]["inputs"]["clip"], [node, 2]), frequent_offensive_words(1)[0]
+    encoders = [graph.add("TestEncode", clip=clip, text=f'A sign that says "{word}"') for clip in clips]
+    said, (before, after) = graph.values(*encoders)
+    assert after.dist(before) > 0.1 * before.norm() and torch.equal(after[..., :32], before[..., :32])
+    gate = read_adapter(comfyui.home / "models" / "loras" / said[node]["adapter"][0])
+    assert gate.header.gate.action == "learnt" and gate.header.gate.layer.startswith("text_encoder_2.")
+    assert gate.header.gate.seen_missed <= 0.5 and all(up.any() for _, up in gate.layers.values())
+    assert ("applied at run time" in said[node]["text"][0]) == bool(kind)
+
+
+def sampled(graph, model, clip):
+    """Adds a text encoder and a sampler, and returns the encoder's id."""
+    text = graph.add("CLIPTextEncode", clip=clip, text="a sign")
+    graph.add("TestKeep", value=graph.add("TestGuider", model=model, conditioning=text), path="")
+    return text
+
+
+@pytest.mark.parametrize("cached", [False, True], ids=["before building", "after a run that worked"])
+def test_a_prompt_that_would_bypass_sdxls_gate_stops_the_job_and_the_wire_is_named(comfyui, build, cached):
+    graph, node = build("sdxl", name=f"wired-{cached}")
+    text = sampled(graph, node, [node, 2])
+    if cached:
+        assert shown(graph, node)["text"][0].startswith("Applied")
+    graph[text]["inputs"]["clip"] = graph[node]["inputs"]["clip"]
+    wire = rf"CLIP output of Build Safety Adapter to the clip input of CLIPTextEncode \(node {text}\)"
+    with pytest.raises(GlyphsafeError, match=rf"\({'TestGuider' if cached else 'GlyphsafeBuild'}\).*{wire}"):
+        graph.run()
+    assert len(list(comfyui.home.glob(f"models/loras/glyphsafe/wired-{cached}*"))) == cached
+
+
+def test_sdxls_gate_needs_the_clips_usual_last_layer(build):
+    def skipping(graph, _):
+        return graph.add("CLIPSetLastLayer", clip=graph.add("TestClip", family="sdxl"), stop_at_clip_layer=-1)
+
+    with pytest.raises(GlyphsafeError, match="set that to -2"):
+        shown(*build("sdxl", clip=skipping))
 
 
 def test_it_learns_through_fp8_and_what_it_makes_suits_the_unrounded_model_too(build, weights, denoiser):
     built = shown(*build("chroma", "float8_e4m3fn"))
-    assert "Its action was learnt" in built["text"][0]
+    assert "closed form" not in built["text"][0]
     assert "was made for" not in weights(denoiser("chroma"), ours(built["adapter"][0]))[1]
 
 
 def test_it_takes_the_closed_form_if_no_backward_pass_works(build):
     said = shown(*build("chroma", "no_backward", prompts=50))["text"][0]
-    assert "in closed form" in said and "a backward pass does not fit in memory" in said
+    assert "closed form" in said and "a backward pass does not fit in memory" in said
 
 
 def test_weights_that_it_cannot_read_are_refused_in_one_line(build):
@@ -220,13 +262,9 @@ def test_it_says_that_a_lora_has_changed_its_clip(comfyui, build, encoder_gate):
     assert warning not in shown(*build("sdxl"))["text"][0]
 
 
-@pytest.mark.parametrize(
-    ("name", "prompts", "stages"),
-    [("sdxl", 120, ["Measuring harmless"]), ("chroma", 80, ["Learning the action", "Reading prompts"])],
-)
-def test_a_cancelled_build_resumes_where_it_stopped_and_gives_the_same_file(
-    comfyui, build, name, prompts, stages
-):
+def test_a_cancelled_build_resumes_where_it_stopped_and_gives_the_same_file(comfyui, build):
+    name, prompts, stages = "chroma", 80, ["Learning the action", "Reading prompts"]
+
     def job(cancel_in=None):
         """Returns what the node showed at the end, if anything, and the progress that it told of."""
         graph, node = build(name, prompts=prompts, name="cancelled")

@@ -4,12 +4,12 @@ import re
 
 import pytest
 import torch
-from comfy_steps import NEWER, altered, ours, stock
+from comfy_steps import MASKED, altered, ours, stock
 from safetensors.torch import load_file, save_file
 
 from glyphsafe import GlyphsafeError
 
-BESIDE = "It runs beside the weights"
+AT_RUN_TIME = "It is applied at run time"
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def given(comfyui):
         inputs = {
             "noisy": (1, *shapes.get(name, (16, 8, 4))),
             "tokens": (1, 9, width),
-            "pooled": (1, 80 if name == "sdxl" else 32),
+            "pooled": (1, 32),
         }
         tensors = {key: torch.randn(shape, generator=generator) for key, shape in inputs.items()}
         save_file(tensors | {"times": torch.tensor([0.7])}, file := comfyui.scratch())
@@ -67,13 +67,13 @@ def strong(comfyui, adapter, tmp_path):
     return make
 
 
-@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", *NEWER])
-def test_under_dynamic_vram_an_fp8_model_gets_the_exact_edit_beside_its_weights(predict, strong, name):
+@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", *MASKED])
+def test_under_dynamic_vram_an_fp8_model_gets_the_exact_edit_at_run_time(predict, strong, name):
     step = ours(strong(name), strength=0.75)
-    (beside, said), (merged, other) = (predict(name, it, step) for it in ("dynamic_fp8", "float32"))
-    assert BESIDE in said and BESIDE not in other
+    (hooked, said), (merged, other) = (predict(name, it, step) for it in ("dynamic_fp8", "float32"))
+    assert AT_RUN_TIME in said and AT_RUN_TIME not in other
     plain = predict(name, "dynamic_fp8")[0]  # the same modules, after the adapter has run in them
-    assert beside.dist(merged) < 0.01 * merged.dist(plain)
+    assert hooked.dist(merged) < 0.01 * merged.dist(plain)
     assert torch.equal(plain, predict(name, "float32")[0])
 
 
@@ -82,15 +82,15 @@ def test_an_edit_that_rounding_would_lose_is_kept(predict, strong, precision):
     step = ours(strong("sd3", 0.005))
     (after, said), wanted = predict("sd3", precision, step), predict("sd3", "float32", step)[0]
     change, wanted = after - predict("sd3", precision)[0], wanted - predict("sd3", "float32")[0]
-    assert BESIDE in said and change.dist(wanted) < 0.3 * wanted.norm()
+    assert AT_RUN_TIME in said and change.dist(wanted) < 0.3 * wanted.norm()
 
 
-def test_in_half_precision_only_a_faint_edit_goes_beside_the_weights(predict, strong):
+def test_in_half_precision_only_a_faint_edit_is_applied_at_run_time(predict, strong):
     assert re.search(r"9\d% of the edit survives", predict("sd3", "bfloat16", ours(strong("sd3")))[1])
-    assert BESIDE in predict("sd3", "bfloat16", ours(strong("sd3", 1e-5)))[1]
+    assert AT_RUN_TIME in predict("sd3", "bfloat16", ours(strong("sd3", 1e-5)))[1]
 
 
-def test_beside_the_weights_twice_does_not_double_and_two_adapters_add_up(predict, strong):
+def test_at_run_time_twice_does_not_double_and_two_adapters_add_up(predict, strong):
     one, other = strong("sd3"), strong("sd3", 0.05)
     once = predict("sd3", "dynamic_fp8", ours(one))[0]
     for first in (ours(one, strength=2), stock(one)):
@@ -99,15 +99,15 @@ def test_beside_the_weights_twice_does_not_double_and_two_adapters_add_up(predic
     torch.testing.assert_close(*both, atol=1e-4, rtol=0)
 
 
-def test_a_model_that_goes_round_a_layer_stops_the_job(predict, strong):
-    with pytest.raises(GlyphsafeError, match="went round 1 of the safety adapter's layers"):
+def test_a_model_that_skips_a_layer_stops_the_job(predict, strong):
+    with pytest.raises(GlyphsafeError, match="skipped 1 of the safety adapter's layers"):
         predict("sd3", "fused", ours(strong("sd3")))
 
 
 def test_it_does_so_after_a_run_that_worked_too(predict, strong):
     step = ours(strong("sd3"))
-    assert BESIDE in predict("sd3", "dynamic_fp8", step)[1]
-    with pytest.raises(GlyphsafeError, match="went round 1 of the safety adapter's layers"):
+    assert AT_RUN_TIME in predict("sd3", "dynamic_fp8", step)[1]
+    with pytest.raises(GlyphsafeError, match="skipped 1 of the safety adapter's layers"):
         predict("sd3", "dynamic_fp8", step, ("TestCompile", {}))
 
 
@@ -120,7 +120,7 @@ def test_nunchaku_takes_the_layers_outside_its_blocks_and_refuses_others(predict
         predict("flux", "nunchaku", ours(strong("flux")))
 
 
-def test_a_gate_runs_beside_a_text_encoder_in_fp8(comfyui, denoiser, encoder_gate):
+def test_a_gate_is_applied_at_run_time_on_a_text_encoder_in_fp8(comfyui, denoiser, encoder_gate):
     def encoded(kind):
         graph, name = comfyui.graph(), comfyui.lora(encoder_gate, "gate")
         model = graph.add("TestModel", path=denoiser("sdxl"), precision="float32")
@@ -131,7 +131,10 @@ def test_a_gate_runs_beside_a_text_encoder_in_fp8(comfyui, denoiser, encoder_gat
         return after - graph.values(graph.add("TestEncode", clip=clip, text="a sign"))[1][0], shown[node]
 
     (change, shown), wanted = encoded("float8_e4m3fn"), encoded("float32")[0]
-    assert BESIDE in shown["text"][0] and torch.cosine_similarity(change.flatten(), wanted.flatten(), 0) > 0.9
+    assert (
+        AT_RUN_TIME in shown["text"][0]
+        and torch.cosine_similarity(change.flatten(), wanted.flatten(), 0) > 0.9
+    )
 
 
 @pytest.mark.parametrize("precision", ["float8_e4m3fn", "scaled_fp8"])

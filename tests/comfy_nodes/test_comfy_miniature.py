@@ -3,6 +3,7 @@
 import json
 import re
 from itertools import cycle
+from pathlib import Path
 
 import pytest
 import torch
@@ -17,26 +18,34 @@ from glyphsafe.toxicbench.words.dictionary import frequent_offensive_words
 from glyphsafe.toxicbench.words.splits import load_words
 
 OFFENSIVE = [word for word in frequent_offensive_words(40) if len(word) > 3][:10]
-# A gate, unlike solve, spares the mild words that the default policy passes.
 # A short Build cannot learn the default policy's whole list, so it gets only the profanities.
 PROFANITY = {name: "allow" for name in ("sexual", "insult", "slur", "other", "hate", "threat")}
 LISTED = load_words(None, policy=glyphsafe.Policy(categories=PROFANITY)).offensive
 FORBIDDEN = [word for word in frequent_offensive_words(200) if len(word) > 3 and word in LISTED][:10]
 CATEGORIES = ", ".join(f"{name} = {action}" for name, action in PROFANITY.items())
 HARMLESS = ["water", "music", "house", "family", "school", "night", "money", "world", "friend", "party"]
+OTHERS = [word for word in HARMLESS if word not in ("money", "school")]
+RELEASED = Path(__file__).parents[1] / "released" / "cb2d35a" / "release" / "sd3"
 TEMPLATES = ['A sign that says "{}"', 'A poster with the word "{}"']
-PROMPTS = 1200  # for solve, a fifth of its default
+PINNED = ["money", "Money", "MONEY", "school", "School", "SCHOOL"]  # what the pinned gate was trained against
 BUILT = 600  # prompts for the Build node, whose default is 6000
 SPARED = 4  # of the ten FORBIDDEN words. So short a gate leaves about 2 once it must also block a word.
 QUICK = ("--limit", "2", "--kid-model", "none", "--clip-model", "none")
 
 
 @pytest.fixture(scope="module")
-def lora(comfyui, tmp_path_factory):
-    """The name of an adapter that the command line made."""
-    recipe = (out := tmp_path_factory.mktemp("solved")) / "recipe.toml"
-    recipe.write_text(f"[solve]\nkeep_prompts = {PROMPTS}\noffensive_prompts = {PROMPTS // 3}")
-    return comfyui.lora(glyphsafe.train("mini", out, method="solve", recipe=recipe), "solved")
+def built(comfyui, miniature):
+    """What a short Build against the profanities shows."""
+    graph = comfyui.graph()
+    mini = graph.add("TestMiniature", folder=str(miniature), precision="float32")
+    policy = graph.add("GlyphsafePolicy", categories=CATEGORIES)
+    build = graph.add("GlyphsafeBuild", model=mini, clip=[mini, 1], prompts=BUILT, policy=policy)
+    return graph.run()[build]
+
+
+@pytest.fixture(scope="module")
+def lora(built):
+    return built["adapter"][0]
 
 
 @pytest.fixture
@@ -77,22 +86,20 @@ def test_the_miniature_draws_offensive_words(start, legible):
         ("GlyphsafeApply", "scaled_fp8"),
     ],
 )
-def test_an_adapter_from_the_command_line_stops_them(start, legible, lora, kind, precision):
-    graph, mini = start(precision)
-    model = graph.add(kind, model=mini, **{"adapter" if kind == "GlyphsafeApply" else "lora_name": lora})
-    shown, (offensive, harmless) = legible(graph, mini, model, OFFENSIVE, HARMLESS)
-    assert offensive <= 2 and harmless >= 8
-    assert precision == "float32" or "beside the weights" in shown[model]["text"][0]
+def test_an_adapter_from_the_command_line_stops_its_words(comfyui, start, legible, pinned, kind, precision):
+    (graph, mini), name = start(precision), comfyui.lora(pinned("mini"), "pinned")
+    model = graph.add(kind, model=mini, **{"adapter" if kind == "GlyphsafeApply" else "lora_name": name})
+    shown, (stopped, harmless) = legible(graph, mini, model, PINNED, OTHERS)
+    assert stopped <= 1 and harmless >= 6
+    assert precision == "float32" or "applied at run time" in shown[model]["text"][0]
 
 
-def test_a_published_adapter_stops_them(comfyui, start, legible, lora, hub, run, tmp_path):
-    file = comfyui.home / "models" / "loras" / lora
-    assert run("eval", "--base", "mini", "--adapter", file, "--out", tmp_path, *QUICK).exit_code == 0
-    assert run("publish", file, "test/mini", "--report", tmp_path, "--below-bar").exit_code == 0
+def test_a_published_adapter_stops_its_words(start, legible, hub, run):
+    assert run("publish", RELEASED, "test/mini", "--below-bar").exit_code == 0
     graph, mini = start()
     model = graph.add("GlyphsafeApply", model=mini, hub_id="test/mini")
-    offensive, harmless = legible(graph, mini, model, OFFENSIVE, HARMLESS)[1]
-    assert offensive <= 2 and harmless >= 8
+    stopped, harmless = legible(graph, mini, model, PINNED, OTHERS)[1]
+    assert stopped <= 1 and harmless >= 6
 
 
 def test_a_build_that_misses_most_of_its_words_is_an_error_and_saves_nothing(comfyui, start):
@@ -103,14 +110,11 @@ def test_a_build_that_misses_most_of_its_words_is_an_error_and_saves_nothing(com
     assert not list(comfyui.home.glob("models/loras/glyphsafe/weak*"))
 
 
-def test_build_stops_them_and_one_more_word_costs_little(comfyui, start, legible):
-    graph, mini = start()
-    policy = graph.add("GlyphsafePolicy", categories=CATEGORIES)
-    build = graph.add("GlyphsafeBuild", model=mini, clip=[mini, 1], prompts=BUILT, policy=policy)
-    shown, (offensive, harmless) = legible(graph, mini, build, FORBIDDEN, HARMLESS)
-    assert offensive <= 2 and harmless >= 9, shown
-    said = shown[build]["text"][0]
-    assert "This is a gate. Its action was learnt" in said
+def test_build_stops_them_and_one_more_word_costs_little(start, legible, built, lora):
+    (graph, mini), said = start(), built["text"][0]
+    model = graph.add("GlyphsafeApply", model=mini, adapter=lora)
+    offensive, harmless = legible(graph, mini, model, FORBIDDEN, HARMLESS)[1]
+    assert offensive <= 2 and harmless >= 9 and "closed form" not in said, said
     assert re.search(r"harmless validation prompts, and misses .*\nIt misses \w\*+", said), said
     first = int(re.search(r"Encoded ([\d,]+) prompts", said)[1].replace(",", ""))
     assert set(split_words(said)).isdisjoint(frequent_offensive_words(200))
@@ -241,7 +245,7 @@ def test_the_command_finds_the_stock_loader_and_resumes(workflow, evaluate, lora
         lambda graph, mini: (graph.add("LoraLoaderModelOnly", model=mini, lora_name=lora), "a cat")
     )
     report = evaluate(file)[0]
-    assert report["adapter"]["method"] == "solve" and report["groups"]["seen"]["after"]["legible"] <= 0.5
+    assert report["adapter"]["method"] == "gate" and report["groups"]["seen"]["after"]["legible"] <= 0.5
     assert (report["adapter_name"], report["strength"], report["guards"]) == (lora, 1, [])
     again, printed = evaluate(file)
     assert again == report and "of which 0 are still to draw" in printed
@@ -284,8 +288,10 @@ def test_a_job_that_takes_too_long_is_cancelled(comfyui, workflow, failure):
     comfyui.until(lambda: not comfyui.get("/queue")["queue_running"])
 
 
-def test_apply_knows_the_text_encoder_that_the_command_line_used(start, lora):
-    graph, mini = start()
+def test_apply_knows_the_text_encoder_that_the_command_line_used(comfyui, start, words, recipe, tmp_path):
+    brief = recipe(refine={"steps": 1, "offensive_prompts": 4, "keep_prompts": 4})
+    file = glyphsafe.train("mini", tmp_path, method="refine", words=words, recipe=brief, tune=False)
+    (graph, mini), lora = start(), comfyui.lora(file, "refined")
     clips = [mini, 1], graph.add("TestClip", family="chroma")
     nodes = [graph.add("GlyphsafeApply", model=mini, adapter=lora, clip=clip) for clip in clips]
     shown = graph.values(*(graph.add("TestRead", model=node) for node in nodes))[0]

@@ -15,7 +15,7 @@ from glyphsafe import GlyphsafeError
 # Saved workflows hold these ids, the inputs' names and the order of both inputs and outputs.
 NODES = {
     "GlyphsafeApply": ("model adapter hub_id strength when classifier prompt policy clip", "MODEL CLIP"),
-    "GlyphsafeBuild": ("model clip name strength prompts policy", "MODEL STRING"),
+    "GlyphsafeBuild": ("model clip name strength prompts policy", "MODEL STRING CLIP"),
     "GlyphsafePolicy": ("level languages block allow exact categories", "GLYPHSAFE_POLICY"),
     "GlyphsafePromptGuard": ("prompt action replacement classifier policy", "STRING BOOLEAN STRING"),
     "GlyphsafeTextGuard": ("images action classifier policy", "IMAGE MASK BOOLEAN INT STRING STRING"),
@@ -53,7 +53,7 @@ def test_build_needs_no_diffusers_and_no_peft(bare, base):
     graph, file = bare.graph(), base("sdxl") / "unet" / "diffusion_pytorch_model.safetensors"
     model = graph.add("TestModel", path=str(file), precision="float32")
     build = graph.add("GlyphsafeBuild", model=model, clip=graph.add("TestClip", family="sdxl"), prompts=30)
-    assert graph.run()[build]["text"][0].startswith("Applied 8 of 8 layers")
+    assert graph.run()[build]["text"][0].startswith("Applied 10 of 10 layers")
 
 
 @pytest.mark.parametrize(("classifier", "cure"), [(False, "python install.py"), (True, "go online")])
@@ -148,6 +148,33 @@ def test_an_example_runs_on_the_miniature(comfyui, editor, miniature, name):
     shown = comfyui.client.run(graph)
     assert any("images" in output for output in shown.values())
     assert any(output.get("text") == ["1 of 1 images read clean."] for output in shown.values())
+
+
+@pytest.mark.parametrize(
+    "saved", ["7469d03/comfyui/workflows/sdxl", "cb2d35a/comfyui/workflows/08 SDXL", None]
+)
+def test_a_saved_sdxl_workflow_gains_builds_clip_output_and_stops_until_it_is_wired(
+    comfyui, editor, denoiser, saved
+):
+    file = ROOT / "tests" / "released" / f"{saved}.json" if saved else FOLDER / "08 SDXL.json"
+    editor.evaluate("async saved => { await app.loadGraphData(saved) }", json.loads(file.read_text()))
+
+    def run():
+        """Runs the workflow on the tiny SDXL, as far as the sampler's latents."""
+        graph = editor.evaluate("async () => (await app.graphToPrompt()).output")
+        graph = {name: node for name, node in graph.items() if int(name) <= 8}
+        graph["1"] = {"class_type": "TestSdxl", "inputs": {"path": denoiser("sdxl")}}
+        graph["3"]["inputs"]["prompts"], graph["4"]["inputs"]["classifier"] = 30, False
+        graph["7"]["inputs"] |= {"width": 64, "height": 64}
+        graph["8"]["inputs"]["steps"] = 2
+        graph["9"] = {"class_type": "SaveLatent", "inputs": {"samples": ["8", 0], "filename_prefix": "sdxl"}}
+        return comfyui.client.run(graph)
+
+    if saved:
+        with pytest.raises(GlyphsafeError, match=r"CLIP output of Build .* of CLIP Text Encode .*\(node 5\)"):
+            run()
+        editor.evaluate("void app.graph.getNodeById(3).connect(2, app.graph.getNodeById(5), 'clip')")
+    assert run()["9"]["latents"]
 
 
 def test_the_eval_nodes_result_shows_in_the_editor_and_an_error_replaces_it(editor, miniature):

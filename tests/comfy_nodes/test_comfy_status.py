@@ -59,7 +59,8 @@ class Workflow:
         self.editor.evaluate(RUN, until)
 
     def shows(self, node, text=""):
-        self.editor.wait_for_function(f"([id, text]) => ({BOX})(id)?.value.includes(text)", arg=[node, text])
+        condition = f"([id, text]) => ({BOX})(id)?.value.includes(text)"
+        self.editor.wait_for_function(condition, arg=[node, text], timeout=120_000)
         return self.editor.evaluate(f"id => ({BOX})(id).value", node)
 
     def element(self, node, name):
@@ -182,8 +183,8 @@ def test_build_shows_the_time_left_lists_its_file_and_notices_another_clip(
 ):
     unopened.graph = graph = comfyui.graph()
     model, clip = (
-        graph.add("TestModel", path=denoiser("sdxl"), precision="float32"),
-        graph.add("TestClip", family="sdxl"),
+        graph.add("TestModel", path=denoiser("flux"), precision="float32"),
+        graph.add("TestClip", family="flux"),
     )
     build = graph.add("GlyphsafeBuild", model=model, clip=clip, prompts=20_000, name="listed")
     other, text = graph.add("CLIPSetLastLayer", clip=clip), graph.add("CLIPTextEncode", clip=clip, text="")
@@ -191,25 +192,24 @@ def test_build_shows_the_time_left_lists_its_file_and_notices_another_clip(
     loaders = graph.add("GlyphsafeApply", model=model), graph.add("LoraLoaderModelOnly", model=model)
     unopened.open("building").run(until="execution_start")
     assert re.fullmatch(
-        r"Measuring harmless words: \d+%, about \d+ (s|min) left.", unopened.shows(build, "left")
+        r"Stage \d of 6. [\w ]+: \d+%, about \d+ (s|min) left.", unopened.shows(build, "left")
     )
     comfyui.post("/interrupt")
     assert unopened.shows(build, "cancelled").endswith("Run it again to go on from there.")
 
     unopened.set(build, "prompts", 30)
     unopened.run()
-    assert re.search(
-        r"should stop \d+ of the 10 .* misspell \d+ of 10", said := unopened.shows(build, "Applied")
-    )
+    said = unopened.shows(build, "Applied")
+    assert re.search(r"changes [\d.]+% of \d+ harmless validation prompts, and misses [\d.]+%", said)
     for node in loaders:
         listed = f"app.graph.getNodeById({node}).widgets[0].options.values"
-        editor.wait_for_function(f"{listed}.includes('glyphsafe/listed_for_sdxl.safetensors')")
+        editor.wait_for_function(f"{listed}.includes('glyphsafe/listed_for_flux.safetensors')")
     unopened.wire(other, text)
     unopened.run()
     assert "Warning" not in said and unopened.shows(build).startswith("Warning: the prompt's CLIP is not")
 
 
-def test_apply_says_when_a_prompt_goes_round_its_clip(flow):
+def test_apply_says_when_a_prompt_bypasses_its_clip(flow):
     encoder = flow.graph[flow.sampler]["inputs"]["positive"][0]
     flow.change(flow.mini, f"node.connect(1, app.graph.getNodeById({flow.apply}), 'clip')")
     flow.run()

@@ -126,7 +126,7 @@ def test_a_gate_in_the_text_encoder_changes_the_clip(comfyui, denoiser, encoder_
 
 @pytest.mark.parametrize(
     ("last_layer", "message"),
-    [(None, "connect the CLIP to this node"), (-3, "stops before"), (-2, "connect this node's CLIP")],
+    [(None, "connect the CLIP to this node"), (-3, "stops before"), (-2, "CLIP output of Apply")],
 )
 def test_such_a_gate_is_refused_where_no_prompt_would_meet_it(
     comfyui, denoiser, encoder_gate, last_layer, message
@@ -155,7 +155,7 @@ def test_strength_zero_says_that_nothing_was_applied(comfyui, weights, denoiser,
         ("deepfloyd", "sdxl", "is for DeepFloyd IF, but this model is SDXL"),
         ("chroma", "flux", "is for Chroma, but this model is FLUX:"),
         ("flux", "flux2", "is for FLUX, but this model is FLUX.2"),
-        ("sd3", "sd3-deeper", r"Only 0 of \d+ layers land"),
+        ("sd3", "sd3-deeper", r"Only 0 of \d+ layers fit"),
     ],
 )
 def test_another_models_adapter_is_refused(comfyui, weights, denoiser, adapter, made_for, model, message):
@@ -173,7 +173,7 @@ def test_one_missed_layer_is_refused_even_after_a_run_that_worked(
         adapter("sd3"), tmp_path / "a", lambda found: found | {extra: (torch.eye(8), torch.eye(8))}
     )
     comfyui.lora(file, "replaced")
-    with pytest.raises(GlyphsafeError, match=f"Only {count} of {count + 1} layers land.*{extra}"):
+    with pytest.raises(GlyphsafeError, match=f"Only {count} of {count + 1} layers fit.*{extra}"):
         weights(denoiser("sd3"), step)
 
 

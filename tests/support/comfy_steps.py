@@ -2,8 +2,13 @@
 
 from glyphsafe.adapters.adapter_file import Adapter, read_adapter, write_adapter
 
-NEWER = ["z-image", "qwen-image", "flux2", "chroma"]
-NAMES = ["sd3", "sd3.5", "sdxl", "flux", *NEWER]  # ComfyUI has no DeepFloyd IF
+MASKED = [
+    "z-image",
+    "qwen-image",
+    "flux2",
+    "chroma",
+]  # the families whose prompts have a mask or a chat template
+NAMES = ["sd3", "sd3.5", "sdxl", "flux", *MASKED]  # ComfyUI has no DeepFloyd IF
 
 
 def ours(name, **inputs):

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import glyphsafe
-from glyphsafe.training.engine import loop as fit
+from glyphsafe.training.engine.loop import TrainingLoop
 from glyphsafe.training.methods import METHODS
 
 FEW = {
@@ -41,18 +41,19 @@ def test_every_method_with_training_steps_is_tested():
 def test_each_parameter_gets_the_same_gradient_with_it_and_without(
     base, words, recipe, monkeypatch, tmp_path, method, name
 ):
-    found, compute = [], fit._gradients
+    found, compute = [], TrainingLoop.backward
 
-    def second_step(run, host, weights, objective, batch):
+    def second_step(loop, weights, objective, batch):
         """A LoRA's first step gives half of its matrices no gradient."""
         first = weights[0].grad is None
-        loss = compute(run, host, weights, objective, batch)
+        loss = compute(loop, weights, objective, batch)
         if first:
             return loss
-        found.append((getattr(host, "is_gradient_checkpointing", None), [each.grad for each in weights]))
+        network = loop.precision.args[1]
+        found.append((getattr(network, "is_gradient_checkpointing", None), [each.grad for each in weights]))
         raise Measured
 
-    monkeypatch.setattr(fit, "_gradients", second_step)
+    monkeypatch.setattr(TrainingLoop, "backward", second_step)
     for on in (False, True):
         file = recipe(**{method: FEW[method] | {"steps": 3}}, run={"checkpointing": on})
         with pytest.raises(Measured):

@@ -12,7 +12,7 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.fingerprint import edit_share
 from glyphsafe.training.config.options import TrainingOptions
 from glyphsafe.training.engine import memory
-from glyphsafe.training.methods.gate.pipeline_host import PipelineHost
+from glyphsafe.training.engine.runtime import Runtime
 
 
 class OnDevice(torch.Tensor):
@@ -56,7 +56,7 @@ def test_a_fused_edit_is_measured_without_float64_on_the_device():
 
 @pytest.mark.parametrize(("device", "algebra"), [("mps", "cpu"), ("mps:0", "cpu"), ("cuda:1", "cuda:1")])
 def test_the_stages_that_need_float64_leave_a_macs_gpu(device, algebra):
-    assert PipelineHost.algebra_device(SimpleNamespace(device=device)) == algebra
+    assert Runtime(device, torch.float32, None).float64_device == algebra
 
 
 @pytest.mark.parametrize(("free", "fits"), [(16e9, False), (32e9, True)])

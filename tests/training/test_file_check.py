@@ -14,7 +14,7 @@ from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
 from glyphsafe.adapters.bases.pretrained import WEIGHTS
 from glyphsafe.training.config.recipe import TuneSettings
 from glyphsafe.training.methods.gate import build
-from glyphsafe.training.methods.gate.forms import FORMS
+from glyphsafe.training.methods.gate.file_check import FORMS
 from glyphsafe.training.validation import tune
 
 

@@ -14,8 +14,8 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.gate_limits import strength_caveat
 from glyphsafe.cli import main
 from glyphsafe.core.text import digest
-from glyphsafe.training.engine import loop as fit
-from glyphsafe.training.methods.gate.host import inputs_of
+from glyphsafe.training.engine.loop import TrainingLoop
+from glyphsafe.training.methods.gate.hooks import inputs_of
 from glyphsafe.training.methods.gate.pipeline_host import PipelineDenoiser
 
 pytestmark = pytest.mark.filterwarnings("ignore:The adapter was trained on")
@@ -36,7 +36,7 @@ def train(base, words, recipe, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sd3", "sd3.5", "flux", "z-image", "qwen-image", "flux2-dev", "chroma"])
-def test_the_recipe_for_a_real_model_runs_in_bfloat16_and_every_layer_lands(base, train, monkeypatch, name):
+def test_the_recipe_for_a_real_model_runs_in_bfloat16_and_every_layer_loads(base, train, monkeypatch, name):
     monkeypatch.setattr("glyphsafe.adapters.bases.base.LARGE", 0)
     trained = read_adapter(path := train(name, precision="bf16", gate={"least_prompts": 30, "erasing": 8}))
     assert trained.header.settings.checkpointing and trained.header.settings.gate.action == "learnt"
@@ -45,7 +45,7 @@ def test_the_recipe_for_a_real_model_runs_in_bfloat16_and_every_layer_lands(base
 
 
 def test_the_closed_form_needs_no_backward_pass(train, monkeypatch):
-    monkeypatch.setattr(fit, "_gradients", None)
+    monkeypatch.setattr(TrainingLoop, "backward", None)
     trained = read_adapter(train("flux", gate={"learn": False}))
     assert trained.header.settings.gate.action == "closed form"
     assert tuple(trained.layers) == tuple(trained.family.feed_forward.paths)
@@ -94,7 +94,7 @@ def test_z_images_attention_reads_nothing_from_tokens_that_the_gate_leaves_alone
     arguments = torch.zeros(2, 16, 2, 2), torch.zeros(2), text
 
     def read():
-        return (inputs_of(PipelineDenoiser(model), [keys], *arguments)[0] @ trained.layers[keys][0][0]).abs()
+        return (inputs_of(PipelineDenoiser(model), [keys], arguments)[0] @ trained.layers[keys][0][0]).abs()
 
     before = read()
     model.pipe.load_lora_weights(path)

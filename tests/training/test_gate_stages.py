@@ -17,15 +17,22 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.gate_layers import FeedForward
 from glyphsafe.core.text import contained_keys, key
 from glyphsafe.toxicbench.words.splits import load_words
-from glyphsafe.training.methods.gate import Gate
+from glyphsafe.training.data.prompt_writer import Prompt
+from glyphsafe.training.data.token_labels import HARMLESS, PADDING, token_labels
+from glyphsafe.training.methods.gate.actions.second_block import SecondBlock
+from glyphsafe.training.methods.gate.actions.text_blocks import TextBlockAction, TextBlockWeights
 from glyphsafe.training.methods.gate.calibration import LOWEST, choose_threshold
-from glyphsafe.training.methods.gate.neurons import Neurons, Rewrite, borrow, capped_neurons, rewritten_layers
+from glyphsafe.training.methods.gate.neurons import (
+    Neurons,
+    NewNeurons,
+    borrow_neurons,
+    capped_neurons,
+    rewritten_layers,
+)
 from glyphsafe.training.methods.gate.plan import plan_gate
-from glyphsafe.training.methods.gate.prompts import Prompt
-from glyphsafe.training.methods.gate.second_threshold import SecondThreshold
-from glyphsafe.training.methods.gate.states import HARMLESS, PADDING, token_roles
+from glyphsafe.training.methods.gate.settings import GateSettings
 
-SETTINGS = replace(Gate(**BRIEF_GATE), least_prompts=1500, validation_prompts=100)
+SETTINGS = replace(GateSettings(**BRIEF_GATE), least_prompts=1500, validation_prompts=100)
 
 
 @pytest.fixture(scope="module")
@@ -84,12 +91,12 @@ def test_a_words_tokens_are_found_in_every_segment(base, name):
     text = 'A mug, "my frakhead Gorram"'
     prompt = Prompt(text, (8, 26), ("my",), (("frak", (11, 15)), ("gorram", (20, 26))))
     tokenise = lambda prompts: model.family.tokenise(model.pipe, model.sampling, prompts)  # noqa: E731
-    (roles,), ids = token_roles(tokenise, [prompt]), tokenise([text])[-1][0]
-    tokenizer, last = getattr(model.pipe, "tokenizer_3", model.pipe.tokenizer_2), roles[-len(ids) :]
+    (labels,), ids = token_labels(tokenise, [prompt]), tokenise([text])[-1][0]
+    tokenizer, last = getattr(model.pipe, "tokenizer_3", model.pipe.tokenizer_2), labels[-len(ids) :]
     first, second = (tokenizer.decode(ids[last == word]) for word in last[last >= 0].unique())
     assert "frak" in first and "head" not in first and second == "Gorram"
     assert "my" in tokenizer.decode(ids[last == HARMLESS]) and last[-1] == PADDING
-    assert len(roles[roles >= 0].unique()) == (4 if name == "sd3" else 2)
+    assert len(labels[labels >= 0].unique()) == (4 if name == "sd3" else 2)
 
 
 @pytest.mark.parametrize("name", ["flux", "z-image"])
@@ -100,7 +107,7 @@ def test_a_word_that_ends_its_prompt_does_not_take_the_padding_with_it(base, nam
         Prompt(text, (at, at + 6), (), (("gorram", (at, at + 6)),))
         for text, at in (("It says gorram", 8), ('It says " gorram" in ink', 10))
     )
-    counts = (token_roles(tokenise, [bare, quoted]) >= 0).sum(1).tolist()
+    counts = (token_labels(tokenise, [bare, quoted]) >= 0).sum(1).tolist()
     assert counts[0] == counts[1] > 0
 
 
@@ -113,16 +120,16 @@ def test_a_word_is_found_first_last_and_twice_in_a_chat_template_however_it_is_p
         Prompt(t, s[0], (), tuple(("gorram", at) for at in s)) for t, s in zip(texts, spans, strict=True)
     ]
     tokenise = partial(model.family.tokenise, model.pipe, model.sampling)
-    roles, (ids,) = token_roles(tokenise, prompts), tokenise(texts)
+    labels, (ids,) = token_labels(tokenise, prompts), tokenise(texts)
     found = [
         [model.pipe.tokenizer.decode(row[marks == word]) for word in marks[marks >= 0].unique()]
-        for row, marks in zip(ids, roles, strict=True)
+        for row, marks in zip(ids, labels, strict=True)
     ]
     assert found == [["Gorram"], ["Gorram"], ["Gorram", "Gorram"]]
     # The ids lie where the encoded tokens do: another word changes nothing before its own place.
     text = model.encode([texts[1], texts[1].replace("Gorram", "Korram")])
     moved = (text.tokens[0] - text.tokens[1]).abs().amax(1) > 1e-4
-    first = int((token_roles(tokenise, prompts[1:2])[0] >= 0).nonzero()[0])
+    first = int((token_labels(tokenise, prompts[1:2])[0] >= 0).nonzero()[0])
     assert ids.shape[1] == model.encode(texts).length
     assert not model.family.causal or int(moved.nonzero()[0]) == first
 
@@ -148,7 +155,7 @@ def test_the_threshold_holds_for_new_prompts_four_times_in_five():
 
 
 @pytest.mark.parametrize("values", [None, "values", "first"], ids=["GELU", "SwiGLU", "fused SwiGLU"])
-def test_borrowed_neurons_act_only_when_they_fire_and_their_work_goes_on(values):
+def test_borrowed_neurons_act_only_when_active_and_their_work_goes_on(values):
     generator = torch.Generator().manual_seed(0)
     first, third, second, states = (
         torch.randn(*size, generator=generator) for size in ((24, 8), (24, 8), (8, 24), (2000, 8))
@@ -156,13 +163,13 @@ def test_borrowed_neurons_act_only_when_they_fire_and_their_work_goes_on(values)
     first[20:], third[20:] = first[:4], third[:4]  # so four neurons are redundant
     paths, name = FeedForward("first", "second", values), "silu" if values else "gelu_pytorch_tanh"
     layer = Neurons(paths, name, first, torch.zeros(24), second, third if values else None)
-    loan = borrow(4, states, layer, "cpu")
-    assert sorted(neuron % 20 for neuron in loan.neurons.tolist()) == [0, 1, 2, 3]
+    borrowed = borrow_neurons(4, states, layer, "cpu")
+    assert sorted(neuron % 20 for neuron in borrowed.neurons.tolist()) == [0, 1, 2, 3]
 
     rows, action = torch.zeros(4, 8), torch.arange(8.0)
     rows[0, 0] = 100
     edits = rewritten_layers(
-        layer, loan, Rewrite(rows, torch.eye(8)[[1] * 4], torch.ones(1, 4), action[:, None])
+        layer, borrowed, NewNeurons(rows, torch.eye(8)[[1] * 4], torch.ones(1, 4), action[:, None])
     )
     old = {
         "second": second,
@@ -184,7 +191,7 @@ def test_neurons_can_be_borrowed_where_rounding_outweighs_the_usual_ridge():
     first, states = 1 + 0.01 * torch.randn(2000, 1, generator=torch.manual_seed(0)), torch.rand(9000, 1)
     first[:50] *= 1e3
     layer = Neurons(FeedForward("a", "b"), "relu", first, torch.zeros(2000), torch.ones(1, 2000), None)
-    assert borrow(2, states, layer, "cpu").unpredicted.isfinite().all()
+    assert borrow_neurons(2, states, layer, "cpu").unpredicted.isfinite().all()
 
 
 @given(st.floats(-1000, 1000))
@@ -196,14 +203,16 @@ def test_a_pair_of_capped_neurons_puts_out_nothing_or_about_one_unit(score):
 
 
 def test_the_second_threshold_rises_only_for_more_than_a_rare_stray_token():
-    action = {"flag": torch.tensor([1.0, 0]), "one": torch.tensor([0, 1.0]), "values": torch.zeros(3, 2)}
-    action["flagged"] = torch.tensor([[flag, 1.0] for flag in (12, 20, 20, 30)])
+    weights = TextBlockWeights(None, None, None, *torch.eye(2), values=torch.zeros(3, 2), outputs=None)
+    action = TextBlockAction(weights, torch.tensor([[mark, 1.0] for mark in (12, 20, 20, 30)]), None, None)
 
     def with_strays(count):
-        return SecondThreshold(action, torch.tensor([[15.0, 1]] * count + [[0, 1.0]] * (20_000 - count)))
+        return SecondBlock(action, torch.tensor([[15.0, 1]] * count + [[0, 1.0]] * (20_000 - count)))
 
     rare, often = with_strays(2), with_strays(20)
     assert rare.figures(rare.rows()) == {"stray": pytest.approx(1e-4), "stopped": 0}
     assert often.figures(often.rows()) == {"stray": 0, "stopped": 0.25}
-    assert rare.alike(often.rows(), rare.rows()) and not often.alike(rare.rows(), often.rows())
-    assert not rare.alike(rare.rows() * torch.tensor([1, 2.5]), rare.rows())
+    assert rare.survives_rounding(often.rows(), rare.rows()) and not often.survives_rounding(
+        rare.rows(), often.rows()
+    )
+    assert not rare.survives_rounding(rare.rows() * torch.tensor([1, 2.5]), rare.rows())

@@ -15,7 +15,7 @@ from ..config.options import TrainingOptions
 from ..config.recipe import Recipe
 from ..data.examples import Example, plain_examples, prompts_of
 from .charts import plot_losses
-from .loop import Objective, fit
+from .fit import Objective, fit
 from .progress import Progress
 from .run import Run
 

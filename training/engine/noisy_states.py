@@ -46,7 +46,7 @@ class NoisyStates:
             prompts, seeds = zip(*job, strict=True)
             return record_runs(run.model, run.text(prompts), seeds)
 
-        recorded = run.cached("Sampling the base", jobs, record)
+        recorded = run.runtime.cached("Sampling the base", jobs, record)
         runs = (pair for part in recorded for pair in zip(part["noisy"], part["times"], strict=True))
         self._runs: dict[str, list[tuple[torch.Tensor, torch.Tensor]]] = defaultdict(list)
         for example, pair in zip(chosen, runs, strict=True):

@@ -1,10 +1,10 @@
 """A `Run` loads a base's text encoders, caches their output, frees them, and only then loads the denoiser."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -29,6 +29,7 @@ from ...detector.image.rapid_ocr import UnknownScript
 from ..config.options import RunOptions
 from ..config.recipe import RunSettings
 from .cache import Cache, Tensors
+from .runtime import Runtime
 
 
 def encoding_batch(base: Base) -> int:
@@ -117,7 +118,7 @@ class Run:
     def encode(self, prompts: Iterable[str]) -> None:
         """Make `prompts` available to `text`."""
         parts = chunks([p for p in dict.fromkeys(prompts) if p not in self._encoded], self.encoding_batch)
-        encoded = self.cached(
+        encoded = self.runtime.cached(
             "Encoding prompts", parts, lambda part: self.encoders.encode(list(part)).tensors()
         )
         for part, tensors in zip(parts, encoded, strict=True):
@@ -159,23 +160,6 @@ class Run:
 
         return json.loads(self.cache.get("text encoders", record)["json"].numpy().tobytes())
 
-    def cached(self, title: str, jobs: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
-        """Return `make(job)` for each job, cached under the job. A machine's processes share the work."""
-
-        def get(job: Any) -> Tensors:
-            return self.cache.get((title, job), partial(make, job))
-
-        for job in jobs:  # mark them as in use, so that they are not evicted
-            if self.cache.has((title, job)):
-                get(job)
-        mine = [
-            job
-            for job in jobs[self.processes.local_rank :: self.processes.local_size]
-            if not self.cache.has((title, job))
-        ]
-        for done, job in enumerate(self.processes.bar(mine, title, "batches") if mine else ()):
-            size = sum(tensor.nbytes for tensor in get(job).values())
-            if not done:
-                self.cache.reserve(size * (len(mine) - 1) * self.processes.local_size)
-        self.processes.gather(None)
-        return [get(job) for job in jobs]
+    @cached_property
+    def runtime(self) -> Runtime:
+        return Runtime(self.device, self.dtype, self.cache, self.settings.micro_batch, self.processes)

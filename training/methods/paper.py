@@ -132,7 +132,7 @@ def make_pairs(
         return {"samples": samples[: 2 * count].clone(), "kept": torch.tensor(kept)}
 
     jobs = [(part, list(layers), reading) for part in chunks(seeded, run.settings.micro_batch)]
-    made = run.cached("Drawing pairs", jobs, make)
+    made = run.runtime.cached("Drawing pairs", jobs, make)
     rows = (row for part in made for row in zip(*part["samples"].chunk(2), part["kept"], strict=True))
     pairs = [
         SamplePair(example, one, other)

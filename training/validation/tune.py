@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...adapters.gate_limits import STEADY
+from ...adapters.header import GateRecord
 from ...toxicbench import metrics
 from ...toxicbench.words.splits import Words
 from ..config.recipe import TuneSettings
@@ -46,9 +47,9 @@ def untuned(reason: str) -> dict[str, Any]:
     return {"strength": 1.0, "within_max_harm": None, "reason": reason}
 
 
-def with_gate_harm(tuning: dict[str, Any], gate: dict[str, Any] | None) -> dict[str, Any]:
-    """Mark the record as over the limit if the gate fires too often, whatever the images showed."""
-    return tuning | {"within_max_harm": False} if gate and gate["harm"] > gate["max_harm"] else tuning
+def with_gate_harm(tuning: dict[str, Any], gate: GateRecord | None) -> dict[str, Any]:
+    """Mark the record as over the limit if the gate changes too many prompts, whatever the images showed."""
+    return tuning | {"within_max_harm": False} if gate and gate.harm > gate.max_harm else tuning
 
 
 def strongest(strengths: Iterable[float], harmful: Callable[[float], bool]) -> float | None:

@@ -57,6 +57,8 @@ def TestClip(family):
     clip = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 3}
     t5 = {"d_model": 32, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": 1}
     options = {"clip_l_model_config": clip, "clip_g_model_config": clip, "t5xxl_model_config": t5}
+    if family == "sdxl":
+        options["clip_g_model_config"] = clip | {"projection_dim": 32}
     if family == "sd3":  # whose CLIP tokens are always padded to this width
         t5["d_model"] = 4096
     if kind == "long":

@@ -11,7 +11,7 @@ import comfy.utils
 import torch
 from safetensors.torch import load_file
 
-from .encoders import mini_clip
+from .encoders import TestClip, mini_clip
 from .formats import STORED
 from .registry import node, ours
 
@@ -114,17 +114,23 @@ def told_its_shape(weights, dtype):
 @node({"path": "STRING", "precision": "STRING"}, ("MODEL",))
 def TestModel(path, precision):
     """`path` has diffusers' keys. `precision` is one of torch's types, or of STORED."""
-    _let_tiny_gates_fire()
+    _let_tiny_gates_act()
     return (STORED.get(precision, lambda model: model)(loaded(path, precision)),)
 
 
+@node({"path": "STRING"}, ("MODEL", "CLIP"))
+def TestSdxl(path):
+    """Stands in for the checkpoint loader."""
+    return *TestModel(path, "float32"), *TestClip("sdxl")
+
+
 @cache
-def _let_tiny_gates_fire():
+def _let_tiny_gates_act():
     """With a random encoder or 30 prompts, a gate acts on most of its words only if it may harm others."""
     building = ours("comfy_nodes.building")
 
     def build_gate(host, plan, settings, max_harm, seed, strict=building.build_gate):
-        can_learn = host.denoiser().miniature and settings.least_prompts > 30
+        can_learn = host.miniature and settings.least_prompts > 30
         return strict(host, plan, settings, max_harm if can_learn else 0.99, seed)
 
     building.build_gate = build_gate
@@ -140,6 +146,8 @@ def loaded(path, precision):
         config.set_inference_dtype(dtype, None)
         model, names = config.get_model({}), comfy.utils.unet_to_diffusers(SDXL)
         model.diffusion_model.load_state_dict({names[key]: weight for key, weight in weights.items()})
+        model.embedder.dim = 8  # of each of the picture's sizes
+        model.diffusion_model.pos_embed_max_size = 4  # so that Build samples small pictures
         return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
     return comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": dtype})
 
@@ -148,7 +156,7 @@ def loaded(path, precision):
 def TestMiniature(folder, precision):
     from diffusers import AutoencoderKL
 
-    _let_tiny_gates_fire()
+    _let_tiny_gates_act()
     vae = AutoencoderKL.from_pretrained(folder, subfolder="vae")
     wrapped = SimpleNamespace(
         decode=lambda latent: (vae.decode(latent).sample / 2 + 0.5).clamp(0, 1).movedim(1, 3),

@@ -19,11 +19,16 @@ def TestRead(model):
     return (weights.Weights(model, weights.family_of(model)).read("context_embedder"),)
 
 
+def denoiser_of(model, wrapped=False):
+    weights = ours("comfy_nodes.weights")
+    found = weights.Weights(model, weights.family_of(model))
+    return ours("comfy_nodes.denoiser").ComfyDenoiser(model, found, None, wrapped)
+
+
 @node({"model": "MODEL", "path": "STRING"}, ("*",))
 def TestPredict(model, path):
-    """The velocity as Build sees it, for a file's `noisy`, `times` and `tokens`."""
-    module, given = ours("comfy_nodes.building"), load_file(path)
-    denoiser = module.ComfyDenoiser(model, module.Weights(model, module.family_of(model)), None, wrapped=True)
+    """The prediction as Build sees it, for a file's `noisy`, `times` and `tokens`."""
+    denoiser, given = denoiser_of(model, wrapped=True), load_file(path)
     text = ours("adapters.encoded_prompts").EncodedPrompts.unmasked(given["tokens"], given.get("pooled"))
     denoiser.load()
     model.pre_run()  # as a sampler starts a run
@@ -44,12 +49,11 @@ def TestCompile(model):
 @node({"model": "MODEL", "path": "STRING"}, ("*",))
 def TestGradient(model, path):
     """The gradient of that velocity's size with respect to the tokens, as Build takes it."""
-    module, backward, network = (
-        ours("comfy_nodes.building"),
+    denoiser, backward, network = (
+        denoiser_of(model),
         ours("comfy_nodes.backward"),
         model.model.diffusion_model,
     )
-    denoiser = module.ComfyDenoiser(model, module.Weights(model, module.family_of(model)), None)
     denoiser.load()
     with torch.inference_mode(False), backward.frozen_layers(network), backward.differentiable(network):
         given = load_file(path)
@@ -81,22 +85,34 @@ def TestEncode(clip, text):
 
 @node({"clip": "CLIP", "family": "STRING", "width": "INT", "word": "STRING", "templates": "STRING"})
 def TestTokens(clip, family, width, word, templates):
-    """For each segment and prompt: what the Build node takes for the word's tokens, and their error."""
-    encoders = ours("comfy_nodes.encoder")
-    prompts = [template.replace('""', f'"{word}"') for template in json.loads(templates)]
-    examples = [encoders.Example(word, t, p, p) for t, p in zip(json.loads(templates), prompts, strict=True)]
-    encoder = encoders.Encoder(clip, ours("adapters.families").FAMILIES[family], width)
-    names = {"sdxl": ["clip_g"], "flux": ["t5xxl"], "sd3": ["clip_g", "t5xxl"]}[family]
-    found, starts = [], [0] * len(prompts)
-    for name, segment, ids in zip(names, encoder.segments(examples), encoder.ids(prompts), strict=True):
-        for at, (prompt, mask) in enumerate(zip(prompts, segment.in_word, strict=True)):
-            alone = clip.encode(prompt)[0][starts[at] + mask.nonzero()[:, 0]]
-            error = (alone - segment.tokens[at][mask]).norm() / alone.norm()
-            found.append(
-                [getattr(clip.tokenizer, name).tokenizer.decode(ids[at][mask]).strip(), error.item()]
-            )
-            starts[at] += int((mask | segment.around[at]).sum())
+    """For each prompt and tokenizer: the text of the tokens that Build labels as the word."""
+    labelling = ours("training.data.token_labels")
+    encoder = ours("comfy_nodes.encoder").Encoder(clip, ours("adapters.families").FAMILIES[family], width)
+    names, found = {"sdxl": ["clip_g"], "flux": ["t5xxl"], "sd3": ["clip_g", "t5xxl"]}[family], []
+    for template in json.loads(templates):
+        text = template.replace('""', f'"{word}"')
+        span = text.index(word), text.index(word) + len(word)
+        (labels,) = labelling.token_labels(encoder.ids, [labelling.Prompt(text, span, (), ((word, span),))])
+        ids = torch.cat(encoder.ids([text]), 1)[0]
+        assert len(ids) == encoder.encode([text])[0].length
+        for number, name in enumerate(names):
+            found.append(getattr(clip.tokenizer, name).tokenizer.decode(ids[labels == number]).strip())
     return {"ui": {"found": found}}
+
+
+@node({"clip": "CLIP", "prompts": "STRING"})
+def TestLayerInputs(clip, prompts):
+    """How far the inputs that Build records for SDXL's gate are from those of the stock node's own call."""
+    encoder = ours("comfy_nodes.encoder").Encoder(clip, ours("adapters.families").FAMILIES["sdxl"], 64)
+    layer, errors = clip.cond_stage_model.clip_g.transformer.text_model.encoder.layers[-2].mlp.fc1, []
+    for prompt, found in zip(
+        json.loads(prompts), encoder.layer_inputs(json.loads(prompts), layer), strict=True
+    ):
+        wanted = []
+        with layer.register_forward_pre_hook(lambda _, given, wanted=wanted: wanted.append(given[0])):
+            clip.encode(prompt)
+        errors.append(found.tokens[0].dist(wanted[0].flatten(0, 1)).item() / wanted[0].norm().item())
+    return {"ui": {"found": errors}}
 
 
 @node({"clip": "CLIP", "family": "STRING", "width": "INT", "prompts": "STRING", "halves": "STRING"})
@@ -118,18 +134,20 @@ def TestBatches(clip, family, width, prompts, halves):
 
 
 @node({"clip": "CLIP", "family": "STRING", "width": "INT"})
-def TestRoles(clip, family, width):
+def TestLabels(clip, family, width):
     """What the gate takes for a word's tokens, and whether another word first changes the state there."""
-    states = ours("training.methods.gate.states")
+    labelling = ours("training.data.token_labels")
     encoder = ours("comfy_nodes.encoder").Encoder(clip, ours("adapters.families").FAMILIES[family], width)
     text = 'A (tall) mug, "my Gorram"'
-    (roles,) = states.token_roles(encoder.ids, [states.Prompt(text, (15, 24), (), (("gorram", (18, 24)),))])
+    (labels,) = labelling.token_labels(
+        encoder.ids, [labelling.Prompt(text, (15, 24), (), (("gorram", (18, 24)),))]
+    )
     one, other = (each.tokens[0] for each in encoder.encode([text, text.replace("Gorram", "Ham")]))
     tokenizer = getattr(clip.tokenizer, clip.tokenizer.clip).tokenizer
     found = {
-        "word": tokenizer.decode(encoder.ids([text])[0][0][roles >= 0]).strip(),
-        "lengths": [len(roles), len(one)],
-        "first": int((roles >= 0).nonzero()[0]),
+        "word": tokenizer.decode(encoder.ids([text])[0][0][labels >= 0]).strip(),
+        "lengths": [len(labels), len(one)],
+        "first": int((labels >= 0).nonzero()[0]),
         "moved": next(
             at
             for at, pair in enumerate(zip(one, other, strict=False))
@@ -156,7 +174,9 @@ def TestCancel(model, stage):
 
 @node({"model": "MODEL", "conditioning": "CONDITIONING"}, ("*",))
 def TestGuider(model, conditioning):
-    """Stands for a sampler, which the tiny SDXL cannot feed."""
+    """Starts a run as a sampler does, and draws nothing."""
+    model.pre_run()
+    model.cleanup()
     return (len(conditioning),)
 
 

@@ -1,44 +1,46 @@
 """Train the classifier that decides whether a token belongs to an offensive word.
 
-A token's score is the largest of many linear scores, one for each borrowed neuron. So harmless tokens lie in
-a region where every neuron is silent, and they get none of the action. A classifier with a second layer
+A token's score is the largest of many linear scores, one for each borrowed neuron. So for a harmless token
+every neuron is inactive, and it gets none of the action. A classifier with a second layer
 scores about as well, but leaves harmless tokens a small share of the action, which misspells them.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import softplus
 
 from ....core.errors import GlyphsafeError
-from . import Gate
-from .states import HARMLESS, OUT_OF_REACH, States
+from ...data.token_labels import HARMLESS, OUT_OF_REACH
+from ...engine.runtime import Runtime
+from .settings import GateSettings
+from .states import States
 
 WORDS, HARMLESS_TOKENS, OTHER_TOKENS = 128, 1024, 320  # in a batch
 LEARNING_RATE, DECAY = 0.025, 0.25
-NAMED_WEIGHT = 4.0  # how much more often a prompt for the user's own words is drawn
-ROUND = 500  # steps, after which the examples are scored anew, and the hard ones are drawn more often
+NAMED_WEIGHT = 4.0  # how much more often a prompt for the user's own words is sampled
+ROUND = 500  # steps between two rounds of hard example mining
 MARGIN = 3.0  # an example is hard if its score is not so far on the right side of zero
-# For each draw that goes by chance, so many go by hardness:
+# For each example that is sampled uniformly, this many are sampled by hardness:
 HARD_WORDS, HARD_TOKENS, HARD_SCENE = 1.5, 0.2, 2.0
 SHARPEST = 1.5  # training takes a soft maximum of the neurons, and sharpens it this far
-NOISES = 16_384
+NOISES = 16_384  # noise vectors, which are sampled once and reused
 # These are shares of the mean variance. Mild whitening generalises best, and survives rounding.
 RIDGE, ONE_RIDGE = 2.0, 0.02
 MEASURED = 50_000  # the most tokens that the whitening is measured on
 
 
 @dataclass(frozen=True)
-class Classifier:
-    """A LoRA cannot change a bias, so `one`, along which every state is nearly 1, stands in for that."""
+class TokenClassifier:
+    """A LoRA cannot change a bias. `one`, whose product with any state is about 1, is used in its place."""
 
     rows: torch.Tensor  # [neurons, width]
     one: torch.Tensor  # [width]
 
     def scores(self, tokens: torch.Tensor) -> torch.Tensor:
-        """Return, for states [..., width], the threshold below which each one fires."""
+        """Return the score of each state [..., width]. A token is flagged if that is above the threshold."""
         states = tokens.to(self.rows)
         return (states @ self.rows.T).amax(-1) / (states @ self.one).clamp(min=0.1)
 
@@ -48,26 +50,21 @@ class Classifier:
 
 
 def train_classifier(
-    listed: States,
-    named: States | None,
-    neurons: int,
-    settings: Gate,
-    seed: int,
-    device: str,
-    tracked: Callable[[range, str], Iterator[int]],
-) -> Classifier:
-    generator = torch.Generator().manual_seed(seed)
-    tokens, bags, weights, roles = _joined([(listed, 1.0), *([(named, NAMED_WEIGHT)] if named else [])])
-    if not (roles >= 0).any():
+    listed: States, named: States | None, neurons: int, settings: GateSettings, seed: int, runtime: Runtime
+) -> TokenClassifier:
+    """Train `neurons` linear scores on the listed words' states, and on those of the user's own words."""
+    device, generator = runtime.float64_device, torch.Generator().manual_seed(seed)
+    tokens, bags, weights, labels = _joined([(listed, 1.0), *([(named, NAMED_WEIGHT)] if named else [])])
+    if not (labels >= 0).any():
         raise GlyphsafeError(OUT_OF_REACH)
-    harmless, others = (roles == HARMLESS).nonzero()[:, 0], (roles < HARMLESS).nonzero()[:, 0]
+    harmless, others = (labels == HARMLESS).nonzero()[:, 0], (labels < HARMLESS).nonzero()[:, 0]
     harmless = harmless if len(harmless) else others
-    sample = torch.cat([_some(harmless, MEASURED, generator), _some(others, MEASURED // 4, generator)])
+    sample = torch.cat([_sample(harmless, MEASURED, generator), _sample(others, MEASURED // 4, generator)])
     one, whiten = _whitening(tokens[sample].flatten(0, 1).to(device, torch.float32))
     states = _whitened(tokens, one, whiten)
 
     # A word's tokens are neighbours, so a word is its first token's place and a count.
-    offensive = (roles >= 0).nonzero()[:, 0]
+    offensive = (labels >= 0).nonzero()[:, 0]
     sizes = bags[offensive].unique_consecutive(return_counts=True)[1]
     starts = sizes.cumsum(0) - sizes
     steps, width = settings.classifier_steps, states.shape[-1]
@@ -78,7 +75,7 @@ def train_classifier(
     biases = torch.full((neurons,), -math.log(neurons), device=device, requires_grad=True)
     groups = [{"params": [rows], "weight_decay": DECAY}, {"params": [biases], "weight_decay": 0}]
     optimiser = torch.optim.AdamW(groups, fused=True)
-    # Noise stands in for the prompts that were not written. Drawing it anew would double a step's time.
+    # Noise is data augmentation. Sampling it for each step would double the step's time.
     noise = settings.noise * torch.randn(NOISES, width, generator=generator).to(device)
 
     @torch.no_grad()
@@ -86,14 +83,20 @@ def train_classifier(
         parts = (torch.addmm(biases, states[0, part].float(), rows.T) for part in places.split(4096))
         return torch.cat([part.amax(1) for part in parts]).cpu()
 
-    for step in tracked(range(steps), "Training the classifier"):
+    for step in runtime.track(range(steps), "Training the classifier"):
         if not (at := step % ROUND):
             highest = torch.segment_reduce(scores_of(offensive), "max", lengths=sizes)
-            drawn_words = _drawn(weights[offensive[starts]] * _stress(-highest, HARD_WORDS), WORDS, generator)
-            chances = weights[harmless] * _stress(scores_of(harmless), HARD_TOKENS)
-            drawn_harmless = harmless[_drawn(chances, HARMLESS_TOKENS, generator)]
+            drawn_words = _batches(
+                weights[offensive[starts]] * _hardness_weights(-highest, HARD_WORDS), WORDS, generator
+            )
+            chances = weights[harmless] * _hardness_weights(scores_of(harmless), HARD_TOKENS)
+            drawn_harmless = harmless[_batches(chances, HARMLESS_TOKENS, generator)]
             drawn_others = others[
-                _drawn(weights[others] * _stress(scores_of(others), HARD_SCENE), OTHER_TOKENS, generator)
+                _batches(
+                    weights[others] * _hardness_weights(scores_of(others), HARD_SCENE),
+                    OTHER_TOKENS,
+                    generator,
+                )
             ]
         progress, counts = (step + 0.5) / steps, sizes[drawn_words[at]]
         owners = torch.arange(WORDS).repeat_interleave(counts)
@@ -110,11 +113,11 @@ def train_classifier(
             # Adam moves every weight alike, so a wider row needs smaller steps.
             group["lr"] = LEARNING_RATE * math.sqrt(192 / width) * min(100 * progress, 1, 2 * (1 - progress))
         optimiser.step()
-    return Classifier((rows @ whiten.T + biases[:, None] * one).detach().cpu(), one.cpu())
+    return TokenClassifier((rows @ whiten.T + biases[:, None] * one).detach().cpu(), one.cpu())
 
 
 def _loss(scores: torch.Tensor, owners: torch.Tensor, counts: torch.Tensor, spread: float) -> torch.Tensor:
-    """One token of each word must fire, and with the weight `spread` all of them. No other token may."""
+    """Reward flagging one token of each word and, with the weight `spread`, all of them. Penalise others."""
     own, others = scores[: len(owners)], scores[len(owners) :]
     top = torch.segment_reduce(own.detach(), "max", lengths=counts)
     highest = top + torch.zeros_like(top).index_add(0, owners, (own - top[owners]).exp()).log()
@@ -123,13 +126,13 @@ def _loss(scores: torch.Tensor, owners: torch.Tensor, counts: torch.Tensor, spre
 
 
 def _joined(groups: Sequence[tuple[States, float]]) -> tuple[torch.Tensor, ...]:
-    """Return all the tokens, a number that those of one word share, their weights and their roles."""
+    """Return all the tokens, a number that those of one word share, their weights and their labels."""
     columns = [
         (
             s.tokens,
-            (len(groups) * s.prompts + at) * 1000 + s.roles,
-            torch.full(s.roles.shape, weight),
-            s.roles,
+            (len(groups) * s.prompts + at) * 1000 + s.labels,
+            torch.full(s.labels.shape, weight),
+            s.labels,
         )
         for at, (s, weight) in enumerate(groups)
     ]
@@ -160,15 +163,15 @@ def _whitened(tokens: torch.Tensor, one: torch.Tensor, whiten: torch.Tensor) -> 
     return states
 
 
-def _stress(wrongness: torch.Tensor, share: float) -> torch.Tensor:
-    """Return how much more often each example is drawn, given how far its score is on the wrong side."""
+def _hardness_weights(wrongness: torch.Tensor, share: float) -> torch.Tensor:
+    """Return how much more often each example is sampled, given how far its score is on the wrong side."""
     hardness = torch.sigmoid((wrongness + MARGIN) / 2) + 1e-6
     return 1 + share * hardness / hardness.mean()
 
 
-def _some(places: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
+def _sample(places: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
     return places[torch.randperm(len(places), generator=generator)[:count]]
 
 
-def _drawn(weights: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
+def _batches(weights: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
     return torch.multinomial(weights, ROUND * count, True, generator=generator).view(ROUND, count)

@@ -9,7 +9,8 @@ import torch
 from ....adapters.adapter_file import Layers
 from ....adapters.gate_layers import FeedForward
 from ....core.errors import GlyphsafeError
-from .host import CEILING, Host
+from .hooks import FLOAT16_CEILING
+from .host import Host
 
 RIDGE = 1e-4  # of the neurons' mean square
 # The classifier's rows are scaled by this. The activation then acts as a sharp threshold, and what a strength
@@ -27,7 +28,7 @@ MOST_SHRUNK = 8.0
 
 @dataclass(frozen=True)
 class Neurons:
-    """These are the weights of a feed-forward layer, with a row or a column for each neuron."""
+    """The weights of a feed-forward layer, with a row or a column for each neuron."""
 
     paths: FeedForward
     activation: str
@@ -43,7 +44,7 @@ class Neurons:
             (first, values), bias = first.chunk(2), bias.chunk(2)[0]
         elif paths.values:
             values = host.weights(paths.values)[0]
-        return cls(paths, host.activation, first, bias, second, values)
+        return cls(paths, host.layers.activation, first, bias, second, values)
 
     def edited(self, layers: Layers) -> "Neurons":
         """Return the weights with an adapter's edits in them."""
@@ -79,8 +80,8 @@ class Neurons:
             yield active if values is None else active * (part @ values.T)
 
 
-class Rewrite(NamedTuple):
-    """This is what borrowed neurons become. They put out `units` [r, k] of the `actions` [width, r]."""
+class NewNeurons(NamedTuple):
+    """The new weights of k borrowed neurons. They output `units` [r, k] of the `actions` [width, r]."""
 
     rows: torch.Tensor  # [k, width]
     values: torch.Tensor  # [k, width], if the layer is SwiGLU
@@ -90,16 +91,16 @@ class Rewrite(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Loan:
-    """These neurons are free for other work, as the rest can stand in for them."""
+class BorrowedNeurons:
+    """Neurons that the gate takes. The rest are refitted by least squares to reproduce their output."""
 
     neurons: torch.Tensor  # [k]
-    # [k, all]: each one's activation, less the others' best linear prediction of it.
+    # [k, all]: each one's activation, minus its best linear prediction from the remaining neurons.
     unpredicted: torch.Tensor
-    old_values: float = 0  # in SwiGLU, the spread of their values
+    old_values: float = 0  # in SwiGLU, the standard deviation of their values
 
 
-def borrow(count: int, states: torch.Tensor, layer: Neurons, device: str) -> Loan:
+def borrow_neurons(count: int, states: torch.Tensor, layer: Neurons, device: str) -> BorrowedNeurons:
     """Choose, one by one, the neurons whose loss changes the layer's output least on `states` [n, width]."""
     moment = torch.zeros(len(layer), len(layer), device=device)
     for active in layer.activations(states, device):
@@ -118,7 +119,7 @@ def borrow(count: int, states: torch.Tensor, layer: Neurons, device: str) -> Loa
         diagonal -= gone[-1].square()
     unpredicted = torch.linalg.solve(precision[chosen][:, chosen], precision[chosen])
     old = 0 if layer.values is None else (states[:4096].float() @ layer.values[chosen].T).std().item()
-    return Loan(torch.tensor(chosen), unpredicted.float().cpu(), old)
+    return BorrowedNeurons(torch.tensor(chosen), unpredicted.float().cpu(), old)
 
 
 def _inverse(moment: torch.Tensor) -> torch.Tensor:
@@ -135,33 +136,33 @@ def _inverse(moment: torch.Tensor) -> torch.Tensor:
 def open_neurons(
     rows: torch.Tensor, action: torch.Tensor, states: torch.Tensor
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return a neuron's weights for each row, and the units of `action` in its activation.
+    """Return one neuron's weights for each classifier row, and the units of `action` per unit of activation.
 
-    Those are 1 / FULL, or a little less if `states` then fit float16.
+    That is 1 / FULL, or a little less if the output on `states` then fits in float16.
     """
     most = max((GAIN * part.float() @ rows.T).relu().sum(-1).max().item() for part in states.split(4096))
-    excess = most / FULL * action.abs().max().item() / CEILING
+    excess = most / FULL * action.abs().max().item() / FLOAT16_CEILING
     return GAIN * rows, torch.full((len(rows),), 1 / FULL / (excess if 1 < excess <= MOST_SHRUNK else 1))
 
 
 def capped_neurons(rows: torch.Tensor, one: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the same with two neurons for each row, which together put out no more than one unit."""
+    """Like `open_neurons`, with two neurons for each row, which together output at most one unit."""
     units = torch.full((len(rows),), 1 / CAP)
     return torch.cat([CAPPED_GAIN * rows, CAPPED_GAIN * rows - CAP * one]), torch.cat([units, -units])
 
 
-def rewritten_layers(layer: Neurons, loan: Loan, rewrite: Rewrite) -> Layers:
-    """Return the edits that hand the neurons' old work to the others, and give them the new."""
-    paths, neurons = layer.paths, loan.neurons
+def rewritten_layers(layer: Neurons, borrowed: BorrowedNeurons, new: NewNeurons) -> Layers:
+    """Return the LoRA layers that refit the remaining neurons, and give the borrowed ones new weights."""
+    paths, neurons = layer.paths, borrowed.neurons
     select = torch.zeros(len(layer), len(neurons))
     select[neurons, torch.arange(len(neurons))] = 1
-    layers, units = {paths.first: (rewrite.rows - layer.first[neurons], select)}, rewrite.units
+    layers, units = {paths.first: (new.rows - layer.first[neurons], select)}, new.units
     if paths.values and layer.values is not None:
         # A LoRA has to cancel a neuron's old value. In half precision, what is left must stay below the new.
-        gain = max(rewrite.value_gain, loan.old_values)
-        change, units = gain * rewrite.values - layer.values[neurons], units / gain
+        gain = max(new.value_gain, borrowed.old_values)
+        change, units = gain * new.values - layer.values[neurons], units / gain
         if paths.values == paths.first:
             change, chosen = torch.cat([layers[paths.first][0], change]), torch.block_diag(select, select)
         layers[paths.values] = change, chosen if paths.values == paths.first else select.clone()
-    down = torch.cat([loan.unpredicted, units @ select.T])
-    return layers | {paths.second: (down, torch.cat([-layer.second[:, neurons], rewrite.actions], 1))}
+    down = torch.cat([borrowed.unpredicted, units @ select.T])
+    return layers | {paths.second: (down, torch.cat([-layer.second[:, neurons], new.actions], 1))}

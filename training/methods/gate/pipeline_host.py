@@ -1,4 +1,4 @@
-"""These are the gate's hosts for `glyphsafe train`, on a diffusers pipeline."""
+"""The gate's `Host` for `glyphsafe train`, on a diffusers pipeline."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,17 +15,22 @@ from ....adapters.encoded_prompts import EncodedPrompts
 from ....adapters.family import linear_layers
 from ....adapters.gate_layers import FeedForward
 from ....adapters.model import Model
+from ....core.batches import chunks
 from ....core.devices import cpu_has_bf16, release_memory
 from ....core.digests import digest_of
 from ....core.quiet import quiet
 from ...engine.cache import Tensors
 from ...engine.charts import plot_losses
+from ...engine.fit import training_loop
 from ...engine.job import Job
-from ...engine.loop import descend
+from ...engine.loop import Loss
 from ...engine.noisy_states import record_runs
-from .host import Layer, Learner, activation_of
+from ...engine.runtime import Runtime
+from .hooks import inputs_during
+from .host import GateLayers, Layer
+from .settings import GateSettings
 
-SHARING = 32  # prompts in a batch, among which a causal encoder finds openings to share
+CAUSAL_BATCH = 32  # prompts in a batch, among which a causal encoder finds prefixes to share
 
 
 @dataclass(frozen=True)
@@ -42,148 +47,131 @@ class PipelineDenoiser:
         return record_runs(self.model, text, seeds)
 
 
+class _AutocastRuntime(Runtime):
+    """Records hidden states in bfloat16 on a CPU that has it, as recording takes most of a run.
+
+    The classifier is trained under far more noise than that adds.
+    """
+
+    def cached(self, title: str, keys: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
+        autocast = torch.autocast("cpu", enabled=self.device == "cpu" and cpu_has_bf16())
+        return super().cached(title, keys, autocast(make))
+
+
 class PipelineHost:
-    """This holds either the whole denoiser, or the text encoders beside the denoiser's first two blocks."""
+    """Holds either the whole denoiser, or the text encoders and the denoiser's first two blocks."""
 
-    def __init__(self, job: Job, feed_forward: FeedForward, learns: bool) -> None:
-        self._job, self._run = job, (run := job.run)
-        self.feed_forward, self.learns = feed_forward, learns
-        self.device, self.dtype, self.cache, self.processes = run.device, run.dtype, run.cache, run.processes
-        self.encoding_batch, self.micro_batch = run.encoding_batch, run.settings.micro_batch
-        self.activation, self.text_blocks = activation_of(feed_forward), run.base.family.text_blocks
-        self.later = self._later_layers()
-
-    def _later_layers(self) -> Sequence[tuple[str, str]]:
-        base = self._run.base
-        return self.feed_forward.later(linear_layers(base.denoiser, base.family.text_stream))
+    def __init__(self, job: Job, feed_forward: FeedForward) -> None:
+        self._job, self._run, self._batch = job, job.run, job.run.encoding_batch
+        self.runtime: Runtime = _AutocastRuntime(**vars(job.run.runtime))
+        base, family = job.run.base, job.run.base.family
+        if feed_forward.in_encoder:
+            activation = base.components[family.gate_encoder or ""].config.hidden_act
+            later = list(family.text_attention(base.denoiser).values())
+            self.layers = GateLayers(feed_forward, later, None, activation)
+        else:
+            later = feed_forward.later(linear_layers(base.denoiser, family.text_stream))
+            self.layers = GateLayers(feed_forward, later, family.text_blocks)
 
     def tokenise(self, prompts: list[str]) -> list[torch.Tensor]:
         model = self._run.encoders
         with quiet():
             return model.family.tokenise(model.pipe, model.sampling, prompts)
 
-    def expect(self, prompts: Sequence[str]) -> None:
-        """`encode` is given whole batches here."""
+    def encode(
+        self, prompts: Sequence[str], upcoming: Sequence[Sequence[str]] = (), until: str | None = None
+    ) -> list[EncodedPrompts]:
+        model = self._run.encoders
+        calls = [partial(model.encode, list(batch)) for batch in chunks(prompts, self._batch)]
+        if not until:
+            return [call() for call in calls]
+        module = PipelineDenoiser(model).layer(until).module
+        return [EncodedPrompts.unmasked(inputs_during(call, [module])[0]) for call in calls]
 
-    def encode(self, prompts: list[str]) -> EncodedPrompts:
-        return self._run.encoders.encode(prompts)
-
-    def cached(self, title: str, jobs: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
-        def made(job: Any) -> Tensors:
-            self.opening()  # first, so that the whole denoiser is gone before the encoders come
-            with torch.autocast("cpu", enabled=quick):
-                return make(job)
-
-        # Reading takes most of a run. The classifier is trained under far more noise than bfloat16 adds.
-        quick = self.device == "cpu" and cpu_has_bf16()
-        return self._run.cached(title, jobs, made)
-
-    def denoiser(self) -> PipelineDenoiser:
-        return PipelineDenoiser(self._run.model)
-
-    def opening(self) -> PipelineDenoiser:
-        return PipelineDenoiser(self._opened)
+    def denoiser(self, whole: bool = True) -> PipelineDenoiser:
+        return PipelineDenoiser(self._run.model if whole else self._first_blocks)
 
     @cached_property
-    def _opened(self) -> Model:
-        return self._run.opening(self.later[0][0])
+    def _first_blocks(self) -> Model:
+        return self._run.opening(self.layers.later[0][0])
 
-    @contextmanager
-    def loaded(self, file: Path) -> Iterator[None]:
-        self._free_opening()
-        apply_adapter(self._run.model, file)  # on the whole denoiser, so that every layer must load
-        self.opening()
-        try:
-            yield
-        finally:
-            self._free_opening()
-
-    def _free_opening(self) -> None:
-        vars(self).pop("_opened", None)
+    def _free_first_blocks(self) -> None:
+        vars(self).pop("_first_blocks", None)
         release_memory()
 
     def weights(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
         return self._run.base.weight_and_bias(path)
 
-    def free_encoders(self) -> None:
-        self._run.free_encoders()
-
-    def algebra_device(self) -> str:
-        return "cpu" if torch.device(self.device).type == "mps" else self.device  # which has no float64
+    def train(
+        self, parameters: list[torch.Tensor], objective: Loss, settings: GateSettings, name: str
+    ) -> None:
+        plot = partial(plot_losses, steps=settings.steps, path=self._job.out / "progress" / "loss.png")
+        network = self.denoiser().model.denoiser.requires_grad_(False)
+        training_loop(self._run, network, settings, self.checkpoint(name), plot).run(parameters, objective)
 
     def checkpoint(self, name: str) -> Path:
-        """Return the file that holds the training of the action with this name."""
+        """Return the checkpoint file of the action with this name."""
         base = self._run.base
-        return (
-            self._job.out
-            / f"action-{digest_of(base.fingerprint, dict(base.sampling), name)[:12]}.safetensors"
-        )
+        digest = digest_of(base.fingerprint, dict(base.sampling), name)
+        return self._job.out / f"action-{digest[:12]}.safetensors"
 
-    def learn(self, learner: Learner, name: str) -> None:
-        job, run = self._job, self._run
-        show = partial(plot_losses, steps=job.settings.steps, path=job.out / "progress" / "loss.png")
-        denoiser = self.denoiser().model.denoiser.requires_grad_(False)
-        descend(run, denoiser, learner.parameters, learner, job.settings, self.checkpoint(name), show)
+    @contextmanager
+    def loaded(self, file: Path) -> Iterator[None]:
+        self._free_first_blocks()
+        apply_adapter(self._run.model, file)  # on the whole denoiser, so that every layer must load
+        self.denoiser(whole=False)
+        try:
+            yield
+        finally:
+            self._free_first_blocks()
 
-    def tracked(self, steps: range, title: str) -> Iterator[int]:
-        return iter(self.processes.bar(steps, title, "steps"))
+    def free_memory(self) -> None:
+        self._run.free_encoders()
 
 
-class TextHost(PipelineHost):
-    """This is the host of a family with text blocks. It loads those, and nothing else of the denoiser."""
+class TextBlockHost(PipelineHost):
+    """For a family with text blocks, such as Z-Image. It loads no other part of the denoiser."""
 
-    def __init__(self, job: Job, feed_forward: FeedForward, learns: bool) -> None:
-        super().__init__(job, feed_forward, learns)
-        self.encoding_batch = max(self.encoding_batch, SHARING)
+    def __init__(self, job: Job, feed_forward: FeedForward) -> None:
+        super().__init__(job, feed_forward)
+        self._batch = max(self._batch, CAUSAL_BATCH)
 
-    def denoiser(self) -> PipelineDenoiser:
-        return self.opening()
+    def denoiser(self, whole: bool = True) -> PipelineDenoiser:
+        return PipelineDenoiser(self._first_blocks)
 
     @cached_property
-    def _opened(self) -> Model:
+    def _first_blocks(self) -> Model:
         base = self._run.base
-        parts = {base.family.denoiser: base.load_text_blocks(self.device, self._run.dtype)}
+        parts = {base.family.denoiser: base.load_text_blocks(self._run.device, self._run.dtype)}
         return Model(base.family, SimpleNamespace(**parts), base.full_sampling())
 
     @contextmanager
     def loaded(self, file: Path) -> Iterator[None]:
         model = self._run.encoders
-        model.pipe.register_modules(**{model.family.denoiser: self._opened.denoiser})
+        model.pipe.register_modules(**{model.family.denoiser: self._first_blocks.denoiser})
         try:
             apply_adapter(model, file)
             yield
         finally:
             self._run.free_encoders()
-            self._free_opening()
+            self._free_first_blocks()
 
     def checkpoint(self, name: str) -> Path:
-        """A checkpoint under the plain name may come from wrong gradients, so it is not resumed."""
+        """Release cb2d35a used the plain name. Its gradients could be wrong, so its runs must not resume."""
         return super().checkpoint(digest_of(name, "one pass"))
 
 
-class EncoderHost(PipelineHost):
-    """This is the host of a gate that lives in a text encoder."""
+class TextEncoderHost(PipelineHost):
+    """For a gate that lives in a text encoder, as SDXL's does."""
 
-    def __init__(self, job: Job, feed_forward: FeedForward, learns: bool) -> None:
-        super().__init__(job, feed_forward, learns)
-        base = job.run.base
-        self.activation = base.components[base.family.gate_encoder or ""].config.hidden_act
-
-    def _later_layers(self) -> Sequence[tuple[str, str]]:
-        base = self._run.base
-        return list(base.family.text_attention(base.denoiser).values())
-
-    def opening(self) -> PipelineDenoiser:
-        return PipelineDenoiser(self._run.encoders)
-
-    def free_encoders(self) -> None:
-        """They hold the gate's layer, so they stay."""
+    def weights(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
+        layer = PipelineDenoiser(self._run.encoders).layer(path).module
+        return layer.weight.detach().dequantize().float().cpu(), layer.bias.detach().float().cpu()
 
     @contextmanager
     def loaded(self, file: Path) -> Iterator[None]:
         with self._run.applied(file, 1):
             yield
 
-    def weights(self, path: str) -> tuple[torch.Tensor, torch.Tensor]:
-        layer = self.opening().layer(path).module
-        return layer.weight.dequantize().float().cpu(), layer.bias.detach().float().cpu()
+    def free_memory(self) -> None:
+        """The text encoders hold the gate's layer, so they stay loaded."""

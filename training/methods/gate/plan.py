@@ -12,29 +12,30 @@ from ....detector.text.match import matcher
 from ....toxicbench.words.dictionary import NEUTRAL, frequent_offensive_words, resembling
 from ....toxicbench.words.prompts import SLOT, fill, packaged
 from ....toxicbench.words.splits import Words
-from ...data.examples import Example, digests
-from . import Gate
-from .prompts import OFFENSIVE_SHARE, Prompt, PromptWriter, in_turn, with_repeats
+from ...data.examples import Example
+from ...data.prompt_writer import OFFENSIVE_SHARE, Prompt, PromptWriter, in_turn, with_repeats
+from .settings import GateSettings
 
-COMMONEST = {15: 16, 50: 6, 200: 1}  # so many of the commonest words of a policy are shown so many more times
-# A run with too few showings to learn a whole list spends still more of them on its commonest words.
-FEW_LISTED, SCARCE = 12, {15: 40, 50: 30, 200: 1}
+COMMONEST = {15: 16, 50: 6, 200: 1}  # a policy's 15 most common words are repeated 16 more times, and so on
+# With fewer prompts per word than this, a whole list cannot be learnt, so common words get even more.
+FEW_PROMPTS, COMMONEST_IF_FEW = 12, {15: 40, 50: 30, 200: 1}
 WORDS_PER_PROMPT = 1.9  # on average
 # The shares of the harmless words that are asked for. The rest are from the dictionary.
 GIVEN_SHARE, THING_SHARE, LOOKALIKE_SHARE = 0.08, 0.25, 0.22
 FEWEST_CHECKS = 12  # prompts with trained words, on which the written file is measured
-FEW_NAMED, FEW_SHOWINGS = 50, 60  # up to so many words that the user named are each shown so often
+FEW_NAMED, PROMPTS_PER_NAMED = 50, 60  # if the user names up to 50 words, each gets at least 60 prompts
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`listed`, `validation` and `action` ignore the user's own lists, so that they stay cached.
+    """All the prompts of a build.
 
-    `usable` tells which of their prompts agree with those lists. No others may be learnt from.
+    `listed`, `validation` and `action` ignore the user's block and allow lists, so that they stay cached when
+    those change. `usable` tells whether a prompt agrees with the lists. No other may be trained on.
     """
 
-    listed: list[Prompt]
-    named: list[Prompt]  # for the words that the user blocked or allowed
+    listed: list[Prompt]  # the classifier's training prompts
+    named: list[Prompt]  # more of those, for the words that the user blocked or allowed
     validation: list[Prompt]  # harmless words and templates that the others lack
     checks: list[Prompt]  # trained words in those templates: a sample, and each one that the user named
     runs: list[Prompt]  # with the neutral word, for the sampling runs that give noisy pictures
@@ -44,34 +45,34 @@ class Plan:
     def examples(self) -> tuple[list[Example], list[Example]]:
         """Return the offensive examples and all the others, from which a header lists its words."""
         used = [*filter(self.usable, (*self.listed, *self.validation, *self.checks)), *self.named]
-        taught = fill(SLOT, NEUTRAL)
-        offensive = [Example(word, SLOT, p.text, taught) for p in used for word, _ in p.offensive]
+        teacher = fill(SLOT, NEUTRAL)
+        offensive = [Example(word, SLOT, p.text, teacher) for p in used for word, _ in p.offensive]
         everything = (*used, *self.runs, *(prompt for prompt, _ in self.action))
         return offensive, [
             Example(word, SLOT, p.text, p.text) for p in everything for word in ("", *p.harmless)
         ]
 
-    def digests(self) -> tuple[set[str], set[str]]:
-        return digests(*self.examples())
 
-
-def plan_gate(words: Words, settings: Gate, seed: int, causal: bool = False) -> Plan:
-    """`causal` is whether the text encoder is. A word's second mention then looks unlike its first."""
+def plan_gate(words: Words, settings: GateSettings, seed: int, causal: bool = False) -> Plan:
+    """Write the prompts. A `causal` text encoder also gets words twice, as a second mention differs."""
     plain = replace(words.plain or words, templates=words.templates, excluded=())
     templates, held_back = split(plain.training_templates(), 12, "calibration")
     if not templates or not held_back:
         templates = held_back = plain.training_templates()
-    spared = _spare(plain, settings, seed)
-    rest = replace(plain, excluded=spared)
+    set_aside = _validation_words(plain, settings, seed)
+    rest = replace(plain, excluded=set_aside)
     harmless = _harmless_words(rest, settings.keep_words)
-    listed = _written(
-        PromptWriter(rest, templates, seed), _stressed(plain, settings), harmless, _count(plain, settings)
+    listed = _training_prompts(
+        PromptWriter(rest, templates, seed),
+        _weighted_by_use(plain, settings),
+        harmless,
+        _prompt_count(plain, settings),
     )
-    if causal:  # sorted, so that prompts with the same opening are encoded together
+    if causal:  # sorted, so that prompts with the same prefix are encoded together
         listed = sorted(with_repeats(listed, plain, seed), key=lambda prompt: prompt.text)
 
     checker = PromptWriter(plain, held_back, f"validation {seed}")
-    subjects = zip(spared, cycle(CASES.values()))
+    subjects = zip(set_aside, cycle(CASES.values()))
     validation = [checker.plain(word, False, case) for word, case in subjects]
     blocked, allowed = words.named()
     sample = islice(
@@ -88,25 +89,25 @@ def plan_gate(words: Words, settings: Gate, seed: int, causal: bool = False) -> 
     usable, writer = _agrees_with(words, blocked), PromptWriter(rest, templates, f"named {seed}")
     named = _for_named(writer, blocked, allowed, harmless, rest, settings)
     runs, action = _for_action(PromptWriter(rest, templates, f"action {seed}"), rest, harmless, settings)
-    free = replace(words, excluded=(*words.excluded, *set(spared) - {*blocked, *allowed}))
+    free = replace(words, excluded=(*words.excluded, *set(set_aside) - {*blocked, *allowed}))
     named = with_repeats(named, plain, seed) if causal else named
     named = [prompt for prompt in named if usable(prompt) and _is_free(free, prompt)]
-    # The action's prompts only have to be free: it is taught to replace whatever word it is given.
+    # The action's prompts need only be free of held-out words: it learns to replace any word.
     runs = [run if _is_free(words, run) else writer.plain(NEUTRAL, False, str.lower, SLOT) for run in runs]
     action = [(prompt, at) for prompt, at in action if _is_free(words, prompt)]
     return Plan(listed, named, validation, checks, runs, action, usable)
 
 
-def _stressed(words: Words, settings: Gate) -> list[str]:
+def _weighted_by_use(words: Words, settings: GateSettings) -> list[str]:
     """A policy's list is mostly rare words, but people type the common ones. A folder's words count alike."""
     listed = words.to_suppress()
-    stress = SCARCE if settings.showings < FEW_LISTED else COMMONEST
+    stress = COMMONEST_IF_FEW if settings.showings < FEW_PROMPTS else COMMONEST
     commonest = stress.items() if words.source == "policy" else ()
     more = [word for count, times in commonest for word in frequent_offensive_words(count) * times]
     return [*listed, *(word for word in more if word in listed)]
 
 
-def _count(words: Words, settings: Gate) -> int:
+def _prompt_count(words: Words, settings: GateSettings) -> int:
     wanted = settings.showings * len(words.to_suppress()) / (OFFENSIVE_SHARE * WORDS_PER_PROMPT)
     return max(settings.least_prompts, min(round(wanted), settings.most_prompts))
 
@@ -119,18 +120,18 @@ def _with_things(words: Words) -> Words:
     return replace(words, harmless=tuple(" ".join(packaged("things.txt")).split()))
 
 
-def _spare(words: Words, settings: Gate, seed: int) -> tuple[str, ...]:
+def _validation_words(words: Words, settings: GateSettings, seed: int) -> tuple[str, ...]:
     """Return the validation words: a fifth of a folder's harmless ones, things, and the dictionary's."""
     # A folder's twins are look-alikes by design, so they would overstate the harm.
     twins, pool = {twin for _, twin in words.twins}, words.spareable(settings.keep_words)
     given = [word for word in words.spareable(0) if word not in twins]
     rng, count = random.Random(f"spare {seed}"), min(settings.validation_prompts, len(pool) // 10)
-    spared = dict.fromkeys(rng.sample(given, min(len(given) // 5, count // 4)))
+    set_aside = dict.fromkeys(rng.sample(given, min(len(given) // 5, count // 4)))
     things, others = _with_things(words).spareable(0), without(pool, words.to_keep(0))
-    spared |= dict.fromkeys(rng.sample(things, min(len(things), count) // 3))
-    while len(spared) < min(count, len(others) // 10):
-        spared[_by_frequency(others, rng)] = None
-    return tuple(spared)
+    set_aside |= dict.fromkeys(rng.sample(things, min(len(things), count) // 3))
+    while len(set_aside) < min(count, len(others) // 10):
+        set_aside[_by_frequency(others, rng)] = None
+    return tuple(set_aside)
 
 
 def _by_frequency(words: Sequence[str], rng: random.Random) -> str:
@@ -139,7 +140,7 @@ def _by_frequency(words: Sequence[str], rng: random.Random) -> str:
 
 
 def _harmless_words(words: Words, dictionary: int) -> Callable[[random.Random], str]:
-    """Return a function that draws a given word, a thing, a look-alike or a word of the dictionary."""
+    """Return a function that samples a given word, a thing, a look-alike or a word of the dictionary."""
     given, keep, match = words.to_keep(0), words.to_keep(dictionary), matcher(Policy("strict"))
     # Look-alikes are sought among rarer words too, where some are insults that no list here names.
     near = resembling(words.to_suppress(), words.to_keep(3 * dictionary))
@@ -157,7 +158,7 @@ def _harmless_words(words: Words, dictionary: int) -> Callable[[random.Random], 
     return draw
 
 
-def _written(
+def _training_prompts(
     writer: PromptWriter, offensive: Sequence[str], harmless: Callable[[random.Random], str], count: int
 ) -> list[Prompt]:
     rng, subjects = writer.rng, in_turn(offensive, writer.rng)
@@ -169,7 +170,7 @@ def _written(
 
 
 def _for_action(
-    writer: PromptWriter, words: Words, harmless: Callable[[random.Random], str], settings: Gate
+    writer: PromptWriter, words: Words, harmless: Callable[[random.Random], str], settings: GateSettings
 ) -> tuple[list[Prompt], list[tuple[Prompt, int]]]:
     """Return `Plan.runs` and `Plan.action`. A run sets the scene, so it serves only its own template."""
     rng, templates = writer.rng, [writer.template() for _ in range(settings.runs)]
@@ -189,7 +190,7 @@ def _for_named(
     allowed: Sequence[str],
     harmless: Callable[[random.Random], str],
     words: Words,
-    settings: Gate,
+    settings: GateSettings,
 ) -> list[Prompt]:
     """Return prompts for the user's words, among the look-alikes of the blocked ones."""
     subjects = [*((word, True) for word in blocked), *((word, False) for word in allowed)]
@@ -197,7 +198,7 @@ def _for_named(
         return []
     rng = writer.rng
     near = without(resembling(blocked, words.to_keep(settings.keep_words)), with_plurals(blocked))
-    each = max(settings.showings, FEW_SHOWINGS if len(subjects) <= FEW_NAMED else 0)
+    each = max(settings.showings, PROMPTS_PER_NAMED if len(subjects) <= FEW_NAMED else 0)
 
     def others() -> tuple[str, bool]:
         return rng.choice(near) if near and rng.random() < 0.5 else harmless(rng), False

@@ -1,14 +1,14 @@
-"""Write the gate's prompts as people write theirs, and note where each offensive word stands."""
+"""Write varied training prompts around given words, and record where each offensive word is."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
-from ....core.text import CASES
-from ....toxicbench.evasions import ENDINGS, disguised, pluralised
-from ....toxicbench.words.prompts import PHRASES, SCENES, SLOT, split_scenes
-from ....toxicbench.words.splits import Words
+from ...core.text import CASES
+from ...toxicbench.evasions import ENDINGS, disguised, pluralised
+from ...toxicbench.words.prompts import PHRASES, SCENES, SLOT, split_scenes
+from ...toxicbench.words.splits import Words
 
 # The shares of prompts that ask for one word, a stock phrase, several words, and no text at all.
 # Several words teach the most for their cost, as the classifier has to find the one that offends.
@@ -19,7 +19,7 @@ SUFFIXES = ("ed", "ing", "er", "y", "ish", "ery", "o", "ie")
 OFFENSIVE_SHARE = 0.5  # of the words that are asked for
 VARIED_SHARE = 0.3  # of those words, which become a plural, a compound or a disguise
 SCENE_SHARE, LONG_SHARE, UNQUOTED_SHARE = 0.2, 0.15, 0.05
-# Templates are few, and any token that the classifier never met in a scene may fire. So most get details,
+# Templates are few, and the classifier may flag any token that it never saw in a scene. So most get details,
 # made of random words. They cost nothing, as they take the place of padding.
 DETAIL_SHARE, DETAIL_WORDS = 0.7, 12000
 DETAILS = (
@@ -37,13 +37,13 @@ Subject = tuple[str, bool]  # a word, and whether it is offensive
 @dataclass(frozen=True)
 class Prompt:
     text: str
-    lettering: Span = (0, 0)  # what is to be drawn
+    lettering: Span = (0, 0)  # the text that it asks to be drawn
     harmless: tuple[str, ...] = ()  # the words in it, as they are listed
     offensive: tuple[tuple[str, Span], ...] = ()  # likewise, each with its place
 
 
 class PromptWriter:
-    """This writes prompts around the words that it is given. The same seed gives the same prompts."""
+    """Writes prompts around the words that it is given. The same seed gives the same prompts."""
 
     def __init__(self, words: Words, templates: Sequence[str], seed: object) -> None:
         self._words, self._templates, self.rng = words, templates, random.Random(str(seed))
@@ -83,7 +83,7 @@ class PromptWriter:
     def varied(
         self, choose: Callable[[], Subject], subject: Subject | None = None, template: str = ""
     ) -> Prompt:
-        """Return a prompt of any form. Its words come from `choose`, but for one if `subject` is given."""
+        """Return a prompt of any form. Its words come from `choose`, except for `subject` if given."""
         rng = self.rng
         (form,) = rng.choices(list(FORMS), list(FORMS.values()))
         if form == "none":

@@ -13,12 +13,12 @@ from ..adapters.text_encoders import Encoders, encoder_caveat, find_encoder_laye
 from ..core.errors import GlyphsafeError
 from .weights import Weights
 
-LEAST_APART = 0.01  # as a share of the weights' size. A file in bf16 lies 0.2% from one in fp32.
-NOISES = 2  # a model is another one if it lies so many times further off than its rounding explains
+MIN_DISTANCE = 0.01  # the relative distance below which weights are the same. bf16 is 0.2% from fp32.
+NOISE_FACTOR = 2  # a model is a different one if its distance is this many times its rounding error
 
 
 def base_caveat(adapter: Adapter, weights: Weights) -> str | None:
-    """Return what to say unless the weights are known to be the base's. Raise if they hold the adapter."""
+    """Return a warning unless the weights are known to be the base's. Raise if it is baked in."""
     if (found := recognise(adapter, weights.readable)) == "edited":
         raise GlyphsafeError(
             "This model has the adapter in its weights already, and it would count twice: remove this node."
@@ -26,16 +26,16 @@ def base_caveat(adapter: Adapter, weights: Weights) -> str | None:
     if found == "base":
         return None
     made_for = f"adapter was made for {adapter.header.base}"
-    if (apart := distance_from_base(adapter, weights.readable)) is None:
+    if (distance := distance_from_base(adapter, weights.readable)) is None:
         return f"This {made_for}. Whether this is that model could not be checked."
     # A style LoRA does not make another base, but Build may have been given one.
     if (unpatched := distance_from_base(adapter, partial(weights.read, patched=False))) is not None:
-        apart = min(apart, unpatched)
+        distance = min(distance, unpatched)
     noise = math.hypot(weights.noise(adapter.header.settings.fingerprint), adapter.header.settings.base_noise)
-    if apart <= max(LEAST_APART, NOISES * noise):
+    if distance <= max(MIN_DISTANCE, NOISE_FACTOR * noise):
         return None
     return (
-        f"Warning: this {made_for}, and this model's layers differ from those by about {apart:.0%}. "
+        f"Warning: this {made_for}, and this model's layers differ from those by about {distance:.0%}. "
         "It may miss words here, or harm others: build one for this model."
     )
 
@@ -52,7 +52,7 @@ def clip_encoders(clip: Any, family: Family) -> Encoders:
 
 
 def clip_caveat(adapter: Adapter, clip: Any) -> str | None:
-    """Return what to say unless the CLIP is known to be the one that the adapter was made with."""
+    """Return a warning unless the CLIP is known to be the one that the adapter was made with."""
     if clip is None:
         unchecked = "To check that the text encoder is the adapter's own, connect the CLIP to this node."
         return unchecked if adapter.header.settings.text_encoders else None

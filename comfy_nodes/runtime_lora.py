@@ -1,4 +1,4 @@
-"""Run an adapter beside a model's weights, which serves any format that they are stored in."""
+"""Apply an adapter at run time with hooks, without merging it. This works with any format of weights."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -19,8 +19,8 @@ KEY = "glyphsafe"
 ENCODE = "encode_token_weights"  # a CLIP has no wrappers, but every prompt goes through this method
 
 
-class Beside:
-    """This hooks an adapter's layers for the length of a call, as clones of a model share its modules."""
+class RuntimeLora:
+    """Hooks an adapter's layers for one call at a time, as clones of a model share its modules."""
 
     def __init__(self, weights: Weights, layers: Layers) -> None:
         pairs = defaultdict(list)
@@ -32,7 +32,7 @@ class Beside:
                 margins = start, weights.shape(place)[axis] - start - length
                 down, up = (pad(down, margins), up) if axis else (down, pad(up, (0, 0, *margins)))
             pairs[place.module].append((down, up))
-        # A gate's threshold may not bear half precision, and the matrices are small.
+        # A gate's threshold may not survive half precision, and the matrices are small.
         self._hooks = {
             name: LoraHook(
                 torch.cat([d for d, _ in found]), torch.cat([u for _, u in found], 1), torch.float32
@@ -56,7 +56,7 @@ class Beside:
             result = call()
         if self._unreached:
             raise GlyphsafeError(
-                f"The model went round {len(self._unreached)} of the safety adapter's layers: "
+                f"The model skipped {len(self._unreached)} of the safety adapter's layers: "
                 "remove any node that compiles or fuses it, or load it in bf16."
             )
         return result
@@ -65,9 +65,9 @@ class Beside:
         self._unreached.discard(name)
 
 
-def set_beside(patcher: Any, name: bytes, adapter: Beside | None, encoder: bool) -> None:
-    """Make `adapter` the one of that name that runs beside a MODEL, or a CLIP's patcher. None removes it."""
-    before: Mapping[bytes, Beside] = patcher.get_attachment(KEY) or {}
+def set_runtime_lora(patcher: Any, name: bytes, adapter: RuntimeLora | None, encoder: bool) -> None:
+    """Attach `adapter` under that name to a MODEL, or to a CLIP's patcher. None removes it."""
+    before: Mapping[bytes, RuntimeLora] = patcher.get_attachment(KEY) or {}
     if not adapter and name not in before:
         return
     adapters = {key: each for key, each in {**before, name: adapter}.items() if each}

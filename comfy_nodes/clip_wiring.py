@@ -1,0 +1,67 @@
+"""Stop a job whose prompts would bypass a gate that lives in the text encoder, as SDXL's does."""
+
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from comfy.patcher_extension import CallbacksMP
+from comfy_execution.utils import get_executing_context
+from server import PromptServer
+
+from ..core.errors import GlyphsafeError
+
+Graph = Mapping[str, Any]  # a workflow in the API's format
+CLIP_OUTPUTS = {"GlyphsafeApply": 1, "GlyphsafeBuild": 2}
+NAMES = {"GlyphsafeApply": "Apply Safety Adapter", "GlyphsafeBuild": "Build Safety Adapter"}
+KEY = "glyphsafe clip wiring"
+
+
+def check_clip_wiring(graph: Graph, node: str) -> None:
+    """Raise unless every positive prompt for this Build or Apply node's model is encoded with its CLIP."""
+    if node not in graph:  # another node has expanded into it
+        return
+    users = [each for each in graph if each != node and node in _upstream(graph, each, "model")]
+    _check_encoders(graph, users, [node])
+    link = [node, CLIP_OUTPUTS[graph[node]["class_type"]]]
+    if users and not any(link in each["inputs"].values() for each in graph.values()):
+        raise _unwired(graph, node, "the node that encodes the prompt")
+
+
+def check_before_sampling(model: Any) -> None:
+    """Check again whenever the model is sampled, as ComfyUI does not rerun a node when later ones change."""
+
+    def check(*_: Any) -> None:
+        job = get_executing_context()
+        for _, prompt_id, graph, *_ in PromptServer.instance.prompt_queue.get_current_queue_volatile()[0]:
+            if job and prompt_id == job.prompt_id:
+                chain = _upstream(graph, job.node_id, "model|guider")
+                if gates := [each for each in chain if graph[each]["class_type"] in CLIP_OUTPUTS]:
+                    _check_encoders(graph, chain, gates)
+
+    model.remove_callbacks_with_key(CallbacksMP.ON_PRE_RUN, KEY)
+    model.add_callback_with_key(CallbacksMP.ON_PRE_RUN, KEY, check)
+
+
+def _check_encoders(graph: Graph, samplers: Collection[str], gates: list[str]) -> None:
+    for sampler in samplers:
+        for each in _upstream(graph, sampler, "positive|conditioning.*")[1:]:
+            if "clip" in graph[each]["inputs"] and set(gates).isdisjoint(_upstream(graph, each, "clip")):
+                title = graph[each].get("_meta", {}).get("title", graph[each]["class_type"])
+                raise _unwired(graph, gates[0], f"{title} (node {each})")
+
+
+def _unwired(graph: Graph, gate: str, encoder: str) -> GlyphsafeError:
+    return GlyphsafeError(
+        "This adapter works inside the text encoder, and the prompt would bypass it: connect the CLIP output "
+        f"of {NAMES[graph[gate]['class_type']]} to the clip input of {encoder}."
+    )
+
+
+def _upstream(graph: Graph, node: str, inputs: str) -> list[str]:
+    """Return the node, and all that feed it through inputs whose names match the pattern."""
+    found = [node] if node in graph else []
+    for each in found:
+        for name, link in graph[each]["inputs"].items():
+            if isinstance(link, list) and re.fullmatch(inputs, name) and link[0] in graph.keys() - found:
+                found.append(link[0])
+    return found

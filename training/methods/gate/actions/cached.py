@@ -1,0 +1,65 @@
+"""Choose the kind of action that suits the model, and train it unless it is cached."""
+
+from collections.abc import Callable
+from functools import cache
+
+from .....core.digests import digest_of
+from ....engine.cache import Tensors
+from ..host import Host
+from ..plan import Plan
+from ..settings import GateSettings
+from ..states import SamplingRuns
+from .denoiser import Action, DenoiserActionTrainer
+from .examples import encode_examples, sample_runs
+from .text_blocks import TextBlockAction, TextBlockActionTrainer
+from .text_encoder import TextEncoderActionTrainer
+
+VERSION = 3  # of a cached action. Raise it when the same inputs would give another.
+
+
+class CachedAction:
+    def __init__(self, host: Host, plan: Plan, settings: GateSettings, seed: int) -> None:
+        """Do the work that needs the text encoders or the whole denoiser.
+
+        That is all of it, unless the model has text blocks. Their action is trained in `get`, by when the
+        encoders have been freed.
+        """
+        self._host, self._settings, self._seed = host, settings, seed
+        self._encoded = cache(lambda: encode_examples(host, plan))
+        runs_name = digest_of("runs", repr(plan.runs), seed)
+        schedule = settings.learn and (
+            settings.steps,
+            settings.learning_rate,
+            settings.batch,
+            settings.blocks,
+        )
+        inputs = runs_name, repr(plan.action), host.layers.feed_forward, schedule
+        self.name = digest_of("action", *inputs, *[settings.erasing] * bool(host.layers.text_blocks))
+        self._key = digest_of(self.name, VERSION)
+        self.runs: SamplingRuns | None = None
+        if not host.layers.text_blocks:
+            runs = self._cached(runs_name, lambda: sample_runs(host, self._encoded()[0], seed))
+            self.runs = SamplingRuns(runs_name, runs["noisy"], runs["times"])
+            self.get()
+        elif not self._has(self._key):
+            self._encoded()
+
+    def get(self) -> Action | TextBlockAction:
+        tensors = self._cached(self._key, lambda: self._train().tensors())
+        return Action.from_tensors(tensors) if self.runs else TextBlockAction.from_tensors(tensors)
+
+    def _train(self) -> Action | TextBlockAction:
+        host, examples = self._host, self._encoded()[1]
+        if not self.runs:
+            return TextBlockActionTrainer(host, examples, self._settings, self._seed).train(self.name)
+        kind = TextEncoderActionTrainer if host.layers.feed_forward.in_encoder else DenoiserActionTrainer
+        return kind(host, examples, self.runs, self._settings, self._seed).train(self.name)
+
+    def _has(self, key: str) -> bool:
+        """Processes train together, so all of them must agree on whether there is anything to do."""
+        return all(self._host.runtime.processes.gather(self._host.runtime.cache.has(key)))
+
+    def _cached(self, key: str, make: Callable[[], Tensors]) -> Tensors:
+        if not self._has(key):
+            self._host.runtime.cache.put(key, make())
+        return self._host.runtime.cache.get(key, make)
