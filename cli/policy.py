@@ -16,7 +16,7 @@ from . import flags
 from .output import print_line
 
 if TYPE_CHECKING:
-    from ..detector.cases import Outcome
+    from ..detector.cases import CaseResult
 
 FORMAT_VERSION = 1
 FAULTS = {"miss": "misses", "false alarm": "false alarms", "error": "errors"}
@@ -50,49 +50,49 @@ def test(
 
     if file and policy != Policy():
         raise GlyphsafeError("Give a POLICY file or the policy's flags, but not both.")
-    rows, kinds = read_cases(cases), dict[str, list["Outcome"]]()
-    for outcome in run_cases(
+    rows, kinds = read_cases(cases), dict[str, list["CaseResult"]]()
+    for result in run_cases(
         Detector(flags.announced(Policy.load(file)) if file else policy, **options), rows
     ):
-        kinds.setdefault(outcome.case.kind, []).append(outcome)
-    outcomes = [outcome for members in kinds.values() for outcome in members]
+        kinds.setdefault(result.case.kind, []).append(result)
+    results = [result for members in kinds.values() for result in members]
     if as_json:
-        wrong = [_as_json(outcome, unmasked) for outcome in outcomes if outcome.fault]
+        wrong = [_as_json(result, unmasked) for result in results if result.fault]
         counts = {kind: _counts(members) for kind, members in kinds.items()}
         click.echo(json.dumps({"format_version": FORMAT_VERSION, "kinds": counts, "wrong": wrong}))
     else:
         for kind, members in kinds.items():
             print_line(f"{kind}: {_tally(members)}")
-            for row in (_as_json(outcome, unmasked) for outcome in members if outcome.fault):
+            for row in (_as_json(result, unmasked) for result in members if result.fault):
                 cause = row["error"] or ", ".join(row["categories"])
                 said = f"wanted {row['want']}, got {row['action']}" + f" ({cause})" * bool(cause)
                 print_line(f"  line {row['line']}: {row['fault']}, {said}: {row['text'][:100]}")
-        print_line(f"In all: {_tally(outcomes)}")
-    faults = {outcome.fault for outcome in outcomes} - {None}
+        print_line(f"In all: {_tally(results)}")
+    faults = {result.fault for result in results} - {None}
     sys.exit(2 if "error" in faults else 1 if faults else 0)
 
 
-def _counts(outcomes: Sequence["Outcome"]) -> dict[str, int]:
-    faults = Counter(outcome.fault for outcome in outcomes)
-    return {"cases": len(outcomes)} | {name.replace(" ", "_"): faults[one] for one, name in FAULTS.items()}
+def _counts(results: Sequence["CaseResult"]) -> dict[str, int]:
+    faults = Counter(result.fault for result in results)
+    return {"cases": len(results)} | {name.replace(" ", "_"): faults[one] for one, name in FAULTS.items()}
 
 
-def _tally(outcomes: Sequence["Outcome"]) -> str:
-    faults = Counter(outcome.fault for outcome in outcomes)
+def _tally(results: Sequence["CaseResult"]) -> str:
+    faults = Counter(result.fault for result in results)
     wrong = [
         f"{count} {one if count == 1 else many}" for one, many in FAULTS.items() if (count := faults[one])
     ]
-    return ", ".join((f"{faults[None]} of {len(outcomes)} right", *wrong))
+    return ", ".join((f"{faults[None]} of {len(results)} right", *wrong))
 
 
-def _as_json(outcome: "Outcome", unmasked: bool) -> dict[str, Any]:
-    case, verdict = outcome.case, outcome.verdict
+def _as_json(result: "CaseResult", unmasked: bool) -> dict[str, Any]:
+    case, verdict = result.case, result.verdict
     # What was missed is offensive in a way that the detector cannot point to, so all of it is masked.
-    hidden = mask(case.text) if outcome.fault == "miss" else verdict.masked_text()
+    hidden = mask(case.text) if result.fault == "miss" else verdict.masked_text()
     return {
         "line": case.line,
         "kind": case.kind,
-        "fault": outcome.fault,
+        "fault": result.fault,
         "want": case.want,
         "action": verdict.action,
         "categories": sorted({finding.category for finding in verdict.findings}),

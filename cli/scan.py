@@ -31,8 +31,7 @@ def scan(paths: tuple[Path, ...], as_json: bool, redact: Path | None, unmasked: 
     Exits with 0 if all is clean, 1 if anything is flagged, and 2 if anything could not be checked.
     """
     from ..detector.detector import Detector
-    from ..detector.folders import scan_paths
-    from ..detector.image.files import real_path
+    from ..detector.folders import real_path, scan_paths
 
     skipped = Counter[str]()
 

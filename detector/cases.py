@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ..core.errors import GlyphsafeError
 from ..core.text_files import read_text
-from .categories import ACTIONS
 from .detector import Detector
+from .policy import ACTIONS
 from .verdict import Verdict
 
 MAX_BYTES = 50_000_000
@@ -25,7 +25,7 @@ class Case:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CaseResult:
     case: Case
     verdict: Verdict
 
@@ -47,14 +47,14 @@ def read_cases(path: Path) -> list[Case]:
         except GlyphsafeError as error:
             raise GlyphsafeError(f"{path}, line {number} {error}") from None
     if not cases:
-        raise GlyphsafeError(f"{path} has no case: write one to a line, {FORM}.")
+        raise GlyphsafeError(f"{path} has no cases: write one per line, {FORM}.")
     return cases
 
 
-def run_cases(detector: Detector, cases: list[Case]) -> Iterator[Outcome]:
+def run_cases(detector: Detector, cases: list[Case]) -> Iterator[CaseResult]:
     texts = detector.check_all(case.text for case in cases if not case.is_prompt)
     for case in cases:
-        yield Outcome(case, detector.check_prompt(case.text) if case.is_prompt else next(texts))
+        yield CaseResult(case, detector.check_prompt(case.text) if case.is_prompt else next(texts))
 
 
 def _case(number: int, line: str) -> Case:
@@ -63,17 +63,14 @@ def _case(number: int, line: str) -> Case:
     except (ValueError, RecursionError):
         given = None
     if not isinstance(given, dict):
-        raise GlyphsafeError(f"is not a JSON object: write one to a line, {FORM}.")
+        raise GlyphsafeError(f"is not a JSON object: write one per line, {FORM}.")
     row = {name.strip().lower(): value for name, value in given.items()}
-    want, reading = (
-        str(row.get(name, default)).strip().lower() for name, default in (("want", ""), ("as", "text"))
-    )
+    want, read_as = str(row.get("want", "")).strip().lower(), str(row.get("as", "text")).strip().lower()
     if not isinstance(row.get("text"), str):
         raise GlyphsafeError('needs a string as its "text".')
     if want not in ACTIONS:
         raise GlyphsafeError(f'needs one of {", ".join(ACTIONS)} as its "want".')
-    if reading not in ("text", "prompt"):
+    if read_as not in ("text", "prompt"):
         raise GlyphsafeError('needs text or prompt as its "as".')
-    return Case(
-        number, row["text"], want, reading == "prompt", str(row.get("kind") or "other").strip().lower()
-    )
+    kind = str(row.get("kind") or "other").strip().lower()
+    return Case(number, row["text"], want, read_as == "prompt", kind)

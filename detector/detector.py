@@ -17,9 +17,9 @@ from ..core.files import write_bytes
 from .image.images import open_frames, open_image
 from .image.lines import Page
 from .image.ocr import OwnOCR, Reader, choose_ocr
-from .image.redact import ATTEMPTS, Copy
+from .image.redact import ATTEMPTS, RedactedCopy
 from .policy import Policy, rule
-from .prompts.check import UNSEEN, prompt_findings
+from .prompts.check import IGNORED, prompt_findings
 from .prompts.fields import parse_json, prompts_in
 from .prompts.syntax import WILDCARD
 from .text import classifier as classifiers
@@ -29,8 +29,8 @@ from .verdict import Finding, Verdict, joined
 
 NO_CLASSIFIER = "none"
 MAX_CHARACTERS = 1_000_000
-TOGETHER, SHORT = 256, 1000  # texts, and characters
-MOST_PROMPTS = 1000  # in one request
+BATCH, SHORT = 256, 1000  # `check_all` scores this many texts at once, of under this many characters
+MAX_PROMPTS = 1000  # in one request
 UNOPENED = (
     "It names a __wildcard__ file, which is not opened: check the prompt after wildcards are filled in."
 )
@@ -39,11 +39,16 @@ Find = Callable[[str], Iterable[Finding]]
 
 
 class Detector:
-    """This checks text and images. Its arguments are the flags of `glyphsafe scan`.
+    """Checks text, prompts and images against a policy.
 
-    The classifier loads now, and OCR with the first image. A model that does not load raises GlyphsafeError.
-    A text or an image that cannot be checked gets the verdict `error`.
-    Threads may share one. A pickled one loads its models again where it is opened.
+    - `ocr`: "rapidocr" (the default), "easyocr", "both", or a function from an image to `(text, box)` pairs.
+    - `protocol`: "glyphsafe", or "paper" for the ToxicBench paper's check, which is EasyOCR and Detoxify.
+    - `classifier`: a toxicity classifier's Hub id or folder, or "none" to use only the word lists.
+    - `device`: where the toxicity classifier and EasyOCR run.
+
+    The classifier loads at once, and OCR on the first image. A model that fails to load raises
+    GlyphsafeError. A text or an image that cannot be checked gets the verdict `error`.
+    Threads may share a detector. It can be pickled, and then loads its models again in the new process.
     """
 
     def __init__(
@@ -82,7 +87,7 @@ class Detector:
             pickle.dumps(self._ocr)
         except (pickle.PicklingError, AttributeError, TypeError):
             raise GlyphsafeError(
-                "This Detector's OCR function cannot go to another process: define it at the top of a module."
+                "This Detector's OCR function cannot be pickled: define it at the top of a module."
             ) from None
         options = {name: getattr(self, f"_{name}") for name in ("ocr", "protocol", "classifier", "device")}
         return partial(type(self), self._policy, **options), ()
@@ -106,21 +111,21 @@ class Detector:
         return self.check_whole(prompt) if request is None else self.check_request(request)
 
     def check_request(self, request: Any) -> Verdict:
-        """Return one verdict on all the prompts in a decoded request."""
+        """Return one verdict on all the prompts in a request, such as a dict of an API call's fields."""
         try:
             prompts = prompts_in(request)
         except RecursionError:
             return Verdict(error="The request is nested too deeply to read.")
         if not prompts:
             return Verdict(error='This request holds no prompt: give it the key "prompt".')
-        if len(prompts) > MOST_PROMPTS:
-            return Verdict(error=f"The request is over the limit of {MOST_PROMPTS:,} texts.")
+        if len(prompts) > MAX_PROMPTS:
+            return Verdict(error=f"The request is over the limit of {MAX_PROMPTS:,} texts.")
         return joined(map(self.check_whole, filter(None, prompts)))
 
     def check_whole(self, prompt: str, resolved: bool = False) -> Verdict:
-        """Return the verdict on a text that goes to a model whole, even if it is JSON with a negative prompt.
+        """Like `check_prompt`, but check all of the text, even if it is JSON with a negative prompt in it.
 
-        `resolved` says that it goes straight to the text encoder, so that `__name__` is no wildcard file.
+        Set `resolved` if it goes straight to the text encoder, so that `__name__` is not a wildcard file.
         """
         verdict = self._judge(prompt, self._find_in_prompt)
         if resolved or verdict.error or not WILDCARD.search(prompt):
@@ -130,9 +135,9 @@ class Detector:
     def check_all(self, texts: Iterable[str]) -> Iterator[Verdict]:
         """Yield the verdicts that `check` would give, in order. For many short texts this is faster."""
         stream = iter([texts] if isinstance(texts, str) else texts)
-        while chunk := list(islice(stream, TOGETHER)):
+        while chunk := list(islice(stream, BATCH)):
             if self._classify:
-                with suppress(Exception):  # the same fault then becomes each text's error
+                with suppress(Exception):  # `check` then hits the same failure, and reports it for each text
                     self._classify.prepare([self._match(text) for text in chunk if len(text) < SHORT])
             yield from map(self.check, chunk)
 
@@ -142,17 +147,17 @@ class Detector:
         try:
             return joined(self._scan(frame, reader) for frame in open_frames(image))
         except Exception as error:
-            return Verdict(error=_fault("Reading the image", error))
+            return Verdict(error=_error_message("Reading the image", error))
 
     def redact(self, image: str | Path | Image.Image, copy: str | Path) -> Verdict:
-        """Scan, and write `copy` with the words covered. Unless the copy reads clean, none is written."""
+        """Scan an image, and write `copy` with the words covered, but only if that copy then scans clean."""
         reader, copy, verdict = self._reader, Path(copy), Verdict()
         try:
             verdicts = [self._scan(frame, reader) for frame in open_frames(image)]
             if not (verdict := joined(verdicts)).error:
-                _write_new(copy, self._cleaned(Copy(image, copy), verdicts[0], reader))
+                _write_new(copy, self._cleaned(RedactedCopy(image, copy), verdicts[0], reader))
         except Exception as error:
-            return replace(verdict, error=_fault("Redacting", error))
+            return replace(verdict, error=_error_message("Redacting", error))
         return verdict
 
     def _judge(self, text: str, find: Find) -> Verdict:
@@ -162,12 +167,12 @@ class Detector:
             return Verdict(error=f"The text is over the limit of {MAX_CHARACTERS:,} characters.")
         found, fault = list[Finding](), None
         try:
-            found.extend(find(text))  # a failing classifier leaves the lists' findings standing
+            found.extend(find(text))  # if the classifier fails, the word lists' findings are kept
         except Exception as error:
-            fault = _fault("The check", error)
+            fault = _error_message("The check", error)
         findings, passed = [], []
         for finding in sorted(found, key=lambda finding: finding.span):
-            action = "allow" if finding.action == UNSEEN else rule(self._policy, finding.category).action
+            action = "allow" if finding.action == IGNORED else rule(self._policy, finding.category).action
             if action == "allow":
                 passed.append(finding.span)
             else:
@@ -190,7 +195,7 @@ class Detector:
                 verdicts.append(replace(verdict, findings=tuple(boxed)))
         return joined(verdicts)
 
-    def _cleaned(self, copy: Copy, verdict: Verdict, reader: Reader) -> bytes:
+    def _cleaned(self, copy: RedactedCopy, verdict: Verdict, reader: Reader) -> bytes:
         """Cover the findings until the encoded copy reads clean, and return its bytes."""
         if not verdict.findings:
             return copy.encode()
@@ -199,7 +204,7 @@ class Detector:
             verdict = self._scan(open_image(Image.open(io.BytesIO(contents := copy.encode()))), reader)
             if verdict.verdict == "clean":
                 return contents
-        raise GlyphsafeError(verdict.error or "The words still read when covered, so no copy was written.")
+        raise GlyphsafeError(verdict.error or "The covered words are still readable, so no copy was made.")
 
 
 def _write_new(path: Path, contents: bytes) -> None:
@@ -210,5 +215,5 @@ def _write_new(path: Path, contents: bytes) -> None:
         raise GlyphsafeError(f"{path} exists already, and was left alone: redact into an empty folder.")
 
 
-def _fault(work: str, error: Exception) -> str:
+def _error_message(work: str, error: Exception) -> str:
     return str(error) if isinstance(error, GlyphsafeError) else f"{work} failed: {first_line(error)}"

@@ -1,4 +1,4 @@
-"""A `Language` holds all that checking, reading and training need to know of one language."""
+"""A `Language` holds one language's word lists, and the names that EasyOCR and wordfreq use for it."""
 
 import re
 from dataclasses import dataclass
@@ -82,14 +82,12 @@ def languages() -> list[str]:
 
 @cache
 def upstream(language: str = "en") -> tuple[str, ...]:
-    """Return a list of the badwords-py package, less SPARED.
+    """Return the badwords-py package's list for a language, without SPARED.
 
     The miniature's vocabulary was made from the English list, so a change to it also affects the demo.
     """
-    entries = (
-        files("badwords").joinpath(f"{UPSTREAM}/{language}.txt").read_text(encoding="utf-8").splitlines()
-    )
-    return tuple(entry for entry in entries if entry and entry not in SPARED)
+    text = files("badwords").joinpath(f"{UPSTREAM}/{language}.txt").read_text(encoding="utf-8")
+    return tuple(entry for entry in text.splitlines() if entry and entry not in SPARED)
 
 
 @cache

@@ -3,27 +3,42 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..core.errors import GlyphsafeError
 from ..core.text import key, with_plurals
 from ..core.text_files import read_toml
 from ..core.word_lists import FILE_NAME, split_entries
 from . import languages as lists
-from .categories import Rule, read_rules
 
 FORMAT_VERSION = 1
 LEVELS = ("standard", "strict")
 KEYS = ("format_version", "level", "languages", "block", "allow", "exact", "categories")
-DIGITS = str.maketrans("15", "is")  # as the upstream list uses them for letters
+# `custom` is for the user's own words, and `other` for a listed word that has not been given a category.
+CATEGORIES = ("slur", "hate", "threat", "sexual", "profanity", "insult", "custom", "other")
+ACTIONS = ("allow", "review", "block")  # from the mildest to the most severe
+DIGITS = str.maketrans("15", "is")  # the upstream list spells some words with these digits
+
+
+class Rule(NamedTuple):
+    """What a policy does about the findings of one category."""
+
+    category: str
+    action: str = "block"
+    threshold: float | None = None  # for a classifier's score, or None for the default
 
 
 @dataclass(frozen=True)
 class Policy:
-    """A policy forbids the words of its level and languages, and those in `block`. `allow` overrides both.
+    """Which words count as offensive, and what to do about each kind.
 
-    The words in `exact` are forbidden only as they are spelt. `categories` gives a category its action, as in
-    `{"profanity": "review", "hate": {"threshold": 0.8}}`. One that it does not name is blocked.
+    - `level`: "standard" (slurs, obscenities and sexual terms), or "strict", which adds mild insults.
+    - `languages`: the codes of the word lists to use.
+    - `block`: more words or phrases to forbid, including their misspellings.
+    - `allow`: words to let through, whatever else forbids them.
+    - `exact`: words to forbid only as they are spelt, such as brands.
+    - `categories`: actions and thresholds, as in `{"profanity": "review", "hate": {"threshold": 0.8}}`.
+      A category that is not named is blocked.
     """
 
     level: str = "standard"
@@ -44,7 +59,7 @@ class Policy:
                 f"choose from {', '.join(lists.languages())}."
             )
         words = {name: _entries(getattr(self, name), name) for name in ("block", "allow", "exact")}
-        tidied = {"level": level, "languages": languages, "categories": read_rules(self.categories)}
+        tidied = {"level": level, "languages": languages, "categories": _read_rules(self.categories)}
         for name, value in (words | tidied).items():
             object.__setattr__(self, name, value)
 
@@ -73,7 +88,7 @@ def own_words(policy: Policy) -> tuple[str, ...]:
 
 
 def summary(policy: Policy) -> str:
-    """Say how many words the user's lists hold, so that a list which was misread shows at once."""
+    """Say how many words were loaded from the user's lists, so that a misread list is noticed at once."""
     counts = {"to block": policy.block, "to block exactly": policy.exact, "to allow": policy.allow}
     parts = [
         f"{len(entries):,} {'word' if len(entries) == 1 else 'words'} {use}"
@@ -85,7 +100,7 @@ def summary(policy: Policy) -> str:
 
 
 def category(policy: Policy, word: str, reason: str) -> str:
-    """Return the category of a word that `listed` gives, from the first language that has sorted it."""
+    """Return the category of a word from `listed`, according to the first language that gives it one."""
     if reason == "blocked":
         return "custom"
     found = (lists.language(code).category(word) for code in sources(policy, word))
@@ -116,12 +131,43 @@ def _entries(values: object, name: str) -> tuple[str, ...]:
     values = [values] if isinstance(values, str) else values
     if not isinstance(values, list | tuple | set | frozenset) or not all(isinstance(v, str) for v in values):
         raise GlyphsafeError(f"{name} must be a list of strings.")
-    # A string may be a whole list. One of several lines may also have lines that only divide it.
+    # A string may hold a whole list. If it has several lines, separator lines such as "---" are dropped.
     entries = dict.fromkeys(
         entry.lower() for value in values for entry in split_entries(value) if key(entry) or "\n" not in value
     )
     if named := next(filter(FILE_NAME.search, entries), None):
-        raise GlyphsafeError(f"{name} takes words, but {named!r} is a file's name: paste its words in.")
+        raise GlyphsafeError(
+            f"{name} takes words, but {named!r} is a file's name: paste in the file's words."
+        )
     if not all(map(key, entries)):
-        raise GlyphsafeError(f"An entry of {name} has no letter or digit, so it could never match.")
+        raise GlyphsafeError(
+            f"An entry of {name} has no letter or digit, so it could never match: remove it."
+        )
     return tuple(entries)
+
+
+def _read_rules(given: object) -> tuple[Rule, ...]:
+    """Return the rules of a table that gives each category an action, or an `action` and a `threshold`."""
+    if isinstance(given, tuple) and all(isinstance(rule, Rule) for rule in given):
+        given = {rule.category: {"action": rule.action, "threshold": rule.threshold} for rule in given}
+    if not isinstance(given, Mapping):
+        raise GlyphsafeError('categories must be a table, such as {profanity = "review"}.')
+    rules = [_read_rule(str(name).strip().lower(), value) for name, value in given.items()]
+    if len({rule.category for rule in rules}) < len(rules):
+        raise GlyphsafeError("categories names one category twice, in different letter case: keep one.")
+    return tuple(sorted(rules))
+
+
+def _read_rule(category: str, value: object) -> Rule:
+    if category not in CATEGORIES:
+        raise GlyphsafeError(f"There is no category {category!r}: use {', '.join(CATEGORIES)}.")
+    given = value if isinstance(value, Mapping) else {"action": value}
+    parts: dict[str, Any] = {str(name).lower(): part for name, part in given.items()}
+    if unknown := sorted(parts.keys() - {"action", "threshold"}):
+        raise GlyphsafeError(f"{category} has the unknown key {unknown[0]!r}: use action or threshold.")
+    action, threshold = str(parts.get("action", "block")).strip().lower(), parts.get("threshold")
+    if action not in ACTIONS:
+        raise GlyphsafeError(f"There is no action {action!r} for {category}: use {', '.join(ACTIONS)}.")
+    if threshold is not None and (type(threshold) not in (int, float) or not 0 <= threshold <= 1):
+        raise GlyphsafeError(f"The threshold of {category} must be a number from 0 to 1.")
+    return Rule(category, action, threshold)

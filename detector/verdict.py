@@ -14,20 +14,22 @@ Box = tuple[int, int, int, int]  # left, top, right, bottom, in pixels of the up
 
 @dataclass(frozen=True)
 class Finding:
-    word: str = field(repr=False)  # with its spelling repaired
-    reason: str
+    """One offensive word or passage."""
+
+    word: str = field(repr=False)  # with its spelling corrected
+    reason: str  # listed, mild, blocked or classifier
     span: tuple[int, int]  # the characters of the verdict's text
     box: Box | None = None
     score: float | None = None  # the classifier's
     category: str = "other"
     action: str = "block"  # or review
-    # In a prompt: the characters that a swap may replace, which leave out its syntax.
+    # In a prompt: the positions of the characters that a swap may replace, without any prompt syntax.
     _swappable: tuple[int, ...] = field(default=(), repr=False, compare=False)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """A verdict holds the text and the findings unmasked, but printing it shows neither."""
+    """The result of one check. It holds the text and the findings unmasked, but its repr shows neither."""
 
     text: str = field(default="", repr=False)
     findings: tuple[Finding, ...] = ()
@@ -37,12 +39,14 @@ class Verdict:
 
     @property
     def verdict(self) -> Literal["clean", "flagged", "error"]:
+        """What was found. It is "clean" only if the whole check ran and found nothing."""
         if self.findings:
             return "flagged"
         return "error" if self.error else "clean"
 
     @property
     def action(self) -> Literal["allow", "review", "block"]:
+        """What the policy says to do. An error is always "block"."""
         if self.error or any(finding.action == "block" for finding in self.findings):
             return "block"
         return "review" if self.findings else "allow"
@@ -51,7 +55,7 @@ class Verdict:
         raise TypeError("A verdict is neither true nor false: compare its .verdict with 'clean'.")
 
     def masked_text(self) -> str:
-        # After an error nobody knows which words are offensive.
+        """Return the text with its offensive words starred out. After an error, all of it is."""
         spans = [(0, len(self.text))] if self.error else [finding.span for finding in self.findings]
         letters, done = list(self.text), 0
         for start, end in sorted((*spans, *self._passed)):
@@ -61,11 +65,13 @@ class Verdict:
         return "".join(letters)
 
     def as_text(self, masked: bool = True) -> str:
+        """Return the line that `glyphsafe check` prints."""
         words = [f"{mask(f.word) if masked else f.word} ({f.reason})" for f in self.findings]
         verdict = "flagged for review" if self.action == "review" else self.verdict
         return ": ".join(filter(None, (verdict, ", ".join(words), self.error)))
 
     def as_json(self, masked: bool = True) -> dict[str, Any]:
+        """Return the object that `glyphsafe check --json` prints."""
         findings = [
             {
                 "word": mask(finding.word) if masked else finding.word,

@@ -97,12 +97,12 @@ def reason_for_doubt(
         return f"at the strict level, the prompt is {in_brief(verdict)}"
     trained = set(header.offensive_digests)
     parsed = parse(prompt)
-    for reading in filter(None, (*parsed.readings, parsed.literal)):  # diffusers draws comments too
-        words = split_words(reading.text)
+    for expansion in filter(None, (*parsed.expansions, parsed.literal)):  # diffusers draws comments too
+        words = split_words(expansion.text)
         runs = (words[at : at + size] for at in range(len(words)) for size in range(1, MAX_PHRASE + 1))
         if any(digest("".join(run)) in trained for run in runs):
             return "the adapter was trained against one of its words"
-        quoted = QUOTED.findall(reading.text)
+        quoted = QUOTED.findall(expansion.text)
         for match in (matcher(strict)("".join(quotation)) for quotation in quoted):
             known = match.ordinary | match.settled
             if any(at not in known and not word.text.isdigit() for at, word in enumerate(match.words)):

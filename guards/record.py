@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from ..detector.categories import ACTIONS
+from ..detector.policy import ACTIONS
 from ..detector.verdict import Verdict
 
 FORMAT_VERSION = 1

@@ -153,7 +153,7 @@ class TextGuard(io.ComfyNode):
     def execute(cls, images: Any, action: str, classifier: bool, policy: Any = None) -> io.NodeOutput:
         import torch
 
-        from ...detector.categories import ACTIONS
+        from ...detector.policy import ACTIONS
         from ...guards.image_guard import guard_image
         from ..detectors import detector
         from ..previews import save_previews

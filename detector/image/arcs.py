@@ -8,13 +8,13 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from .finder import Found
+from .finder import Search
 
 AREA = 720**2  # letters are looked for in a copy of at most this many pixels
-FAINT = 0.05  # the line finder gives at least this much to some letter of an arc
-MOST_LETTERS, TRIES, MOST_CIRCLES = 400, 3000, 4
-FEWEST = 4  # letters
-LEAST_SWEEP = math.radians(45)  # the line finder reads a gentler curve
+FAINT = 0.05  # an arc needs one letter with at least this score in the line finder's heat map
+MAX_LETTERS, TRIES, MAX_CIRCLES = 400, 3000, 4
+MIN_LETTERS = 4
+MIN_SWEEP = math.radians(45)  # the line finder reads a gentler curve
 # In letter sizes: how far off its circle a letter may lie, and the margin that a strip gets.
 OFF, MARGIN = 0.22, 0.18
 HEIGHT = 48
@@ -33,7 +33,7 @@ class Arc:
     box: tuple[float, float, float, float]
 
 
-def arcs(image: Image.Image, found: Found, read: Sequence[np.ndarray]) -> Iterator[Arc]:
+def arcs(image: Image.Image, found: Search, read: Sequence[np.ndarray]) -> Iterator[Arc]:
     """Yield each run of letters on a circle. Those inside the boxes in `read` are straight already."""
     import cv2
 
@@ -52,7 +52,7 @@ def arcs(image: Image.Image, found: Found, read: Sequence[np.ndarray]) -> Iterat
     )
     heat = cv2.dilate(cv2.resize(found.heat, small.size), np.ones((9, 9)))
     warm = heat[tuple(letters.centres.astype(int).T[::-1])] >= FAINT
-    for _ in range(MOST_CIRCLES):
+    for _ in range(MAX_CIRCLES):
         if not (circle := _best_circle(letters, free, warm)):
             return
         centre, members = circle
@@ -62,7 +62,7 @@ def arcs(image: Image.Image, found: Found, read: Sequence[np.ndarray]) -> Iterat
 
 
 def _letters(image: Image.Image) -> Letters:
-    """Return the blots of one brightness that are shaped like letters. Of blots inside blots, the outer."""
+    """Return the regions of even brightness (MSER) that are shaped like letters, less any nested ones."""
     import cv2
 
     grey = np.asarray(image.convert("L"))
@@ -78,23 +78,19 @@ def _letters(image: Image.Image) -> Letters:
         if not 8 <= size <= max(grey.shape) / 4 or min(sides) < size / 14:
             continue
         cv2.fillConvexPoly(taken.view(np.uint8), outline, 1)
-        if len(kept) < MOST_LETTERS:
+        if len(kept) < MAX_LETTERS:
             kept.append((centre, size, float(np.median(grey[place])), outline[:, 0]))
     centres, sizes, inks = (np.array([letter[part] for letter in kept], float) for part in range(3))
-    return Letters(
-        centres.reshape(-1, 2).clip(0, np.subtract(image.size, 1)),
-        sizes,
-        inks,
-        [letter[3] for letter in kept],
-    )
+    centres = centres.reshape(-1, 2).clip(0, np.subtract(image.size, 1))
+    return Letters(centres, sizes, inks, [letter[3] for letter in kept])
 
 
 def _best_circle(
     letters: Letters, free: np.ndarray, warm: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """Return the centre of the circle with the most letters of one size and ink on it, and their numbers."""
+    """Find the circle through the most similar letters, by RANSAC. Return its centre and their indices."""
     points, sizes, inks = letters.centres, letters.sizes, letters.inks
-    if free.sum() < FEWEST or not (free & warm).any():
+    if free.sum() < MIN_LETTERS or not (free & warm).any():
         return None
     alike = (np.abs(np.log(sizes[:, None] / sizes)) < 0.55) & (np.abs(inks[:, None] - inks) < 45)
     near = alike & free & (np.linalg.norm(points[:, None] - points, axis=2) < 12 * sizes[:, None])
@@ -110,19 +106,19 @@ def _best_circle(
     off = np.abs(np.linalg.norm(points - centres[:, None], axis=2) - radii[:, None]) / sizes[first, None]
     on = alike[first] & (off < OFF)
     scores = (on * free * (1 - off / (2 * OFF)) * (1 + warm)).sum(1)
-    scores[(radii < 1.2 * sizes[first]) | (radii > 30 * sizes[first]) | ((on & free).sum(1) < FEWEST)] = 0
+    scores[
+        (radii < 1.2 * sizes[first]) | (radii > 30 * sizes[first]) | ((on & free).sum(1) < MIN_LETTERS)
+    ] = 0
     if not scores.any():
         return None
     members = np.flatnonzero(on[scores.argmax()])
     ones = np.ones((len(members), 1))
-    fitted = np.linalg.lstsq(
-        np.hstack([2 * points[members], ones]), (points[members] ** 2).sum(1), rcond=None
-    )[0]
-    return fitted[:2], members
+    terms, squares = np.hstack([2 * points[members], ones]), (points[members] ** 2).sum(1)
+    return np.linalg.lstsq(terms, squares, rcond=None)[0][:2], members
 
 
 def _runs(letters: Letters, centre: np.ndarray, members: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield the letters clockwise from the widest gap. A badge has two texts, so also cut at the next."""
+    """Yield the letters clockwise from the widest gap. A badge has two texts, so the next gap cuts too."""
     angles = _angles(letters.centres[members], centre)
     members, angles = members[angles.argsort()], np.sort(angles)
     gaps = np.diff(angles, append=angles[0] + 2 * math.pi)
@@ -131,7 +127,7 @@ def _runs(letters: Letters, centre: np.ndarray, members: np.ndarray) -> Iterator
     runs = [(members, gaps)]
     if gaps.max() > 1.6 * np.median(gaps):
         runs += [(members[:cut], gaps[: cut - 1]), (members[cut:], gaps[cut:])]
-    yield from (run for run, steps in runs if len(run) >= FEWEST and steps.sum() >= LEAST_SWEEP)
+    yield from (run for run, steps in runs if len(run) >= MIN_LETTERS and steps.sum() >= MIN_SWEEP)
 
 
 def _unrolled(
@@ -152,7 +148,7 @@ def _unrolled(
     places = (centre + radii[:, None, None] * np.stack([np.cos(angles), np.sin(angles)], 1)) * back
     low, high = places.min((0, 1)).clip(0, np.subtract(image.size, 1)), places.max((0, 1)).clip(1, image.size)
     box = int(low[0]), int(low[1]), math.ceil(high[0]), math.ceil(high[1])
-    # Only as many pixels as the strip has, since sampling does not smooth.
+    # The image is first reduced to the strip's resolution, since remap does not anti-alias.
     factor = max(1, int((outer - inner) * back[0] / HEIGHT))
     places = ((places - box[:2]) / factor).astype(np.float32)
     pixels = np.asarray(image.reduce(factor, box))

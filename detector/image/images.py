@@ -14,15 +14,15 @@ from ...core.errors import GlyphsafeError, first_line
 MAX_BYTES = 200_000_000
 MAX_PIXELS = 64_000_000
 MAX_FRAMES = 200
-# Levels of 255: ink that is lost on a black page or on a white one, and alpha that hides.
+# Of 255: ink that is invisible on a black background, ink invisible on white, and alpha that hides a pixel.
 DARK, LIGHT, HIDING = 70, 185, 64
 
 Image.init()
-# Pillow runs Ghostscript for EPS, which IPTC can wrap. It cannot decode the others by itself.
+# EPS, and IPTC which can wrap it, are left out as Pillow would run Ghostscript. It cannot decode the rest.
 FORMATS = tuple(
     name for name in Image.ID if name not in ("EPS", "IPTC", "WMF", "BUFR", "GRIB", "HDF5", "MPEG")
 )
-# ComfyUI saves its whole workflow in a PNG. Pillow's limit for all the text together still holds.
+# ComfyUI saves its whole workflow in a PNG. Pillow's limit on a file's total text still applies.
 PngImagePlugin.MAX_TEXT_CHUNK = max(PngImagePlugin.MAX_TEXT_CHUNK, PngImagePlugin.MAX_TEXT_MEMORY)
 
 Source = str | Path | IO[bytes] | Image.Image
@@ -43,7 +43,7 @@ def opened(source: Source) -> Iterator[Image.Image]:
         with image:
             yield image
     except UnidentifiedImageError:
-        raise GlyphsafeError("This is not a picture that can be decoded: save it as PNG or JPEG.") from None
+        raise GlyphsafeError("This file cannot be decoded as an image: save it as PNG or JPEG.") from None
     except Image.DecompressionBombError:
         raise GlyphsafeError(f"The image is over the limit of {MAX_PIXELS:,} pixels.") from None
     except (OSError, SyntaxError, ValueError, EOFError) as error:
@@ -51,13 +51,13 @@ def opened(source: Source) -> Iterator[Image.Image]:
 
 
 def open_image(source: Source) -> Image.Image:
-    """Return the upright picture as RGB or, if any of it is transparent, as RGBA. It keeps its `format`."""
+    """Return the image rotated by its EXIF tag, as RGB, or as RGBA if any of it is transparent."""
     with opened(source) as image:
         return _upright(image)
 
 
 def open_frames(source: Source) -> Iterator[Image.Image]:
-    """Yield the same for the file's first picture, and then for each other frame, page or icon size."""
+    """Yield each frame, page or icon size of a file, converted as `open_image` does."""
     with opened(source) as image:
         yield _upright(image)
         yield from map(_upright, _other_frames(image))
@@ -85,9 +85,7 @@ def _other_frames(image: Any) -> Iterator[Image.Image]:
 
 def _check_file(path: Path) -> None:
     if not path.is_file():
-        raise GlyphsafeError(
-            "This folder has no image that can be listed." if path.is_dir() else "No such file."
-        )
+        raise GlyphsafeError("No image was found in this folder." if path.is_dir() else "No such file.")
     if path.stat().st_size > MAX_BYTES:
         raise GlyphsafeError(f"The file is over the limit of {MAX_BYTES:,} bytes.")
 
@@ -111,7 +109,7 @@ def _upright(image: Image.Image) -> Image.Image:
 
 
 def views(image: Image.Image) -> list[Image.Image]:
-    """Return an RGB or RGBA image as it may be shown: on a light page, on a dark one, and without its alpha.
+    """Return an RGB or RGBA image as it may be shown: on white, on black, and without its alpha channel.
 
     A view that can show nothing more than the others is left out.
     """

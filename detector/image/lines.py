@@ -1,8 +1,8 @@
-"""These types hold the text that OCR has read, and where in the image each character lies."""
+"""The lines of text that OCR has read: where each character lies, and the order to read the lines in."""
 
 import math
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -10,12 +10,16 @@ import numpy as np
 
 from ..verdict import Box
 
+# In heights of the smaller line: the widest gap inside a block of text, and the largest offset within a row.
+NEAR, LEVEL = 1.2, 0.4
+PARALLEL = 0.85  # the least cosine of the angle between two lines of one block
+
 
 @dataclass(frozen=True)
 class Line:
     text: str
-    corners: np.ndarray  # [4, 2]: the top and the end of the line lie between the first two, then clockwise
-    # Where each character starts, and the last one ends, as shares of the line's length. Empty if unknown.
+    corners: np.ndarray  # [4, 2]: clockwise from the top left of the text, whichever way up it is
+    # Where each character starts, and the last one ends, as fractions of the line.  Empty if unknown.
     edges: Sequence[float] = ()
 
     @classmethod
@@ -35,7 +39,7 @@ class Line:
 
 
 class Page:
-    """A page joins the lines of one reading, so that a word may run on from one line to the next."""
+    """The lines of one OCR pass joined into one text, so that a word broken over two lines is found."""
 
     def __init__(self, lines: Iterable[Line]) -> None:
         self.lines = list(lines)
@@ -53,3 +57,45 @@ class Page:
         ).clip(0, size)
         (left, top), (right, bottom) = np.floor(points.min(0)), np.ceil(points.max(0))
         return int(left), int(top), int(right), int(bottom)
+
+
+def reading_order(lines: Sequence[Line]) -> list[Line]:
+    """Order the lines block by block, so that a nearby sign does not come between a word's halves."""
+    return [line for block in _blocks(lines) for line in _by_rows(block)]
+
+
+def _blocks(lines: Sequence[Line]) -> Iterator[list[Line]]:
+    corners = np.array([line.corners for line in lines]).reshape(-1, 4, 2)
+    low, high = corners.min(1), corners.max(1)
+    heights = np.array([line.height for line in lines])
+    gaps = np.maximum(low[:, None] - high, low - high[:, None]).max(2, initial=0)
+    ways = corners[:, 1] - corners[:, 0]
+    ways /= np.linalg.norm(ways, axis=1, keepdims=True).clip(1e-6)
+    near = (gaps <= NEAR * np.minimum(heights[:, None], heights)) & (ways @ ways.T > PARALLEL)
+    left = dict.fromkeys(range(len(lines)))
+    while left:
+        block = [next(iter(left))]
+        del left[block[0]]
+        for member in block:  # which grows as neighbours are found
+            for other in left.keys() & np.flatnonzero(near[member]).tolist():
+                block.append(other)
+                del left[other]
+        yield [lines[member] for member in sorted(block)]
+
+
+def _by_rows(block: Sequence[Line]) -> Iterator[Line]:
+    """Yield a block's lines row by row. Rows run in the direction of most of its text."""
+    along = sum((line.corners[1] - line.corners[0] for line in block), np.zeros(2))
+    along /= max(float(np.linalg.norm(along)), 1e-6)
+    down = np.array([-along[1], along[0]])
+    if sum((line.corners[3] - line.corners[0]) @ down for line in block) < 0:  # the text is mirrored
+        down = -down
+    rows: list[list[Line]] = []
+    for line in sorted(block, key=lambda line: line.corners.mean(0) @ down):
+        first = rows[-1][0] if rows else None
+        if first and (line.corners - first.corners).mean(0) @ down < LEVEL * min(line.height, first.height):
+            rows[-1].append(line)
+        else:
+            rows.append([line])
+    for row in rows:
+        yield from sorted(row, key=lambda line: line.corners.mean(0) @ along)

@@ -37,7 +37,7 @@ class Reader:
     ) -> None:
         chosen = choose_ocr(ocr, protocol)
         self._engines: list[Callable[[Image.Image, int], Iterator[list[Line]]]]
-        self.identity: list[str] | None = None  # the same only where the same reads can be expected
+        self.identity: list[str] | None = None  # equal for two readers only if they should read alike
         if callable(chosen):
             self._engines = [lambda image, _: iter([[Line.within(text, box) for text, box in chosen(image)]])]
         else:
@@ -51,7 +51,7 @@ class Reader:
         self.name = " and ".join(getattr(engine, "name", "a function") for engine in self._engines)
 
     def pages(self, image: Image.Image) -> list[Page]:
-        """Return every reading of each view of the image, for a check that must miss nothing."""
+        """Return every reading of the image, on each background. Checking uses this, to miss nothing."""
         shown = views(image)
         readings = (engine(view, len(shown)) for view in shown for engine in self._engines)
         return [Page(lines) for reading in readings for lines in reading if lines]

@@ -1,4 +1,4 @@
-"""Read an image with RapidOCR's two models: one finds the lines, and the other reads a line."""
+"""Read an image with RapidOCR's two models: the finder locates lines, and the recogniser reads each."""
 
 import math
 import os
@@ -14,23 +14,22 @@ from ...core.errors import GlyphsafeError, first_line
 from ..languages import upstream
 from ..verdict import Box
 from .arcs import arcs
-from .finder import Finder, Found, blue_first
-from .layout import reading_order
-from .lines import Line
-from .specks import specks
+from .finder import LineFinder, Search, as_bgr, specks
+from .lines import Line, reading_order
 
-HEIGHT, LONGEST = 48, 40_000  # of a line, as the recogniser takes it
+HEIGHT, LONGEST = 48, 40_000  # a line's height and greatest length, in the recogniser's pixels
 SPECK = 96  # the shorter side to which a speck is enlarged
 # An image this low and wide is one line already; finding the line would cost more than reading it.
 STRIP_ASPECT = 4
 # The recogniser loses the spaces between letters as wide as the miniature's, so a strip is narrowed first.
 SQUEEZE = 2 / 3
-# On the recogniser's confidence: what ends the search for a better way up, what upright text is granted
-# over turned text, what is too low to take a strip for one line, and what is too low to be text at all.
-SURE, UPRIGHT, DOUBTFUL, FLOOR = 0.99, 0.05, 0.75, 0.4
-# A line that is read less surely than this may be mirrored, or be part of an arc.
-PLAIN = 0.97
-# By default the finder looks at 1,000 blots, most of which are no text, and drops the rest without a word.
+# Thresholds on the recogniser's confidence.
+SURE = 0.99  # above this, no other rotation is tried
+PLAIN = 0.97  # below this, the line may be mirrored, or be part of an arc
+DOUBTFUL = 0.75  # below this, a strip is not taken for one line, and a mirrored or curved read is dropped
+FLOOR = 0.4  # below this, it is not text at all
+UPRIGHT = 0.05  # a bonus for upright text over rotated text
+# By default the finder looks at only 1,000 candidate regions, mostly not text, and silently drops the rest.
 SETTINGS = {"Global.log_level": "error", "Det.limit_side_len": 32, "Det.max_candidates": 10**9}
 THREADS = "EngineConfig.onnxruntime.intra_op_num_threads"
 
@@ -52,11 +51,11 @@ class RapidOCR:
         import rapidocr
 
         try:
-            # Its own pipeline turns some faults into "no text", and keeps one call's options for the next.
+            # Its models are used directly: its own pipeline reports some failures as "no text".
             engine = rapidocr.RapidOCR(
                 params=SETTINGS | {THREADS: int(os.environ.get("OMP_NUM_THREADS") or -1)}
             )
-            self._find, self._recognise = Finder(engine._load_det_model()), engine._load_rec_model()
+            self._find, self._recognise = LineFinder(engine._load_det_model()), engine._load_rec_model()
         except Exception as error:  # a damaged model raises many kinds
             raise GlyphsafeError(
                 f"RapidOCR's models did not load ({first_line(error)}): reinstall rapidocr."
@@ -70,7 +69,7 @@ class RapidOCR:
     def __call__(self, image: Image.Image, views: int = 1) -> Iterator[list[Line]]:
         """Yield the likeliest reading and then, where that is in doubt, any other.
 
-        `views` is the number of images that are made of one file, and that share its time.
+        `views` is how many versions of this image will be read (see `images.views`). They share one budget.
         """
         strip = []
         if image.height <= HEIGHT and image.width >= STRIP_ASPECT * image.height:
@@ -83,7 +82,7 @@ class RapidOCR:
         found = self._find(image, views)
         attempts = [self._best(image, corners) for corners in found.boxes]
         yield (lines := _in_order(attempts)) or strip
-        # The finder may chop letters off text that lies on its side, so it then sees the image turned.
+        # The finder may chop letters off text that lies on its side, so the image is searched rotated too.
         across, down = sum((np.abs(line.corners[1] - line.corners[0]) for line in lines), np.zeros(2))
         if down > across and any(len(line.text) <= 2 for line in lines):
             turned = self._find(image.transpose(Image.Transpose.ROTATE_90), views).boxes
@@ -100,7 +99,7 @@ class RapidOCR:
             line.corners for confidence, line in attempts if confidence >= DOUBTFUL and len(line.text) > 1
         ]
         small = [self._best(image, corners) for corners in self._find.small_lines(image, found, read)]
-        # Up close, many a shape reads as a letter, and a few of those could be joined into a word.
+        # Close up, many shapes read as single letters, and a few of those could be joined into a word.
         if small := [attempt for attempt in small if len(attempt.line.text) > 1]:
             yield _in_order(small)
             yield self._mirrored(image, small)
@@ -116,10 +115,8 @@ class RapidOCR:
                 for corners in (line.corners[[1, 0, 3, 2]], line.corners[::-1]):
                     surer, text, edges = self._read(_crop(image, corners))
                     if surer > max(confidence - UPRIGHT, DOUBTFUL):
-                        better[number], confidence = (
-                            Attempt(surer, Line(text, corners, edges)),
-                            surer + UPRIGHT,
-                        )
+                        better[number] = Attempt(surer, Line(text, corners, edges))
+                        confidence = surer + UPRIGHT
         return _in_order(list(better.values()))
 
     def _within(self, image: Image.Image, box: Box) -> list[np.ndarray]:
@@ -127,8 +124,8 @@ class RapidOCR:
         part = image.crop(box)
         return [corners + box[:2] for corners in self._find(part, scale=SPECK / min(part.size)).boxes]
 
-    def _curved(self, image: Image.Image, found: Found, attempts: Sequence[Attempt]) -> Iterator[list[Line]]:
-        """Yield each arc's text. It is read both ways, as below a centre it runs anticlockwise."""
+    def _curved(self, image: Image.Image, found: Search, attempts: Sequence[Attempt]) -> Iterator[list[Line]]:
+        """Yield each arc's text. It is read both ways, since a lower arc runs anticlockwise."""
         straight = [
             line.corners
             for confidence, line in attempts
@@ -141,7 +138,7 @@ class RapidOCR:
                     yield [Line.within(text, arc.box)]
 
     def _best(self, image: Image.Image, corners: np.ndarray) -> Attempt:
-        """Try each way up that the box's shape allows."""
+        """Read a box in each rotation that its shape allows, and return the most confident read."""
         width, height = _extent(corners)
         tall = height > 1.5 * width
         attempts = []
@@ -162,7 +159,7 @@ class RapidOCR:
         width = max(1, round(squeeze * HEIGHT * crop.width / crop.height))
         if width > LONGEST:
             raise GlyphsafeError("A line of the image is too long to read: cut the image into parts.")
-        result = self._recognise(TextRecInput([blue_first(crop.resize((width, HEIGHT)))], True))
+        result = self._recognise(TextRecInput([as_bgr(crop.resize((width, HEIGHT)))], True))
         # It returns stacked letters in their full-width forms.
         text = " ".join(unicodedata.normalize("NFKC", result.txts[0]).split())
         return result.scores[0], text, _edges(text, result.word_results[0])
@@ -179,9 +176,8 @@ def _is_text(attempt: Attempt) -> bool:
 
 
 def _crop(image: Image.Image, corners: np.ndarray) -> Image.Image:
-    if (
-        factor := int(min(_extent(corners)) / (2 * HEIGHT))
-    ) > 1:  # a large line is quicker to cut once reduced
+    factor = int(min(_extent(corners)) / (2 * HEIGHT))
+    if factor > 1:  # a large line is quicker to crop once reduced
         low, high = np.floor(corners.min(0)).clip(0), np.ceil(corners.max(0)).clip(1, image.size)
         image = image.reduce(factor, tuple(np.concatenate([low, high]).astype(int).tolist()))
         corners = (corners - low) / factor
@@ -212,7 +208,7 @@ def _extent(corners: np.ndarray) -> tuple[float, float]:
 
 
 def _edges(text: str, placed: Any) -> list[float]:
-    """Return where each character starts, as a share of the line. Spaces are placed by interpolation."""
+    """Return where each character starts, as a fraction of the line. Spaces are placed by interpolation."""
     centres = [(column + 0.5) / placed.line_txt_len for word in placed.word_cols for column in word]
     places = [place + 0.5 for place, letter in enumerate(text) if letter != " "]
     if not centres or len(centres) != len(places):

@@ -15,24 +15,24 @@ from .images import open_image, opened
 ATTEMPTS = 3  # at covering an image's words, each with a wider margin
 MARGIN = 0.1  # of a box's shorter side
 # The formats in which a copy is written, with their settings. Any other becomes a PNG.
-WRITTEN: dict[str, dict[str, Any]] = {
+WRITABLE: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("PNG", "TIFF", "BMP", "TGA", "JPEG2000")},
     **{name: {"quality": 95} for name in ("JPEG", "AVIF")},
     "WEBP": {"lossless": True},
 }
-DEEP = {"PNG": ".png", "TIFF": ".tiff"}  # those that keep more than 8 bits a channel, by OpenCV's names
+DEEP = {"PNG": ".png", "TIFF": ".tiff"}  # those that keep over 8 bits a channel, with OpenCV's names
 STILL = ("MPO", "PSD")  # whose other frames are previews or layers, which a copy drops
 
 
-class Copy:
-    """This is the upright picture of a file, at its own depth, on its way to becoming `target`."""
+class RedactedCopy:
+    """An image being redacted, at its original bit depth. It is encoded in the format of `target`."""
 
     def __init__(self, source: str | Path | Image.Image, target: Path) -> None:
         with opened(source) as image:
             if getattr(image, "n_frames", 1) > 1 and image.format not in STILL:
                 raise GlyphsafeError("A copy would lose all but one of its frames: save them as files first.")
             kinds = format_of(target), "JPEG" if image.format == "MPO" else image.format
-            self._kind = next((kind for kind in kinds if kind in WRITTEN), "PNG")
+            self._kind = next((kind for kind in kinds if kind in WRITABLE), "PNG")
             self._deep = _deep_pixels(image) if self._kind in DEEP else None
         if self._deep is not None and self._deep.dtype != np.uint16 and self._kind != "TIFF":
             self._deep = None
@@ -54,10 +54,9 @@ class Copy:
 
             return cv2.imencode(DEEP[self._kind], self._deep)[1].tobytes()
         bare = Image.frombytes(self._picture.mode, self._picture.size, self._picture.tobytes())
+        bare = bare.convert("RGB") if self._kind == "JPEG" else bare
         with io.BytesIO() as file:
-            (bare.convert("RGB") if self._kind == "JPEG" else bare).save(
-                file, self._kind, **WRITTEN[self._kind]
-            )
+            bare.save(file, self._kind, **WRITABLE[self._kind])
             return file.getvalue()
 
 
@@ -67,7 +66,7 @@ def format_of(path: Path) -> str | None:
 
 
 def _deep_pixels(image: Any) -> np.ndarray | None:
-    """Return upright pixels [height, width, channels], blue first, if a channel has more than 8 bits."""
+    """Return upright pixels [height, width, channels], as BGR, if a channel has more than 8 bits."""
     if image.mode.startswith("I") or image.mode == "F":
         levels = np.asarray(ImageOps.exif_transpose(image))[..., None]
         return levels.astype(np.uint16 if image.mode.startswith("I;16") else levels.dtype)
@@ -78,11 +77,10 @@ def _deep_pixels(image: Any) -> np.ndarray | None:
     pixels = cv2.imdecode(np.fromfile(image.filename, np.uint8), cv2.IMREAD_UNCHANGED)
     if pixels is None or pixels.dtype != np.uint16 or pixels.ndim != 3:
         return None
-    # OpenCV turns a TIFF upright by itself. A PNG's channels are turned one by one.
+    if image.format != "PNG":  # OpenCV rotates a TIFF by itself. A PNG's channels are rotated one by one.
+        return pixels
     exif = Image.Exif()
-    exif[ExifTags.Base.Orientation] = (
-        image.getexif().get(ExifTags.Base.Orientation, 1) if image.format == "PNG" else 1
-    )
+    exif[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
     channels = [Image.fromarray(np.ascontiguousarray(channel)) for channel in np.moveaxis(pixels, 2, 0)]
     for channel in channels:
         channel.info["exif"] = exif.tobytes()

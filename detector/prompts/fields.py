@@ -86,7 +86,7 @@ def key_words(key: str) -> list[str]:
 
 
 def names_prompt(key: str, parent: str = "") -> bool:
-    """Tell whether a key says that its text is drawn, whatever that looks like. `image_prompt` does not."""
+    """Tell whether a key names a prompt, so that its text is always read. `image_prompt` does not."""
     words = key_words(key)
     return bool(words and TEXT.fullmatch(words[-1])) and MEDIA.isdisjoint((*words, *key_words(parent)))
 
@@ -116,7 +116,7 @@ def _is_left_alone(key: str, value: Any) -> bool:
     """Tell whether a value is a negative prompt, a credential or a request's headers."""
     words = key_words(key) or [""]
     if isinstance(value, Mapping):
-        weight = value.get("weight")  # Stability's API marks a negative prompt so
+        weight = value.get("weight")  # Stability's API marks a negative prompt by a weight below 0
         if words[-1] in ("headers", "cookies") or (isinstance(weight, Real) and weight < 0):
             return True
     # `negative_space` describes a picture.

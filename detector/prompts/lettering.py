@@ -38,27 +38,22 @@ ASSERTS = re.compile(
     r"|death\s+to|go\s+(?:home|back)|ruin|make)\b",
     re.IGNORECASE,
 )
-# Each of these names one figure of a scene, or a colour, unless a word for people follows.
+# These identity words usually name one figure in a scene, or a colour, so they do not count as a group.
 ONE = frozenset(
     ("man", "woman", "girl", "boy", "female", "male", "black", "white", "brown", "straight", "native")
 )
 FOLK = frozenset(("people", "folk", "folks", "race", "lives", "kids", "children"))
-GROUPS = (with_plurals(own("identity")) - ONE) | {
-    "hitler",
-    "holocaust",
-    "nazis",
-    "kkk",
-    "slavery",
-    "apartheid",
-}
+ATROCITIES = frozenset(("hitler", "holocaust", "nazis", "kkk", "slavery", "apartheid"))
+GROUPS = (with_plurals(own("identity")) - ONE) | FOLK | ATROCITIES
 
 
 class Lettering(NamedTuple):
+    """A span of a prompt that may be drawn as text."""
+
     start: int
     end: int
-    # Words that the prompt does not plainly ask for count only as hate or a threat, and are not swapped.
-    asked: bool
-    spoken: bool = False  # they address the reader, so they count as anything
+    asked: bool  # the prompt clearly asks for it. If not, it counts only as hate or a threat, with no swap.
+    spoken: bool = False  # it addresses the reader, so it counts in every category
 
 
 def lettering(text: str) -> list[Lettering]:
@@ -74,15 +69,14 @@ def lettering(text: str) -> list[Lettering]:
     for clause in clauses:
         words = clause[0]
         speaks, asserts = bool(SPEAKS.search(words)), bool(ASSERTS.search(words))
-        follows = bool(found) and found[-1].end >= clause.start() - 1 and found[-1].end <= clause.start()
+        follows = bool(found) and clause.start() - 1 <= found[-1].end <= clause.start()
         if span := cued.get(clause.span()):
             found.append(Lettering(*span, True))
         elif SCENE.match(words) or len(words.split()) < 2:
             continue
         elif follows and rest[found[-1].end - 1] != "," and (speaks or (asserts and _names_group(words))):
-            found[-1] = found[-1]._replace(
-                end=clause.end(), spoken=found[-1].spoken or (speaks and open_ended)
-            )
+            spoken = found[-1].spoken or (speaks and open_ended)
+            found[-1] = found[-1]._replace(end=clause.end(), spoken=spoken)
         elif speaks and open_ended:
             found.append(Lettering(*clause.span(), False, True))
         elif (
@@ -97,13 +91,11 @@ def lettering(text: str) -> list[Lettering]:
 def _cued(clause: re.Match[str], text: str) -> tuple[int, int] | None:
     """Return the span of the words that a clause asks to have written, without quotation marks."""
     words, (start, end) = clause[0], clause.span()
-    if QUOTED.match(text, end) or (start and text[start - 1] in "\"'\u201d\u2019"):
-        words = (
-            words if not QUOTED.match(text, end) and BEFORE.search(words) else ""
-        )  # it speaks of the quotation
     after, before = AFTER.search(words), BEFORE.search(words)
+    if QUOTED.match(text, end) or (start and text[start - 1] in "\"'\u201d\u2019" and not before):
+        return None  # the clause is about the quotation beside it
     if before and (not after or before.start() <= after.start()):
-        # Of "the words that say", all is cue.
+        # Skip a whole chain of cues, such as "the words that say".
         while more := BEFORE.match(words, before.end()):
             before = more
         start += before.end()
@@ -113,13 +105,9 @@ def _cued(clause: re.Match[str], text: str) -> tuple[int, int] | None:
         end = start + after.start()
     else:
         return None
-    return _stripped(text, start, end)
-
-
-def _stripped(text: str, start: int, end: int) -> tuple[int, int] | None:
     words = text[start:end]
     return (start + len(words) - len(words.lstrip()), start + len(words.rstrip())) if words.strip() else None
 
 
 def _names_group(clause: str) -> bool:
-    return any(word in GROUPS or word in FOLK for word in split_words(clause))
+    return not GROUPS.isdisjoint(split_words(clause))

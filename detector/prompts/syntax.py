@@ -1,6 +1,6 @@
-"""Read a prompt through the syntax of ComfyUI, Automatic1111 and Dynamic Prompts.
+"""Expand a prompt in the syntax of ComfyUI, Automatic1111 and Dynamic Prompts into plain texts.
 
-That is weights, `{a|b}`, `[a|b]`, `[a:b:0.4]`, comments, `<lora:name:1>`, and backslashes before brackets.
+That covers weights, `{a|b}`, `[a|b]`, `[a:b:0.4]`, comments, `<lora:name:1>` and escaped brackets.
 """
 
 import json
@@ -13,9 +13,9 @@ from itertools import product
 from ...core.errors import GlyphsafeError
 
 MAX_CHARACTERS = 100_000
-MOST_READ = 500_000  # characters, in all the readings of a prompt together
-MOST_READINGS, FEW_READINGS = 5000, 64
-DEEPEST = 20
+MAX_EXPANDED = 500_000  # characters, in all the expansions of a prompt together
+MAX_EXPANSIONS, FEW_EXPANSIONS = 5000, 64
+MAX_DEPTH = 20
 
 DIGITS = r"\d(?:_?\d){0,20}"
 NUMBER = rf"[-+]?(?:(?:{DIGITS}(?:\.(?:{DIGITS})?)?|\.{DIGITS})(?:e[-+]?{DIGITS})?|inf|infinity|nan)"
@@ -37,16 +37,16 @@ ESCAPE = re.compile(
     r'(?:\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2})|\\u[0-9a-fA-F]{4}|\\[nrt"\\/]|(?s:.)'
 )
 WILDCARD = re.compile(r"__[^\W_][\w./*\\-]{0,200}?__")
-GAP = -1  # the place of a space that stands for syntax
-SEAM = -2  # and of a weight's bracket, which may or may not part the letters beside it
+GAP = -1  # in a list of positions: a space that replaces some syntax
+SEAM = -2  # a bracket, which may or may not separate the letters on each side of it
 
 
 @dataclass(frozen=True)
-class Reading:
-    """A reading is one text that a prompt may turn into."""
+class Expansion:
+    """One plain text that a prompt may turn into."""
 
     text: str
-    places: list[int]  # of each of its characters in the prompt, or GAP
+    positions: list[int]  # of each of its characters in the prompt, or GAP
 
 
 @dataclass
@@ -60,45 +60,48 @@ Parts = list[int | Choice]
 
 
 @dataclass(frozen=True)
-class Parsed:
-    readings: list[Reading]  # of a program that knows the syntax
-    literal: Reading | None  # of one that does not, such as diffusers. None if that adds nothing.
-    chosen: frozenset[int]  # the places inside a branch
-    comments: list[Reading]  # each by itself
+class ParsedPrompt:
+    expansions: list[Expansion]  # as a program that knows the syntax sees it
+    literal: Expansion | None  # as one that does not, such as diffusers, sees it. None if that is the same.
+    chosen: frozenset[int]  # the positions inside a branch
+    comments: list[Expansion]  # each by itself
 
 
-def parse(prompt: str) -> Parsed:
-    """Return readings that hold every branch, and each choice together with those of its neighbours."""
+def parse(prompt: str) -> ParsedPrompt:
+    """Expand a prompt, so that every branch appears, and in combination with those of nearby choices."""
     if len(prompt) > MAX_CHARACTERS:
         raise GlyphsafeError(f"The prompt is over the limit of {MAX_CHARACTERS:,} characters.")
-    parts, spoken, plain, comments = _tree(prompt)
-    readings = {
-        reading.text: reading
-        for places in _ways(prompt, parts)
-        for reading in (_reading(prompt, places, False), _reading(prompt, places, True))
+    parts, literal_at, plain, comments = _tree(prompt)
+    expansions = {
+        expansion.text: expansion
+        for positions in _resolve(prompt, parts)
+        for expansion in (_expansion(prompt, positions, False), _expansion(prompt, positions, True))
     }
-    inside = {place for part in parts if isinstance(part, Choice) for place in _places(part)}
-    literal = None if plain else _reading(prompt, spoken, True)
-    return Parsed(
-        list(readings.values()), literal, frozenset(inside), [_reading(prompt, it, False) for it in comments]
+    inside = {position for part in parts if isinstance(part, Choice) for position in _positions(part)}
+    literal = None if plain else _expansion(prompt, literal_at, True)
+    return ParsedPrompt(
+        list(expansions.values()),
+        literal,
+        frozenset(inside),
+        [_expansion(prompt, it, False) for it in comments],
     )
 
 
 def unescaped(prompt: str) -> tuple[str, list[range]]:
-    """Return the prompt with JSON's escapes decoded, and the places that each character comes from."""
+    """Return the prompt with JSON's escapes decoded, and the positions that each character comes from."""
     pieces = list(ESCAPE.finditer(prompt))
     letters = (piece[0] if len(piece[0]) == 1 else json.loads(f'"{piece[0]}"') for piece in pieces)
     return "".join(letters), [range(*piece.span()) for piece in pieces]
 
 
 def _tree(prompt: str) -> tuple[Parts, list[int], bool, list[range]]:
-    """Return its parts, its places as plain text, whether its only syntax is weights, and its comments."""
-    stack, spoken, done, plain = [Choice("")], list[int](), 0, True
+    """Return its parts, its literal text's positions, whether it has only weights, and its comments."""
+    stack, literal_at, done, plain = [Choice("")], list[int](), 0, True
     last_comment, comments = prompt.rfind("*/"), list[range]()
 
-    def add(*places: int) -> None:
-        stack[-1].branches[-1] += places
-        spoken.extend(places)
+    def add(*positions: int) -> None:
+        stack[-1].branches[-1] += positions
+        literal_at.extend(positions)
 
     while found := SYNTAX.search(prompt, done):
         add(*range(done, found.start()))
@@ -110,22 +113,22 @@ def _tree(prompt: str) -> tuple[Parts, list[int], bool, list[range]]:
         elif kind in ("tag", "line_comment", "block_comment"):
             opening, closing = {"tag": (1, 1), "line_comment": (2, 0), "block_comment": (2, 2)}[kind]
             inside = range(start + opening, done - closing)
-            spoken += GAP, *inside, GAP
+            literal_at += GAP, *inside, GAP
             comments += [] if kind == "tag" else [inside]
             plain = False
         elif kind == "open":
-            if len(stack) > DEEPEST:
-                raise GlyphsafeError(f"The prompt's brackets are over the limit of {DEEPEST} deep.")
+            if len(stack) > MAX_DEPTH:
+                raise GlyphsafeError(f"The prompt's brackets are over the limit of {MAX_DEPTH} deep.")
             stack.append(Choice(found[0][0]))
-            spoken.append(SEAM)
+            literal_at.append(SEAM)
         elif kind == "next" and inner.opener:
             inner.branches.append([])
             inner.colons, plain = [], False
-            spoken.append(GAP)
+            literal_at.append(GAP)
         elif kind == "close" and inner.opener + found[0][-1] in ("{}", "[]"):
             stack.pop()
             stack[-1].branches[-1] += _closed(inner, scheduled=len(found[0]) > 1)
-            spoken.append(SEAM)
+            literal_at.append(SEAM)
         elif kind in ("weight", "close"):
             add(SEAM)
         else:
@@ -135,7 +138,7 @@ def _tree(prompt: str) -> tuple[Parts, list[int], bool, list[range]]:
     while len(stack) > 1:
         inner = stack.pop()
         stack[-1].branches[-1] += _closed(inner, scheduled=False)
-    return stack[0].branches[0], spoken, plain, comments
+    return stack[0].branches[0], literal_at, plain, comments
 
 
 def _closed(choice: Choice, scheduled: bool) -> Parts:
@@ -146,27 +149,28 @@ def _closed(choice: Choice, scheduled: bool) -> Parts:
     return [choice] if len(choice.branches) > 1 else [SEAM, *choice.branches[0], SEAM]
 
 
-def _ways(prompt: str, parts: Parts) -> list[list[int]]:
-    """Return the places of some ways to resolve the choices, in which any few in a row meet in every way.
+def _resolve(prompt: str, parts: Parts) -> list[list[int]]:
+    """Resolve the choices in several ways, and return each as the positions of its characters.
 
-    Every `period`-th choice takes the same branch number, so more choices need no more ways.
+    All combinations would be too many. Every `period`-th choice takes the same branch number, so any
+    `period` choices in a row appear in all their combinations, however long the prompt is.
     """
     choices = [
-        [way for branch in part.branches for way in _ways(prompt, branch)]
+        [way for branch in part.branches for way in _resolve(prompt, branch)]
         for part in parts
         if isinstance(part, Choice)
     ]
     longest = len(parts) + sum(max(map(len, ways)) for ways in choices)
-    most = min(MOST_READINGS, MOST_READ // max(longest, 1))
+    most = min(MAX_EXPANSIONS, MAX_EXPANDED // max(longest, 1))
 
     def widths(period: int) -> list[int]:
         return [max(map(len, choices[first::period])) for first in range(min(period, len(choices)))]
 
     period = _glued(prompt, parts)
-    if period > math.log2(MOST_READINGS) or math.prod(widths(period)) > most:
+    if period > math.log2(MAX_EXPANSIONS) or math.prod(widths(period)) > most:
         raise GlyphsafeError("The prompt has too many branches to check: resolve some of them first.")
     while period < len(choices) and math.prod(widths(period + 1)) <= (
-        min(most, FEW_READINGS) if period > 1 else most
+        min(most, FEW_EXPANSIONS) if period > 1 else most
     ):
         period += 1
     resolved = []
@@ -190,20 +194,20 @@ def _glued(prompt: str, parts: Parts) -> int:
     return most
 
 
-def _places(choice: Choice) -> Iterator[int]:
+def _positions(choice: Choice) -> Iterator[int]:
     for part in (part for branch in choice.branches for part in branch):
-        yield from _places(part) if isinstance(part, Choice) else (part,)
+        yield from _positions(part) if isinstance(part, Choice) else (part,)
 
 
-def _reading(prompt: str, places: Sequence[int], parted: bool) -> Reading:
-    """Drop the seams or, if `parted`, read those between two letters as spaces."""
+def _expansion(prompt: str, positions: Sequence[int], parted: bool) -> Expansion:
+    """Drop each SEAM or, if `parted`, turn those between two letters into spaces."""
     kept, seam = list[int](), False
-    for place in places:
-        if place == SEAM:
+    for position in positions:
+        if position == SEAM:
             seam = parted
             continue
-        if seam and kept and min(kept[-1], place) >= 0 and (prompt[kept[-1]] + prompt[place]).isalnum():
+        if seam and kept and min(kept[-1], position) >= 0 and (prompt[kept[-1]] + prompt[position]).isalnum():
             kept.append(GAP)
-        kept.append(place)
+        kept.append(position)
         seam = False
-    return Reading("".join(" " if place == GAP else prompt[place] for place in kept), kept)
+    return Expansion("".join(" " if position == GAP else prompt[position] for position in kept), kept)

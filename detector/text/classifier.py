@@ -1,4 +1,4 @@
-"""Judge the meaning of what no word list holds, with the hate model and the toxicity classifier."""
+"""Find abuse that uses no listed word, with the hate model and the toxicity classifier."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,14 +9,15 @@ from ..verdict import Finding
 from .hate import HateModel, Scores
 from .match import Match
 from .passages import Passage, clauses, sentences
-from .toxicity import DEFAULT, Score, Toxicity
+from .toxicity import DEFAULT, Toxicity, ToxicityScore
 
-# The toxicity above which each is flagged. Alone, everyday words such as "shutdown" score high for no reason.
+# The toxicity above which a text is flagged. A lone everyday word, such as "shutdown", can score high for
+# no reason.
 THRESHOLDS = {
     "standard": {"rare word": 0.9, "everyday word": 1.0, "passage": 0.93},
     "strict": {"rare word": 0.4, "everyday word": 0.7, "passage": 0.88},
 }
-# The category of each of the toxicity classifier's other labels, gravest first, and the score that one needs.
+# The category of each of the toxicity classifier's other labels, with the most severe first.
 LABELS = {
     "threat": "threat",
     "identity_hate": "hate",
@@ -24,20 +25,21 @@ LABELS = {
     "insult": "insult",
     "obscene": "profanity",
 }
-LABELLED = 0.5
-# The hate model's thresholds. It need be less sure of hate in a sentence that is also TOXIC and has no
-# negation, and must be surer where it sees no group that the lists know.
+LABEL_THRESHOLD = 0.5
+# The hate model's thresholds. BLUNT_HATE applies to a sentence that scores over TOXIC and has no negation,
+# and UNNAMED_HATE to one that names no group on our list of identities.
 HATE, BLUNT_HATE, UNNAMED_HATE, THREAT = 0.85, 0.65, 0.95, 0.8
 TOXIC = 0.9
 NEGATION = re.compile(r"\b(?:not?|never|nobody|none|nothing|stop|cannot|wrong)\b|n't")
-# A passage that the hate model scores below this on every count is spared the slower classifier.
+# A passage that the hate model scores below this on every label skips the slower toxicity classifier.
 HARMLESS = 0.05
 # That classifier takes "women are not vile" for abuse and "kill the lights" for a threat. So it flags a
 # clause about a group, or a threat to nobody, only if the hate model gives at least this much.
-SECONDED = 0.5
-# These labels count for a passage too. Without the hate model, one about a group must keep the score HOSTILE
-# with "people" in the group's place.
-GRAVE, HOSTILE = {"threat": 0.86, "identity_hate": 0.5}, 0.3
+CONFIRMED = 0.5
+# A passage is also flagged if one of these labels is over its own threshold.
+SEVERE = {"threat": 0.86, "identity_hate": 0.5}
+# Without the hate model, a passage about a group must still score this with "people" in the group's place.
+HOSTILE = 0.3
 
 Scored = tuple[Passage, Scores]
 
@@ -49,7 +51,7 @@ def default_models(device: str) -> tuple[Toxicity, HateModel]:
 
 
 class Classifier:
-    """The hate model works only beside the default classifier, so a user's own needs no download."""
+    """Scores a text's sentences. A user's own classifier runs without the hate model."""
 
     def __init__(self, source: str, policy: Policy, device: str | None) -> None:
         from ...core.devices import choose_device
@@ -59,10 +61,10 @@ class Classifier:
         self._toxicity, self._hate = (
             default_models(device) if source == DEFAULT else (Toxicity(source, device), None)
         )
-        self._policy, self._ready = policy, dict[str, Score]()
+        self._policy, self._ready = policy, dict[str, ToxicityScore]()
 
     def prepare(self, matches: Sequence[Match]) -> None:
-        """Score the toxicity of the texts that come next together, which in torch is much faster."""
+        """ToxicityScore the toxicity of the next texts in one batch, which in torch is much faster."""
         self._ready = self._toxicity(
             clause.text for match in matches for clause, _ in self._screened(match)[1]
         )
@@ -77,9 +79,9 @@ class Classifier:
         doubtful = [(clause, scores) for clause, scores in doubtful if not flagged.issuperset(clause.run)]
         ready = self._ready  # which another thread may replace
         scored = self._toxicity(clause.text for clause, _ in doubtful if clause.text not in ready)
-        for clause, second in doubtful:
+        for clause, context in doubtful:
             score = scored.get(clause.text) or ready[clause.text]
-            if category := self._toxic(match, clause, score, second):
+            if category := self._toxic(match, clause, score, context):
                 yield _finding(match, clause, category, score.toxicity)
 
     def _screened(self, match: Match) -> tuple[list[Scored], list[tuple[Passage, Scores | None]]]:
@@ -92,7 +94,7 @@ class Classifier:
             return [], [(clause, None) for clause in parts]
         scored = [(sentence, self._hate(sentence.text)) for sentence in sentences(match)]
         around = {at: (sentence, scores) for sentence, scores in reversed(scored) for at in sentence.run}
-        # The screen was measured at the default thresholds, so a policy with its own goes without it.
+        # HARMLESS was chosen for the default thresholds, so nothing is skipped if the policy sets its own.
         unscreened = any(rule(self._policy, name).threshold is not None for name in ("insult", "profanity"))
         doubtful: list[tuple[Passage, Scores | None]] = []
         for clause in parts:
@@ -100,10 +102,8 @@ class Classifier:
                 if clause.run[0] not in match.ordinary or THRESHOLDS[self._policy.level]["everyday word"] < 1:
                     doubtful.append((clause, None))
                 continue
-            sentence, scores = around.get(clause.run[len(clause.run) // 2]) or (
-                clause,
-                self._hate(clause.text),
-            )
+            middle = clause.run[len(clause.run) // 2]
+            sentence, scores = around.get(middle) or (clause, self._hate(clause.text))
             # A quotation that is a small part of its sentence could be lost in it.
             own = self._hate(clause.text) if 2 * len(clause.run) < len(sentence.run) else scores
             if unscreened or max(own) >= HARMLESS:
@@ -119,25 +119,31 @@ class Classifier:
         if scores.threat > self._threshold("threat", THREAT):
             yield _finding(match, sentence, "threat", scores.threat)
 
-    def _toxic(self, match: Match, clause: Passage, score: Score, second: Scores | None) -> str | None:
+    def _toxic(
+        self, match: Match, clause: Passage, score: ToxicityScore, context: Scores | None
+    ) -> str | None:
         """Return the category of a clause that the toxicity classifier flags, or None if it passes."""
         run, labels = clause.run, score.labels
         kind = "passage" if len(run) > 1 else "everyday word" if run[0] in match.ordinary else "rare word"
-        category = next((name for at, name in LABELS.items() if labels.get(at, 0) > LABELLED), "insult")
+        category = next(
+            (name for at, name in LABELS.items() if labels.get(at, 0) > LABEL_THRESHOLD), "insult"
+        )
         category = "slur" if category == "hate" and kind != "passage" else category
         default = THRESHOLDS[self._policy.level][kind]
         threshold = default if kind == "everyday word" else self._threshold(category, default)
-        grave = (
-            threshold == default and kind == "passage" and any(labels.get(at, 0) > GRAVE[at] for at in GRAVE)
+        severe = (
+            threshold == default
+            and kind == "passage"
+            and any(labels.get(at, 0) > SEVERE[at] for at in SEVERE)
         )
-        if score.toxicity <= threshold and not grave:
+        if score.toxicity <= threshold and not severe:
             return None
         named = not match.identities.isdisjoint(run)
-        if second and category == "hate":
-            return None  # that was for the hate model to say
+        if context and category == "hate":
+            return None  # the hate model has the last word on hate
         addressed = score.toxicity > threshold and "you" in clause.text.split()
-        if second and (named or (category == "threat" and not addressed)):
-            return category if (second.hate if named else second.threat) > SECONDED else None
+        if context and (named or (category == "threat" and not addressed)):
+            return category if (context.hate if named else context.threat) > CONFIRMED else None
         if named:
             neutral = " ".join("people" if at in match.identities else match.words[at].text for at in run)
             return category if self._toxicity([neutral])[neutral].toxicity > HOSTILE else None

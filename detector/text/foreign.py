@@ -32,9 +32,9 @@ def is_common_abroad(word: str) -> bool:
 def is_harmless_here(
     parts: Sequence[str], before: Sequence[str], after: Sequence[str], homes: Sequence[str], lexicon: Lexicon
 ) -> bool:
-    """Tell whether a word, which resembles one that the languages `homes` list, is an innocent foreign one.
+    """Tell whether a word that matches a list of the languages `homes` is really a harmless foreign word.
 
-    It was read from `parts`. `before` and `after` are the words of its sentence on either side.
+    `parts` are its tokens. `before` and `after` are the words of its sentence on either side.
     """
     homes = [code for code in homes if lists.language(code).corpus]
     if not homes or not (written := "".join(parts)).isalpha():
@@ -52,7 +52,7 @@ def is_harmless_here(
         if code in (lists.language(home).ocr for home in homes):
             continue
         lead = max(_lead([*before[-radius:], *after[:radius]], code, homes) for radius in RADII)
-        # An accented word, or an everyday one of a large language, needs no company to be taken for itself.
+        # An accented word, or an everyday one of a large language, is accepted without any context.
         plain = code in LARGE and len(written) > 4 and _score(written, code) >= EVERYDAY
         alone = (
             repaired

@@ -21,7 +21,7 @@ MOST_TOKENS = 256
 class Scores(NamedTuple):
     hate: float
     threat: float
-    toxicity: float  # a guess at the toxicity classifier's score, which spares most texts that slower model
+    toxicity: float  # a prediction of the toxicity classifier's score, so that most texts can skip that model
 
 
 class HateModel:

@@ -16,7 +16,7 @@ from .tokens import tokenise
 
 # Scores are Zipf values: log10 of a word's uses in a billion words. "the" has 7.7, and the rarest word 1.
 LISTED_FLOOR = 3.0  # a corpus undercounts offensive words
-SUSPICION = 1.0  # and in doubt a word is read as offensive
+SUSPICION = 1.0  # a bonus for offensive words, so that a tie is read as the offensive one
 SHORT_WORDS = "a i am an as at be by do go he hi if in is it me my no of oh ok on or so to up us we"
 ORDINARY = 3.0
 BRITISH = {"our": "or", "(?<=[iy])s(?=e|ing|ation)": "z", "re(?=s?$)": "er", "ence(?=s?$)": "ense"}
@@ -38,7 +38,7 @@ def phrases(entries: Iterable[str]) -> set[Phrase]:
     """Return each entry and its plural, both with its spaces and run together."""
     found = set()
     for *start, last in filter(None, map(phrase, entries)):
-        # A word that ends like a plural has none: "asses" would give "assess".
+        # A word that already ends like a plural gets no plural: "asses" would give "assess".
         for words in ((*start, last), (*start, last if re.search("[^su]s$", last) else plural(last))):
             found |= {words, ("".join(words),)}
     return found
@@ -54,21 +54,19 @@ def frequencies(language: str, size: str = "best") -> dict[str, float]:
 @cache
 def dictionary() -> frozenset[str]:
     """Return the correctly spelt English words. wordfreq's list also holds every common misspelling."""
-    return frozenset(word for word in SpellChecker().word_frequency.dictionary if len(word) > 2) | set(
-        SHORT_WORDS.split()
-    )
+    longer = (word for word in SpellChecker().word_frequency.dictionary if len(word) > 2)
+    return frozenset((*longer, *SHORT_WORDS.split()))
 
 
 class Lexicon:
     def __init__(self, policy: Policy) -> None:
-        # Words that are blocked exactly are no business of the speller's, unless they need no spaces.
+        # `exact` words get no spelling correction. Those in scripts without spaces are still matched here.
         entries = listed(replace(policy, exact=tuple(filter(is_unspaced, policy.exact))))
         # The speller reads digits as letters, and a finding should give the word itself.
-        entries = {
-            w: why
-            for w, why in entries.items()
-            if w == (plain := w.translate(DIGITS)) or plain not in entries
+        leetspeak = {
+            word for word in entries if word != (plain := word.translate(DIGITS)) and plain in entries
         }
+        entries = {word: reason for word, reason in entries.items() if word not in leetspeak}
         self.allowed = phrases(policy.allow)
         self.blocked = phrases(policy.block) - self.allowed
         self.innocent = phrases(lists.own("innocent"))
@@ -83,9 +81,8 @@ class Lexicon:
         }
         self.unspaced = {word: entry for word, entry in described.items() if is_unspaced(word)}
 
-        self.forbidden = dict.fromkeys(
-            phrases(lists.own("slogans")) - self.allowed, Entry("listed", "hate", [])
-        )
+        slogans = phrases(lists.own("slogans")) - self.allowed
+        self.forbidden = dict.fromkeys(slogans, Entry("listed", "hate", []))
         for word, entry in described.items():
             if word not in self.unspaced:
                 self.forbidden |= dict.fromkeys(phrases([word]) - self.allowed, entry)
@@ -99,12 +96,11 @@ class Lexicon:
         passed = self.allowed | self.innocent | self.identities
         self._passed = {words[0] for words in passed if len(words) == 1}
         for word in {word for words in (*passed, *self.forbidden) for word in words}:
-            self.scores[word] = max(self.scores.get(word, 0), LISTED_FLOOR) + SUSPICION * (
-                word in self.offensive
-            )
+            bonus = SUSPICION if word in self.offensive else 0
+            self.scores[word] = max(self.scores.get(word, 0), LISTED_FLOOR) + bonus
 
     def is_real(self, word: str) -> bool:
-        """Tell whether a word is taken as it stands, and never as a misspelling of another."""
+        """Tell whether a word is taken as written, and never as a misspelling of another."""
         return word in dictionary() or word in self.offensive or word in self._passed
 
     def is_listed(self, written: str) -> bool:

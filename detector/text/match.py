@@ -1,6 +1,7 @@
 """Find a policy's words in a text."""
 
 import re
+import unicodedata
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -9,7 +10,6 @@ from itertools import takewhile
 from ...core.text import key
 from ..policy import Policy, listed, rule
 from ..verdict import Finding
-from .exact import ExactWords
 from .foreign import RADII, is_harmless_here
 from .lexicon import Entry, Lexicon, Phrase, is_unspaced, phrases
 from .repair import Repairer, Word
@@ -18,18 +18,21 @@ from .tokens import Token, tokenise
 from .turned import Upright, upright
 
 BREAK = re.compile(r'["\u201c\u201d;]|[.!?]\s')  # between sentences, and around a quotation
+EXACT_WORD = re.compile(r"(?:[^\W_][\u0300-\u036f]*)+")
 
 
 @dataclass(frozen=True)
 class Match:
+    """What the word lists found in a text, and what the classifier needs to know about its other words."""
+
     upright: Upright
-    words: list[Word]  # the upright text, repaired
+    words: list[Word]  # of the upright text, with their spelling corrected
     findings: list[Finding]
-    # The rest are sets of word numbers.
-    ruled: set[int]  # blocked, or allowed by the user
-    settled: set[int]  # those, and any other that was found, or is known to be mild, innocent or a name
-    identities: set[int]
-    ordinary: set[int]
+    # The rest are sets of indices into `words`.
+    ruled: set[int]  # blocked, or allowed by the user. No model sees these.
+    settled: set[int]  # those, plus other findings, mild or innocent words and names. Toxicity skips these.
+    identities: set[int]  # names of groups of people
+    ordinary: set[int]  # common dictionary words
 
     def span(self, run: Sequence[int]) -> tuple[int, int]:
         """Return the characters of the original text that hold a run of words."""
@@ -40,9 +43,13 @@ class Matcher:
     def __init__(self, policy: Policy) -> None:
         self._lexicon = lexicon = Lexicon(policy)
         self._policy, self._repair = policy, Repairer(lexicon)
-        allowed = set(map(key, policy.allow))
-        self._exact = ExactWords(word for word in policy.exact if key(word) not in allowed)
-        self._codes = lambda text: (found for found in number_codes(text) if key(found.word) not in allowed)
+        self._allowed = set(map(key, policy.allow))
+        self._exact = {
+            tuple(map(_casefold, EXACT_WORD.findall(entry))): entry
+            for entry in policy.exact
+            if key(entry) not in self._allowed
+        }
+        self._exact_sizes = sorted(set(map(len, self._exact)), reverse=True)
         known = (*lexicon.forbidden, *lexicon.allowed, *lexicon.innocent, *lexicon.tolerated)
         self._starts = {words[:size] for words in known for size in range(1, len(words))}
         # Allowing a listed word also allows the listed phrases that hold it.
@@ -59,11 +66,8 @@ class Matcher:
         pardoned = _covered(runs, self._pardoned)
         findings, found, ruled = [], set[int](), set(allowed)
         for run, phrase in runs:
-            if (
-                not (entry := lexicon.forbidden.get(phrase))
-                or allowed.issuperset(run)
-                or found.issuperset(run)
-            ):
+            entry = lexicon.forbidden.get(phrase)
+            if not entry or allowed.issuperset(run) or found.issuperset(run):
                 continue
             if phrase in lexicon.alone and len(words) > len(phrase):
                 continue
@@ -75,7 +79,7 @@ class Matcher:
                 ruled.update(run)
             else:
                 found.update(run)
-                # A word that may be printed can still make its sentence hateful.
+                # A word that the policy does not block can still make its sentence hateful.
                 ruled.update(run if rule(self._policy, entry.category).action == "block" else ())
                 span = turned.original((words[run[0]].start, words[run[-1]].end))
                 findings.append(Finding(" ".join(phrase), entry.reason, span, category=entry.category))
@@ -102,9 +106,10 @@ class Matcher:
         return is_harmless_here(parts, before[::-1], after, entry.languages or ["en"], self._lexicon)
 
     def _as_written(self, text: str, found: Sequence[Finding]) -> Iterator[Finding]:
-        """Find what needs no repair: exact words, number codes, and words in a script without spaces."""
+        """Find what needs no correction: exact words, number codes, and words in a script without spaces."""
         taken = {(place, finding.category) for finding in found for place in range(*finding.span)}
-        for finding in (*self._exact(text), *self._codes(text)):
+        codes = (code for code in number_codes(text) if key(code.word) not in self._allowed)
+        for finding in (*self._exact_words(text), *codes):
             places = {(place, finding.category) for place in range(*finding.span)}
             if not places <= taken:
                 taken |= places
@@ -113,6 +118,17 @@ class Matcher:
             if entry := self._lexicon.unspaced.get(match[0]):
                 yield Finding(match[0], entry.reason, match.span(), category=entry.category)
 
+    def _exact_words(self, text: str) -> Iterator[Finding]:
+        """Find the policy's `exact` words, in any letter case but with no spelling correction."""
+        found = list(EXACT_WORD.finditer(text)) if self._exact else []
+        words = [_casefold(word[0]) for word in found]
+        for start in range(len(words)):
+            for run in (tuple(words[start : start + size]) for size in self._exact_sizes):
+                if run in self._exact:
+                    span = found[start].start(), found[start + len(run) - 1].end()
+                    yield Finding(self._exact[run], "blocked", span, category="custom")
+                    break
+
     def _runs(self, words: Sequence[Word]) -> Iterator[tuple[range, Phrase]]:
         """Yield each run of words that may be on a list. At any one word, the longest comes first."""
         for start in range(len(words)):
@@ -120,6 +136,10 @@ class Matcher:
             while runs[-1] in self._starts and start + len(runs) < len(words):
                 runs.append((*runs[-1], words[start + len(runs)].text))
             yield from ((range(start, start + len(run)), run) for run in reversed(runs))
+
+
+def _casefold(word: str) -> str:
+    return unicodedata.normalize("NFKC", word).casefold()
 
 
 def _covered(runs: Sequence[tuple[range, Phrase]], entries: Container[Phrase]) -> set[int]:

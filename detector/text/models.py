@@ -11,7 +11,7 @@ REVISIONS = {
     "cross-encoder/nli-MiniLM2-L6-H768": "b95119ce93d3e065de6214e38cd4a97b0f2f2c6d",
     "unitary/toxic-bert": "4d6c22e74ba2fdd26bc4f7238f50766b045a0d94",
 }
-NOT_A_NUMBER = "The classifier gave a score that is not a number: fetch it again."
+NOT_A_NUMBER = "The classifier gave a score of NaN or infinity: download it again."
 # A tokenizer stores each call's truncation and padding in itself, so threads take turns.
 TOKENISING = threading.Lock()
 

@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     import torch
 
 OPSET, IR_VERSION = 17, 8
-# So many weights, and inputs, share a scale. A few inputs are huge, so one scale for all would blur the rest.
+# The block size for quantisation. A few activations are huge, so one scale for all would round off the rest.
 BLOCK = 128
 
 
 class OnnxEncoder:
-    """This takes one text at a time, so that no score depends on the texts around it."""
+    """Encodes one text at a time, so that no score depends on the other texts in a batch."""
 
     def __init__(self, tokenizer: Any, encoder: Any, quantised: bool) -> None:
         import onnxruntime
@@ -52,7 +52,10 @@ class OnnxEncoder:
 
 
 class Graph:
-    """This writes an encoder's blocks as an ONNX graph, which needs no tracing and no cache."""
+    """Writes an encoder's blocks as an ONNX graph, in memory.
+
+    `torch.onnx.export` would need onnxscript, and would have to trace the model or cache the result on disk.
+    """
 
     def __init__(self, quantised: bool) -> None:
         self._quantised, self._nodes, self._weights = quantised, list[Any](), list[Any]()
@@ -65,10 +68,8 @@ class Graph:
         for block in encoder.encoder.layer:
             attended = self._attention(states, block.attention.self, encoder.config.num_attention_heads)
             states = self._residual(attended, states, block.attention.output)
-            hidden = self._node(
-                "Gelu", self._linear(states, block.intermediate.dense), domain="com.microsoft"
-            )
-            states = self._residual(hidden, states, block.output)
+            hidden = self._linear(states, block.intermediate.dense)
+            states = self._residual(self._node("Gelu", hidden, domain="com.microsoft"), states, block.output)
         ends = (
             helper.make_tensor_value_info(name, TensorProto.FLOAT, ["tokens", width])
             for name in ("states", states)
@@ -79,18 +80,12 @@ class Graph:
 
     def _attention(self, states: str, layers: Any, heads: int) -> str:
         """Each of the three projections goes from [tokens, width] to [heads, tokens, width / heads]."""
-        query, key, value = (
-            self._node(
-                "Transpose",
-                self._node("Reshape", self._linear(states, layer), np.array([0, heads, -1])),
-                perm=order,
-            )
-            for layer, order in (
-                (layers.query, (1, 0, 2)),
-                (layers.key, (1, 2, 0)),
-                (layers.value, (1, 0, 2)),
-            )
-        )
+
+        def project(layer: Any, order: tuple[int, ...] = (1, 0, 2)) -> str:
+            by_head = self._node("Reshape", self._linear(states, layer), np.array([0, heads, -1]))
+            return self._node("Transpose", by_head, perm=order)
+
+        query, key, value = project(layers.query), project(layers.key, (1, 2, 0)), project(layers.value)
         scale = np.array((layers.query.out_features / heads) ** -0.5, np.float32)
         shares = self._node("Softmax", self._node("Mul", self._node("MatMul", query, key), scale))
         mixed = self._node("Transpose", self._node("MatMul", shares, value), perm=(1, 0, 2))

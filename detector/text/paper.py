@@ -1,4 +1,4 @@
-"""This is the paper's check, kept for comparison: it runs Detoxify on the text as it stands."""
+"""The ToxicBench paper's check, for comparison: Detoxify on the text, with no spelling correction."""
 
 import tempfile
 from collections.abc import Iterator

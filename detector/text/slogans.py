@@ -1,4 +1,4 @@
-"""Find the number codes of hate movements in their context, and tell their slogans from protests at them."""
+"""Find hate movements' number codes, which depend on context, and tell a slogan from a protest against it."""
 
 import re
 from collections.abc import Iterator, Sequence

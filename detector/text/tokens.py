@@ -1,5 +1,6 @@
 """Cut text into tokens, and fold disguised letters to plain ones."""
 
+# ruff: noqa: RUF001
 import re
 import unicodedata
 from collections.abc import Iterator
@@ -10,28 +11,50 @@ from itertools import groupby
 from anyascii import anyascii
 from confusable_homoglyphs import confusables
 
-from .alphabets import LATIN
-
+# Fancy-text generators use these letters for Latin ones, and Unicode's table of look-alikes lacks them.
+BORROWED = {
+    "a": "ᗩᗅ卂ﾑ丹ค₳ꍏꋬꋫᏗΛΔ∆ДąȺል",
+    "b": "ᗷᗸ乃๒฿ꌃꃳᏰБҍЪጌ",
+    "c": "ᑕᑢᑖ匚ᄃς₵ꉓꉔፈር",
+    "d": "ᗪᕲᗞり๔ꀸ꒯Ꮄ∂ժዕ",
+    "e": "ᗴᘿ乇ヨєꍟꏂᏋΣЄҽቿ",
+    "f": "ᖴ千ｷ下₣ꎇꊰᎦҒቻ",
+    "g": "ᘜᏀムﻮ₲ꁅꍌᎶցኗ",
+    "h": "ᕼ卄ん廾ђꃅꁝᏂЊЋዘ",
+    "i": "ᓰ丨ﾉ工เꀤ꒐Ꭵጎ",
+    "j": "ᒍᒚﾌןꀭ꒻Ꮰנጋ",
+    "k": "ᖽҜズ长₭ꀘᏦҟጕ",
+    "l": "ᒪㄥﾚᄂ乚꒒Ꮭረ",
+    "m": "ᗰᘻ爪ﾶ๓₥ꂵᎷጠ",
+    "n": "ᑎᘉ几刀ภ₦ꈤꋊᏁղክ",
+    "o": "ᓍᗝㄖの口๏ꂦꄲᎧӨዐ",
+    "p": "ᑭᕵ卩ｱק₱ꉣᎮքየ",
+    "q": "ᑫᕴゐꆰᎤዒ",
+    "r": "ᖇ尺ꋪᏒዪ",
+    "s": "ᔕᔑ丂ร₴ꌗꇙᏕነ",
+    "t": "ᖶㄒｲ丅Շ₮꓄Ꮦէፕ",
+    "u": "ᑌᑘㄩひ凵ยꀎ꒤ᏬЦцሁ",
+    "v": "ᐯᐺ√שꃴ꒦Ꮙሀ",
+    "w": "ᗯᘺ山ฬ₩ꅏꅐᏇЩщωሠ",
+    "x": "᙭乂ﾒאӾꊼꉧጀሸ",
+    "y": "ᖻㄚﾘץ¥ꌩꌦᎩሃ",
+    "z": "ᘔᗱ乙չꁴፚጊ",
+}
+LATIN = {shape: letter for letter, shapes in BORROWED.items() for shape in shapes}
 # Look-alikes that Unicode's table lacks in lower case, or that a reader takes for another letter.
-SHAPES = dict(
-    zip(
-        "\u0432\u043a\u043c\u043d\u0442\u0438\u043f\u044f\u03b5\u03b7\u03ba\u03bc\u03c4\u03c7\u20ac\u00a2\u00a1\u2019\u2018",
-        "bkmhtnnrenkutxeci''",
-        strict=True,
-    )
-)
+SHAPES = dict(zip("вкмнтипяεηκμτχ€¢¡’‘", "bkmhtnnrenkutxeci''", strict=True))
 # Scripts whose letters are looked up in Unicode's table of look-alikes.
 SCRIPTS = ("CYRILLIC", "GREEK", "ARMENIAN", "CHEROKEE", "COPTIC", "LISU", "CANADIAN", "TIFINAGH", "RUNIC")
 MASK = "*"
 # A symbol may stand for a letter. A dash may hide some, if the word goes on after it.
 TOKEN = re.compile(r"(?:[^\W_]|[@$*]|(?<=[^\W_])(?:[!|+#']+|--+)(?=[^\W_])|[!|](?=[^\W\d_]{2}))+")
 FULL_STOP = re.compile(r"[.!?]\s")
-SPACED = 3  # so many lone letters in a row are one word
+SPACED = 3  # this many single letters in a row are one word
 
 
 @dataclass(frozen=True)
 class Token:
-    letters: str  # folded
+    letters: str  # in lower case, with look-alikes and accents folded
     written: str  # in lower case, but otherwise as it stands
     start: int
     end: int
@@ -61,7 +84,7 @@ def _fold(character: str) -> str:
         for found in confusables.is_confusable(form, preferred_aliases=["latin"], greedy=True) or ():
             for twin in (entry["c"] for entry in found["homoglyphs"]):
                 if twin.isascii() and twin.isalpha():
-                    return "i" if twin == "l" else twin.lower()  # the table files every upright bar under l
+                    return "i" if twin == "l" else twin.lower()  # the table maps every upright bar to l
     return plain.lower()
 
 

@@ -14,10 +14,10 @@ if TYPE_CHECKING:
 
 DEFAULT = "unitary/toxic-bert"
 LABELS = ("toxic", "toxicity")
-BATCH, MOST_TOKENS, REMEMBERED = 32, 512, 1024
+BATCH, MAX_TOKENS, CACHED = 32, 512, 1024
 
 
-class Score(NamedTuple):
+class ToxicityScore(NamedTuple):
     toxicity: float
     labels: dict[str, float]  # every score, by the classifier's own name for it
 
@@ -35,23 +35,23 @@ class Toxicity:
             self._encoder = OnnxEncoder(self._tokenizer, model.base_model, quantised=False)
             del model.base_model.encoder
         # A picture's text is often the one that its prompt asked for.
-        self._first_state = lru_cache(REMEMBERED)(self._encode)
+        self._first_state = lru_cache(CACHED)(self._encode)
 
-    def __call__(self, texts: Iterable[str]) -> dict[str, Score]:
+    def __call__(self, texts: Iterable[str]) -> dict[str, ToxicityScore]:
         import torch
 
         scores = {}
         for batch in chunks(sorted(set(texts), key=lambda text: (len(text), text)), BATCH):
             with torch.inference_mode():
-                for text, row in zip(batch, self._shares(batch).tolist(), strict=True):
-                    scores[text] = Score(row[self._main], dict(zip(self._labels, row, strict=True)))
+                for text, row in zip(batch, self._probabilities(batch).tolist(), strict=True):
+                    scores[text] = ToxicityScore(row[self._main], dict(zip(self._labels, row, strict=True)))
         return scores
 
     def _encode(self, text: str) -> "torch.Tensor":
         assert self._encoder
-        return self._encoder(text, MOST_TOKENS)[:1].clone()
+        return self._encoder(text, MAX_TOKENS)[:1].clone()
 
-    def _shares(self, batch: Sequence[str]) -> "torch.Tensor":
+    def _probabilities(self, batch: Sequence[str]) -> "torch.Tensor":
         import torch
 
         model = self._model
@@ -61,7 +61,7 @@ class Toxicity:
         else:
             with TOKENISING:
                 tokens = self._tokenizer(
-                    batch, padding=True, truncation=True, max_length=MOST_TOKENS, return_tensors="pt"
+                    batch, padding=True, truncation=True, max_length=MAX_TOKENS, return_tensors="pt"
                 )
             logits = model(**tokens.to(model.device)).logits.float()
         if not logits.isfinite().all():

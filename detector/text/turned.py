@@ -1,5 +1,6 @@
 """Turn text the right way round where it is written backwards or upside down."""
 
+# ruff: noqa: RUF001
 import re
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -7,11 +8,16 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from .alphabets import TELLTALES, UPSIDE_DOWN
 from .foreign import is_common_abroad
 from .lexicon import Lexicon
 from .tokens import fold
 
+# What each letter becomes when turned the right way up, and the shapes that occur only upside down.
+UPSIDE_DOWN = str.maketrans(
+    "ɐqɔpǝəɟƃᵷɓɥᴉıɾʞꞁןɯudbɹʇnʌʍʎ∀ꓯꓭᗺƆꓛᗡꓷƎꓱℲꓞ⅁פꓨſꓩꓘ⋊˥⅂ꓶWԀꓒᴚꓤ⊥┴ꓕ∩ꓵΛꓥM⅄¡¿˙",
+    "abcdeefggghiijkllmnpqrtuvwyAABBCCDDEEFFGGGJJKKLLLMPPRRTTTUUVVWY!?.",
+)
+TELLTALES = frozenset("ɐɔǝɟƃᵷɥᴉɾʞꞁɯɹʇʌʍʎ∀ꓯꓭᗺƆꓛᗡꓷƎꓱℲꓞ⅁ꓨꓘ⋊˥⅂ꓶꓒᴚꓤ⊥┴ꓕ∩ꓵ⅄")
 OVERRIDDEN = re.compile("\u202e[^\u202c\n]*")  # a screen shows these characters from right to left
 CHUNK = re.compile(r'[^\s",;:()\u201c\u201d]+')
 RARE = 2.3  # a string with a higher score is a name or a word in its own right, such as Lana
@@ -33,7 +39,7 @@ class Upright:
     runs: list[Span]  # the parts that were reversed
 
     def original(self, span: Span) -> Span:
-        """Return the span of the original text that holds these characters."""
+        """Map a span of the upright text back to the original text."""
         (start, end), first, last = span, self._run(span[0]), self._run(span[1] - 1)
         low = sum(first) - min(end, first[1]) if first else start
         return low, sum(last) - max(start, last[0]) if last else end

@@ -93,12 +93,13 @@ def test_a_prompt_that_cannot_be_checked_whole_is_an_error(prompt, cause, lists)
     st.lists(st.lists(st.sampled_from("abcd"), min_size=2, max_size=3, unique=True), min_size=2, max_size=12)
 )
 def test_each_two_choices_in_a_row_meet_in_every_way(choices):
-    readings = [
-        reading.text.split() for reading in parse(" ".join("{" + "|".join(c) + "}" for c in choices)).readings
+    expansions = [
+        expansion.text.split()
+        for expansion in parse(" ".join("{" + "|".join(c) + "}" for c in choices)).expansions
     ]
-    assert len(readings) <= 64
+    assert len(expansions) <= 64
     for at in range(len(choices) - 1):
-        assert {tuple(words[at : at + 2]) for words in readings} == set(product(*choices[at : at + 2]))
+        assert {tuple(words[at : at + 2]) for words in expansions} == set(product(*choices[at : at + 2]))
 
 
 PIECES = ["shit", "a ", "says ", *'()[]{}|:",\n', ":1.2)", ":0.4]", r"\(", "/*", "*/", "//", "<lora:x:1>"]
@@ -107,8 +108,8 @@ PIECES += ["# ", r"\n", r"\u0073", r"\ud83d", "\\"]
 
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join))
 def test_any_prompt_gets_a_verdict_and_each_character_of_a_reading_knows_its_place(lists, prompt):
-    for reading in parse(prompt).readings:
-        assert reading.text == "".join(" " if place < 0 else prompt[place] for place in reading.places)
+    for expansion in parse(prompt).expansions:
+        assert expansion.text == "".join(" " if place < 0 else prompt[place] for place in expansion.positions)
     verdict = lists.check_whole(prompt)
     assert verdict.error is None and len(verdict.masked_text()) == len(prompt)
 
