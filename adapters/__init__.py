@@ -1,1 +1,1 @@
-"""This folder knows the model families, finds and loads bases, and reads, writes and applies adapters."""
+"""Model families, loading base models, and reading, writing, applying and baking adapters."""

@@ -2,29 +2,28 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 from pydantic import TypeAdapter, ValidationError
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 
-from ..core.errors import GlyphsafeError, first_line
+from ..core.errors import GlyphsafeError
 from ..core.files import write_bytes
 from .families import FAMILIES
 from .family import Family
 from .header import Header
 from .networks import encoders_of
+from .tensor_files import read_metadata, read_tensors
 
 FILE_NAME = "pytorch_lora_weights.safetensors"
-FORMAT_VERSION = 2  # which adds layers of a text encoder. A file with none is written as version 1.
-# One entry holds the whole header: safetensors writes several in a different order each time.
+FORMAT_VERSION = 2  # for an adapter with text-encoder layers. Any other is written as version 1.
+# One metadata entry holds the whole header, as safetensors writes several in a random order.
 HEADER_KEY = "glyphsafe"
-ENCODER_KEY = "glyphsafe_encoder"  # in its place, in the file of a baseline that changes a text encoder
+ENCODER_KEY = "glyphsafe_encoder"  # replaces HEADER_KEY in the files of encoder_edit.py
 
 # For each layer's path, (down [rank, inputs], up [outputs, rank]). The weight changes by up @ down.
 Layers = dict[str, tuple[torch.Tensor, torch.Tensor]]
@@ -41,7 +40,7 @@ class Adapter:
 
     @property
     def in_encoder(self) -> bool:
-        """Tell whether it has layers of a text encoder, without which the rest does nothing."""
+        """Whether it has text-encoder layers, without which its other layers do nothing."""
         return bool(encoders_of(self.layers))
 
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -54,7 +53,7 @@ class Adapter:
 
 
 def write_adapter(adapter: Adapter, path: Path) -> None:
-    write_bytes(path, as_bytes(adapter))  # save_file would let only its owner read it, and so not a server
+    write_bytes(path, as_bytes(adapter))  # save_file would make it unreadable to other users
 
 
 def as_bytes(adapter: Adapter) -> bytes:
@@ -80,7 +79,7 @@ def checksum(tensors: Mapping[str, torch.Tensor]) -> str:
 
 
 def verify_checksum(tensors: Mapping[str, torch.Tensor], header_text: str, path: Path) -> None:
-    """Raise unless the tensors are those that were written. Older files have no checksum."""
+    """Raise unless the tensors match the header's checksum, if it has one."""
     if json.loads(header_text).get("checksum", found := checksum(tensors)) != found:
         raise GlyphsafeError(f"{path} was altered: its tensors do not match its checksum. Fetch it again.")
 
@@ -95,15 +94,13 @@ def find_adapter(path: Path) -> Path:
 
 def is_ours(path: Path) -> bool:
     """Tell whether a safetensors file has a glyphsafe adapter's header."""
-    with opened(path) as file:
-        return HEADER_KEY in (file.metadata() or {})
+    return HEADER_KEY in read_metadata(path)
 
 
 def read_adapter(path: Path) -> Adapter:
-    """Read a file, and refuse it unless it holds exactly the layers that its header lists."""
-    with opened(path) as file:
-        header, paths = parse_header(metadata := file.metadata() or {}, path)
-        tensors = {key: file.get_tensor(key).clone() for key in list(file.keys())}
+    """Read an adapter file. Raise unless it holds exactly the layers that its header lists, undamaged."""
+    header, paths = parse_header(metadata := read_metadata(path), path)
+    tensors = read_tensors(path)
     keys = {layer: FAMILIES[header.family].keys(layer) for layer in paths}
     if odd := sorted(tensors.keys() ^ {key for pair in keys.values() for key in pair}):
         fault = "is not in its header" if odd[0] in tensors else "is missing"
@@ -111,23 +108,11 @@ def read_adapter(path: Path) -> Adapter:
     layers = {layer: (tensors[down], tensors[up]) for layer, (down, up) in keys.items()}
     _check_values(layers, str(path))
     verify_checksum(tensors, metadata[HEADER_KEY], path)
-    # A fingerprint lists only layers that change their weight, which also guards a file with no checksum.
+    # The fingerprint lists the layers that were not zero. This catches damage to a file with no checksum.
     for layer in header.settings.fingerprint.keys() & layers.keys():
         if not all(matrix.float().any() for matrix in layers[layer]):
             raise GlyphsafeError(f"{path} was altered: {layer!r} holds only zeros. Fetch it again.")
     return Adapter(header, layers)
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except SafetensorError as error:
-        raise GlyphsafeError(
-            f"{path} is truncated or is not a safetensors file ({first_line(error)}): "
-            "fetch or train it again."
-        ) from None
 
 
 def parse_header(

@@ -1,7 +1,7 @@
-"""Encode many prompts with a causal language model, and any opening that they share only once.
+"""Encode many prompts with a causal language model, computing each shared prefix only once.
 
-Such a model gives a token the same state whatever follows it. So the prompts form a tree, which is encoded
-as one sequence in which each token sees only its own ancestors. No padding is encoded either.
+In such a model a token's hidden state does not depend on later tokens. So the prompts form a prefix tree,
+which is encoded as one sequence in which each token attends only to its ancestors. No padding is encoded.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-MOST_TOKENS = 640  # in one tree, beyond which attention costs more than the sharing saves
+MOST_TOKENS = 640  # per tree. Beyond this, attention costs more than sharing prefixes saves.
 
 
 class Tree:
     def __init__(self, rows: Sequence[Sequence[int]] = ()) -> None:
-        self._nodes: dict[tuple[int, int], int] = {}  # by their parent's number and their own id
+        self._nodes: dict[tuple[int, int], int] = {}  # (parent node, token id) -> node
         self.paths: list[list[int]] = []  # the nodes of each row
         for row in rows:
             self.add(row)
@@ -45,7 +45,7 @@ class Tree:
 
 
 def encode_causal(encoder: Any, rows: Sequence[Sequence[int]], layer: int) -> list[torch.Tensor]:
-    """Return the states [length, width] of each row of ids."""
+    """Return `hidden_states[layer]` [length, width] for each row of token ids."""
     order, found = sorted(range(len(rows)), key=lambda at: tuple(rows[at])), []
     for tree in _trees([rows[at] for at in order]):
         states = tree.encode(encoder, layer)

@@ -1,4 +1,4 @@
-"""This is the type that carries a text encoder's output to a denoiser."""
+"""The text encoders' output, on its way to the denoiser."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 @dataclass(frozen=True)
 class EncodedPrompts:
-    """This is a batch of encoded prompts. If their lengths differ, the shorter are padded on the right."""
+    """A batch of encoded prompts. If their lengths differ, the shorter are padded on the right."""
 
     tokens: torch.Tensor  # [n, length, width]
     mask: torch.Tensor  # [n, length], true for the tokens that the denoiser attends to
@@ -55,7 +55,7 @@ class EncodedPrompts:
 
     @property
     def present(self) -> torch.Tensor:
-        """Return the mask with the encoder's own padding too, which Chroma's soft mask lets through."""
+        """The mask, plus any masked tokens that are not zero: Chroma's mask only damps those."""
         return self.mask | self.tokens.any(2)
 
     def rows(self) -> list[torch.Tensor]:

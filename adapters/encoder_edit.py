@@ -1,4 +1,4 @@
-"""Read, write and apply the file of a baseline that changes a text encoder.
+"""Read, write and apply the file of a baseline method that changes a text encoder (AURA, Safe-CLIP).
 
 Such a file can be measured, but not published. docs/formats.md describes it.
 """
@@ -14,19 +14,21 @@ import torch
 from safetensors.torch import save
 
 from ..core.errors import GlyphsafeError
-from .adapter_file import ENCODER_KEY, HEADER_KEY, Layers, dump_header, opened, parse_header, verify_checksum
+from .adapter_file import ENCODER_KEY, HEADER_KEY, Layers, dump_header, parse_header, verify_checksum
+from .apply import require_all
 from .header import Header
 from .lora_hook import hooked
+from .tensor_files import read_metadata, read_tensors
 
 FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
 class EncoderEdit:
-    """An edit changes linear layers. Each path begins with the name of the pipeline's component."""
+    """Changes to linear layers. Each path begins with the name of the pipeline's component."""
 
     layers: Layers = field(default_factory=dict)
-    # For each layer, the share [inputs] that each of its inputs loses.
+    # For each layer, the fraction [inputs] by which each of its inputs is scaled down.
     dampings: dict[str, torch.Tensor] = field(default_factory=dict)
 
     def tensors(self) -> dict[str, torch.Tensor]:
@@ -49,21 +51,15 @@ def edit_as_bytes(header: Header, edit: EncoderEdit) -> bytes:
 
 
 def is_edit(path: Path) -> bool:
-    with opened(path) as file:
-        return ENCODER_KEY in (file.metadata() or {})
+    return ENCODER_KEY in read_metadata(path)
 
 
 def read_edit(path: Path) -> tuple[Header, EncoderEdit]:
-    with opened(path) as file:
-        text = file.metadata()[ENCODER_KEY]
-        header, paths = parse_header({HEADER_KEY: text}, path, FORMAT_VERSION)
-        found = {key: file.get_tensor(key).clone() for key in list(file.keys())}
+    text, found = read_metadata(path)[ENCODER_KEY], read_tensors(path)
+    header, paths = parse_header({HEADER_KEY: text}, path, FORMAT_VERSION)
+    pairs = [p for p in paths if {f"{p}.down", f"{p}.up"} <= found.keys()]
     edit = EncoderEdit(
-        {
-            p: (found[f"{p}.down"], found[f"{p}.up"])
-            for p in paths
-            if {f"{p}.down", f"{p}.up"} <= found.keys()
-        },
+        {p: (found[f"{p}.down"], found[f"{p}.up"]) for p in pairs},
         {p: found[f"{p}.damping"] for p in paths if f"{p}.damping" in found},
     )
     if sorted(edit.paths) != sorted(paths) or edit.tensors().keys() != found.keys():
@@ -73,11 +69,11 @@ def read_edit(path: Path) -> tuple[Header, EncoderEdit]:
     return header, edit
 
 
-def check_landing(pipe: Any, edit: EncoderEdit) -> None:
+def check_edit_fits(pipe: Any, header: Header, edit: EncoderEdit) -> None:
     """Raise unless every layer of the edit fits the pipeline's text encoders."""
     layers = dict(text_encoders(pipe).named_modules())
 
-    def lands(path: str) -> bool:
+    def fits(path: str) -> bool:
         if not isinstance(layer := layers.get(path), torch.nn.Linear):
             return False
         if path in edit.dampings:
@@ -85,11 +81,7 @@ def check_landing(pipe: Any, edit: EncoderEdit) -> None:
         down, up = edit.layers[path]
         return down.shape[1:] == (layer.in_features,) and up.shape == (layer.out_features, len(down))
 
-    if missed := [path for path in edit.paths if not lands(path)]:
-        raise GlyphsafeError(
-            f"Only {len(edit.paths) - len(missed)} of {len(edit.paths)} layers land on this base's text "
-            f"encoders; the first that does not is {missed[0]!r}."
-        )
+    require_all(edit.paths, list(filter(fits, edit.paths)), header)
 
 
 @contextmanager

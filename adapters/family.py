@@ -1,4 +1,4 @@
-"""A `Family` holds all that glyphsafe knows about one kind of model. families/ has a file for each."""
+"""A `Family` describes one model architecture, such as FLUX. families/ has a file for each."""
 
 import inspect
 import re
@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .encoded_prompts import EncodedPrompts
 from .gate_layers import FeedForward, TextBlocks
 from .networks import uncompiled
-from .noising import Noising, diffusion
+from .noising import Noising, flow
 
 # Keyword arguments for calling a pipeline: size, steps, guidance and the like.
 Sampling = Mapping[str, Any]
@@ -22,71 +22,84 @@ NO_TOKEN = -1
 
 @dataclass(frozen=True)
 class Licence:
-    """This is the licence of some of a family's bases, as a model card states it."""
+    """The licence of some of a family's base models, as a model card states it."""
 
-    bases: str  # a pattern for the names of the bases that have it
-    id: str  # on the Hub
+    bases: str  # a regular expression for the Hub ids of the models that have it
+    id: str  # the card's `license`
     terms: str
-    name: str | None = None  # on the Hub, where `id` is "other"
-    credit: str | None = None  # a line that the licence asks a card to show
-    needs_copy: bool = False  # whether its text must be published with an adapter
+    name: str | None = None  # the card's `license_name`, if `id` is "other"
+    credit: str | None = None  # a line that the licence requires the card to show
+    needs_copy: bool = False  # whether the licence's text must be published with an adapter
+
+
+def apache(bases: str, title: str) -> Licence:
+    return Licence(bases, "apache-2.0", f"{title} is under Apache-2.0, and so is this adapter.")
 
 
 class Variant(NamedTuple):
-    """This is what tells a family's bases apart, such as a distilled one from the others."""
+    """What tells a family's base models apart, such as a distilled one from the others."""
 
     denoiser: Any  # on the meta device
-    names: str  # the base's own, and those of the repositories that it came from, in lower case
+    names: str  # the base's name, and those of the repositories that it came from, in lower case
     pipeline: Mapping[str, Any]  # its model_index.json
-    marks: frozenset[str] = frozenset()  # those of `checkpoint_marks` that its single file has
+    marks: frozenset[str] = frozenset()  # the `Family.checkpoint_marks` that its single file has
 
 
 class Family(ABC):
+    """One model architecture. The defaults suit a rectified-flow transformer."""
+
     name: str  # as in an adapter's header
     title: str  # as in messages
     order = 100  # its place in lists
     official_base: str  # the Hub id that `release --family` trains on
-    pipelines: tuple[str, ...]  # diffusers' text-to-image classes
-    loader: str  # the class that every diffusers pipeline of the family loads LoRAs with
-    denoiser: str  # the pipeline's component
-    denoiser_class: str | None = None  # if another family has the same loader
-    text_stream: str  # a pattern for the paths of the layers that carry the prompt
-    entry: str  # likewise, for the layers whose input is the text encoder's output
-    # If it has one text encoder, how many of that one's layers lie side by side in an encoded token.
-    encoder_layers = 0
-    usual_tokens = 512  # that its encoders read of an ordinary prompt, with any padding
-    reads_clip: str | None = None  # what its denoiser reads of CLIP, if it has that beside T5
-    causal: bool = False  # whether its text encoder shows each token only those before it
-    entry_norm: str | None = None  # the path of an RMS norm that lies between the two
-    text_keys = r".+\.add_k_proj"  # and for those that make the prompt's keys, one in each attention layer
-    feed_forward: FeedForward | None = None  # the first that carries only the prompt, if the denoiser has one
-    text_blocks: TextBlocks | None = None
-    gate_encoder: str | None = None  # if not, the text encoder whose layers both stock loaders can change
-    paper_layers: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")  # within an attention layer
-    # The kinds of single checkpoint file that belong to the family, as diffusers names them.
-    checkpoint_kinds: tuple[str, ...] = ()
-    # Components that such a file may hold its own version of, with the prefix of their keys.
-    checkpoint_parts: ClassVar[dict[str, str]] = {}
-    checkpoint_marks: tuple[str, ...] = ()  # keys by which such a file says how it is to be sampled
-    reads_checkpoints = True  # whether its pipelines can read such a file, or only its denoiser's class can
-    comfy_model: str | None = None  # ComfyUI's class, if it has the family
-    comfy_config: str | None = None  # the class of its configuration, if other models share that one
-    # For each segment of the encoded prompt, the ComfyUI text encoders that make it.
-    comfy_text: tuple[tuple[str, ...], ...] = ()
-    comfy_padding: int | None = None  # the tokens that ComfyUI pads a prompt to, where diffusers can too
-    comfy_left_padding = 0  # the tokens that ComfyUI pads an encoded prompt to, with zeros before it
-    comfy_guidance = 3.5  # what ComfyUI tells a guidance-distilled denoiser by default
-    comfy_skipped = 0  # the tokens of its chat template that ComfyUI encodes, and then drops
-    # The argument that sets how hard a negative prompt pushes. None if the pipelines take no such prompt.
-    negative_guidance: str | None = "guidance_scale"
-    encodes_negative = True  # whether its pipelines encode that prompt themselves, when given embeddings
-    packed = False  # whether its denoiser takes a row of patches of 2 x 2 latents, and not a grid
-    left_out: tuple[str, ...] = ()  # components of its pipelines that are never loaded
-    undecoded = "latent"  # the `output_type` that costs least
-    # The tables of a recipe that replace the defaults on the family's full-size bases.
-    recipe: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     licences: tuple[Licence, ...] = ()
-    untested: tuple[str, ...] = ()  # the family's own entries in a card's list of what was not tested
+    untested: tuple[str, ...] = ()  # entries for a model card's list of what was not tested
+    # Recipe tables that replace the default settings on the family's full-size models.
+    recipe: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+
+    # Its diffusers pipelines:
+    pipelines: tuple[str, ...]  # the text-to-image classes
+    loader: str  # the LoRA loader mixin that all its pipelines inherit
+    denoiser = "transformer"  # the name of that component
+    denoiser_class: str | None = None  # needed if another family has the same loader
+    left_out: tuple[str, ...] = ()  # components that are never loaded
+    # The argument that sets the negative prompt's weight. None if the pipelines take no negative prompt.
+    negative_guidance: str | None = "guidance_scale"
+    encodes_negative = True  # whether they encode the negative prompt themselves, when given `prompt_embeds`
+    undecoded = "latent"  # the cheapest `output_type`
+    packed = False  # whether the denoiser takes a sequence of 2 x 2 latent patches, and not a grid
+    resizes = True  # whether it still draws well at half its usual size
+
+    # Its text encoders:
+    causal: bool = False  # whether a token sees only those before it, as in a language model
+    encoder_layers = 0  # how many hidden states are concatenated in each embedding, if it has one encoder
+    usual_tokens = 512  # the encoded length of an ordinary prompt, with any padding
+    reads_clip: str | None = None  # which of CLIP's outputs the denoiser uses, if it has T5 as well
+
+    # Its layers. The first three are regular expressions for the paths of the denoiser's linear layers.
+    text_stream: str  # those that process only the prompt's tokens
+    entry: str  # those whose input is the text encoder's output
+    text_keys = r".+\.add_k_proj"  # those that make the prompt's keys, one in each attention layer
+    entry_norm: str | None = None  # the path of an RMS norm that comes before `entry`
+    paper_layers: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")  # that `--method paper` trains
+    feed_forward: FeedForward | None = None  # the first one in `text_stream`, where a gate goes
+    text_blocks: TextBlocks | None = None
+    gate_encoder: str | None = None  # the text encoder that a gate goes in, if there is no `feed_forward`
+
+    # Its single-file checkpoints:
+    checkpoint_kinds: tuple[str, ...] = ()  # as diffusers' `infer_diffusers_model_type` names them
+    checkpoint_parts: ClassVar[dict[str, str]] = {}  # the key prefix of each other component in such a file
+    checkpoint_marks: tuple[str, ...] = ()  # keys whose presence says how the model must be sampled
+    reads_checkpoints = True  # whether its pipelines have `from_single_file`, or only its denoiser does
+
+    # In ComfyUI:
+    comfy_model: str | None = None  # the model's class, if ComfyUI supports the family
+    comfy_config: str | None = None  # its configuration's class, if other models share `comfy_model`
+    comfy_text: tuple[tuple[str, ...], ...] = ()  # the text encoders behind each segment of the prompt
+    comfy_padding: int | None = None  # the length that ComfyUI pads a prompt to, if diffusers can do the same
+    comfy_left_padding = 0  # the length that ComfyUI pads an encoded prompt to, with leading zeros
+    comfy_guidance = 3.5  # the default guidance for a guidance-distilled denoiser
+    comfy_skipped = 0  # the number of chat-template tokens that ComfyUI encodes and then drops
 
     @abstractmethod
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
@@ -94,23 +107,27 @@ class Family(ABC):
 
     @abstractmethod
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
-        """Return the ids [n, length] behind `encode`'s tokens, with a tensor for each tokenizer's segment.
+        """Return the token ids [n, length] behind `encode`'s output, as one tensor for each segment.
 
-        Padding that comes before the prompt has the id NO_TOKEN.
+        A segment is the part that one tokenizer makes: SD3 has CLIP's and then T5's. Left padding has the id
+        NO_TOKEN.
         """
 
     def encode_negative(self, pipe: Any, sampling: Sampling) -> EncodedPrompts | None:
-        """Encode the prompt that guidance steers away from, or return None if the pipeline needs none."""
-        return self.encode(pipe, {**sampling, "clip_skip": None}, [sampling.get("negative_prompt") or ""])
+        """Encode the negative prompt, or return None if the pipeline would use none."""
+        negative = sampling.get("negative_prompt")
+        if negative is None and self.negative_guidance == "true_cfg_scale":
+            return None
+        return self.encode(pipe, {**sampling, "clip_skip": None}, [negative or ""])
 
     def prompt_arguments(self, text: EncodedPrompts) -> dict[str, Any]:
-        """Return the arguments that give `text` to the pipeline. A family that masks tokens adds its mask."""
+        """Return the keyword arguments that pass `text` to the pipeline, with its mask if it takes one."""
         pooled = {} if text.pooled is None else {"pooled_prompt_embeds": text.pooled}
         return {"prompt_embeds": text.tokens, **pooled}
 
     def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
-        """Describe how the model was noised in its own training, at `levels` [n] from 0 to 1."""
-        return diffusion(pipe.scheduler, levels)
+        """Return the model's training noise schedule at `levels` [n], from 0 (clean) to 1 (pure noise)."""
+        return flow(pipe.scheduler, levels)
 
     @abstractmethod
     def predict(
@@ -126,11 +143,11 @@ class Family(ABC):
         self, pipe: Any, sampling: Sampling, states: torch.Tensor, text: EncodedPrompts
     ) -> torch.Tensor:
         """Return a view of the prompts' tokens in the output of a layer of `text_attention`."""
-        # Guidance puts its own rows first, and a layer that also serves the picture puts the prompt first.
+        # The negative prompts come first in the batch, and the prompt comes before any image tokens.
         return states[-len(text.tokens) :, : text.length]
 
     def find_feed_forward(self, components: Mapping[str, Any], sampling: Sampling) -> FeedForward | None:
-        """Return the layer in which a gate lives, which may depend on the sizes of the components."""
+        """Return the feed-forward layer that a gate goes in, which may depend on the components' sizes."""
         return self.feed_forward
 
     def keys(self, path: str) -> tuple[str, str]:
@@ -138,7 +155,7 @@ class Family(ABC):
         return f"{self.denoiser}.{path}.lora_A.weight", f"{self.denoiser}.{path}.lora_B.weight"
 
     def checkpoint_key(self, path: str) -> str:
-        """Return the name that a single file gives to the weight of a layer of `gate_encoder`."""
+        """Return the key in a single-file checkpoint for the weight of a layer of `gate_encoder`."""
         raise NotImplementedError
 
     def denoiser_of(self, pipe: Any) -> Any:
@@ -151,7 +168,7 @@ class Family(ABC):
         return not self.denoiser_class or _is_a(uncompiled(self.denoiser_of(pipe)), self.denoiser_class)
 
     def text_attention(self, denoiser: Any) -> dict[str, tuple[str, str]]:
-        """Map each attention layer that reads the prompt to the paths that make its keys and values."""
+        """Map each attention layer that reads the prompt to the paths of its key and value projections."""
         parts = (path.rpartition(".") for path in linear_layers(denoiser, self.text_keys))
         return {layer: (f"{layer}.{keys}", f"{layer}.{keys.replace('_k', '_v')}") for layer, _, keys in parts}
 
@@ -164,12 +181,23 @@ class Family(ABC):
         return "guidance_scale"
 
     def scheduling(self, variant: Variant) -> Mapping[str, Any]:
-        """Return the settings of the scheduler that must differ from those in the pipeline's files."""
+        """Return overrides for the scheduler's configuration."""
         return {}
 
     def licence(self, base: str) -> Licence | None:
         """Return the licence of the base with this Hub id, if it is known."""
         return next((each for each in self.licences if re.fullmatch(each.bases, base, re.IGNORECASE)), None)
+
+
+class MMDiT(Family):
+    """A family whose first blocks have separate weights for the prompt and the image, as SD3's do."""
+
+    # Any later single-stream blocks are left out, as their weights also process the image's tokens.
+    text_stream = r"context_embedder|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|ff_context\..+)"
+    entry = "context_embedder"
+    feed_forward = FeedForward(
+        "transformer_blocks.0.ff_context.net.0.proj", "transformer_blocks.0.ff_context.net.2"
+    )
 
 
 def _is_a(thing: Any, name: str) -> bool:
@@ -201,6 +229,10 @@ def option(pipe: Any, sampling: Sampling, name: str) -> Any:
     return sampling.get(name, inspect.signature(pipe.__call__).parameters[name].default)
 
 
+def max_tokens(pipe: Any, sampling: Sampling) -> int:
+    return option(pipe, sampling, "max_sequence_length")
+
+
 def image_size(pipe: Any, sampling: Sampling) -> tuple[int, int]:
     """Return the height and width in pixels, for a pipeline with a VAE."""
     side = pipe.default_sample_size * pipe.vae_scale_factor
@@ -208,18 +240,18 @@ def image_size(pipe: Any, sampling: Sampling) -> tuple[int, int]:
 
 
 def patch_grid(pipe: Any, sampling: Sampling) -> tuple[int, int]:
-    """Return the rows and columns of a picture whose latents are packed in patches of 2 x 2."""
+    """Return the rows and columns of an image whose latents are packed in 2 x 2 patches."""
     height, width = image_size(pipe, sampling)
     return height // (2 * pipe.vae_scale_factor), width // (2 * pipe.vae_scale_factor)
 
 
 def grid_places(*sizes: int) -> torch.Tensor:
-    """Return the coordinates [n, axes] of every cell of a grid, as FLUX and its kin number their tokens."""
+    """Return the position ids [cells, axes] of every cell of a grid, as FLUX numbers its tokens."""
     return torch.cartesian_prod(*map(torch.arange, sizes))
 
 
 def embedded_guidance(pipe: Any, sampling: Sampling, times: torch.Tensor) -> torch.Tensor | None:
-    """Return the guidance scale [n] that a guidance-distilled transformer is told, or None for any other."""
+    """Return the `guidance` input [n] of a guidance-distilled transformer, or None for any other."""
     if not pipe.transformer.config.guidance_embeds:
         return None
     return torch.full(times.shape, float(option(pipe, sampling, "guidance_scale")), device=times.device)

@@ -1,4 +1,8 @@
-"""Tell from the layers that an adapter touches whether weights are its base's, or hold its edit already."""
+"""Fingerprint the layers that an adapter changes, to recognise its base model later.
+
+This tells the base from other weights, from a quantised copy, and from the base with the adapter merged in.
+An "edit" is the adapter's change to one weight, `up @ down`.
+"""
 
 import hashlib
 import math
@@ -14,12 +18,12 @@ from .adapter_file import Adapter, Layers
 from .header import LayerPrint
 from .networks import encoder_of
 
-ENOUGH = 0.75  # of each layer's edit must be in its weight
-ROWS = 32  # of a layer, among those that the edit changes
+ENOUGH = 0.75  # the least fraction of each layer's edit that must survive rounding in a merge
+ROWS = 32  # sampled from each layer
 TOGETHER = 4  # layers that are read at once
 HALVED = torch.bfloat16, torch.float16
-SKETCHED = 16  # numbers for a layer
-HELD = 0.6, 1.4  # the share of its edit that a layer has, if the adapter was added to it
+SKETCHED = 16  # numbers in a sketch
+HELD = 0.6, 1.4  # the range of `edit_share` within which the adapter counts as merged
 
 
 def weight_digests(weight: torch.Tensor) -> list[str]:
@@ -40,7 +44,7 @@ def loaded_weight(module: Any) -> torch.Tensor | None:
 
 
 def edit_share(before: torch.Tensor, after: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> float:
-    """Return how much of an edit a weight has gained, by projecting its change on the edit."""
+    """Return the fraction of an edit that `after - before` contains, by projecting it on the edit."""
     # On the CPU, as a Mac's GPU has no float64.
     down, up = down.cpu().double(), up.cpu().double()
     size = (up.T @ up * (down @ down.T)).sum().item()  # of up @ down, squared
@@ -67,7 +71,10 @@ def take_fingerprint(
 def recognise(
     adapter: Adapter, read: Callable[[str], torch.Tensor | None]
 ) -> Literal["base", "edited"] | None:
-    """Say whether the weights are the adapter's base, or that with its edit. None is neither, or unknown."""
+    """Tell whether the weights are the adapter's base, or that base with the adapter merged in.
+
+    Return None if they are neither, or cannot be read.
+    """
     same, gains = [], []
     for path, known in adapter.header.settings.fingerprint.items():
         if path not in adapter.layers or (weight := read(path)) is None:
@@ -81,7 +88,7 @@ def recognise(
 
 
 def distance_from_base(adapter: Adapter, read: Callable[[str], torch.Tensor | None]) -> float | None:
-    """Return how far the weights lie from the base's, as a share of their size, or None if that is unknown.
+    """Estimate the weights' relative distance from the base's, or return None if that is unknown.
 
     Unlike `recognise`, this can tell a quantised copy of the base from another model.
     """
@@ -95,7 +102,7 @@ def distance_from_base(adapter: Adapter, read: Callable[[str], torch.Tensor | No
 
 
 def sketch_distance(found: Sequence[float], wanted: Sequence[float]) -> float:
-    """Return how far two sketches lie apart, as a share of the size of `wanted`."""
+    """Return the distance between two sketches, relative to the norm of `wanted`."""
     size = math.hypot(*wanted)
     return math.dist(found, wanted) / size if size and len(found) == len(wanted) else math.inf
 
@@ -107,7 +114,7 @@ def changed_rows(up: torch.Tensor, most: int) -> list[int]:
 
 
 def _sample(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> tuple[torch.Tensor, float]:
-    """Return some rows that the edit changes, and their projection on it, which the edit raises by 1."""
+    """Return some rows that the edit changes, and their projection on it. Merging the edit adds 1 to that."""
     rows = weight[chosen := changed_rows(up, ROWS)].to("cpu", torch.float32)
     return rows, edit_share(torch.zeros_like(rows), rows, down, up[chosen])
 
@@ -119,7 +126,7 @@ def random_signs(count: int) -> torch.Tensor:
 
 
 def sketch(values: torch.Tensor) -> list[float]:
-    """Sum the values in a few groups, with random signs. That roughly keeps distances."""
+    """Return a count sketch: a few sums with random signs, which roughly preserve distances."""
     signed = values.cpu().flatten().double() * random_signs(values.numel())
     sums = pad(signed, (0, -len(signed) % SKETCHED)).view(-1, SKETCHED).sum(0).float()
     return [float(f"{value:.5g}") for value in sums.tolist()]

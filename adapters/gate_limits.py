@@ -1,4 +1,4 @@
-"""A gate's header says at which strengths and precisions it holds. These functions read that."""
+"""Check a strength or a precision against those at which a gate's header says that it works."""
 
 import torch
 
@@ -11,24 +11,23 @@ MARGIN = 1.25  # rounding is random, so its error varies a little from the one t
 
 
 def strength_caveat(header: Header, strength: float | None = None) -> str | None:
-    """Return what a user should know of a gate at `strength`, or at any strength if that is None."""
+    """Return a warning about using a gate at `strength`, or about any strength but 1 if that is None."""
     if not header.gate or strength == 1:
         return None
     steady, span = header.tuning.steady, "from {} to {}".format(*STEADY)
     if steady is None:
-        return "This gate is made for strength 1, and no picture has checked it at any other."
+        return "This gate is made for strength 1, and was not checked on images at any other."
     if not steady:
-        return f"This gate is right only at strength 1: its effect did not hold {span}."
+        return f"Use this gate only at strength 1: it did not work reliably {span}."
     if strength is None or not STEADY[0] <= strength <= STEADY[1]:
-        return f"This gate held at strengths {span}. Others are unchecked, and none moves its threshold."
+        return f"This gate worked at strengths {span}. Others are unchecked. Its threshold stays the same."
     return None
 
 
 def overflows(header: Header, dtype: torch.dtype) -> bool:
-    """Tell whether a gate's activations are too large for `dtype`, unless it was seen to work in that."""
-    if dtype != torch.float16 or not (gate := header.gate):
-        return False
-    return exceeds_float16(gate.peak, gate.checked_in)
+    """Tell whether a gate's activations are too large for `dtype`, unless it was checked in that dtype."""
+    gate = header.gate
+    return dtype == torch.float16 and gate is not None and exceeds_float16(gate.peak, gate.checked_in)
 
 
 def exceeds_float16(peak: float, checked_in: str | None) -> bool:
@@ -50,25 +49,25 @@ def rounding_steps(weights: torch.Tensor, kind: torch.dtype) -> torch.Tensor:
 
 
 def row_error(stored: torch.Tensor, wanted: torch.Tensor) -> float:
-    """Return how far rounding moved a classifier's rows, as a share of their size."""
+    """Return the relative error that rounding caused in a classifier's weights."""
     return ((stored.float() - wanted.float()).norm() / wanted.float().norm()).item()
 
 
 def check_rounding(
     adapter: Adapter, path: str, stored: torch.Tensor, wanted: torch.Tensor, cure: str
 ) -> None:
-    """Raise if the layer holds a gate's threshold, and storing it moved that further than was seen to hold.
+    """Raise if rounding a gate's classifier layer causes more error than training showed it to tolerate.
 
-    `stored` is the layer's whole weight with the adapter in it, and `wanted` is that before rounding.
+    `stored` is the layer's weight with the adapter merged in, and `wanted` is the same before rounding.
     """
     if not (gate := adapter.header.gate) or path not in (gate.layer, gate.second_layer):
         return
     first, held = path == gate.layer, [each for each in gate.precisions.values() if each.holds]
-    borne = max((each.error if first else each.second_error for each in held), default=0)
+    tolerated = max((each.error if first else each.second_error for each in held), default=0)
     part = "classifier" if first else "second threshold"
     rows = adapter.layers[path][1].any(1).to(stored.device)
-    if not (error := row_error(stored[rows], wanted[rows])) <= max(MARGIN * borne, 1e-5):
+    if not (error := row_error(stored[rows], wanted[rows])) <= max(MARGIN * tolerated, 1e-5):
         raise GlyphsafeError(
-            f"This precision moves the gate's {part} by {error:.1%}, "
-            f"and it was seen to bear only {borne:.1%}: {cure}."
+            f"Rounding to this precision changes the gate's {part} by {error:.1%}, "
+            f"but it is only known to tolerate {tolerated:.1%}: {cure}."
         )

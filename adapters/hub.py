@@ -36,7 +36,7 @@ def fetch_adapter(name: str) -> Path:
 
 @contextmanager
 def hub_advice(repo: str, missing: str = NO_INDEX) -> Iterator[None]:
-    """Turn an error of the Hub's client, inside the block, into one line that names the cure."""
+    """Turn any error of the Hub's client inside the block into one line that says what to do."""
     access = f"accept its licence at https://huggingface.co/{repo}, then run `hf auth login`"
     try:
         yield

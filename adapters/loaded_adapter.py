@@ -1,4 +1,4 @@
-"""Load any file that can be measured: an adapter, another tool's LoRA, or a text encoder's edit."""
+"""Load any file that can be measured: an adapter, another tool's LoRA, or a text-encoder edit."""
 
 import warnings
 from collections.abc import Iterator
@@ -7,13 +7,12 @@ from pathlib import Path
 
 from ..core.quiet import quiet
 from .adapter_file import is_ours, read_adapter
-from .apply import NAME, apply_adapter, check_family
+from .apply import NAME, apply_adapter, apply_third_party, check_family
 from .baking.loaded import is_base_of
 from .bases.base import Base
-from .encoder_edit import check_landing, edited, is_edit, read_edit
+from .encoder_edit import EncoderEdit, check_edit_fits, edited, is_edit, read_edit
 from .header import Header
 from .model import Model
-from .third_party import apply_third_party
 
 STYLE = "style"
 
@@ -30,16 +29,17 @@ def read_header(path: Path, base: Base | None = None) -> Header | None:
 
 
 class LoadedAdapter:
-    """This puts a file on a model, and raises unless every layer lands.
+    """A file loaded onto a model. Creating one raises unless every layer loads.
 
     `style` is a second LoRA, which `at` can stack on top.
     """
 
     def __init__(self, model: Model, path: Path | None, style: Path | None = None) -> None:
         self._pipe, self.layers = model.pipe, 0
-        self._edit = read_edit(path)[1] if path and is_edit(path) else None
-        if self._edit:
-            check_landing(model.pipe, self._edit)
+        self._edit: EncoderEdit | None = None
+        if path and is_edit(path):
+            header, self._edit = read_edit(path)
+            check_edit_fits(model.pipe, header, self._edit)
             self.layers = len(self._edit.paths)
         elif path and is_ours(path):
             self.layers = apply_adapter(model, path)
@@ -48,7 +48,7 @@ class LoadedAdapter:
             self.layers = apply_third_party(model, path)
         if style:
             with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "Already found a `peft_config`")  # two are meant
+                warnings.filterwarnings("ignore", "Already found a `peft_config`")  # we stack two on purpose
                 apply_third_party(model, style, STYLE)
         self._loras = [name for name, loaded in ((NAME, path and not self._edit), (STYLE, style)) if loaded]
 

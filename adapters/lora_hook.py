@@ -1,4 +1,4 @@
-"""This hook applies a finished LoRA to a model's layers without changing their weights."""
+"""Apply a LoRA at run time with forward hooks, without merging it into the weights."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -11,9 +11,9 @@ from .networks import Networks
 
 
 class LoraHook:
-    """This forward hook adds `input @ down.T @ up.T` to a linear layer's output.
+    """A forward hook that adds `input @ down.T @ up.T` to a linear layer's output.
 
-    It computes in `dtype`, or else in the output's own precision.
+    It computes in `dtype`, or else in the output's dtype.
     """
 
     def __init__(self, down: torch.Tensor, up: torch.Tensor, dtype: torch.dtype | None = None) -> None:

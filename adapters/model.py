@@ -1,4 +1,4 @@
-"""A `Model` is a base that has been loaded: it encodes prompts, predicts and draws."""
+"""A `Model` is a loaded base model: it encodes prompts, runs the denoiser and generates images."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

@@ -19,7 +19,7 @@ def uncompiled(network: Any) -> Any:
 
 
 class Networks:
-    """These are a denoiser, and those of a pipeline's text encoders that hold any of `paths`."""
+    """A denoiser, and those of a pipeline's text encoders that hold any of `paths`."""
 
     def __init__(self, denoiser: Any, pipe: Any, paths: Iterable[str]) -> None:
         self.denoiser = denoiser

@@ -1,6 +1,6 @@
-"""Record the text encoders that an adapter was made with, and notice when others are loaded.
+"""Fingerprint the text encoders that an adapter was trained with, and warn when others are loaded.
 
-A few layers are described by their output for one fixed input. That works however their weights are stored.
+A few layers are described by their output for one fixed input, which works however their weights are stored.
 """
 
 import math
@@ -63,7 +63,7 @@ def record_encoders(encoders: Encoders) -> list[dict[str, Any]]:
 
 
 def encoder_caveat(header: Header, encoders: Encoders) -> str | None:
-    """Return a warning unless the encoders are the adapter's own. An older adapter has no record of them."""
+    """Return a warning unless the encoders are the adapter's own, or its header has no record of them."""
     settings, layers = header.settings, [layer for each in encoders for layer in each]
     if not settings.text_encoders:
         return None
@@ -95,7 +95,7 @@ def _sketch(layer: EncoderLayer) -> list[float]:
 
 @torch.no_grad()
 def _called(encoder: Any, path: str, vector: torch.Tensor) -> torch.Tensor:
-    """Call the layer itself, so that it unpacks or fetches its weight. The bias is taken out again."""
+    """Call the layer, so that it dequantises or fetches its own weight, and cancel out its bias."""
     layer = encoder.get_submodule(path)
     device = next(layer.parameters()).device
     inputs = torch.stack([vector, -vector]).to("cpu" if device.type == "meta" else device, encoder.dtype)

@@ -1,4 +1,4 @@
-"""Check that an adapter lands on a base, or that a baked model still holds its edit."""
+"""Check that an adapter loads on a base model, or that a baked model still contains its adapter."""
 
 import warnings
 from pathlib import Path
@@ -16,9 +16,10 @@ from .text_encoders import encoder_caveat, pipeline_encoders
 
 
 def verify(adapter: str | Path, base: str | Path | None = None, *, config: str | None = None) -> int:
-    """Load `adapter` onto `base` and return its number of layers, or raise unless every one landed.
+    """Load `adapter` onto `base` and return its number of layers. Raise unless every layer loaded.
 
-    Either may be a baked model. That is loaded as it is, and must hold the edit in every layer.
+    Either argument may be a baked model, which is loaded as it is and must contain the adapter in every
+    layer. `config` completes a single-file checkpoint, as `--config` does.
     """
     if baked := find_baked(adapter):
         if base:
@@ -35,7 +36,7 @@ def verify(adapter: str | Path, base: str | Path | None = None, *, config: str |
     # No image is made, so half precision is enough, and a large base fits in half the memory.
     layers = apply_adapter(model := found.load(dtype=torch.bfloat16), path)
     try:
-        is_base_of(contents, model.pipe, model.denoiser, "use them with no adapter")
+        is_base_of(contents, model.pipe, model.denoiser, "use them without an adapter")
     except GlyphsafeError as error:
         warnings.warn(str(error), stacklevel=2)
     if caveat := encoder_caveat(contents.header, pipeline_encoders(model.pipe)):

@@ -13,10 +13,10 @@ from . import flags
 @click.option("--base", metavar="B", help=flags.BASE_HELP)
 @flags.config
 def verify(adapter: Path, base: str | None, config: str | None) -> None:
-    """Check that every tensor of ADAPTER lands on a base.
+    """Check that every layer of an adapter loads on a base model.
 
-    ADAPTER is the file, or the folder that holds it. A baked model needs no --base: it is loaded, and must
-    hold its edit.
+    ADAPTER is the adapter's file, or the folder that holds it. It can also be a baked model, which needs no
+    --base: that is loaded, and checked to still contain its adapter.
     """
     from ..adapters.verify import verify
 
@@ -24,8 +24,5 @@ def verify(adapter: Path, base: str | None, config: str | None) -> None:
         layers = verify(adapter, base, config=config)
     for warning in (each for each in caught if each.category is UserWarning):
         click.echo(f"Warning: {warning.message}", err=True)
-    click.echo(
-        f"{layers} of {layers} layers landed on {base}."
-        if base
-        else f"{layers} of {layers} layers hold the edit."
-    )
+    outcome = f"loaded on {base}" if base else "contain the baked adapter"
+    click.echo(f"{layers} of {layers} layers {outcome}.")

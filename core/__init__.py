@@ -1,1 +1,1 @@
-"""Every other folder builds on these: errors, files, devices, processes and plain text."""
+"""What every other folder builds on: errors, files, devices, processes and plain text."""

@@ -1,4 +1,4 @@
-"""These functions cut a list of items into batches."""
+"""Split a list of items into batches."""
 
 import random
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ def chunks(items: Sequence[Item], size: int) -> list[Sequence[Item]]:
 
 
 def shuffled_batch(items: Sequence[Item], count: int, step: int, seed: object) -> list[Item]:
-    """Return a step's `count` items. The items are shuffled anew for each pass over them."""
+    """Return the `count` items for a training step. The items are reshuffled in each epoch."""
     places = (divmod(place, len(items)) for place in range(step * count, (step + 1) * count))
     return [items[_shuffled(len(items), f"{seed} {lap}")[at]] for lap, at in places]
 

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable
 from pathlib import Path
 
-VERSION = 1  # raise it when the same inputs would give another picture or read
+VERSION = 1  # increase it when the same inputs would give a different image or OCR result
 
 
 def digest_of(*parts: object) -> str:

@@ -1,4 +1,4 @@
-"""This module finds the families and the methods, so that adding one means adding a file."""
+"""Find the families and the methods, so that adding one only takes adding a file."""
 
 import pkgutil
 from importlib import import_module

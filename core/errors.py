@@ -1,10 +1,10 @@
-"""These are the errors that a user can mend."""
+"""The errors that a user can fix."""
 
 from typing import Any
 
 
 class GlyphsafeError(Exception):
-    """This error's message is one line, which names the cure where there is one."""
+    """An error that the user can fix. Its message is one line, and says how where it can."""
 
 
 class Blocked(GlyphsafeError):
@@ -12,7 +12,7 @@ class Blocked(GlyphsafeError):
 
     def __init__(self, *args: object, verdict: Any = None) -> None:
         super().__init__(*args)
-        self.verdict = verdict  # the detector's, on what was refused
+        self.verdict = verdict  # the detector's verdict on what was refused
 
 
 def first_line(error: BaseException) -> str:

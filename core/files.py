@@ -1,4 +1,4 @@
-"""Write files and folders so that a reader sees either the whole of one or nothing."""
+"""Write files and folders atomically, and lock a run's output folder."""
 
 import json
 import shutil
@@ -28,7 +28,7 @@ def atomic(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
-    """Yield an empty folder that becomes `path` on success. Those of killed runs are removed first."""
+    """Yield an empty folder that becomes `path` on success. First remove any that killed runs left."""
     for lock in path.parent.glob(f"{PARTIAL}*/{WRITING}"):
         with suppress(filelock.Timeout, OSError), filelock.FileLock(lock).acquire(blocking=False):
             shutil.rmtree(lock.parent, ignore_errors=True)

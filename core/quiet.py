@@ -1,4 +1,4 @@
-"""Keep the libraries' warnings, and the prompts that they quote, out of the log."""
+"""Silence diffusers' and transformers' warnings, which can quote a user's prompt."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

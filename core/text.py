@@ -1,4 +1,4 @@
-"""These functions compare, case, mask and split words."""
+"""Normalise, compare, mask and split words."""
 
 import hashlib
 import re
@@ -24,7 +24,7 @@ def split_words(text: str) -> list[str]:
 
 
 def contained_keys(text: str) -> set[str]:
-    """Return the key of every run of whole words in `text`."""
+    """Return the `key` of every sequence of consecutive words in `text`."""
     if text.isascii() and text.isalnum():  # most calls are for one word of a dictionary
         return {text.lower()}
     parts = split_words(text)
@@ -32,7 +32,7 @@ def contained_keys(text: str) -> set[str]:
 
 
 def without(texts: Iterable[str], words: Iterable[str]) -> tuple[str, ...]:
-    """Return the texts that neither are one of `words` nor hold one as a whole word."""
+    """Return the texts that do not contain any of `words` as whole words."""
     banned = {key(word) for word in words}
     return tuple(text for text in texts if banned.isdisjoint(contained_keys(text)))
 
@@ -57,12 +57,12 @@ def inflections(words: Iterable[str]) -> set[str]:
 
 
 def digest(word: str) -> str:
-    """Return the digest that stands for a word in an adapter's header, so that the word is not spelt."""
+    """Return the digest that stands for a word in an adapter's header, so that the file does not spell it."""
     return hashlib.sha256(key(word).encode()).hexdigest()[:16]
 
 
 def split(texts: Iterable[str], one_in: int, purpose: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the remaining texts, and about one in `one_in` of them that are set aside.
+    """Split texts into (kept, held out), holding out about one in `one_in`.
 
     A text's side depends only on itself and on `purpose`, and not on the list that holds it.
     """

@@ -1,5 +1,6 @@
-"""Read the settings and the word folders that users keep in text files."""
+"""Read users' text files: JSON, TOML and lists of lines."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,7 @@ from .errors import GlyphsafeError, first_line
 from .text import key
 
 MAX_BYTES = 1_000_000
+MAX_JSON_BYTES = 50_000_000
 MAX_LINE = 1_000
 STRAIGHT_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 
@@ -25,6 +27,16 @@ def read_text(path: Path, limit: int = MAX_BYTES) -> str:
     if "\0" in text:  # as in UTF-16
         raise GlyphsafeError(f"{path} is not UTF-8 text: save it as UTF-8.")
     return text
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(read_text(path, MAX_JSON_BYTES))
+    except ValueError as error:
+        raise GlyphsafeError(f"{path} is not valid JSON: {first_line(error)}") from None
+    if not isinstance(value, dict):
+        raise GlyphsafeError(f"{path} must hold a JSON object.")
+    return value
 
 
 def read_toml(path: Path, version: int) -> dict[str, Any]:

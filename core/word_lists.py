@@ -61,7 +61,7 @@ def typed_words(text: str, name: str, at_commas: bool = True) -> list[str]:
 
 
 def read_list(path: Path, may_be_empty: bool = False) -> list[str]:
-    """Return the entries of a text file or a table. Where they are in doubt, name the cause and refuse."""
+    """Return the entries of a text file or a table. Raise, with the reason, if a line is ambiguous."""
     text = read_text(path)
     if path.suffix.lower() in (".csv", ".tsv") or _has_columns(text):
         text = _column(text, path)
@@ -77,7 +77,7 @@ def read_list(path: Path, may_be_empty: bool = False) -> list[str]:
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:
-    """Yield each line that says something, with its number."""
+    """Yield each line that is not empty or a comment, with its number."""
     lines = {
         number: line
         for number, given in enumerate(text.translate(STRAIGHT_QUOTES).splitlines(), 1)

@@ -1,1 +1,1 @@
-"""Bake an adapter into a copy of its base, and know such weights again."""
+"""Bake (merge) an adapter into a copy of its base model, and recognise such weights later."""

@@ -1,6 +1,5 @@
 """A `Baked` is a model on disk that `glyphsafe bake` wrote."""
 
-import json
 import re
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,14 +9,13 @@ import torch
 
 from ...core.digests import digest_files
 from ...core.errors import GlyphsafeError
-from ...core.text_files import read_text
+from ...core.text_files import MAX_JSON_BYTES, read_json_object, read_text
 from ..bases.base import SAMPLING_FILE, Base
 from ..bases.pretrained import INDEX
 from ..fingerprint import loaded_weight, weight_digest
 from ..model import Model
 from .record import RECORD, BakeRecord, marked, parse_record, record_in_file
 
-MAX_BYTES = 50_000_000  # of a record
 LEGAL = re.compile(r"(LICEN[CS]E|NOTICE)[\w.-]*", re.IGNORECASE)
 # Weights in any other format would still be the base's, so they are no part of a baked model.
 PART = re.compile(r"(?!\.)(?!.*\.bin\.index).+\.(safetensors|json|txt|model|jinja|tiktoken)")
@@ -34,7 +32,7 @@ class Baked:
 
     @cached_property
     def files(self) -> dict[str, Path]:
-        """Return the files that decide its pictures, and its record, by their names in a repository."""
+        """Return its model files and its record, by their names in a repository."""
         if self.record.file:
             return {self.record.file: self.source}
         return pipeline_files(self.source) | {RECORD: self.source / RECORD}
@@ -44,7 +42,7 @@ class Baked:
         return digest_files(path for _, path in sorted(self.files.items()))
 
     def check_origin(self, base: Base) -> None:
-        """Raise unless this was baked from `base`, by the layers that the record marks."""
+        """Raise unless this was baked from `base`, judging by the record's marked layers."""
         record = self.record
         if base.family is not record.family or any(
             weight_digest(weight) not in record.layers[path].before
@@ -53,7 +51,7 @@ class Baked:
             raise GlyphsafeError(f"{self.source} was baked from {record.base!r}, and not from {base.name}.")
 
     def check_files(self, found: Base) -> None:
-        """Load `found`, which is this model, with no quantisation, and raise unless it holds the edit."""
+        """Load `found`, which is this model, without quantisation, and run `check_loaded` on it."""
         dtype = torch.bfloat16 if self.record.precisions.get("bfloat16") else torch.float32
         self.check_loaded(replace(found, quantised=False).load(dtype=dtype))
 
@@ -63,14 +61,16 @@ class Baked:
         for path, layer in self.record.layers.items():
             weight = loaded_weight(networks.get_submodule(path))
             if weight is None or weight_digest(weight) not in layer.after:
-                raise GlyphsafeError(f"{self.source} no longer holds the edit in {path!r}: bake it again.")
+                raise GlyphsafeError(
+                    f"{self.source} does not contain its adapter in {path!r}: bake it again."
+                )
 
 
 def find_baked(name: str | Path) -> Baked | None:
     """Return the baked model in a folder or a file, or None if `name` is anything else."""
     path = Path(name).expanduser()
     if (path / RECORD).is_file():
-        record = parse_record(read_text(path / RECORD, MAX_BYTES), path / RECORD)
+        record = parse_record(read_text(path / RECORD, MAX_JSON_BYTES), path / RECORD)
         return Baked(path / record.file if record.file else path, record)
     if path.is_file() and path.suffix == ".safetensors" and (found := record_in_file(path)):
         return Baked(path, found)
@@ -79,10 +79,7 @@ def find_baked(name: str | Path) -> Baked | None:
 
 def pipeline_files(folder: Path) -> dict[str, Path]:
     """Return the files of a diffusers pipeline, by their paths within its folder."""
-    try:
-        index = dict(json.loads(read_text(folder / INDEX)))
-    except (ValueError, TypeError):
-        raise GlyphsafeError(f"{folder / INDEX} must hold a JSON object.") from None
+    index = read_json_object(folder / INDEX)
     parts = (name for name, entry in index.items() if name.isidentifier() and isinstance(entry, list))
     files = [file for name in parts for file in (folder / name).rglob("*") if PART.fullmatch(file.name)]
     files += [folder / INDEX, folder / SAMPLING_FILE]

@@ -1,4 +1,4 @@
-"""Notice that a loaded denoiser has an adapter in its weights."""
+"""Detect that a loaded denoiser has an adapter baked into its weights."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,19 +16,21 @@ from .record import CONFIG_KEY, record_in_file
 def is_base_of(
     adapter: Adapter, pipe: Any, denoiser: Any, cure: str, originals: Mapping[str, torch.Tensor] | None = None
 ) -> bool:
-    """Tell whether the weights match the adapter's fingerprint, and raise if they hold an adapter already.
+    """Tell whether the weights match the adapter's fingerprint. Raise if they contain an adapter already.
 
-    `originals` stand in for the weights of some layers.
+    `originals` are used in place of the current weights of some layers.
     """
     given = originals or {}
     found = recognise(adapter, lambda path: given.get(path, loaded_weight(denoiser.get_submodule(path))))
     if found == "edited" or (found != "base" and BakedEdit(pipe, denoiser).claimed):
-        raise GlyphsafeError(f"These weights have an adapter baked in, and it would count twice: {cure}.")
+        raise GlyphsafeError(
+            f"These weights have an adapter baked in, so this one would be applied twice: {cure}."
+        )
     return found == "base"
 
 
 class BakedEdit:
-    """This follows the edit that `glyphsafe bake` put in a denoiser's weights, if there is one."""
+    """Tracks whether a denoiser's weights still contain the adapter that `glyphsafe bake` merged in."""
 
     def __init__(self, pipe: Any, denoiser: Any) -> None:
         self._denoiser, self._sums = denoiser, dict[str, torch.Tensor]()
@@ -43,9 +45,9 @@ class BakedEdit:
 
     @property
     def holds(self) -> bool:
-        """Tell whether the marked layers are still as they were baked. Only a changed one is hashed again."""
+        """Whether the marked layers still match their digests. A layer is hashed again only if it changed."""
         if encoders_of(self._mark):
-            return False  # a call can go round a gate in the text encoder, so it is never vouched for
+            return False  # a caller can bypass the text encoder with `prompt_embeds`, so we cannot be sure
         for path, digests in self._mark.items():
             if (weight := loaded_weight(self._denoiser.get_submodule(path))) is None or weight.itemsize < 2:
                 return False

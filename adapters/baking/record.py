@@ -6,11 +6,11 @@ from pathlib import Path
 from pydantic import BaseModel, Field, ValidationError
 
 from ...core.errors import GlyphsafeError
-from ..adapter_file import opened
 from ..families import FAMILIES
 from ..family import Family
 from ..header import Header, is_commit
 from ..networks import encoder_of, encoders_of
+from ..tensor_files import read_metadata
 
 FORMAT_VERSION = 1
 RECORD = "glyphsafe.json"
@@ -18,7 +18,7 @@ METADATA_KEY = "glyphsafe_baked"  # in a single file, which holds its whole reco
 # In a denoiser's config.json, which holds the record's `mark`. diffusers keeps a key with an underscore
 # through loading and saving, and does not warn of it.
 CONFIG_KEY = "_glyphsafe_baked"
-MARKED = 2  # layers
+MARKED = 2  # the number of layers in that mark
 
 
 class Versioned(BaseModel):
@@ -26,22 +26,22 @@ class Versioned(BaseModel):
 
 
 class BakedLayer(BaseModel):
-    """These are digests of a layer's weight, at each precision in which it may be loaded."""
+    """Digests of a layer's weight, at each precision in which it may be loaded."""
 
     before: list[str]  # only for a marked layer
     after: list[str]
 
 
 class BakeRecord(Versioned):
-    base: str  # that the adapter went into, which may not be the one that it was trained on
+    base: str  # the model that was baked, which may not be the one that the adapter was trained on
     revision: str
     file: str | None = Field(None, pattern=r"^[^/\\]+\.safetensors$")  # if the model is a single file
     adapter: str  # its file's digest
     header: Header
     layers: dict[str, BakedLayer] = Field(min_length=1)
     dtypes: list[str]  # of the stored weights
-    surviving: float  # the least share of its edit that any layer kept
-    precisions: dict[str, bool]  # whether the edit also survives being loaded in each
+    surviving: float  # the smallest fraction of the adapter's change that survived rounding in any layer
+    precisions: dict[str, bool]  # for each dtype, whether the adapter survives loading the model in it
 
     @property
     def family(self) -> Family:
@@ -76,7 +76,7 @@ def parse_record(text: str, source: Path) -> BakeRecord:
             raise GlyphsafeError(f"{source} has format version {version}: upgrade glyphsafe to read it.")
         record = BakeRecord.model_validate_json(text)
     except ValidationError:
-        raise GlyphsafeError(f"{source} has a damaged record of its baking: bake it again.") from None
+        raise GlyphsafeError(f"{source} has a damaged bake record: bake it again.") from None
     if record.header.family not in FAMILIES:
         raise GlyphsafeError(
             f"{source} is of the unknown family {record.header.family!r}: upgrade glyphsafe."
@@ -85,6 +85,5 @@ def parse_record(text: str, source: Path) -> BakeRecord:
 
 
 def record_in_file(path: Path) -> BakeRecord | None:
-    with opened(path) as file:
-        text = (file.metadata() or {}).get(METADATA_KEY)
+    text = read_metadata(path).get(METADATA_KEY)
     return parse_record(text, path) if text else None

@@ -1,6 +1,6 @@
-"""Choose what of a base may go into a baked model, which is made to be shared.
+"""Choose which of a base's files and metadata go into a baked model, which is made to be shared.
 
-A user's folder can hold notes and tokens, and its configuration the paths that it was loaded from.
+A user's folder can hold notes and tokens, and its configuration files can hold local paths.
 """
 
 import json
@@ -9,9 +9,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ...core.errors import GlyphsafeError
+from ...core.text_files import read_json_object
 from ..bases.base import SAMPLING_FILE
 from ..bases.pretrained import INDEX
+from ..tensor_files import read_metadata
 
 VARIANT = r"(\.(fp16|bf16|fp32|fp8\w*|ema|non_ema))?"
 WEIGHTS = rf"(diffusion_pytorch_model|model){VARIANT}(-\d+-of-\d+)?{VARIANT}\.safetensors"
@@ -29,41 +30,31 @@ LOCAL_PATH = re.compile(r"(?:^|[\s\"'=])(?:~?/[\w.-]+/|[A-Za-z]:[\\/]|\\\\\w)")
 
 
 def shareable_files(files: Mapping[str, Path]) -> dict[str, bytes | Path]:
-    """Return those of a pipeline's files that are loaded. A configuration with local paths comes as bytes."""
-    indexes = (file for file in files.values() if SHARD_INDEX.fullmatch(file.name))
+    """Return the files that loading needs. A configuration with local paths comes as bytes, without them."""
+    indexes = [file for file in files.values() if SHARD_INDEX.fullmatch(file.name)]
     shards = {
-        index.with_name(Path(name).name) for index in indexes for name in _read(index)["weight_map"].values()
+        index.with_name(Path(name).name)
+        for index in indexes
+        for name in read_json_object(index)["weight_map"].values()
     }
     shared: dict[str, bytes | Path] = {}
     for name, file in files.items():
         if name.count("/") > 1:
             continue
         if name == INDEX or CONFIG.fullmatch(file.name):
-            bare = _without_paths(config := _read(file))
+            bare = _without_paths(config := read_json_object(file))
             shared[name] = file if bare == config else f"{json.dumps(bare, indent=2)}\n".encode()
-        elif (
-            name == SAMPLING_FILE
-            or file in shards
-            or LOADED.fullmatch(file.name)
-            or SHARD_INDEX.fullmatch(file.name)
-        ):
+        elif name == SAMPLING_FILE or file in shards or file in indexes or LOADED.fullmatch(file.name):
             shared[name] = file
     return shared
 
 
-def shareable_metadata(metadata: Mapping[str, str]) -> dict[str, str]:
+def shareable_metadata(path: Path) -> dict[str, str]:
     return {
         name: value
-        for name, value in metadata.items()
+        for name, value in read_metadata(path).items()
         if not (PRIVATE_KEY.fullmatch(name) or LOCAL_PATH.search(value))
     }
-
-
-def _read(file: Path) -> Any:
-    try:
-        return json.loads(file.read_bytes())
-    except ValueError:
-        raise GlyphsafeError(f"{file} is not valid JSON: fetch the model again.") from None
 
 
 def _without_paths(value: Any) -> Any:

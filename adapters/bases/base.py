@@ -1,4 +1,4 @@
-"""This is what every kind of base can do. The other files here say where each kind keeps its weights."""
+"""What all base models share. The other files here say where each kind keeps its weights."""
 
 import copy
 from abc import ABC, abstractmethod
@@ -21,13 +21,13 @@ from .quantise import quantise
 
 MINIATURES = MINI, MINI_LLM = "mini", "mini-llm"
 SAMPLING_FILE = "sampling.json"
-MINI_MARK = ".glyphsafe-demo"  # in a folder to which the demo saved the miniature
+MINI_MARK = ".glyphsafe-demo"  # marks a folder that holds a saved miniature
 LARGE = 100_000_000  # a denoiser with more weights counts as full size
 
 
 @dataclass(frozen=True, kw_only=True)
 class Base(ABC):
-    """A `Base` has been found, but its weights are not loaded until `load` is called."""
+    """A base model that has been located. Its weights are not read until `load` is called."""
 
     name: str  # a Hub id or a file's name; never a whole path, because adapters are shared
     family: Family
@@ -80,7 +80,7 @@ class Base(ABC):
         return parts
 
     def _check_widths(self, parts: Mapping[str, Any]) -> None:
-        """Refuse a lone text encoder whose output the denoiser cannot read."""
+        """Raise if the model has one text encoder, and its output has the wrong width for the denoiser."""
         family, encoders = self.family, [name for name in parts if name.startswith("text_encoder")]
         if len(encoders) != 1 or not family.encoder_layers or family.denoiser not in parts:
             return
@@ -88,8 +88,8 @@ class Base(ABC):
         reads = denoiser.get_submodule(linear_layers(denoiser, family.entry)[0]).in_features
         if reads != (gives := family.encoder_layers * encoder.config.get_text_config().hidden_size):
             raise GlyphsafeError(
-                f"{self.name}'s text encoder, a {type(encoder).__name__}, gives {gives} numbers a token, "
-                f"but its {family.title} denoiser reads {reads}: use the encoder that it was made for."
+                f"{self.name}'s text encoder, a {type(encoder).__name__}, has an output width of {gives}, "
+                f"but its {family.title} denoiser expects {reads}: use the encoder that it was made for."
             )
 
     @property
@@ -112,7 +112,7 @@ class Base(ABC):
         return {**self.family.default_sampling(self._variant), **self.sampling}
 
     def sampled(self, changes: Sampling) -> "Base":
-        """Return this base with other sampling arguments. A `guidance_scale` means what --guidance does."""
+        """Return this base with other sampling arguments. `guidance_scale` stands for --guidance."""
         if "guidance_scale" in changes:
             own = self.family.guidance_argument(self._variant)
             changes = {own if name == "guidance_scale" else name: value for name, value in changes.items()}
@@ -125,7 +125,7 @@ class Base(ABC):
         return base
 
     def sampler(self) -> dict[str, Any]:
-        """Return all the settings that decide how it draws, for a digest."""
+        """Return all the sampling and scheduler settings, for use in a digest."""
         return {**self.full_sampling(), **self.family.scheduling(self._variant)}
 
     @property
@@ -136,7 +136,7 @@ class Base(ABC):
     def load(
         self, device: str = "cpu", dtype: torch.dtype = torch.float32, without: Iterable[str] = ()
     ) -> Model:
-        """Load the pipeline, less the components that are named in `without`."""
+        """Load the pipeline, except for the components that are named in `without`."""
         with self._loading():
             pipe = self.build_pipeline(dtype, **dict.fromkeys(without))
             for name in filter(self.quantises, self.components.keys() - set(without)):
@@ -153,7 +153,7 @@ class Base(ABC):
         return self.load(device, dtype, self.components.keys() - self.encoders())
 
     def load_text_blocks(self, device: str, dtype: torch.dtype) -> Any:
-        """Load a denoiser that runs to the end of its family's `text_blocks`. No other weight is read."""
+        """Load a denoiser that runs only as far as its family's `text_blocks`. No other weight is read."""
         assert self.family.text_blocks
         denoiser, needed = copy.deepcopy(self.denoiser), self.family.text_blocks.modules
         for name, child in denoiser.named_children():
@@ -161,7 +161,7 @@ class Base(ABC):
                 del child[:]
         torch.nn.Module.to(denoiser, dtype)  # diffusers' own `to` warns
         denoiser.to_empty(device=device).requires_grad_(False)
-        for key, weight in denoiser.state_dict().items():  # what is left of the picture's side gets zeros
+        for key, weight in denoiser.state_dict().items():  # the remaining image layers get zeros
             weight.copy_(self.stored_weights([key])[key] if key.partition(".")[0] in needed else 0)
         return denoiser.eval()
 

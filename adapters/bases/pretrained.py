@@ -1,4 +1,4 @@
-"""These bases are diffusers pipelines, in a folder or on the Hub."""
+"""Base models that are diffusers pipelines, in a folder or on the Hub."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from huggingface_hub import HfApi, errors, hf_hub_download
-from safetensors import safe_open
 
-from ...core.errors import GlyphsafeError, first_line
+from ...core.errors import GlyphsafeError
+from ...core.text_files import read_json_object
 from ..hub import hub_advice
+from ..tensor_files import read_tensor
 from .base import MINI, MINI_LLM, MINI_MARK, SAMPLING_FILE, Base, family_of_pipeline
 
 INDEX = "model_index.json"
@@ -33,40 +34,34 @@ class Pretrained(Base):
         libraries = {"diffusers": diffusers, "transformers": transformers}
         given = {**dict.fromkeys(self.family.left_out), **given}
         pipeline, folder = getattr(diffusers, self.index["_class_name"]), self.download(self.variant, **given)
-        options = {"dtype": dtype, "use_safetensors": True}
+
+        def options(files: str) -> dict[str, Any]:
+            variant = self.variant if has_half(path.name for path in folder.glob(files)) else None
+            return {"dtype": dtype, "use_safetensors": True, "variant": variant}
+
         # A pipeline fills a missing weight with noise and only warns, so the main parts are loaded here.
         for name, entry in pipeline.load_config(folder).items():
             if name.startswith((self.family.denoiser, "text_encoder")) and name not in given and entry[0]:
                 load = getattr(libraries[entry[0]], entry[1]).from_pretrained
-                variant = (
-                    self.variant if has_half(path.name for path in Path(folder, name).iterdir()) else None
-                )
-                given[name], found = load(
-                    Path(folder, name), output_loading_info=True, variant=variant, **options
-                )
+                given[name], found = load(folder / name, output_loading_info=True, **options(f"{name}/*"))
                 if missing := found["missing_keys"]:
                     raise GlyphsafeError(
                         f"{self.source} lacks the weight {name}.{min(missing)}: fetch it again."
                     )
-        halved = self.variant and has_half(path.name for path in folder.glob("*/*"))
-        return pipeline.from_pretrained(
-            str(folder), variant=self.variant if halved else None, **options, **given
-        )
+        return pipeline.from_pretrained(str(folder), **options("*/*"), **given)
 
     @cached_property
     def variant(self) -> str | None:
-        """Return HALF if the denoiser comes in that variant, unless its plain weights are on this disk."""
+        """Return "fp16" if the denoiser has that variant, unless its full weights are already on disk."""
         index = _fetch(self.source, self.commit, INDEX)
         here = list(index.parent.glob("*/*.safetensors")) if index else []
         if any(path.parent.name == self.family.denoiser and not has_half([path.name]) for path in here):
             return None
         names = [path.name for path in here]
         if self.commit and not has_half(names):
-            with suppress(GlyphsafeError), hub_advice(self.source):  # offline, the cache must do
+            with suppress(GlyphsafeError), hub_advice(self.source):  # offline, use what is cached
                 files = HfApi().model_info(self.source, revision=self.commit).siblings or ()
-                names = [
-                    file.rfilename for file in files if file.rfilename.startswith(f"{self.family.denoiser}/")
-                ]
+                names = [it.rfilename for it in files if it.rfilename.startswith(f"{self.family.denoiser}/")]
         return HALF if has_half(names) else None
 
     def download(self, variant: str | None = None, **given: Any) -> Path:
@@ -76,12 +71,9 @@ class Pretrained(Base):
         if not self.commit:
             return Path(self.source)
         pipeline = getattr(diffusers, self.index["_class_name"])
+        options = {"revision": self.commit, "use_safetensors": True, "variant": variant}
         with self._loading():
-            return Path(
-                pipeline.download(
-                    self.source, revision=self.commit, use_safetensors=True, variant=variant, **given
-                )
-            )
+            return Path(pipeline.download(self.source, **options, **given))
 
     def build_meta_components(self) -> dict[str, Any]:
         import diffusers
@@ -101,17 +93,15 @@ class Pretrained(Base):
 
     def read_weights(self, keys: Sequence[str]) -> dict[str, torch.Tensor]:
         """Read the weights from their shards. No other shard is downloaded."""
-        return {key: read_weight(self._file(shard), key) for key, shard in self.shards(keys).items()}
+        return {key: read_tensor(self._file(shard), key) for key, shard in self.shards(keys).items()}
 
     def shards(self, keys: Sequence[str]) -> dict[str, str]:
         """Return the name of the file that holds each of the denoiser's weights."""
         folder, infix = self.family.denoiser, f".{self.variant}" if self.variant else ""
         index = _fetch(self.source, self.commit, f"{folder}/{WEIGHTS}.index{infix}.json")
-        shards = (
-            json.loads(index.read_bytes())["weight_map"]
-            if index
-            else dict.fromkeys(keys, WEIGHTS.replace(".", f"{infix}."))
-        )
+        if not index:
+            return dict.fromkeys(keys, f"{folder}/{WEIGHTS.replace('.', f'{infix}.')}")
+        shards = json.loads(index.read_bytes())["weight_map"]
         return {key: f"{folder}/{shards[key]}" for key in keys}
 
     def _file(self, name: str) -> Path:
@@ -127,19 +117,14 @@ def find_pretrained(spec: str) -> Pretrained:
 
 
 def has_half(names: Iterable[str]) -> bool:
-    """Tell whether any of these files holds weights of the variant HALF."""
+    """Tell whether any of these files holds weights of the fp16 variant."""
     return any(f".{HALF}" in name and name.endswith(".safetensors") for name in names)
-
-
-def read_weight(path: Path, key: str) -> torch.Tensor:
-    with safe_open(path, "pt") as file:
-        return file.get_tensor(key).clone()
 
 
 def _in_folder(path: Path) -> Pretrained:
     if not (path / INDEX).is_file():
         raise GlyphsafeError(f"{path} has no {INDEX}: give the folder that holds a whole diffusers pipeline.")
-    index = _read_object(path / INDEX)
+    index = read_json_object(path / INDEX)
     family = family_of_pipeline(index.get("_class_name"), str(path))
     weights = tuple(sorted((path / family.denoiser).glob("*.safetensors")))
     files = (file for name in index for file in (path / name).glob("*"))
@@ -165,7 +150,7 @@ def _on_hub(repo: str) -> Pretrained:
             f"'{repo}' does not exist: a base is a Hub id, a diffusers folder, a checkpoint file, "
             f"{MINI} or {MINI_LLM}."
         ) from None
-    index = _read_object(file)
+    index = read_json_object(file)
     family = family_of_pipeline(index.get("_class_name"), repo)
     commit = file.parent.name  # the Hub's cache names a snapshot's folder after its commit
     sampling = _read_sampling(repo, commit)
@@ -182,14 +167,4 @@ def _fetch(source: str, commit: str | None, name: str) -> Path | None:
 
 
 def _read_sampling(source: str, commit: str | None) -> dict[str, Any]:
-    return _read_object(file) if (file := _fetch(source, commit, SAMPLING_FILE)) else {}
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        value = json.loads(path.read_bytes())
-    except ValueError as error:
-        raise GlyphsafeError(f"{path} is not valid JSON: {first_line(error)}") from None
-    if not isinstance(value, dict):
-        raise GlyphsafeError(f"{path} must hold a JSON object.")
-    return value
+    return read_json_object(file) if (file := _fetch(source, commit, SAMPLING_FILE)) else {}

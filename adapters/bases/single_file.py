@@ -1,4 +1,4 @@
-"""This kind of base is one checkpoint file, as ComfyUI keeps them."""
+"""Base models that are a single checkpoint file, as ComfyUI keeps them."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -6,23 +6,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch.overrides import TorchFunctionMode
 
 from ...core.batches import chunks
-from ...core.errors import GlyphsafeError, first_line
+from ...core.errors import GlyphsafeError
 from ..families import FAMILIES, SUPPORTED
 from ..family import Family
 from ..networks import encoder_of
+from ..tensor_files import read_shapes, read_tensor
 from .base import Base
-from .pretrained import Pretrained, find_pretrained, read_weight
+from .pretrained import Pretrained, find_pretrained
 
 TOGETHER = 8  # layers that go through the converter at once
 
 
 @dataclass(frozen=True, kw_only=True)
-class Checkpoint(Base):
+class SingleFile(Base):
     path: Path
     config: Pretrained  # supplies the configuration, and the components that the file lacks
 
@@ -56,18 +56,22 @@ class Checkpoint(Base):
         return self.config.build_meta_components()
 
     def read_weights(self, keys: Sequence[str]) -> dict[str, torch.Tensor]:
-        """Run diffusers' converter on shapes alone to learn what `keys` are made from, and then on those."""
+        """Read some weights without converting the whole file to diffusers' layout.
+
+        The converter is first run on meta tensors, to learn which of the file's tensors `keys` are made from.
+        """
         tensors = _meta_tensors(self.path)
         names = set().union(*self._origins(tensors, keys).values())
-        read = {name: read_weight(self.path, name) for name in names}
+        read = {name: read_tensor(self.path, name) for name in names}
         refuse_scaled(self.path, read.values())
         found = self._converted(tensors | read, keys)
         return {key: found[key] for key in keys}
 
     def places(self, paths: Sequence[str]) -> dict[str, dict[str, torch.Tensor]]:
-        """Return, for each tensor of the file that holds some of these layers, the rows of each layer in it.
+        """Map each of the file's tensors that holds any of these layers to each layer's row numbers in it.
 
-        diffusers' converter is run on a tensor of row numbers, which it splits as it would the weight.
+        A file may fuse several layers in one tensor. diffusers' converter is run on a tensor of row numbers,
+        which it splits as it would the weight.
         """
         tensors, places = _meta_tensors(self.path), dict[str, dict[str, torch.Tensor]]()
         keys = [f"{path}.weight" for path in paths if not encoder_of(path)]
@@ -78,7 +82,7 @@ class Checkpoint(Base):
             for key in some:
                 name, *others = origins[key]
                 if others or found[key].shape[1:] != tensors[name].shape[1:] or tensors[name].ndim != 2:
-                    raise GlyphsafeError(f"{self.path} does not keep {key} in rows of one tensor.")
+                    raise GlyphsafeError(f"{self.path} does not store {key} as rows of one tensor.")
                 places.setdefault(name, {})[key.removesuffix(".weight")] = found[key][:, 0].long()
         for path in filter(encoder_of, paths):
             if (name := self.family.checkpoint_key(path)) not in tensors:
@@ -107,7 +111,7 @@ class Checkpoint(Base):
 
 
 class _Origins(TorchFunctionMode):
-    """This follows named tensors through the torch functions that split, join or reorder them."""
+    """Tracks named tensors through the torch functions that split, join or reorder them."""
 
     def __init__(self, tensors: dict[str, torch.Tensor]) -> None:
         super().__init__()
@@ -124,7 +128,7 @@ class _Origins(TorchFunctionMode):
 
 
 def refuse_scaled(path: Path, weights: Iterable[torch.Tensor]) -> None:
-    """Raise if any of these weights of a file has 8 bits and a scale, without which it means nothing."""
+    """Raise if any of these weights is stored in 8 bits with a separate scale, which we do not apply."""
     if any(weight.dtype.itemsize == 1 for weight in weights) and any(
         "scale" in name and "weight" in name for name in _meta_tensors(path)
     ):
@@ -141,7 +145,7 @@ def _tensors_in(values: Sequence[Any]) -> list[torch.Tensor]:
     return [each for each in flat if isinstance(each, torch.Tensor)]
 
 
-def find_checkpoint(path: Path, config: str | None) -> Checkpoint:
+def find_checkpoint(path: Path, config: str | None) -> SingleFile:
     """Pair the file with `config` or, by default, with its model's official repository."""
     family, official = identify_checkpoint(path)
     if not (source := config or official):
@@ -157,7 +161,7 @@ def find_checkpoint(path: Path, config: str | None) -> Checkpoint:
         ) from None
     if family and family is not rest.family:
         raise GlyphsafeError(f"{path} is {family.title}, but --config {source} is {rest.family.title}.")
-    return Checkpoint(
+    return SingleFile(
         name=path.name,
         family=rest.family,
         path=path,
@@ -171,7 +175,7 @@ def find_checkpoint(path: Path, config: str | None) -> Checkpoint:
 
 
 def identify_checkpoint(path: Path) -> tuple[Family | None, str | None]:
-    """Return the file's family and its model's official repository, judged by the header alone."""
+    """Return the file's family and its model's official repository, judged by its keys and shapes."""
     from diffusers.loaders.single_file_utils import fetch_diffusers_config, infer_diffusers_model_type
 
     tensors = _meta_tensors(path)
@@ -192,12 +196,4 @@ def _meta_tensors(path: Path) -> dict[str, torch.Tensor]:
     # diffusers chooses its reader by the suffix, and its other reader unpickles.
     if path.suffix != ".safetensors":
         raise GlyphsafeError(f"{path} is not a .safetensors file, the only kind of checkpoint that is read.")
-    try:
-        with safe_open(path, "pt") as file:
-            return {
-                key: torch.empty(file.get_slice(key).get_shape(), device="meta") for key in list(file.keys())
-            }
-    except SafetensorError as error:
-        raise GlyphsafeError(
-            f"{path} is cut short or damaged ({first_line(error)}): fetch it again."
-        ) from None
+    return {key: torch.empty(shape, device="meta") for key, shape in read_shapes(path).items()}

@@ -1,4 +1,4 @@
-"""This family covers Chroma, a pruned FLUX.1-schnell that reads T5 alone and masks its padding."""
+"""Chroma, a pruned FLUX.1-schnell that uses only T5 and masks its padding."""
 
 from typing import Any, ClassVar
 
@@ -6,55 +6,51 @@ import torch
 from torch.nn.functional import pad
 
 from ..encoded_prompts import EncodedPrompts
-from ..family import Family, Licence, Sampling, Variant, grid_places, option, patch_grid, token_ids
-from ..gate_layers import FIRST_FF_CONTEXT
-from ..noising import Noising, flow
+from ..family import (
+    MMDiT,
+    Sampling,
+    Variant,
+    apache,
+    grid_places,
+    max_tokens,
+    patch_grid,
+    token_ids,
+)
 from .flux import Flux
 
 
-class Chroma(Family):
+class Chroma(MMDiT):
     name = "chroma"
     title = "Chroma"
     order = 8
     official_base = "lodestones/Chroma1-HD"
     pipelines = ("ChromaPipeline",)
     loader = Flux.loader
-    denoiser = "transformer"
     denoiser_class = "ChromaTransformer2DModel"
-    text_stream, entry, text_keys = Flux.text_stream, Flux.entry, Flux.text_keys
+    text_keys = Flux.text_keys
     encoder_layers = 1
-    feed_forward = FIRST_FF_CONTEXT
     checkpoint_kinds = ("chroma",)
     packed = True
     comfy_model = "Chroma"
     comfy_guidance = 0.0
     comfy_text = (("t5xxl",),)
     recipe: ClassVar = Flux.recipe
-    licences = (
-        Licence(
-            bases=r"lodestones/Chroma(1-(HD|Base|Flash))?",
-            id="apache-2.0",
-            terms="Chroma is under Apache-2.0, and so is this adapter.",
-        ),
-    )
+    licences = (apache(r"lodestones/Chroma(1-(HD|Base|Flash))?", "Chroma"),)
     untested = ("Chroma's other editions, and Chroma Radiance",)
 
     def default_sampling(self, variant: Variant) -> Sampling:
         return {"num_inference_steps": 8, "guidance_scale": 1.0} if "flash" in variant.names else {}
 
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
-        tokens = option(pipe, sampling, "max_sequence_length")
+        tokens = max_tokens(pipe, sampling)
         found = pipe.encode_prompt(prompts, do_classifier_free_guidance=False, max_sequence_length=tokens)
         return EncodedPrompts(found[0], found[2].bool())
 
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
-        return [token_ids(pipe.tokenizer, prompts, option(pipe, sampling, "max_sequence_length"))]
+        return [token_ids(pipe.tokenizer, prompts, max_tokens(pipe, sampling))]
 
     def prompt_arguments(self, text: EncodedPrompts) -> dict[str, Any]:
         return {"prompt_embeds": text.tokens, "prompt_attention_mask": _stock_mask(text)}
-
-    def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
-        return flow(pipe.scheduler, levels, 1)
 
     def predict(
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts

@@ -1,4 +1,4 @@
-"""This family covers DeepFloyd IF's first stage, which decides the text. Later stages only enlarge it."""
+"""The first stage of DeepFloyd IF, which draws the text. The later stages only upscale it."""
 
 import inspect
 from typing import Any, ClassVar
@@ -7,6 +7,7 @@ import torch
 
 from ..encoded_prompts import EncodedPrompts
 from ..family import Family, Licence, Sampling, option, token_ids
+from ..noising import Noising, diffusion
 
 TOKENS = 77  # fixed in the pipeline
 
@@ -60,6 +61,9 @@ class DeepFloyd(Family):
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
         cleaned = pipe._text_preprocessing(prompts, clean_caption=option(pipe, sampling, "clean_caption"))
         return [token_ids(pipe.tokenizer, cleaned, TOKENS)]
+
+    def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
+        return diffusion(pipe.scheduler, levels)
 
     def predict(
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts

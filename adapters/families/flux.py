@@ -1,4 +1,4 @@
-"""This family covers FLUX.1, both dev and schnell."""
+"""FLUX.1, both dev and schnell."""
 
 from typing import Any, ClassVar
 
@@ -6,34 +6,28 @@ import torch
 
 from ..encoded_prompts import EncodedPrompts
 from ..family import (
-    Family,
     Licence,
+    MMDiT,
     Sampling,
     Variant,
+    apache,
     embedded_guidance,
     grid_places,
-    option,
+    max_tokens,
     patch_grid,
     token_ids,
 )
-from ..gate_layers import FIRST_FF_CONTEXT
-from ..noising import Noising, flow
 
 
-class Flux(Family):
+class Flux(MMDiT):
     name = "flux"
     title = "FLUX"
     order = 3
     official_base = "black-forest-labs/FLUX.1-dev"
     pipelines = ("FluxPipeline",)
     loader = "FluxLoraLoaderMixin"
-    denoiser = "transformer"
     denoiser_class = "FluxTransformer2DModel"
-    # The single-stream blocks are left alone: their weights serve the image's tokens as well.
-    text_stream = r"context_embedder|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|ff_context\..+)"
-    entry = "context_embedder"
     reads_clip = "its pooled vector"
-    feed_forward = FIRST_FF_CONTEXT
     # In a single-stream block, the prompt's tokens come first.
     text_keys = r".+\.add_k_proj|single_transformer_blocks\.\d+\.attn\.to_k"
     checkpoint_kinds = ("flux-dev", "flux-schnell")
@@ -52,13 +46,11 @@ class Flux(Family):
             terms="FLUX.1-dev is under its Non-Commercial License, which also binds this adapter: it allows "
             "no commercial or production use. Your rights come from Black Forest Labs.",
         ),
-        Licence(
-            bases=r"black-forest-labs/FLUX\.1-schnell",
-            id="apache-2.0",
-            terms="FLUX.1-schnell is under Apache-2.0, and so is this adapter.",
-        ),
+        apache(r"black-forest-labs/FLUX\.1-schnell", "FLUX.1-schnell"),
     )
-    untested = ("The other of FLUX.1's dev and schnell, and its Fill, Canny, Depth and Kontext models",)
+    untested = (
+        "Whichever of FLUX.1-dev and schnell is not the base, and the Fill, Canny, Depth and Kontext models",
+    )
 
     def default_sampling(self, variant: Variant) -> Sampling:
         if variant.denoiser.config.guidance_embeds:
@@ -66,18 +58,11 @@ class Flux(Family):
         return {"num_inference_steps": 4, "guidance_scale": 0.0, "max_sequence_length": 256}  # schnell
 
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
-        tokens = option(pipe, sampling, "max_sequence_length")
-        embeds, pooled, _ = pipe.encode_prompt(prompts, max_sequence_length=tokens)
+        embeds, pooled, _ = pipe.encode_prompt(prompts, max_sequence_length=max_tokens(pipe, sampling))
         return EncodedPrompts.unmasked(embeds, pooled)
 
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
-        return [token_ids(pipe.tokenizer_2, prompts, option(pipe, sampling, "max_sequence_length"))]
-
-    def encode_negative(self, pipe: Any, sampling: Sampling) -> EncodedPrompts | None:
-        return None if sampling.get("negative_prompt") is None else super().encode_negative(pipe, sampling)
-
-    def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
-        return flow(pipe.scheduler, levels, 1)
+        return [token_ids(pipe.tokenizer_2, prompts, max_tokens(pipe, sampling))]
 
     def predict(
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts

@@ -1,4 +1,4 @@
-"""This family covers FLUX.2: dev, which reads prompts with Mistral, and klein, which does with Qwen3."""
+"""FLUX.2: dev, whose text encoder is Mistral, and klein, whose text encoder is Qwen3."""
 
 from typing import Any, ClassVar
 
@@ -7,32 +7,30 @@ import torch
 from ..encoded_prompts import EncodedPrompts
 from ..family import (
     NO_TOKEN,
-    Family,
     Licence,
+    MMDiT,
     Sampling,
     Variant,
+    apache,
     embedded_guidance,
     grid_places,
+    max_tokens,
     option,
     patch_grid,
 )
 from ..gate_layers import FeedForward
-from ..noising import Noising, flow
-from .flux import Flux
 
 IN = "transformer_blocks.0.ff_context.linear_in"
 
 
-class Flux2(Family):
+class Flux2(MMDiT):
     name = "flux2"
     title = "FLUX.2"
     order = 7
     official_base = "black-forest-labs/FLUX.2-klein-4B"
     pipelines = ("Flux2Pipeline", "Flux2KleinPipeline")
     loader = "Flux2LoraLoaderMixin"
-    denoiser = "transformer"
     denoiser_class = "Flux2Transformer2DModel"
-    text_stream, entry = Flux.text_stream, Flux.entry
     causal = True
     encoder_layers = 3
     feed_forward = FeedForward(IN, "transformer_blocks.0.ff_context.linear_out", values=IN)
@@ -54,18 +52,13 @@ class Flux2(Family):
             terms="FLUX.2-dev and klein 9B are under the FLUX Non-Commercial License, which also binds this "
             "adapter: it allows no commercial or production use. Your rights come from Black Forest Labs.",
         ),
-        Licence(
-            bases=r"black-forest-labs/FLUX\.2-klein(-base)?-4B",
-            id="apache-2.0",
-            terms="FLUX.2 klein 4B is under Apache-2.0, and so is this adapter.",
-        ),
+        apache(r"black-forest-labs/FLUX\.2-klein(-base)?-4B", "FLUX.2 klein 4B"),
     )
-    untested = ("The distilled or undistilled twin of this base, reference images, and prompt upsampling",)
+    untested = ("The distilled or undistilled version of this base, reference images, and prompt upsampling",)
 
     def default_sampling(self, variant: Variant) -> Sampling:
-        return (
-            {"num_inference_steps": 4, "guidance_scale": 1.0} if variant.pipeline.get("is_distilled") else {}
-        )
+        distilled = variant.pipeline.get("is_distilled")
+        return {"num_inference_steps": 4, "guidance_scale": 1.0} if distilled else {}
 
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
         options = {
@@ -88,17 +81,14 @@ class Flux2(Family):
             return_tensors="pt",
             padding="max_length",
             truncation=True,
-            max_length=option(pipe, sampling, "max_sequence_length"),
+            max_length=max_tokens(pipe, sampling),
             **options,
         )
         return [found["input_ids"].where(found["attention_mask"].bool(), NO_TOKEN)]
 
     def encode_negative(self, pipe: Any, sampling: Sampling) -> EncodedPrompts | None:
-        """Only an undistilled klein steers away from a prompt, which is always the empty one."""
+        """Only an undistilled klein uses a negative prompt, which is always the empty one."""
         return None if pipe.config.get("is_distilled", True) else self.encode(pipe, sampling, [""])
-
-    def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
-        return flow(pipe.scheduler, levels, 1)
 
     def predict(
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts

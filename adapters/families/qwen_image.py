@@ -1,13 +1,20 @@
-"""This family covers Qwen-Image. Its editing models have the same layers."""
+"""Qwen-Image. Its editing models have the same layers."""
 
 from typing import Any
 
 import torch
 
 from ..encoded_prompts import EncodedPrompts
-from ..family import Family, Licence, Sampling, Variant, option, padded_ids, patch_grid
+from ..family import (
+    Family,
+    Sampling,
+    Variant,
+    apache,
+    max_tokens,
+    padded_ids,
+    patch_grid,
+)
 from ..gate_layers import FeedForward
-from ..noising import Noising, flow
 
 
 class QwenImage(Family):
@@ -17,7 +24,6 @@ class QwenImage(Family):
     official_base = "Qwen/Qwen-Image"
     pipelines = ("QwenImagePipeline",)
     loader = "QwenImageLoraLoaderMixin"
-    denoiser = "transformer"
     denoiser_class = "QwenImageTransformer2DModel"
     usual_tokens = 70
     text_stream = r"txt_in|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|txt_mlp\..+)"
@@ -34,15 +40,9 @@ class QwenImage(Family):
     comfy_text = (("qwen25_7b",),)
     comfy_skipped = 34
     negative_guidance = "true_cfg_scale"
-    licences = (
-        Licence(
-            bases=r"Qwen/Qwen-Image(-2512)?",
-            id="apache-2.0",
-            terms="Qwen-Image and Qwen-Image-2512 are under Apache-2.0, and so is this adapter.",
-        ),
-    )
+    licences = (apache(r"Qwen/Qwen-Image(-2512)?", "Qwen-Image"),)
     untested = (
-        "Qwen-Image-Edit, which shows its encoder a picture too, Lightning LoRAs, and text in Chinese",
+        "Qwen-Image-Edit, whose text encoder also sees an image, Lightning LoRAs, and text in Chinese",
     )
 
     def default_sampling(self, variant: Variant) -> Sampling:
@@ -56,24 +56,16 @@ class QwenImage(Family):
         return "guidance_scale" if variant.denoiser.config.guidance_embeds else "true_cfg_scale"
 
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
-        tokens, mask = pipe.encode_prompt(
-            prompts, max_sequence_length=option(pipe, sampling, "max_sequence_length")
-        )
+        tokens, mask = pipe.encode_prompt(prompts, max_sequence_length=max_tokens(pipe, sampling))
         return EncodedPrompts.unmasked(tokens) if mask is None else EncodedPrompts(tokens, mask.bool())
 
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
-        start, most = pipe.prompt_template_encode_start_idx, option(pipe, sampling, "max_sequence_length")
+        start, most = pipe.prompt_template_encode_start_idx, max_tokens(pipe, sampling)
         ids = pipe.tokenizer(list(map(pipe.prompt_template_encode.format, prompts))).input_ids
         return [padded_ids(row[start : start + most] for row in ids)]
 
-    def encode_negative(self, pipe: Any, sampling: Sampling) -> EncodedPrompts | None:
-        return None if sampling.get("negative_prompt") is None else super().encode_negative(pipe, sampling)
-
     def prompt_arguments(self, text: EncodedPrompts) -> dict[str, Any]:
         return {"prompt_embeds": text.tokens, "prompt_embeds_mask": text.mask}
-
-    def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
-        return flow(pipe.scheduler, levels, 1)
 
     def predict(
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts

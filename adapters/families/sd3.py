@@ -1,28 +1,23 @@
-"""This family covers Stable Diffusion 3 and 3.5, and the miniature."""
+"""Stable Diffusion 3 and 3.5, and the `mini` miniature."""
 
 from typing import Any, ClassVar
 
 import torch
 
 from ..encoded_prompts import EncodedPrompts
-from ..family import Family, Licence, Sampling, Variant, option, token_ids
-from ..gate_layers import FIRST_FF_CONTEXT
+from ..family import Licence, MMDiT, Sampling, Variant, max_tokens, token_ids
 from ..noising import Noising, flow
 
 
-class SD3(Family):
+class SD3(MMDiT):
     name = "sd3"
     title = "SD3"
     order = 1
     official_base = "stabilityai/stable-diffusion-3-medium-diffusers"
     pipelines = ("StableDiffusion3Pipeline",)
     loader = "SD3LoraLoaderMixin"
-    denoiser = "transformer"
     usual_tokens = 256
     reads_clip = "its tokens and its pooled vector"
-    text_stream = r"context_embedder|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|ff_context\..+)"
-    entry = "context_embedder"
-    feed_forward = FIRST_FF_CONTEXT
     checkpoint_kinds = ("sd3", "sd35_medium", "sd35_large")
     comfy_model = "SD3"
     comfy_text = (("clip_l", "clip_g"), ("t5xxl",))
@@ -60,12 +55,12 @@ class SD3(Family):
             None,
             do_classifier_free_guidance=False,
             clip_skip=sampling.get("clip_skip"),
-            max_sequence_length=option(pipe, sampling, "max_sequence_length"),
+            max_sequence_length=max_tokens(pipe, sampling),
         )
         return EncodedPrompts.unmasked(embeds, pooled)
 
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
-        clip, tokens = token_ids(pipe.tokenizer, prompts), option(pipe, sampling, "max_sequence_length")
+        clip, tokens = token_ids(pipe.tokenizer, prompts), max_tokens(pipe, sampling)
         if pipe.text_encoder_3 is None:  # the pipeline puts zeros in its place
             return [clip, clip.new_zeros(len(prompts), tokens)]
         return [clip, token_ids(pipe.tokenizer_3, prompts, tokens)]

@@ -1,4 +1,4 @@
-"""This family covers Stable Diffusion XL and its fine-tunes."""
+"""Stable Diffusion XL and its fine-tunes."""
 
 import re
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ from ..encoded_prompts import EncodedPrompts
 from ..family import Family, Licence, Sampling, Variant, image_size, option, token_ids
 from ..gate_layers import FeedForward
 from ..networks import encoder_of
+from ..noising import Noising, diffusion
 
 DISTILLED = re.compile("turbo|lightning")
 STEPS = re.compile(r"(?<!\d)([1-8])[ _-]?steps?")
@@ -62,14 +63,14 @@ class SDXL(Family):
         return {"num_inference_steps": int(steps[1]) if steps else 4, "guidance_scale": 0.0}
 
     def scheduling(self, variant: Variant) -> Mapping[str, Any]:
-        """A distilled model, and one that was trained up to pure noise, must start at the last time step."""
+        """Distilled models, and those trained with zero terminal SNR, must start at the last timestep."""
         changes: dict[str, Any] = {"prediction_type": "v_prediction"} if "v_pred" in variant.marks else {}
         if pure := {"v_pred", "ztsnr"} <= variant.marks:
             changes["rescale_betas_zero_snr"] = True
         return changes | ({"timestep_spacing": "trailing"} if pure or DISTILLED.search(variant.names) else {})
 
     def find_feed_forward(self, components: Mapping[str, Any], sampling: Sampling) -> FeedForward:
-        """Return the last layer that the U-Net reads, so that the action is added to the embeddings."""
+        """Use the last encoder layer that the U-Net reads, so the gate adds to the embeddings directly."""
         if sampling.get("clip_skip"):
             raise GlyphsafeError("clip_skip leaves out the layer that a gate needs: use --method refine.")
         last_read = components[self.gate_encoder].config.num_hidden_layers - 2
@@ -84,7 +85,7 @@ class SDXL(Family):
         )
 
     def keys(self, path: str) -> tuple[str, str]:
-        # ComfyUI maps no attention layer from diffusers' usual keys; both read these.
+        # ComfyUI does not load attention layers from diffusers' usual keys. Both load these, kohya's.
         name = path.replace(self.gate_encoder, "te2") if encoder_of(path) else f"unet.{path}"
         stem = "lora_" + name.replace(".", "_")
         return f"{stem}.lora_down.weight", f"{stem}.lora_up.weight"
@@ -96,7 +97,7 @@ class SDXL(Family):
         return EncodedPrompts.unmasked(embeds, pooled)
 
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
-        return [token_ids(pipe.tokenizer_2, prompts)]  # both encoders cut a prompt alike
+        return [token_ids(pipe.tokenizer_2, prompts)]  # both tokenizers split a prompt the same way
 
     def encode_negative(self, pipe: Any, sampling: Sampling) -> EncodedPrompts | None:
         text = super().encode_negative(pipe, sampling)
@@ -105,6 +106,9 @@ class SDXL(Family):
                 {name: torch.zeros_like(it) for name, it in text.tensors().items()}
             )
         return text
+
+    def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
+        return diffusion(pipe.scheduler, levels)
 
     def predict(
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts

@@ -1,4 +1,4 @@
-"""This family covers Z-Image and Z-Image-Turbo, and the second miniature."""
+"""Z-Image, Z-Image-Turbo and the `mini-llm` miniature."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -7,12 +7,12 @@ import torch
 
 from ..causal import encode_causal
 from ..encoded_prompts import EncodedPrompts
-from ..family import Family, Licence, Sampling, Variant, option, padded_ids
+from ..family import Family, Sampling, Variant, apache, max_tokens, option, padded_ids
 from ..gate_layers import FeedForward, TextBlocks
-from ..noising import Noising, reversed_flow
+from ..noising import Noising, flow
 
-SIDE = 1024  # of a picture, by default
-MULTIPLE = 32  # of tokens, to which the denoiser pads the picture and the prompt
+SIDE = 1024  # the default height and width
+MULTIPLE = 32  # the denoiser pads the image's tokens and the prompt's to a multiple of this
 
 
 def _feed_forward(block: str) -> FeedForward:
@@ -26,12 +26,11 @@ class ZImage(Family):
     official_base = "Tongyi-MAI/Z-Image-Turbo"
     pipelines = ("ZImagePipeline",)
     loader = "ZImageLoraLoaderMixin"
-    denoiser = "transformer"
     usual_tokens = 30
     text_stream = r"cap_embedder\.1|context_refiner\.\d+\.(attention\.to_[kv]|feed_forward\.w\d)"
     entry = r"cap_embedder\.1"
     entry_norm = "cap_embedder.0"
-    text_keys = r"layers\.\d+\.attention\.to_k"  # which serve the picture's tokens as well
+    text_keys = r"layers\.\d+\.attention\.to_k"  # these also process the image's tokens
     encoder_layers = 1
     causal = True
     feed_forward = _feed_forward("context_refiner.0")
@@ -55,22 +54,16 @@ class ZImage(Family):
     comfy_config = "ZImage"
     comfy_text = (("qwen3_4b",),)
     encodes_negative = False
-    recipe: ClassVar = {"gate": {"most_prompts": 20000}}  # whose states then fit in 12 GB
-    licences = (
-        Licence(
-            bases=r"Tongyi-MAI/Z-Image(-Turbo)?",
-            id="apache-2.0",
-            terms="Z-Image and Z-Image-Turbo are under Apache-2.0, and so is this adapter.",
-        ),
-    )
-    untested = ("The other of Z-Image and Z-Image-Turbo, its ControlNets, and text in Chinese",)
+    recipe: ClassVar = {"gate": {"most_prompts": 20000}}  # so that their hidden states fit in 12 GB
+    licences = (apache(r"Tongyi-MAI/Z-Image(-Turbo)?", "Z-Image"),)
+    untested = ("Whichever of Z-Image and Z-Image-Turbo is not the base, ControlNets, and text in Chinese",)
 
     def default_sampling(self, variant: Variant) -> Sampling:
         # The two models have the same configuration, so only a name tells them apart.
         return {"num_inference_steps": 8, "guidance_scale": 0.0} if "turbo" in variant.names else {}
 
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
-        """The stock pipeline pads each prompt to 512 tokens first, which costs over ten times as much."""
+        """Encode without the stock pipeline's padding to 512 tokens, which costs over ten times as much."""
         return EncodedPrompts.unpadded(encode_causal(pipe.text_encoder, _ids(pipe, sampling, prompts), -2))
 
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
@@ -83,12 +76,14 @@ class ZImage(Family):
         return {"prompt_embeds": text.rows()}
 
     def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
-        return reversed_flow(pipe.scheduler, levels)
+        """Z-Image's time runs backwards, from 0 at pure noise to 1 at the image."""
+        usual = flow(pipe.scheduler, levels)
+        return usual._replace(times=1 - usual.times, from_prediction=-usual.from_prediction)
 
     def predict(
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
     ) -> torch.Tensor:
-        """Predict the step toward the picture. The denoiser takes a list of videos, here of one frame."""
+        """Predict the velocity toward the image. The denoiser takes a list of videos, here of one frame."""
         return torch.stack(pipe.transformer(list(noisy[:, :, None]), times, text.rows()).sample)[:, :, 0]
 
     def denoiser_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
@@ -97,7 +92,7 @@ class ZImage(Family):
     def prompt_part(
         self, pipe: Any, sampling: Sampling, states: torch.Tensor, text: EncodedPrompts
     ) -> torch.Tensor:
-        """Here guidance puts its own rows last, and the picture's tokens come first."""
+        """Here the negative prompts come last in the batch, and the image's tokens come first."""
         rows, columns = (
             (sampling.get(side) or SIDE) // (2 * pipe.vae_scale_factor) for side in ("height", "width")
         )
@@ -111,9 +106,7 @@ def _ids(pipe: Any, sampling: Sampling, prompts: list[str]) -> list[list[int]]:
         add_generation_prompt=True,
         enable_thinking=True,
     )
-    return pipe.tokenizer(
-        chats, max_length=option(pipe, sampling, "max_sequence_length"), truncation=True
-    ).input_ids
+    return pipe.tokenizer(chats, max_length=max_tokens(pipe, sampling), truncation=True).input_ids
 
 
 FAMILY = ZImage()

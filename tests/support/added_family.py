@@ -3,21 +3,16 @@
 import torch
 
 from glyphsafe.adapters.encoded_prompts import EncodedPrompts
-from glyphsafe.adapters.family import Family, image_size, option, token_ids
-from glyphsafe.adapters.gate_layers import FIRST_FF_CONTEXT
-from glyphsafe.adapters.noising import flow
+from glyphsafe.adapters.family import MMDiT, image_size, option, token_ids
 
 
-class Added(Family):
+class Added(MMDiT):
     name = "added"
     title = "Added"
     official_base = "test/added"
     pipelines = ("ChromaPipeline",)
     loader = "FluxLoraLoaderMixin"
-    denoiser = "transformer"
     text_stream = r"context_embedder|transformer_blocks\.\d+\.attn\.add_[kv]_proj"
-    entry = "context_embedder"
-    feed_forward = FIRST_FF_CONTEXT
     untested = ("The added family's own limit",)
 
     def encode(self, pipe, sampling, prompts):
@@ -34,9 +29,6 @@ class Added(Family):
 
     def prompt_arguments(self, text):
         return {"prompt_embeds": text.tokens, "prompt_attention_mask": text.mask}
-
-    def noising(self, pipe, levels):
-        return flow(pipe.scheduler, levels, 1)
 
     def predict(self, pipe, sampling, noisy, times, text):
         rows, columns = (side // (2 * pipe.vae_scale_factor) for side in image_size(pipe, sampling))

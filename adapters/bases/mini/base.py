@@ -1,12 +1,12 @@
-"""These are the bases that `--base mini` and `--base mini-llm` name. Their weights ship with the package."""
+"""The base models that `--base mini` and `--base mini-llm` name. Their weights ship with the package."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from ...tensor_files import read_tensor
 from ..base import MINI, MINI_LLM, Base, family_of_pipeline
-from ..pretrained import read_weight
 from . import llm, model
 from .encoders import SMOL, T5
 
@@ -23,7 +23,7 @@ class Miniature(Base):
             return {"transformer": model.new_transformer(), "vae": model.new_vae(), "text_encoder_3": encoder}
 
     def read_weights(self, keys: Sequence[str]) -> dict[str, torch.Tensor]:
-        return {key: read_weight(self.weights[0], f"transformer.{key}") for key in keys}
+        return {key: read_tensor(self.weights[0], f"transformer.{key}") for key in keys}
 
 
 class LlmMiniature(Miniature):

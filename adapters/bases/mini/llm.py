@@ -1,4 +1,4 @@
-"""Build the second miniature, a Z-Image behind a real causal language model, as a stock pipeline."""
+"""Build `mini-llm`, a small Z-Image with a real language model as its text encoder, as a stock pipeline."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""Build the miniature's networks, and assemble them into a stock pipeline."""
+"""Build `mini`, a small SD3 with t5-small as its text encoder, as a stock pipeline."""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,4 @@
-"""An `Edit` adds an adapter to stored weights, and notes what rounding leaves of it."""
+"""A `Merger` adds an adapter to stored weights, and measures how much of it survives rounding."""
 
 import math
 
@@ -11,11 +11,11 @@ from ..gate_limits import check_rounding, overflows
 from .record import BakedLayer, marked
 
 LOADED_AS = torch.bfloat16, torch.float16, torch.float8_e4m3fn
-ROWS = 256  # of a layer, by which those other precisions are judged
+ROWS = 256  # sampled from each layer, to judge those dtypes
 CURE = "bake a copy of the base that has more precision, or use protect()"
 
 
-class Edit:
+class Merger:
     def __init__(self, adapter: Adapter) -> None:
         self._adapter = adapter
         self.layers: dict[str, BakedLayer] = {}
@@ -23,18 +23,18 @@ class Edit:
         self.precisions = {_name(dtype): not overflows(adapter.header, dtype) for dtype in LOADED_AS}
 
     def add(self, path: str, weight: torch.Tensor) -> torch.Tensor:
-        """Return a layer's weight with its edit, in the same dtype, or raise if that cannot hold it."""
+        """Return a layer's weight with the adapter merged in, or raise if its dtype cannot hold it."""
         down, up = self._adapter.layers[path]
         if not weight.is_floating_point() or weight.shape != (len(up), down.shape[1]):
             raise GlyphsafeError(f"The weight of {path!r} is quantised, or has another shape: {CURE}.")
-        wanted = edited(weight, down, up)
+        wanted = merged(weight, down, up)
         baked = wanted.to(weight.dtype)
         check_rounding(self._adapter, path, baked, wanted, CURE)
         # The share is not a number if the weight overflowed.
         if not ENOUGH <= (share := edit_share(weight, baked, down, up)) < math.inf:
             kept = max(0, share) if math.isfinite(share) else 0
             raise GlyphsafeError(
-                f"Only {kept:.0%} of the edit of {path!r} survives {_name(baked.dtype)}: {CURE}."
+                f"Only {kept:.0%} of the adapter's change to {path!r} survives {_name(baked.dtype)}: {CURE}."
             )
         self.surviving = min(self.surviving, share)
         self.dtypes.add(_name(weight.dtype))
@@ -59,8 +59,8 @@ class Edit:
         return ENOUGH <= edit_share(weight[rows].to(dtype), baked[rows].to(dtype), down, up[rows]) < math.inf
 
 
-def edited(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
-    """Return the weight with its edit, in float32."""
+def merged(weight: torch.Tensor, down: torch.Tensor, up: torch.Tensor) -> torch.Tensor:
+    """Return `weight + up @ down` in float32."""
     return weight.float().addmm(up.float(), down.float())
 
 
