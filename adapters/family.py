@@ -67,8 +67,6 @@ class Family(ABC):
     negative_guidance: str | None = "guidance_scale"
     encodes_negative = True  # whether they encode the negative prompt themselves, when given `prompt_embeds`
     undecoded = "latent"  # the cheapest `output_type`
-    packed = False  # whether the denoiser takes a sequence of 2 x 2 latent patches, and not a grid
-    resizes = True  # whether it still draws well at half its usual size
 
     # Its text encoders:
     causal: bool = False  # whether a token sees only those before it, as in a language model

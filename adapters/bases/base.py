@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -179,13 +179,6 @@ class Base(ABC):
     def layer_weights(self, paths: Sequence[str]) -> dict[str, torch.Tensor]:
         weights = self.stored_weights([f"{path}.weight" for path in paths])
         return {path: weights[f"{path}.weight"] for path in paths}
-
-    def entry_norm(self, device: str) -> Callable[[torch.Tensor], torch.Tensor]:
-        """Return what the denoiser does to encoded prompts before its entry layers read them."""
-        if not (path := self.family.entry_norm):
-            return lambda tokens: tokens
-        weight, epsilon = self.layer_weights([path])[path].to(device), self.denoiser.get_submodule(path).eps
-        return lambda tokens: torch.rms_norm(tokens.float(), weight.shape, weight.float(), epsilon)
 
     @contextmanager
     def _loading(self) -> Iterator[None]:

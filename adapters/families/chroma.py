@@ -30,7 +30,6 @@ class Chroma(MMDiT):
     text_keys = Flux.text_keys
     encoder_layers = 1
     checkpoint_kinds = ("chroma",)
-    packed = True
     comfy_model = "Chroma"
     comfy_guidance = 0.0
     comfy_text = (("t5xxl",),)

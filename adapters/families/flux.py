@@ -31,7 +31,6 @@ class Flux(MMDiT):
     # In a single-stream block, the prompt's tokens come first.
     text_keys = r".+\.add_k_proj|single_transformer_blocks\.\d+\.attn\.to_k"
     checkpoint_kinds = ("flux-dev", "flux-schnell")
-    packed = True
     comfy_model = "Flux"
     comfy_text = (("t5xxl",),)
     comfy_padding = 256

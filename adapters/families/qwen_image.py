@@ -35,7 +35,6 @@ class QwenImage(Family):
         "transformer_blocks.0.txt_mlp.net.0.proj", "transformer_blocks.0.txt_mlp.net.2"
     )
     reads_checkpoints = False
-    packed = True
     comfy_model = "QwenImage"
     comfy_text = (("qwen25_7b",),)
     comfy_skipped = 34

@@ -130,7 +130,7 @@ def unsummed(header):
         (lambda tensors, _: tensors.update({DOWN: torch.ones(3, 32)}), "do not fit together"),
         (
             lambda tensors, header: unsummed(header) or tensors.update({DOWN: tensors[DOWN].repeat(1, 2)}),
-            "Only 6 of 7 layers land",
+            "Only 6 of 7 layers fit",
         ),
         (lambda tensors, _: tensors[DOWN][0].zero_(), "do not match its checksum"),
         (lambda tensors, header: unsummed(header) or tensors[DOWN].zero_(), "holds only zeros"),
@@ -163,17 +163,17 @@ def test_one_layer_that_the_base_lacks_fails_verify_though_diffusers_only_warns(
     extra = {"transformer_blocks.9.attn.add_k_proj": (torch.ones(16, 128), torch.ones(128, 16))}
     write_adapter(replace(contents, layers=contents.layers | extra), path := tmp_path / "a.safetensors")
     result = run("verify", path, "--base", base("sd3"))
-    assert (result.exit_code, "Only 7 of 8 layers land" in result.stderr) == (2, True)
+    assert (result.exit_code, "Only 7 of 8 layers fit" in result.stderr) == (2, True)
 
 
 def test_another_size_of_the_same_family_fails_verify(adapter, base, run):
     result = run("verify", adapter("sd3"), "--base", base("sd3-deeper"))
-    assert (result.exit_code, "Only 0 of 7 layers land" in result.stderr) == (2, True)
+    assert (result.exit_code, "Only 0 of 7 layers fit" in result.stderr) == (2, True)
 
 
 def test_verify_takes_the_folder_and_counts_the_layers(adapter, base, run):
     result = run("verify", adapter("sd3").parent, "--base", base("sd3"))
-    assert (result.exit_code, result.stdout) == (0, f"7 of 7 layers landed on {base('sd3')}.\n")
+    assert (result.exit_code, result.stdout) == (0, f"7 of 7 layers loaded on {base('sd3')}.\n")
 
 
 def test_the_file_is_as_readable_as_any_other(adapter, tmp_path):

@@ -164,7 +164,7 @@ def test_a_single_file_keeps_its_metadata_and_knows_what_it_is(bake, run, base, 
     assert "from_single_file('model-glyphsafe.safetensors')" in sent.stdout
     assert "glyphsafe.json (" in sent.stderr and "model-glyphsafe.safetensors (" in sent.stderr
     assert_is_fused(pipe := find_base(moved, config).load().pipe, base("sd3"), adapter("sd3"))
-    with pytest.raises(GlyphsafeError, match="count twice"):
+    with pytest.raises(GlyphsafeError, match="applied twice"):
         glyphsafe.protect(pipe, adapter("sd3"))
 
 
@@ -191,10 +191,10 @@ def test_nothing_is_written_over_and_a_failure_leaves_nothing(bake, refusal, bas
     def refused(source=base("sd3"), file=adapter("sd3"), out=tmp_path / "new"):  # noqa: B008
         return refusal("bake", "--base", source, "--adapter", file, "--out", out)
 
-    assert "never written over" in refused(out=base("sd3"))
+    assert "never overwritten" in refused(out=base("sd3"))
     assert "inside the base" in refused(out=base("sd3") / "transformer" / "baked")
     assert "is for FLUX" in refused(file=adapter("flux"))
-    assert "layers land" in refused(base("sd3-deeper"))
+    assert "layers fit" in refused(base("sd3-deeper"))
     assert "baked in already" in refused(bake(base("sd3"), adapter("sd3")))
     DiffusionPipeline.from_pretrained(base("sd3"), dtype=torch.bfloat16).save_pretrained(tmp_path / "half")
     trained = read_adapter(adapter("sd3"))
@@ -212,7 +212,7 @@ def test_protect_notices_baked_weights_even_for_an_adapter_with_no_fingerprint(b
     write_adapter(older, file := tmp_path / "older.safetensors")
     DiffusionPipeline.from_pretrained(bake(base("sd3"), file)).save_pretrained(tmp_path / "resaved")
     pipe = DiffusionPipeline.from_pretrained(tmp_path / "resaved")
-    with pytest.raises(GlyphsafeError, match="count twice: give None"):
+    with pytest.raises(GlyphsafeError, match="applied twice: give None"):
         glyphsafe.protect(pipe, file)
     glyphsafe.protect(pipe, None, **LISTS)
     sampling = find_base(base("sd3")).sampling
@@ -223,13 +223,16 @@ def test_protect_notices_baked_weights_even_for_an_adapter_with_no_fingerprint(b
 
 def test_verify_and_eval_fail_once_the_edit_is_gone(bake, run, refusal, base, adapter, words):
     out = bake(base("sd3"), adapter("sd3"))
-    assert "layers hold the edit" in run("verify", out).stdout and glyphsafe.verify(adapter("sd3"), out) > 0
+    assert (
+        "layers contain the baked adapter" in run("verify", out).stdout
+        and glyphsafe.verify(adapter("sd3"), out) > 0
+    )
     assert "was baked from 'sd3'" in refusal("verify", out, "--base", base("flux"))
     assert "not a baked model" in refusal("verify", adapter("sd3"))
     shutil.copy(base("sd3") / "transformer" / WEIGHTS, out / "transformer")
-    assert "no longer holds the edit" in run("verify", out).stderr
+    assert "does not contain its adapter" in run("verify", out).stderr
     for quantise in (False, True):
-        with pytest.raises(GlyphsafeError, match="no longer holds the edit"):
+        with pytest.raises(GlyphsafeError, match="does not contain its adapter"):
             glyphsafe.evaluate(out, None, out / "report", words=words, quantise=quantise, **BRIEF)
     record = json.loads((out / "glyphsafe.json").read_text())
     for change, message in (({"format_version": 2}, "upgrade"), ({"file": "../a.safetensors"}, "damaged")):
@@ -241,7 +244,7 @@ def test_it_is_measured_and_published_with_a_card_on_undoing_it(
     bake, run, refusal, hub, base, adapter, words, tmp_path
 ):
     out = bake(base("sd3"), adapter("sd3"))
-    with pytest.raises(GlyphsafeError, match="count twice"):
+    with pytest.raises(GlyphsafeError, match="applied twice"):
         glyphsafe.evaluate(out, adapter("sd3"), tmp_path / "twice", words=words, **BRIEF)
     assert "before" in glyphsafe.evaluate(out, None, out / "report", words=words, **BRIEF)["absent"]
     assert "no pictures from before" in refusal("publish", out, "test/baked", "--below-bar")

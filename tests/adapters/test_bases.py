@@ -49,7 +49,7 @@ def test_a_hub_base_trains_records_its_commit_and_then_works_offline(with_hub, h
     assert (header.family, header.base, header.revision) == ("flux", "test/open", hub.repos["test/open"].head)
     assert header.settings.sampling == find_base(base("flux")).sampling
     result = with_hub("verify", tmp_path, "--base", "test/open", HF_HUB_OFFLINE="1")
-    assert result.stdout == "9 of 9 layers landed on test/open.\n", result.stderr
+    assert result.stdout == "9 of 9 layers loaded on test/open.\n", result.stderr
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_pickle_is_never_opened(refusal, tmp_path):
     torch.save({"weight": torch.zeros(1)}, checkpoint := tmp_path / "model.ckpt")
     assert "not a .safetensors file" in refusal("train", "--base", checkpoint, "--out", tmp_path)
     renamed = checkpoint.rename(tmp_path / "model.safetensors")
-    assert "cut short or damaged" in refusal("train", "--base", renamed, "--out", tmp_path)
+    assert "is truncated" in refusal("train", "--base", renamed, "--out", tmp_path)
 
 
 SD3_BLOCK = {"joint_blocks.0.context_block.adaLN_modulation.1.bias": (9216,)}

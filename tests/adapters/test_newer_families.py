@@ -101,17 +101,6 @@ def test_patching_every_layer_draws_the_other_prompt(base, name):
     assert torch.dist(lent, other) < 0.05 * torch.dist(own, other)
 
 
-@pytest.mark.parametrize("name", ["z-image", "qwen-image"])
-def test_solve_measures_the_tokens_after_the_denoisers_own_norm(base, name):
-    found, seen = find_base(base(name)), []
-    model = found.load()
-    entry = model.denoiser.get_submodule(found.family.entry.replace("\\", ""))
-    entry.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
-    record_runs(model, text := model.encode(["A mug"]), [0])
-    wanted = seen[0].flatten(0, -2)[: text.length]
-    torch.testing.assert_close(found.entry_norm("cpu")(text.tokens)[0], wanted)
-
-
 @pytest.mark.parametrize(
     ("name", "kind"),
     [

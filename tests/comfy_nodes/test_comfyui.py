@@ -48,7 +48,7 @@ def test_a_checkpoint_in_comfyuis_layout_is_a_base(weights, denoiser, base, adap
     weights(fused, file=checkpoint)
     loaded = find_base(str(checkpoint), str(base(name))).load().denoiser.state_dict()
     torch.testing.assert_close(loaded, load_file(fused))
-    with pytest.warns(UserWarning, match="count twice"):
+    with pytest.warns(UserWarning, match="applied twice"):
         assert glyphsafe.verify(adapter(name), checkpoint, config=str(base(name))) > 0
     # Single weights can be read too, even those that the file fuses with others.
     keys = [f"{path}.weight" for path in read_adapter(adapter(name)).layers]

@@ -399,7 +399,7 @@ def test_large_files_are_not_hashed_for_an_adapter_with_no_fingerprint(load, fil
 
 @each_family
 def test_an_adapter_that_stock_diffusers_fused_is_not_added_again(load, adapter, name):
-    with pytest.raises(GlyphsafeError, match="count twice"):
+    with pytest.raises(GlyphsafeError, match="applied twice"):
         glyphsafe.protect(merged(load(), adapter(name)), adapter(name))
 
 

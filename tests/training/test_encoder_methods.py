@@ -110,7 +110,7 @@ def test_eval_measures_an_edit_and_nothing_else_takes_one(base, train, words, re
         (lambda tensors, _: tensors[min(tensors)].zero_(), "checksum"),
         (
             lambda tensors, header: (tensors.update({min(tensors): torch.ones(3)}), header.pop("checksum")),
-            "Only 4 of 5 layers land",
+            "Only 4 of 5 layers fit",
         ),
         (lambda _, header: header.update(format_version=2), "upgrade glyphsafe"),
     ],

@@ -83,7 +83,7 @@ def test_fusing_is_refused_at_a_precision_that_the_gate_was_not_seen_to_bear(bas
     for each in precisions.values():
         each |= {"holds": False} if name == "sd3" else {"second_error": 1e-4}
     write_adapter(trained, path)
-    with pytest.raises(glyphsafe.GlyphsafeError, match=f"moves the gate's {part}"):
+    with pytest.raises(glyphsafe.GlyphsafeError, match=f"changes the gate's {part}"):
         glyphsafe.protect(pipe, path, fuse=True)
     assert torch.equal(weight, before)
 
@@ -154,7 +154,7 @@ def test_a_gate_that_is_right_only_at_strength_1_says_so(listed, miniature, tmp_
         return trained.header.with_settings(tuning={"steady": steady})
 
     assert strength_caveat(header(True), 0.9) is None and "unchecked" in strength_caveat(header(True), 0.5)
-    assert strength_caveat(header(None), 1) is None and "no picture" in strength_caveat(header(None), 0.9)
+    assert strength_caveat(header(None), 1) is None and "on images" in strength_caveat(header(None), 0.9)
     write_adapter(replace(trained, header=header(False)), tmp_path / FILE_NAME)
-    with pytest.warns(UserWarning, match="right only at strength 1"):
+    with pytest.warns(UserWarning, match="only at strength 1"):
         glyphsafe.protect(DiffusionPipeline.from_pretrained(miniature), tmp_path)
