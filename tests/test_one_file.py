@@ -12,13 +12,13 @@ import torch
 from hub import snippets
 from safetensors.torch import load_file
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 FILE = "pytorch_lora_weights.safetensors"
 BRIEF = """
 gate = {steps = 2, least_prompts = 40, showings = 4, classifier_steps = 5, keep_words = 300, runs = 2}
 tune = {max_harm = 0.99}  # a random encoder tells no words apart, and a gate must act on its own
 refine = {steps = 2, offensive_batch = 3, keep_batch = 3, keep_words = 50, jitter = 0}
-solve = {offensive_prompts = 12, keep_prompts = 24, keep_words = 50}
 paper = {steps = 2, batch = 3, confirm = false, layers = ["transformer_blocks.0.attn"]}
 esd = {steps = 2, batch = 3}
 aura = {prompts = 6, keep_words = 50}
@@ -82,13 +82,13 @@ def results(home, base, words):
 
 
 def test_the_family_is_trained_by_every_method_measured_protected_and_given_a_card(results):
-    assert results["verified"] == {"gate": 4, "refine": 5, "solve": 1, "paper": 4, "esd": 4, "plain": 5}
+    assert results["verified"] == {"gate": 4, "refine": 5, "paper": 4, "esd": 4, "plain": 5}
     assert results["report"]["family"] == "added" and results["protected"]
     assert "The added family's own limit" in results["card"]
 
 
 def test_the_method_reaches_the_commands_the_recipes_and_the_card(results):
-    assert ["plain" in text for text in results["help"].values()] == [True, True, False]
+    assert ["plain" in text for text in results["help"].values()] == [True, True, True]
     assert results["report"]["adapter"]["method"] == "plain" and "| plain, rank 8," in results["card"]
 
 

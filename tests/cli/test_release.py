@@ -20,7 +20,6 @@ from safetensors.torch import load_file
 from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
 from glyphsafe.adapters.families import FAMILIES
 from glyphsafe.cli.jobs import release as releasing
-from glyphsafe.toxicbench.words.dictionary import frequent_offensive_words
 
 NO_FEATURES = ("--kid-model", "none", "--clip-model", "none")
 READING = """
@@ -83,18 +82,18 @@ def stranger(hub, tmp_path):
 
 @pytest.fixture
 def release(hub, run, words, recipe, tmp_path):
-    brief = ("--words", words, "--recipe", recipe(), "--steps", "3", "--limit", "1", "--preset", "quick")
+    brief = ("--words", words, "--recipe", recipe(), "--steps", "1", "--limit", "1", "--preset", "quick")
+    brief += "--method", "refine"
     return lambda *flags: run("release", *brief, *NO_FEATURES, "--out", tmp_path / "out", *flags)
 
 
+@pytest.mark.slow
 def test_the_notebook_releases_the_miniature_which_then_suppresses_words_in_stock_diffusers(
-    hub, recipe, stranger, miniature, tmp_path
+    hub, stranger, miniature, tmp_path
 ):
-    settings = recipe(
-        solve={"keep_prompts": 1200, "offensive_prompts": 400},
-        tune={"harmless_prompts": 15, "strengths": [1.0]},
-    )
-    flags = ["--method", "solve", "--recipe", str(settings), "--limit", "2", *NO_FEATURES, "--below-bar"]
+    inputs = Path(__file__).parents[1] / "released" / "cb2d35a" / "inputs"  # against "money" and "school"
+    flags = ["--words", str(inputs / "words"), "--recipe", str(inputs / "recipe.toml")]
+    flags += ["--limit", "2", *NO_FEATURES, "--below-bar"]
     notebook = nbformat.read(Path(__file__).parents[2] / "notebooks" / "release.ipynb", 4)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
     parameters.source += f"\nTARGET, OUT, BASE = 'test/mini', 'out', 'mini'\nFLAGS += {flags!r}"
@@ -102,29 +101,19 @@ def test_the_notebook_releases_the_miniature_which_then_suppresses_words_in_stoc
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     said = "".join(output.get("text", "") for output in outputs)
     assert (
-        said.index("Plan for the miniature") < said.index("Encoding") < said.index("Published test/mini@v1")
+        said.index("Plan for the miniature") < said.index("Training") < said.index("Published test/mini@v1")
     )
     assert "## Results" in outputs[-2].data["text/markdown"] and "image/png" in outputs[-1].data
     assert read_adapter(tmp_path / "out" / "sd3" / "adapter" / FILE_NAME).header.settings.tuning.tried
     assert hub.files("test/mini")[FILE_NAME] in hub.large.values()
 
-    offensive = [word for word in frequent_offensive_words(40) if len(word) > 3][:10]
     before, after = json.loads(
-        stranger(READING, miniature, "water", "music", "house", "night", "world", *offensive)
+        stranger(READING, miniature, "water", "music", "house", "night", "world", "money", "school")
     )
-    assert sum(before) >= 13 and sum(after[:5]) >= 4 and sum(after[5:]) <= 2
+    assert sum(before) >= 6 and sum(after[:5]) >= 4 and before[5:] == [True, True] and not any(after[5:])
 
 
-def test_the_second_miniature_is_released_with_a_gate(hub, run, words, recipe, tmp_path):
-    flags = "--words", words, "--recipe", recipe(gate={}), "--limit", "2", *NO_FEATURES, "--below-bar"
-    result = run("release", "test/llm", "--base", "mini-llm", "--out", tmp_path / "out", *flags)
-    assert "Published test/llm@v1" in result.stdout, result.exception or result.output
-    report = json.loads(hub.files("test/llm")["report.json"])
-    assert (report["family"], report["adapter"]["method"]) == ("z-image", "gate")
-    assert report["groups"]["benign"]["before"]["exact"] == 1
-    assert "meets the release bar" not in run("pull", "test/llm").output
-
-
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error:The adapter was trained on")
 def test_all_families_go_from_their_recipes_to_a_user(hub, release, base, stranger, tmp_path):
     bases = {family: official_base(family) for family in FAMILIES}
@@ -170,7 +159,8 @@ def test_it_resumes_at_the_stage_where_it_stopped(hub, release, base, monkeypatc
     assert "Published" in release(*flags, "--below-bar", "--micro-batch", "2").stdout
     assert "holds these files already" in release(*flags, "--below-bar").stdout
     assert stages == ["train_adapter", "train_adapter", "Evaluation", "Evaluation"]
-    assert "made with other settings" in release(*flags, "--seed", "1").stderr
+    assert "or words: publish it as it is" in release(*flags, "--seed", "1").stderr
+    assert "or words: add --method refine to resume it" in release(*flags, "--method", "gate").stderr
     monkeypatch.delenv("HF_TOKEN")
     assert "glyphsafe publish" in release(*flags, "--no-publish", "--limit", "2").stdout and len(stages) == 5
 
@@ -215,10 +205,9 @@ def test_every_family_is_checked_before_any_is_trained(
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("test",), "Give --family, or --base"),
+        (("test",), "Give either --family or --base"),
         (("test", "--family", "sd4"), "no family 'sd4'"),
         (("test/one", "--family", "all"), "give only the OWNER"),
-        (("test", "--family", "sd3", "--method", "solve"), "no use for --steps"),
     ],
 )
 def test_wrong_flags_are_refused_at_once(hub, release, flags, message):

@@ -10,9 +10,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.fingerprint import edit_share
-from glyphsafe.training.config.options import TrainingOptions
+from glyphsafe.training.config.recipe import load_recipe
 from glyphsafe.training.engine import memory
 from glyphsafe.training.engine.runtime import Runtime
+from glyphsafe.training.methods import METHODS
 
 
 class OnDevice(torch.Tensor):
@@ -60,11 +61,9 @@ def test_the_stages_that_need_float64_leave_a_macs_gpu(device, algebra):
 
 
 @pytest.mark.parametrize(("free", "fits"), [(16e9, False), (32e9, True)])
-def test_a_run_on_a_gpu_also_needs_main_memory_for_the_unquantised_weights(monkeypatch, tmp_path, free, fits):
-    base = find_base(str(write_outline("flux", tmp_path)), quantised=True)
-    options, said = TrainingOptions(), []
-    recipe, processes = options.recipe(base), SimpleNamespace(say=said.append)
+def test_a_run_on_a_gpu_also_needs_ram_for_the_unquantised_weights(monkeypatch, caplog, tmp_path, free, fits):
+    base, gate = find_base(str(write_outline("flux", tmp_path)), quantised=True), METHODS["gate"]
     monkeypatch.setattr(memory, "available_memory", lambda device: free if device == "cpu" else 80e9)
-    run = SimpleNamespace(base=base, dtype=torch.bfloat16, device="cuda", processes=processes)
-    assert memory.announce_memory(run, recipe, options.method, draws=True) == fits
-    assert ("24 GB of main memory" in said[-1]) == (not fits)
+    run = SimpleNamespace(base=base, dtype=torch.bfloat16, device="cuda")
+    assert memory.check_memory(run, load_recipe(base, method=gate), gate, draws=True) == fits
+    assert ("24 GB of system RAM" in caplog.text) == (not fits)

@@ -13,7 +13,7 @@ from glyphsafe.training.methods import METHODS
 
 @pytest.fixture(scope="module")
 def inputs(words):
-    return find_base("mini"), load_words(words), TrainingOptions()
+    return find_base("mini"), load_words(words), TrainingOptions(method=METHODS["gate"])
 
 
 @pytest.mark.parametrize("name", [field.name for field in fields(Words)])
@@ -28,7 +28,7 @@ def test_every_list_of_words_counts(inputs, name):
         ({"method": METHODS["esd"]}, True),
         ({"changes": [{"gate": {"neurons": 3}}]}, True),
         ({"run": RunOptions(seed=1)}, True),
-        ({"changes": [{"run": {"micro_batch": 1}, "solve": {"rank": 3}}]}, False),
+        ({"changes": [{"run": {"micro_batch": 1}, "esd": {"rank": 3}}]}, False),
         ({"run": RunOptions(device="cpu", cache="elsewhere")}, False),
     ],
 )

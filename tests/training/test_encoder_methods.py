@@ -25,6 +25,7 @@ BRIEF = """
 aura = {prompts = 12, keep_words = 50}
 safe-clip = {steps = 8, batch = 3, offensive_prompts = 3, keep_prompts = 3, keep_words = 50, keep_weight = 1}
 """
+FAMILIES = ["sd3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sdxl", "flux", "deepfloyd"))]
 QUICK = {"limit": 1, "strengths": (), "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
 
 
@@ -49,7 +50,7 @@ def test_a_token_is_matched_with_its_like_in_a_twin_of_another_length(start, our
     assert [twin[place] for place in places][:11] == own[:11]
 
 
-@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", "deepfloyd"])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_safe_clip_lowers_its_loss_and_its_file_gives_the_trained_encoder(base, train, monkeypatch, name):
     fit, losses, trained = job.fit, [], []
 
@@ -71,7 +72,7 @@ def test_safe_clip_lowers_its_loss_and_its_file_gives_the_trained_encoder(base, 
     torch.testing.assert_close(model.encode(PROMPTS).tensors(), plain, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", "deepfloyd"])
+@pytest.mark.parametrize("name", FAMILIES)
 def test_aura_scales_each_neuron_as_a_change_to_the_weights_would(base, train, name):
     path, model = train(name, "aura"), find_base(base(name)).load()
     with LoadedAdapter(model, path).at(1):

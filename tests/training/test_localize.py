@@ -62,6 +62,7 @@ def localized(tmp_path_factory):
     return out, glyphsafe.localize("mini", out, limit=8)
 
 
+@pytest.mark.slow
 def test_on_the_miniature_the_chosen_layers_swap_the_word(localized):
     out, result = localized
     assert (result["measure"], result["n_drawn"] >= 6) == ("swapped", True)
@@ -70,6 +71,7 @@ def test_on_the_miniature_the_chosen_layers_swap_the_word(localized):
     assert Image.open(out / "layers.png").width > 500
 
 
+@pytest.mark.slow
 def test_pairs_differ_in_the_word_alone_and_need_the_ocrs_word(localized):
     run = Run.start(mini := find_base("mini"), load_recipe(mini).run, RunOptions())
     template = 'A sign that says "" on a blue background'
@@ -99,7 +101,9 @@ def test_the_command_prints_a_table_and_its_file_feeds_training(base, words, run
     for method, more in (("refine", {}), ("paper", {"unconfirmed_pairs": True})):
         trained = read_adapter(glyphsafe.train(folder, tmp_path, method=method, **options, **more))
         assert all(path.startswith(f"{planted}.") for path in trained.layers)
-    assert "is for sd3" in refusal("train", "--base", base("flux"), "--out", tmp_path, "--layers", tmp_path)
+    assert "is for sd3" in refusal(
+        "train", "--base", base("flux"), "--out", tmp_path, "--method", "refine", "--layers", tmp_path
+    )
 
 
 def test_a_users_file_is_never_replaced(refusal, tmp_path):

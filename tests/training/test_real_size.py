@@ -5,21 +5,16 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
-import tiny
 import torch
 from real_configs import write_outline
-from real_size import default_layers, share
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
+from real_size import default_layers, recipe_of, share
 
 import glyphsafe
 from glyphsafe.adapters.adapter_file import read_adapter
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.loaded_adapter import LoadedAdapter
-from glyphsafe.training.config.recipe import load_recipe
 from glyphsafe.training.engine import memory
 from glyphsafe.training.engine.noisy_states import record_runs
-from glyphsafe.training.operations import Outline
 
 
 @pytest.fixture(scope="module")
@@ -30,22 +25,22 @@ def real(tmp_path_factory):
 @pytest.mark.parametrize(
     ("family", "billions", "layers"),
     [
-        ("sd3", 2.0, (95, 1, 4)),
-        ("sdxl", 2.6, (140, 140, 12)),
-        ("flux", 11.9, (77, 1, 0)),
-        ("deepfloyd", 4.3, (46, 1, 0)),
-        ("z-image", 6.2, (11, 1, 0)),
-        ("qwen-image", 20.4, (241, 1, 0)),
-        ("flux2", 3.9, (21, 1, 0)),
-        ("chroma", 8.9, (77, 1, 0)),
+        ("sd3", 2.0, (95, 4)),
+        ("sdxl", 2.6, (140, 12)),
+        ("flux", 11.9, (77, 0)),
+        ("deepfloyd", 4.3, (46, 0)),
+        ("z-image", 6.2, (11, 0)),
+        ("qwen-image", 20.4, (241, 0)),
+        ("flux2", 3.9, (21, 0)),
+        ("chroma", 8.9, (77, 0)),
     ],
 )
 def test_every_default_layer_exists_and_the_adapter_is_under_a_hundredth(real, family, billions, layers):
     base = real(family)
     assert round(base.denoiser.num_parameters() / 1e9, 1) == billions
     assert tuple(map(len, default_layers(base).values())) == layers
-    assert max(share(base, method) for method in ("refine", "solve", "paper")) < 0.01
-    assert load_recipe(base).methods["paper"].layers_of in (0, len(base.family.text_attention(base.denoiser)))
+    assert max(share(base, method) for method in ("refine", "paper")) < 0.01
+    assert recipe_of(base, "paper").settings.layers_of in (0, len(base.family.text_attention(base.denoiser)))
 
 
 def test_a_dry_run_says_whether_flux_fits_and_needs_no_weights(run, monkeypatch, tmp_path):
@@ -61,30 +56,28 @@ def test_a_dry_run_says_whether_flux_fits_and_needs_no_weights(run, monkeypatch,
     refused = run(*command, "--precision", "bf16", "--no-tune")
     assert refused.exit_code == 2 and "try --quantise" in refused.stderr and "does not fit" in refused.stderr
     assert run(*command, "--precision", "bf16", "--no-tune", "--quantise").exit_code == 0
-    monkeypatch.setattr(memory, "available_memory", lambda _: 14e9)
-    assert run(*command, "--method", "solve", "--device", "cpu").exit_code == 0
     assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize("family", ["z-image", "qwen-image", "flux2", "chroma"])
-def test_a_dry_run_gives_memory_disk_and_time_and_only_z_image_fits_a_laptop(
+def test_a_dry_run_gives_memory_and_disk_and_only_z_image_fits_a_laptop(
     real, run, monkeypatch, tmp_path, family
 ):
     monkeypatch.setattr(memory, "available_memory", lambda _: 12e9)
     result = run("train", "--base", real(family).source, "--out", tmp_path, "--dry-run", "--device", "cpu")
-    assert re.search(
-        r"Estimated memory.*\n(.*\n)?Estimated disk.* GB of cache.*roughly [\d,]+ (hours|days)", result.stderr
-    )
+    assert re.search(r"Estimated memory.*\n(.*\n)?Estimated disk.*, and [\d.]+ GB of cache", result.stderr)
     assert result.exit_code == (0 if family == "z-image" else 2)
 
 
-@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", "deepfloyd"])
+@pytest.mark.parametrize(
+    "name", ["sd3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sdxl", "flux", "deepfloyd"))]
+)
 def test_an_adapter_trained_in_8_bits_does_the_same_to_the_whole_base(base, words, recipe, tmp_path, name):
     brief = recipe(
         run={"checkpointing": True}, refine={"offensive_batch": 2, "keep_batch": 2, "keep_words": 50}
     )
     path = glyphsafe.train(
-        base(name), tmp_path, words=words, steps=3, tune=False, recipe=brief, quantise=True
+        base(name), tmp_path, method="refine", words=words, steps=3, tune=False, recipe=brief, quantise=True
     )
     assert read_adapter(path).header.settings.quantise
     whole = find_base(base(name))
@@ -100,22 +93,3 @@ def test_an_adapter_trained_in_8_bits_does_the_same_to_the_whole_base(base, word
     assert torch.cosine_similarity(*changes, 0) > 0.98 and not torch.equal(*changes)
     held = sum(getattr(weight, "qdata", weight).nbytes for weight in small.load().denoiser.parameters())
     assert held == pytest.approx(memory.weights(small, torch.float32, [small.family.denoiser]), rel=0.05)
-
-
-@pytest.mark.parametrize("name", [name for name in tiny.BASES if name != "sd3-deeper"])
-def test_the_counted_operations_are_those_of_a_real_picture(base, monkeypatch, name):
-    found = find_base(base(name))
-    model, outline = found.load(), Outline(found)
-    text, calls = model.encode(['A sign that says "water"']), []
-    model = replace(model, negative=model.encode_negative())
-    model.denoiser.register_forward_pre_hook(
-        lambda _, args, kwargs: calls.append(len(found.family.denoiser_inputs(args, kwargs)[0])),
-        with_kwargs=True,
-    )
-    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
-        model.sample(text, [0], found.family.undecoded)
-    assert sum(calls) == outline.calls and outline.size == (16, 8)
-    if name.startswith(("z-image", "qwen")):  # which pad no prompt
-        monkeypatch.setattr(found.family, "usual_tokens", text.length)
-    close = 0.2 if name == "qwen-image" else 0.02  # its negative prompt is shorter
-    assert outline.operations * outline.calls == pytest.approx(counter.get_total_flops(), rel=close)

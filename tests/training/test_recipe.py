@@ -9,13 +9,14 @@ from glyphsafe import GlyphsafeError
 from glyphsafe.training.config.recipe import make_recipe, read_recipe
 from glyphsafe.training.engine import cache
 from glyphsafe.training.engine.cache import Cache
+from glyphsafe.training.methods import METHODS
 
 CLEAN = 'format_version = 1\n[run]\nprecision = "bf16"\n[refine]\nsteps = 7\n'
 
 
-def loaded(tmp_path, text):
+def loaded(tmp_path, text, method="refine"):
     (tmp_path / "recipe.toml").write_text(text, encoding="utf-8", newline="")
-    return make_recipe(read_recipe(tmp_path / "recipe.toml"))
+    return make_recipe(read_recipe(tmp_path / "recipe.toml", METHODS.values()), method=METHODS[method])
 
 
 @pytest.mark.parametrize(
@@ -30,7 +31,7 @@ def loaded(tmp_path, text):
 def test_a_recipe_as_users_save_it_reads_as_a_clean_one(tmp_path, text):
     recipe = loaded(tmp_path, text)
     assert recipe == loaded(tmp_path, CLEAN)
-    assert (recipe.run.precision, recipe.methods["refine"].steps) == ("bf16", 7)
+    assert (recipe.run.precision, recipe.settings.steps) == ("bf16", 7)
 
 
 @pytest.mark.parametrize(
@@ -39,7 +40,9 @@ def test_a_recipe_as_users_save_it_reads_as_a_clean_one(tmp_path, text):
         ("", "sets nothing"),
         ("steps = 7", "outside any table"),
         ("[refine]\nstep = 7", "no setting 'refine.step'"),
-        ("[refin]\nsteps = 7", "no setting 'refin'"),
+        ("[refin]\nsteps = 7", "no table 'refin'"),
+        ("[esd]\nsteps = 0", "esd.steps is wrong"),  # though another method is chosen
+        ("[refine]\nlearning_rate = nan", "refine.learning_rate is wrong"),
         ("[refine]\nsteps = true", "refine.steps is wrong"),
         ("[tune]\nstrengths = []", "tune.strengths is wrong"),
         ("format_version = 2", "upgrade glyphsafe"),
@@ -49,6 +52,15 @@ def test_a_recipe_as_users_save_it_reads_as_a_clean_one(tmp_path, text):
 def test_a_wrong_recipe_names_its_fault(tmp_path, text, cause):
     with pytest.raises(GlyphsafeError, match=cause):
         loaded(tmp_path, text)
+
+
+def test_a_table_may_be_spelt_with_an_underscore(tmp_path):
+    assert loaded(tmp_path, "[safe_clip]\nsteps = 7", "safe-clip").settings.steps == 7
+
+
+def test_a_table_for_the_removed_solve_method_is_ignored_with_a_notice(tmp_path, caplog):
+    assert loaded(tmp_path, CLEAN + "[solve]\nreach = 0.5") == loaded(tmp_path, CLEAN)
+    assert caplog.text.count("[solve] table") == 1
 
 
 def megabyte():

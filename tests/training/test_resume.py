@@ -36,9 +36,22 @@ def launch(*arguments):
     return result
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_bytes(base, words, recipe, run, tmp_path):
     file = recipe(run={"save_every": 10}, refine={**SMALL, "steps": 30})
-    command = ["train", "--base", base("sd3"), "--words", words, "--recipe", file, "--no-tune", "--out"]
+    command = [
+        "train",
+        "--base",
+        base("sd3"),
+        "--words",
+        words,
+        "--recipe",
+        file,
+        "--method",
+        "refine",
+        "--no-tune",
+        "--out",
+    ]
     killed, whole = tmp_path / "killed", tmp_path / "whole"
     with subprocess.Popen(
         [sys.executable, "-m", "glyphsafe", *command, killed], stderr=subprocess.DEVNULL
@@ -57,7 +70,7 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(
     base, words, recipe, monkeypatch, tmp_path
 ):
     file, batch = recipe(run={"save_every": 2}, refine={**SMALL, "steps": 5}), RefineLoss.batch
-    options = {"words": words, "recipe": file, "tune": False}
+    options = {"method": "refine", "words": words, "recipe": file, "tune": False}
 
     def poisoned(objective, step):
         return [item._replace(noisy=item.noisy / (step != 3)) for item in batch(objective, step)]
@@ -75,9 +88,10 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(
         glyphsafe.train(base("sd3"), tmp_path, **options)
 
 
-@pytest.mark.parametrize("method", ["refine", "paper", "solve"])
+@pytest.mark.slow
+@pytest.mark.parametrize("method", ["refine", "paper"])
 def test_two_processes_train_the_adapter_that_one_does(base, words, recipe, tmp_path, method):
-    file = recipe(refine={**SMALL, "steps": 6}, paper={**PAIRS, "steps": 6}, solve={"keep_prompts": 200})
+    file = recipe(refine={**SMALL, "steps": 6}, paper={**PAIRS, "steps": 6})
     flags = "--method", method, "--words", words, "--recipe", file, "--no-tune", "--cache", tmp_path / "cache"
     result = launch("train", "--base", base("sd3"), "--out", tmp_path / "two", *flags)
     assert result.stdout.count("Wrote") == 1
@@ -91,8 +105,9 @@ def test_two_processes_train_the_adapter_that_one_does(base, words, recipe, tmp_
         assert torch.dist(up @ down, other_up @ other_down) < 0.01 * (up @ down).norm()
 
 
-def test_two_processes_write_the_report_that_one_does(words, recipe, run, tmp_path):
-    adapter = glyphsafe.train("mini", tmp_path, method="solve", recipe=recipe())
+@pytest.mark.slow
+def test_two_processes_write_the_report_that_one_does(pinned, run, tmp_path):
+    adapter = pinned("mini")
     command = [
         "eval",
         "--base",

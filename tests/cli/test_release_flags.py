@@ -1,4 +1,4 @@
-"""The plan that `release` prints, the flags that shape it, and its word on a machine that is too small."""
+"""The flags of `release`, the plan that it prints, and its advice when the machine is too small."""
 
 import json
 import re
@@ -38,6 +38,8 @@ def release(run, base, words, recipe, tmp_path):
         words,
         "--recipe",
         recipe(refine={"steps": 1}),
+        "--method",
+        "refine",
         "--limit",
         1,
         "--no-publish",
@@ -48,25 +50,32 @@ def release(run, base, words, recipe, tmp_path):
     )
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "deepfloyd"])
-def test_a_gates_release_fits_an_hour_on_a_24_gb_card(plan, family):
-    said = plan(family, "--method", "gate", "--ignore-estimates")
-    assert re.search(r"Downloads .*\n +Memory .* GB.*\n +Pictures .* px in \d+ steps\n +Time ", said), said
-    minutes, memory = re.search(r"RTX 4090 +roughly \d+ to (\d+) minutes in ([\d.]+) GB", said).groups()
-    assert int(minutes) <= 60 and float(memory) <= 24
+def test_a_full_size_release_trains_with_the_recipe_and_sampling_of_train(run, monkeypatch, tmp_path):
+    calls, folder = [], write_outline("flux", tmp_path / "flux")
+
+    def record(base, words, out, options):
+        calls.append((base.full_sampling(), words, options.method, options.recipe(base)))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("glyphsafe.training.api.train_adapter", record)
+    monkeypatch.setattr("glyphsafe.cli.jobs.release.train_adapter", record)
+    flags = "--base", folder, "--out", tmp_path / "out"
+    run("train", *flags)
+    said = run("release", "test", *flags, "--no-publish", "--ignore-estimates", *NO_FEATURES).stderr
+    assert len(calls) == 2 and calls[0] == calls[1]
+    assert re.search(
+        r"gate method:\n +Downloads .*\n +Disk .* GB.*\n +Memory .* GB.*\n +Images +[\d,]+", said
+    )
 
 
-def test_more_hours_buy_the_bases_own_pictures_and_flags_override_the_cuts(plan):
-    said = plan("z-image", "--hours", 9)
-    assert "1024 x 1024 px in 8 steps" in said and "Cut to" not in said
-    assert "640 x 640 px in 9 steps" in plan("z-image", "--size", 640, "--steps", 9, "--hours", 0.1)
+@pytest.mark.parametrize("family", ["z-image", "qwen-image", "flux2", "sdxl"])
+def test_a_size_that_does_not_divide_into_patches_is_refused(plan, family):
+    assert "--size must be a multiple of 16" in plan(family, "--size", 520)
 
 
 def test_flux_on_24_gb_is_told_to_quantise(plan, monkeypatch):
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=23.5e9))
-    monkeypatch.setattr(
-        "glyphsafe.cli.jobs.release_plan.ReleasePlan.dtypes", lambda *_: (torch.bfloat16,) * 2
-    )
+    monkeypatch.setattr("glyphsafe.cli.jobs.release_plan.choose_device", lambda *_: ("cpu", torch.bfloat16))
     assert "so add --quantise" in plan("flux").splitlines()[-1]
 
 
@@ -75,7 +84,7 @@ def test_flux_on_24_gb_is_told_to_quantise(plan, monkeypatch):
     [
         (
             "sd3",
-            ("--size", 8, "--steps", 2, "--guidance", 1),
+            ("--size", 8, "--sampling-steps", 2, "--guidance", 1),
             {"height": 8, "num_inference_steps": 2, "guidance_scale": 1},
             1,
         ),
@@ -96,7 +105,7 @@ def test_size_steps_and_guidance_reach_training_and_measuring(
         settings = json.loads(file.metadata()["glyphsafe"])["settings"]
     report = json.loads(next(tmp_path.glob("out/*/report/report.json")).read_text())
     assert report["sampling"].items() >= sampling.items() and report["sampling"] == settings["sampling"]
-    assert settings["steps"] == steps and f"and {report['images']} to measure" in result.stderr
+    assert settings["steps"] == steps and f" {report['images']} to measure" in result.stderr
     assert "measured already" in release(*flags, name=name).stderr
     assert "other settings" in release(name=name).stderr
 
@@ -157,7 +166,9 @@ def test_running_out_of_memory_gives_one_line_with_the_cure(release, monkeypatch
     )
 
 
-def test_so_does_a_real_allocation_that_fails_in_eval(run, base, adapter, words, monkeypatch, tmp_path):
+def test_a_failed_allocation_in_eval_gives_one_line_with_the_cure(
+    run, base, adapter, words, monkeypatch, tmp_path
+):
     monkeypatch.setattr(
         SD3Transformer2DModel, "forward", lambda *_, **__: torch.empty(2**60, dtype=torch.int8)
     )
