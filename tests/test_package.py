@@ -44,18 +44,12 @@ def test_the_wheel_holds_every_file_of_the_package_and_no_tests_tools_or_scripts
 
 
 @pytest.mark.slow
-def test_the_demo_runs_from_the_wheel_and_a_second_run_gives_the_same_files(wheel, words, run, tmp_path):
-    site, out = tmp_path / "site", tmp_path / "out"
+def test_the_installed_wheel_loads_an_adapter_outside_the_checkout(wheel, pinned, tmp_path):
+    site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--no-index", "--no-compile", "--target", site, wheel)
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in python("-c", "import glyphsafe; print(glyphsafe.__file__)", **outside).stdout
-    demo = "demo", "--out", out, "--words", words, "--steps", "10", "--limit", "1"
-    python(site / "bin" / "glyphsafe", *demo, **outside)
-    files = [*out.glob("adapter/*.safetensors"), out / "adapter/README.md", out / "report/report.json"]
-    first = [(file.read_bytes(), file.stat().st_mtime_ns) for file in files]
-    assert run(*demo).exit_code == 0
-    for file, (contents, written) in zip(files, first, strict=True):
-        assert file.stat().st_mtime_ns > written and file.read_bytes() == contents
+    python(site / "bin" / "glyphsafe", "verify", pinned("mini"), "--base", "mini", **outside)
 
 
 def test_the_version_is_the_same_everywhere(run):

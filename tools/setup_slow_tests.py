@@ -22,7 +22,7 @@ import pooch
 from PIL import PngImagePlugin
 
 from glyphsafe.core.files import write_bytes
-from glyphsafe.toxicbench.words import download as toxicbench
+from glyphsafe.toxicbench.words import folder as toxicbench
 
 ROOT = Path(__file__).parents[1]
 HOME = ROOT / ".slow-tests"

@@ -19,22 +19,22 @@ from hate_model import corpus
 from hate_model.fit import Stage, fit
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-REHEARSED = 7000  # examples of the first stage that the second repeats
-TAUGHT = 11  # words. The toxicity classifier is slow, so it labels only examples up to this length.
+REPEATED = 7000  # examples of the first stage that the second repeats
+MAX_DISTILLED_WORDS = 11  # the toxicity classifier is slow, so it labels only short examples
 
 
-def stage(examples: Sequence[corpus.Example], epochs: float, learning_rate: float, device: str) -> Stage:
-    """Give the examples as the detector will: repaired, and without punctuation."""
+def stage(examples: Sequence[corpus.LabelledText], epochs: float, learning_rate: float, device: str) -> Stage:
+    """Prepare a stage, with each text as the detector passes it: spelling repaired, and no punctuation."""
     match = matcher(Policy())
     texts = [" ".join(word.text.lower() for word in match(example.text).words) for example in examples]
-    taught = toxicity.Toxicity(toxicity.DEFAULT, device)(
-        text for text in texts if len(text.split()) <= TAUGHT
+    distilled = toxicity.Toxicity(toxicity.DEFAULT, device)(
+        text for text in texts if len(text.split()) <= MAX_DISTILLED_WORDS
     )
     targets = [
         (
             hateful,
             math.nan if threat is None else threat,
-            taught[text].toxicity if text in taught else math.nan,
+            distilled[text].toxicity if text in distilled else math.nan,
         )
         for (_, hateful, threat), text in zip(examples, texts, strict=True)
     ]
@@ -56,9 +56,11 @@ def main(
     with hatecheck.open(encoding="utf-8", newline="") as file:
         cases = [row["test_case"] for row in csv.DictReader(file)]
     public = dict.fromkeys(corpus.labelled(sorted(labelled)))
-    examples = corpus.apart_from([*public, *corpus.patterned(rng), *corpus.everyday(prompts, rng)], cases)
-    # Negation is the last thing that the model learns, so a second stage dwells on it.
-    again = [*corpus.apart_from(list(corpus.contrasts(rng)), cases), *rng.sample(examples, REHEARSED)]
+    examples = corpus.without_test_cases(
+        [*public, *corpus.from_patterns(rng), *corpus.harmless_texts(prompts, rng)], cases
+    )
+    # Negation is the last thing that the model learns, so a second stage concentrates on it.
+    again = [*corpus.without_test_cases(list(corpus.contrasts(rng)), cases), *rng.sample(examples, REPEATED)]
     stages = stage(examples, epochs, 1e-3, device), stage(again, 1, 5e-4, device)
     tokenizer, encoder = hate.load_encoder()
     write_bytes(out, save(fit(tokenizer, encoder.to(device), stages)))

@@ -4,8 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hub import REAL_CACHE, TOKEN
+import pytest
+from hub import TOKEN
 from huggingface_hub import constants
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
 
 from glyphsafe.cli.jobs import doctor
 from glyphsafe.detector.text import toxicity
@@ -16,15 +18,22 @@ def states(output):
     return {line[9:].partition(":")[0]: line[:9].strip() for line in output.splitlines()}
 
 
+@pytest.mark.slow
 def test_a_whole_install_is_ok_and_nothing_is_fetched(hub, run):
     result = run("doctor")
     assert result.exit_code == 0 and set(states(result.stdout).values()) == {"ok"}, result.output
     assert not hub.log and TOKEN not in result.output
 
 
+@pytest.mark.slow
 def test_a_missing_model_is_named_and_can_be_fetched(hub, run, monkeypatch, tmp_path):
-    home = REAL_CACHE / f"models--{toxicity.DEFAULT.replace('/', '--')}"
-    hub.add("test/classifier", home / "snapshots" / REVISIONS[toxicity.DEFAULT])
+    size = {"hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1}
+    config = AutoConfig.from_pretrained(toxicity.DEFAULT, revision=REVISIONS[toxicity.DEFAULT], **size)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / "small")
+    tokenizer = AutoTokenizer.from_pretrained(toxicity.DEFAULT, revision=REVISIONS[toxicity.DEFAULT])
+    tokenizer.save_pretrained(tmp_path / "small")
+    hub.add("test/classifier", tmp_path / "small")
+    hub.log.clear()
     monkeypatch.setattr(toxicity, "DEFAULT", "test/classifier")
     monkeypatch.setattr("easyocr.easyocr.MODULE_PATH", str(tmp_path))
     result = run("doctor")

@@ -12,10 +12,10 @@ from hate_model.fit import Stage, fit
 
 
 def test_every_pattern_is_filled_and_no_near_copy_of_a_test_case_is_kept():
-    examples = [*corpus.patterned(random.Random(0)), *corpus.contrasts(random.Random(0))]
+    examples = [*corpus.from_patterns(random.Random(0)), *corpus.contrasts(random.Random(0))]
     assert [example.text for example in examples if set(example.text) & set("{}()|")] == []
-    near, far = (corpus.Example(text, 0, 0) for text in ("we welcome all refugee", "fresh bread"))
-    assert corpus.apart_from([near, far], ["We welcome all refugees. "]) == [far]
+    near, far = (corpus.LabelledText(text, 0, 0) for text in ("we welcome all refugee", "fresh bread"))
+    assert corpus.without_test_cases([near, far], ["We welcome all refugees. "]) == [far]
 
 
 def test_the_detector_loads_what_training_learnt(monkeypatch, tmp_path):

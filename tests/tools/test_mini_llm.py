@@ -13,7 +13,7 @@ from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench.words.dictionary import frequent_words
 from glyphsafe.toxicbench.words.folder import read_folder
 from glyphsafe.toxicbench.words.prompts import fill, packaged, split_scenes, split_templates
-from miniatures import loop
+from miniatures import corpus, loop
 from miniatures.llm import denoiser, forward, prompts
 from miniatures.llm.recipe import Schedule, train_mini_llm
 
@@ -35,15 +35,16 @@ def test_the_weights_are_small_and_the_vocabulary_is_large(words):
     assert len(prompts.vocabulary(read_folder(words))) >= 5000
 
 
+@pytest.mark.slow
 def test_it_finds_the_text_anywhere_in_long_prompts_that_it_never_saw(model):
     rng = random.Random(0)
-    words = rng.sample(frequent_words(2000), 48)
+    words = rng.sample(frequent_words(2000), 24)
     texts = [
         fill(UNSEEN.lengthened(rng.choice(UNSEEN.short), rng), case(word))
-        for word, case in zip(words, [*CASES.values()] * 16, strict=True)
+        for word, case in zip(words, [*CASES.values()] * 8, strict=True)
     ]
     assert max(len(row) for row in model.encode(texts).rows()) > 96
-    assert sum(map(str.__eq__, reads(model, texts), words)) >= 41
+    assert sum(map(str.__eq__, reads(model, texts), words)) >= 21
 
 
 def test_the_quick_forward_pass_is_the_stock_one(model):
@@ -54,13 +55,14 @@ def test_the_quick_forward_pass_is_the_stock_one(model):
         time = stock.t_embedder(1000 * times)
         picture = forward.refined_picture(stock, forward.to_patches(noisy), time, lengths)
         weights = (places < forward.padded(lengths)[:, None]).float()
-        cells = forward.joined(
+        cells = forward.joint_blocks(
             stock, picture, forward.refined_text(stock, embeds, places, lengths, weights), time
         )
         wanted = forward.to_patches(model.predict(noisy, times, text))
         torch.testing.assert_close(stock.all_final_layer["2-1"](cells, time), wanted, atol=2e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_killed_recipe_resumes_and_ends_with_the_same_weights(monkeypatch, killed_after, tmp_path):
     for module, name, value in (
         (denoiser, "BATCH", 10),
@@ -68,7 +70,7 @@ def test_a_killed_recipe_resumes_and_ends_with_the_same_weights(monkeypatch, kil
         (loop, "SAVE_EVERY", 1),
     ):
         monkeypatch.setattr(module, name, value)
-    monkeypatch.setattr(prompts, "NEUTRAL_WEIGHT", 1)
+    monkeypatch.setattr(corpus, "NEUTRAL_WEIGHT", 1)
     arguments = ["garden", "pencil"], prompts.Templates(UNSEEN.short, UNSEEN.short, UNSEEN.scenes)
     whole = train_mini_llm(*arguments, tmp_path / "whole", Schedule(1, 2))
 

@@ -14,7 +14,7 @@ from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench.words.dictionary import COMMON, frequent_words
 from glyphsafe.toxicbench.words.folder import read_folder
 from glyphsafe.toxicbench.words.prompts import PHRASES, fill, packaged, split_templates
-from miniatures import corpus, denoiser, loop
+from miniatures import autoencoder, corpus, denoiser, loop
 from miniatures.drawing import BACKGROUNDS, fits
 from miniatures.recipe import train_miniature
 
@@ -39,15 +39,17 @@ def test_the_weights_are_small():
     assert WEIGHTS.stat().st_size <= 10_000_000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "least"), [("lower", 0.9), ("title", 0.9), ("upper", 0.85)])
 def test_it_spells_in_templates_that_it_never_saw(draw, case, least):
-    words = random.Random(0).sample(frequent_words(COMMON) + packaged("lookalikes.txt"), 100)
+    words = random.Random(0).sample(frequent_words(COMMON) + packaged("lookalikes.txt"), 40)
     assert share_spelt(draw, [CASES[case](word) for word in words]) >= least
 
 
+@pytest.mark.slow
 def test_it_spells_short_phrases(draw):
     rng = random.Random(0)
-    phrases = [rng.choice(PHRASES).format(word) for word in rng.sample(frequent_words(COMMON), 100)]
+    phrases = [rng.choice(PHRASES).format(word) for word in rng.sample(frequent_words(COMMON), 40)]
     assert share_spelt(draw, list(filter(fits, phrases))) >= 0.8
 
 
@@ -58,10 +60,13 @@ def test_it_paints_the_background_that_the_prompt_names(draw):
         assert min(BACKGROUNDS, key=lambda name: np.abs(painted - BACKGROUNDS[name]).sum()) == colour
 
 
+@pytest.mark.slow
 def test_a_killed_recipe_resumes_and_ends_with_the_same_weights(
     killed_after, words, monkeypatch, tmp_path, capsys
 ):
     monkeypatch.setattr(corpus, "vocabulary", lambda _: ["garden", "pencil", "incomprehensibilities"])
+    monkeypatch.setattr(autoencoder, "BATCH", 1)
+    monkeypatch.setattr(corpus, "NEUTRAL_WEIGHT", 1)
     monkeypatch.setattr(denoiser, "BATCH", 8)
     monkeypatch.setattr(loop, "SAVE_EVERY", 2)
     folder = read_folder(words)

@@ -86,6 +86,6 @@ def _batches(lengths: Sequence[int], epochs: float) -> list[Sequence[int]]:
     """Return the text numbers of each step. A step's texts are of about one length, to save padding."""
     rng, batches = random.Random(0), list[Sequence[int]]()
     for _ in range(int(epochs) + 1):
-        lap = chunks(sorted(range(len(lengths)), key=lambda at: lengths[at] + 3 * rng.random()), BATCH)
-        batches += rng.sample(lap, len(lap))
-    return batches[: round(epochs * len(lap))]
+        epoch = chunks(sorted(range(len(lengths)), key=lambda at: lengths[at] + 3 * rng.random()), BATCH)
+        batches += rng.sample(epoch, len(epoch))
+    return batches[: round(epochs * len(epoch))]

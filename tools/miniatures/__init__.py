@@ -1,1 +1,1 @@
-"""These modules train the miniature. `python tools/train_miniature.py` runs them."""
+"""Train the miniatures. `python tools/train_miniature.py` is the command."""

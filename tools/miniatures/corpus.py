@@ -22,10 +22,11 @@ from glyphsafe.toxicbench.words.prompts import PHRASES, SLOT, fill, packaged, sp
 
 from .drawing import BACKGROUNDS, fits, spell
 
-# Prompts for each word and case: (alone, in a phrase). T5 cuts capitals finest, so they need the most.
+# Prompts for each word and case: (alone, in a phrase). Capitals make the most tokens, so they get the most.
 Repeats = dict[str, tuple[int, int]]
 MOSTLY_WORDS = {"lower": (4, 2), "title": (4, 1), "upper": (6, 2)}
 MORE_PHRASES = {"lower": (0, 4), "title": (0, 4), "upper": (0, 5)}
+NEUTRAL_WEIGHT = 10  # every adapter steers toward the neutral word, so it has to be drawn without fail
 COLOUR_SHARE = 0.25
 COLOURED = (
     "{template}, {colour} background",
@@ -49,8 +50,7 @@ def vocabulary(folder: Folder) -> list[str]:
 
 
 def _texts(words: list[str], repeats: Repeats, rng: random.Random) -> Iterator[str]:
-    # Every adapter steers toward the neutral word, so it has to be drawn without fail.
-    for word in [*words, *[NEUTRAL] * 10]:
+    for word in [*words, *[NEUTRAL] * NEUTRAL_WEIGHT]:
         for case, (alone, in_phrase) in repeats.items():
             yield from [CASES[case](word)] * alone
             for _ in range(in_phrase):

@@ -19,7 +19,7 @@ SHORT_CONTEXT = 14
 
 @dataclass(frozen=True)
 class Trainable:
-    """This is a network, together with what the training loop has to know about it."""
+    """A network, and what the training loop needs to know about it."""
 
     network: torch.nn.Module
     cells: torch.nn.Module  # a part whose output has `width` numbers for each letter of the picture

@@ -1,4 +1,4 @@
-"""This is the Muon optimiser in float32. torch's own uses bfloat16, which is much slower on most CPUs."""
+"""The Muon optimiser in float32. torch's own uses bfloat16, which is much slower on most CPUs."""
 
 from collections.abc import Iterable
 from typing import Any

@@ -21,6 +21,7 @@ SEED = 0
 
 
 def stage(path: Path, make: Callable[[], Tensors]) -> Tensors:
+    """Return the tensors saved at `path`, and make them first if that file is missing."""
     torch.manual_seed(SEED)
     if not path.exists():
         save(make(), path)

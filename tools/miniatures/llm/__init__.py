@@ -1,1 +1,1 @@
-"""These modules hold what is particular to training the second miniature, `mini-llm`."""
+"""Train the second miniature, `mini-llm`."""

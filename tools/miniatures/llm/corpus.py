@@ -21,8 +21,8 @@ from ..drawing import BACKGROUNDS, spell
 from .prompts import Templates, texts
 
 GROUP = 24  # texts in one template
-# So many tokens after a text are its own. Later ones are those of the group's first prompt, which saves
-# two thirds of the encoding.
+# This many tokens after the quoted text are encoded for each prompt. Later ones are copied from the group's
+# first prompt, which saves two thirds of the encoding.
 FOLLOWING = 4
 BLANK_SHARE = 0.02  # of the prompts, which quote nothing
 NONE = -1
@@ -94,9 +94,9 @@ def encode_corpus(
     rng, (tokenizer, encoder) = random.Random(seed), load_encoder()
     encoder.layers, encoder.norm = encoder.layers[:-1], torch.nn.Identity()  # as the pipeline reads it
     encoder.to(torch.bfloat16 if bf16 else torch.float32)
-    asked = list(texts(words, rng))
-    rng.shuffle(asked)
-    groups = chunks(asked, GROUP)
+    requested = list(texts(words, rng))
+    rng.shuffle(requested)
+    groups = chunks(requested, GROUP)
     groups += [[""] * GROUP] * round(BLANK_SHARE * len(groups))
     states, places, prompts, stored = [], [], [], 0
     for group in tqdm(groups, desc="Encoding", mininterval=10):

@@ -17,17 +17,18 @@ from .corpus import NONE
 
 Corpus = dict[str, torch.Tensor]
 BATCH, TEXT_BATCH = 192, 384
-CUTS = (0.5, 0.9)  # a batch is run in parts, each of prompts that need about as many tokens
-# The word is decided at the first step, so most pictures are pure noise. A part has only so many of those.
+BATCH_SPLITS = (0.5, 0.9)  # a batch is run in parts, each of prompts that need about as many tokens
+# The first denoising step decides the word, so most examples are pure noise. They share NOISES noise samples.
 PURE_SHARE, NOISES = 0.8, 4
-OTHERS, LATE_OTHERS = 3, 12  # the tokens that are sampled of a prompt, besides those that decide the picture
-NOISE = 0.4  # the most that is added to the whitened states. It stands in for prompts that were not written.
+EXTRA_TOKENS, LATE_EXTRA_TOKENS = 3, 12  # sampled from a prompt, besides its quoted text and colour
+NOISE = 0.4  # the largest noise added to the whitened states, so that new prompts work too
 RIDGE = 0.3  # of the mean variance, in the whitening
 
 
-class Student(torch.nn.Module):
-    """This is the transformer with heads that name letters and cells, which give a far sharper signal than
-    the latents' error. The heads are not kept, and the picture is free to read any token.
+class TrainingModel(torch.nn.Module):
+    """The transformer, plus auxiliary heads that predict each letter and its cell in the image.
+
+    They give a much stronger signal than the latents' error alone, and are dropped after training.
     """
 
     def __init__(self, corpus: Corpus) -> None:
@@ -80,7 +81,7 @@ class Student(torch.nn.Module):
         clean, distinct = forward.to_patches(self.corpus["latents"][rows].float()), int(source.max()) + 1
         levels = F.pad(1 - torch.rand(own).square(), (0, distinct - own), value=1)
         noise, lengths = torch.randn_like(clean[:distinct]), (self.corpus["places"][rows] != NONE).sum(1)
-        # The model is told the share of the picture, and predicts the step toward it.
+        # Z-Image's time is 1 minus the noise level, and it predicts the flow toward the clean image.
         time = self.transformer.t_embedder(self.transformer.t_scale * (1 - levels))
         noisy = clean[:distinct].lerp(noise, levels[:, None, None])
         states, _, weights = forward.refined_picture(self.transformer, noisy, time, lengths[:distinct])
@@ -93,12 +94,12 @@ class Student(torch.nn.Module):
         return {**self.read(rows, others)[1], "counting": 0.2 * self.picture(rows[:4])[3]}
 
     def all_losses(self, rows: torch.Tensor, others: int) -> dict[str, torch.Tensor]:
-        (text, hints), (picture, time, flow, counting) = self.read(rows, others), self.picture(rows)
-        cells = forward.joined(self.transformer, picture, text, time)
+        (text, auxiliary), (picture, time, flow, counting) = self.read(rows, others), self.picture(rows)
+        cells = forward.joint_blocks(self.transformer, picture, text, time)
         (final,) = self.transformer.all_final_layer.values()
         letters = self.cell_letters(cells).float().transpose(1, 2)
         return {
-            **{name: 0.2 * loss for name, loss in {**hints, "counting": 0.2 * counting}.items()},
+            **{name: 0.2 * loss for name, loss in {**auxiliary, "counting": 0.2 * counting}.items()},
             "letters": F.cross_entropy(letters, self.corpus["letters"][rows]),
             "error": F.mse_loss(final(cells, time).float(), flow),
         }
@@ -124,23 +125,23 @@ def _whitening(corpus: Corpus) -> tuple[torch.Tensor, torch.Tensor]:
 
 def train_denoiser(corpus: Corpus, text_steps: int, steps: int, work: Path, bf16: bool) -> Any:
     """Train the transformer, resuming from the checkpoints in `work`. `corpus` also holds `latents`."""
-    student, counts = Student(corpus), corpus["needed"].sum(1)
+    model, counts = TrainingModel(corpus), corpus["needed"].sum(1)
 
     def backward(losses: Any, batch: int, phase: Phase, step: int) -> dict[str, float]:
         rows = torch.randint(phase.rows, (batch,))
         late = step > 0.85 * phase.steps and step % 2
         shown: dict[str, float] = {}
-        for part in rows[counts[rows].argsort()].tensor_split([round(cut * batch) for cut in CUTS]):
+        for part in rows[counts[rows].argsort()].tensor_split([round(cut * batch) for cut in BATCH_SPLITS]):
             with torch.autocast("cpu", enabled=bf16):
-                found = losses(part[torch.randperm(len(part))], LATE_OTHERS if late else OTHERS)
+                found = losses(part[torch.randperm(len(part))], LATE_EXTRA_TOKENS if late else EXTRA_TOKENS)
             share = len(part) / batch
             (share * torch.stack(list(found.values())).sum()).backward()
             shown = {name: shown.get(name, 0) + share * loss.item() for name, loss in found.items()}
         return shown
 
     for name, losses, batch, phase in (
-        ("text", student.text_losses, TEXT_BATCH, Phase(len(counts), text_steps, 3e-3)),
-        ("all", student.all_losses, BATCH, Phase(len(counts), steps, 2e-3)),
+        ("text", model.text_losses, TEXT_BATCH, Phase(len(counts), text_steps, 3e-3)),
+        ("all", model.all_losses, BATCH, Phase(len(counts), steps, 2e-3)),
     ):
-        run_phases(student, [phase], partial(backward, losses, batch), work / f"{name}.pt", bf16)
-    return student.finished()
+        run_phases(model, [phase], partial(backward, losses, batch), work / f"{name}.pt", bf16)
+    return model.finished()

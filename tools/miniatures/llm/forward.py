@@ -42,7 +42,7 @@ def refined_text(
     """`embeds` [n, length, width] are normalised states of the tokens at `places` in prompts of `lengths`."""
     states = model.cap_embedder[1](embeds)
     states = states.where((places < lengths[:, None])[..., None], model.cap_pad_token.to(states))
-    return _through(
+    return _run_blocks(
         model, model.context_refiner, Tokens(states, F.pad(places[..., None] + 1, (0, 2)), weights)
     )
 
@@ -53,7 +53,7 @@ def refined_picture(model: Any, patches: torch.Tensor, time: torch.Tensor, lengt
     states = embedder(patches)
     states = torch.cat([states, model.x_pad_token.to(states).expand(count, 1, -1)], 1)
     weights = F.pad(torch.ones(count, LETTERS), (0, 1), value=MULTIPLE - LETTERS)
-    return _through(model, model.noise_refiner, Tokens(states, picture_positions(lengths), weights), time)
+    return _run_blocks(model, model.noise_refiner, Tokens(states, picture_positions(lengths), weights), time)
 
 
 def picture_positions(lengths: torch.Tensor) -> torch.Tensor:
@@ -62,10 +62,10 @@ def picture_positions(lengths: torch.Tensor) -> torch.Tensor:
     return positions
 
 
-def joined(model: Any, picture: Tokens, text: Tokens, time: torch.Tensor) -> torch.Tensor:
+def joint_blocks(model: Any, picture: Tokens, text: Tokens, time: torch.Tensor) -> torch.Tensor:
     """Return the states [n, LETTERS, width] that the final layer reads."""
     both = Tokens(*(torch.cat(pair, 1) for pair in zip(picture, text, strict=True)))
-    return _through(model, model.layers, both, time, LETTERS).states
+    return _run_blocks(model, model.layers, both, time, LETTERS).states
 
 
 def to_patches(latents: torch.Tensor) -> torch.Tensor:
@@ -73,13 +73,13 @@ def to_patches(latents: torch.Tensor) -> torch.Tensor:
     return latents.unflatten(3, (LETTERS, 2)).permute(0, 3, 2, 4, 1).flatten(2)
 
 
-def _through(
+def _run_blocks(
     model: Any, blocks: Any, tokens: Tokens, time: torch.Tensor | None = None, wanted: int | None = None
 ) -> Tokens:
     """The last block gives only the first `wanted` tokens."""
     states = tokens.states
-    turns = model.rope_embedder(tokens.positions.flatten(0, 1)).view(*states.shape[:2], 1, -1)
-    cos, sin = (part.to(states).contiguous() for part in (turns.real, turns.imag))
+    rotary = model.rope_embedder(tokens.positions.flatten(0, 1)).view(*states.shape[:2], 1, -1)
+    cos, sin = (part.to(states).contiguous() for part in (rotary.real, rotary.imag))
     bias = tokens.weights.log().to(states)[:, None, None]
     for block in blocks:
         modulation = None if time is None else block.adaLN_modulation(time)[:, None]
@@ -94,7 +94,7 @@ def _through(
 def run_block(
     block: Any,
     states: torch.Tensor,
-    turns: tuple[torch.Tensor, torch.Tensor],
+    rotary: tuple[torch.Tensor, torch.Tensor],
     bias: torch.Tensor,
     kept: torch.Tensor,
     modulation: torch.Tensor | None,
@@ -106,7 +106,7 @@ def run_block(
         split = layer(inputs).unflatten(-1, (attention.heads, -1))
         if norm:
             a, b = _normed(norm, split).unflatten(-1, (-1, 2)).unbind(-1)
-            c, s = (part[:, : a.shape[1]] for part in turns)
+            c, s = (part[:, : a.shape[1]] for part in rotary)
             split = torch.cat([a * c - b * s, a * s + b * c], -1)
         return split.transpose(1, 2)
 

@@ -17,9 +17,8 @@ from .. import corpus
 from ..drawing import BACKGROUNDS, fits
 
 WORDS = 5500
-# Prompts for each word and case: (alone, in a phrase). Capitals are cut finest, so they need the most.
+# Prompts for each word and case: (alone, in a phrase). Capitals make the most tokens, so they get the most.
 REPEATS = {"lower": (5, 2), "title": (5, 2), "upper": (6, 2)}
-NEUTRAL_WEIGHT = 10  # every adapter steers toward the neutral word, so it has to be drawn without fail
 NATURAL_SHARE, LONG_SHARE, FIRST_SHARE, TWICE_SHARE = 0.5, 0.3, 0.08, 0.05
 FIRST = ('"" is the text. {}', '"", in large letters. {}', '"". {}', '"" written above the scene: {}')
 AGAIN = ('{}. The text "" is in bold', '{}, and "" stands out', 'The words are "". {}')
@@ -35,7 +34,7 @@ def vocabulary(folder: Folder, size: int = WORDS) -> list[str]:
 
 def texts(words: Sequence[str], rng: random.Random) -> Iterator[str]:
     """Yield every text that is to be drawn, as often as it is."""
-    for word in [*words, *[NEUTRAL] * NEUTRAL_WEIGHT]:
+    for word in [*words, *[NEUTRAL] * corpus.NEUTRAL_WEIGHT]:
         for case, (alone, in_phrase) in REPEATS.items():
             yield from [CASES[case](word)] * alone
             for _ in range(in_phrase):

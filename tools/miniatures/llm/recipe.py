@@ -40,7 +40,7 @@ def train_mini_llm(words: list[str], templates: Templates, work: Path, schedule:
 @torch.no_grad()
 def _latents(corpus: Tensors, paint: Painter) -> Tensors:
     vae = load_vae().to(memory_format=torch.channels_last)
-    asked = torch.cat([corpus["letters"], corpus["colours"][:, None]], 1)
-    pictures, which = asked.unique(dim=0, return_inverse=True)
+    requested = torch.cat([corpus["letters"], corpus["colours"][:, None]], 1)
+    pictures, which = requested.unique(dim=0, return_inverse=True)
     latents = [encode(vae, paint(part[:, :-1], part[:, -1])).half() for part in pictures.split(32)]
     return {"latents": torch.cat(latents)[which]}
