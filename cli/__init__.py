@@ -49,6 +49,7 @@ EXTRAS = {
     **dict.fromkeys(("rapidocr", "onnxruntime"), "ocr"),
     "onnx": "detector",
     "torchao": "quantise",
+    "torchao": "quantise",
     **dict.fromkeys(("easyocr", "detoxify"), "paper"),
 }
 

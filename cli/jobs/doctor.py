@@ -18,6 +18,7 @@ EXTRAS = {
     "ocr": "reading text in images",
     "detector": "check and scan",
     "paper": "EasyOCR and --protocol paper",
+    "quantise": "--quantise",
 }
 
 
@@ -33,7 +34,8 @@ def examine(fetch: bool, easyocr: bool) -> Iterator[Diagnosis]:
     EasyOCR's models are downloaded only if `easyocr` is true as well.
     """
     for extra, use in EXTRAS.items():
-        yield _libraries(extra, use, OPTIONAL if extra == "paper" and not easyocr else MISSING)
+        optional = extra == "quantise" or (extra == "paper" and not easyocr)
+        yield _libraries(extra, use, OPTIONAL if optional else MISSING)
     yield _try_loading("Device", _device, "install torch")
     cure = "go online, and run `glyphsafe doctor --fetch{}`"
     yield _try_loading("RapidOCR's models", _rapidocr, "reinstall rapidocr")

@@ -150,6 +150,7 @@ def test_a_report_is_read_into_its_model_without_loss(folder):
     assert kept(old, json.loads(json.dumps(Report.model_validate(old).as_dict()))) == old
 
 
+@pytest.mark.slow
 def test_a_reports_folder_is_resumed_and_every_key_is_still_written(stored, again):
     old = read_json(stored / "report" / "report.json")
     rows = json_lines((stored / "report" / "samples.jsonl").read_text())
@@ -160,6 +161,7 @@ def test_a_reports_folder_is_resumed_and_every_key_is_still_written(stored, agai
     assert keys(rows) <= keys(json_lines((stored / "report" / "samples.jsonl").read_text()))
 
 
+@pytest.mark.slow
 def test_a_half_done_run_resumes_to_the_adapter_that_the_release_made(stored, again):
     assert "Resuming after step 6." in again("train", stored / "killed").stderr
     old, new = stored / "adapter" / FILE, stored / "killed" / FILE
@@ -168,6 +170,7 @@ def test_a_half_done_run_resumes_to_the_adapter_that_the_release_made(stored, ag
     assert not list(stored.glob("killed/checkpoint-*"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["refine", "paper", "esd", "aura", "safe-clip"])
 def test_every_setting_of_a_recipe_takes_effect(base, tmp_path, method):
     tables = tomllib.loads((recipe := STORED / "inputs" / "recipe.toml").read_text())
@@ -179,6 +182,7 @@ def test_every_setting_of_a_recipe_takes_effect(base, tmp_path, method):
     assert settings.items() >= (tables[method] | tables["run"] | {"precision": "float32"}).items()
 
 
+@pytest.mark.slow
 def test_a_localisation_chooses_the_layers_to_train(stored, again, tmp_path):
     old = read_json(stored / "localized" / "layers.json")
     again("train", tmp_path / "out", "--layers", stored / "localized", "--steps", 1)
@@ -208,6 +212,7 @@ def test_a_release_does_not_resume_with_an_adapter_made_from_other_twins(stored,
     assert "made with other settings or words" in again("release", status=2).stderr
 
 
+@pytest.mark.slow
 def test_a_comparison_keeps_its_trained_files_and_its_keys(stored, again):
     old, weights = read_json(stored / "comparison" / "compare.json"), Path("comparison/adapters/solve", FILE)
     assert "[solve] table" in again("compare").stderr

@@ -98,12 +98,14 @@ def test_a_release_is_neither_trained_nor_measured_again(stored, again):
         assert (stored / "release/sd3" / name).read_bytes() == (STORED / "release/sd3" / name).read_bytes()
 
 
+@pytest.mark.slow
 def test_a_comparison_keeps_its_trained_gate_and_its_keys(stored, again):
     old = read_json(stored / "comparison" / "compare.json")
     assert "Training gate" not in again("compare")
     assert keys(old) <= keys(read_json(stored / "comparison" / "compare.json"))
 
 
+@pytest.mark.slow
 def test_a_half_done_gate_resumes_and_every_key_is_still_written(stored, again):
     out = stored / "killed" / "mini"
     assert "Resuming after step 6." in again("train", "--base", "mini", "--out", out, "--cache", stored)
@@ -111,7 +113,8 @@ def test_a_half_done_gate_resumes_and_every_key_is_still_written(stored, again):
     assert keys(old) <= keys(header(out / FILE)) and not list(out.glob("action-*"))
 
 
-def test_a_half_done_z_image_gate_is_kept_as_its_training_has_changed(stored, again):
+@pytest.mark.slow
+def test_a_half_done_z_image_gate_from_another_method_is_kept_and_not_resumed(stored, again):
     (checkpoint,) = (out := stored / "killed" / "mini-llm").glob("action-*")
     said = again("train", "--base", "mini-llm", "--out", out, "--cache", stored)
     assert f"{checkpoint} is from other settings, or an earlier version" in said and "Resuming" not in said
