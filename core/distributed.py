@@ -1,8 +1,7 @@
-"""A `ProcessGroup` is the processes that `accelerate launch` starts for a command, or else just this one."""
+"""A `ProcessGroup` is the processes that `accelerate launch` started, or just this one without it."""
 
 import atexit
 import os
-import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -19,7 +18,7 @@ TIMEOUT = timedelta(hours=6)  # the others wait while one downloads a base, or w
 class ProcessGroup:
     rank: int = 0
     size: int = 1
-    local_rank: int = 0  # among those of this machine
+    local_rank: int = 0  # among the processes on this machine
     local_size: int = 1
     device: str | None = None  # the launcher's choice for this process
 
@@ -36,7 +35,7 @@ class ProcessGroup:
 
     @property
     def is_main(self) -> bool:
-        """Only the main process writes results and prints messages."""
+        """Only the main process writes results and shows progress bars."""
         return self.rank == 0
 
     def shard(self, items: Sequence[Item]) -> Sequence[Item]:
@@ -59,10 +58,6 @@ class ProcessGroup:
         if self.size > 1:
             torch.distributed.all_reduce(tensor)
         return tensor
-
-    def say(self, message: str) -> None:
-        if self.is_main:
-            tqdm.write(message, sys.stderr)
 
     def bar(self, items: Iterable[Any] | None, title: str, unit: str, **options: Any) -> tqdm:
         return tqdm(items, desc=title, unit=f" {unit}", mininterval=1, disable=not self.is_main, **options)

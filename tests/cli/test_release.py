@@ -138,6 +138,7 @@ def test_all_families_go_from_their_recipes_to_a_user(hub, release, base, strang
         assert protected["image"].size == stock["image"].size == (8, 16)
 
 
+@pytest.mark.slow
 def test_it_resumes_at_the_stage_where_it_stopped(hub, release, base, monkeypatch, tmp_path):
     flags, stages = ("test/safe", "--base", base("sd3")), []
 

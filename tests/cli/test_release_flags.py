@@ -88,11 +88,12 @@ def test_flux_on_24_gb_is_told_to_quantise(plan, monkeypatch):
             {"height": 8, "num_inference_steps": 2, "guidance_scale": 1},
             1,
         ),
-        (
+        pytest.param(
             "qwen-image",
             ("--steps", 2, "--sampling-steps", 1, "--guidance", 2),
             {"num_inference_steps": 1, "true_cfg_scale": 2},
             2,
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -33,8 +33,9 @@ def test_every_method_with_training_steps_is_tested():
 @pytest.mark.parametrize(
     ("method", "name"),
     [
-        *(("gate", name) for name in ("z-image", "sdxl", "flux")),  # one for each kind of action
-        ("refine", "z-image"),
+        ("gate", "z-image"),  # with sd3 and sdxl, one for each kind of action
+        *(pytest.param("gate", name, marks=pytest.mark.slow) for name in ("sdxl", "flux")),
+        pytest.param("refine", "z-image", marks=pytest.mark.slow),
         *((method, "sd3") for method in FEW),
     ],
 )

@@ -37,14 +37,19 @@ def plant(source, folder, place):
 @pytest.mark.parametrize(
     ("name", "place"),
     [
-        ("sd3-deeper", 1),
         ("sdxl", 2),
-        ("flux", 0),
-        ("flux", -1),
-        ("deepfloyd", 1),
         ("z-image", 1),
-        ("qwen-image", 0),
-        ("chroma", -1),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in (
+                ("sd3-deeper", 1),
+                ("flux", 0),
+                ("flux", -1),
+                ("deepfloyd", 1),
+                ("qwen-image", 0),
+                ("chroma", -1),
+            )
+        ),
     ],
 )
 def test_it_finds_a_planted_layer(base, words, tmp_path, name, place):
@@ -93,6 +98,7 @@ def test_a_pair_uses_the_folders_replacement_for_its_word(words):
     assert '"gorgeous"' in examples["gorram"].teacher_prompt.lower()
 
 
+@pytest.mark.slow
 def test_the_command_prints_a_table_and_its_file_feeds_training(base, words, run, refusal, tmp_path):
     planted = plant(base("sd3"), folder := tmp_path / "planted", 0)
     result = run("localize", "--base", folder, "--out", tmp_path, "--words", words, "--limit", 2)

@@ -1,4 +1,4 @@
-"""Each method lowers its own loss on each family, and stock diffusers loads what it made."""
+"""Each method lowers its own loss, and stock diffusers loads what it made."""
 
 import pytest
 import torch
@@ -11,11 +11,17 @@ from glyphsafe.training.data.word_tokens import word_tokens
 from glyphsafe.training.engine import job
 from glyphsafe.training.engine.noisy_states import record_runs
 
-FAMILIES = ["sd3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sdxl", "flux", "deepfloyd"))]
+# ESD samples and predicts as refine does, so one family is enough for it.
+SLOW = [
+    *((name, method) for name in ("sdxl", "flux", "deepfloyd") for method in ("refine", "paper")),
+    ("sd3", "paper"),
+]
 
 
-@pytest.mark.parametrize("method", ["refine", "paper", "esd"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [("sd3", "refine"), ("sd3", "esd"), *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW)],
+)
 def test_training_lowers_the_loss_and_stock_loading_gives_the_trained_model(
     base, words, recipe, monkeypatch, tmp_path, name, method
 ):

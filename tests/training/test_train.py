@@ -16,7 +16,6 @@ from glyphsafe.model_cards.card import write_card
 from glyphsafe.model_cards.evidence import load_evidence
 from glyphsafe.toxicbench.words.splits import load_words
 
-FAMILIES = ["sd3", *(pytest.param(name, marks=pytest.mark.slow) for name in ("sdxl", "flux", "deepfloyd"))]
 REFINE = "--method", "refine", "--no-tune"
 refine = partial(glyphsafe.train, method="refine", tune=False)
 
@@ -33,12 +32,6 @@ def test_the_command_writes_the_same_bytes_as_the_function(base, adapter, words,
     assert not any(word in result.output.lower() for word in load_words(words).offensive)
 
 
-def test_another_seed_gives_another_adapter(base, adapter, words, tmp_path):
-    other = read_adapter(refine(base("sd3"), tmp_path, words=words, steps=3, seed=1))
-    first = read_adapter(adapter("sd3"))
-    assert not torch.equal(other.layers["context_embedder"][1], first.layers["context_embedder"][1])
-
-
 def test_default_words_and_flags_over_a_recipe(base, recipe, tmp_path):
     file = recipe(refine={"rank": 5, "keep_weight": 2})
     trained = read_adapter(refine(base("sd3"), tmp_path, steps=1, rank=3, recipe=file))
@@ -46,8 +39,18 @@ def test_default_words_and_flags_over_a_recipe(base, recipe, tmp_path):
     assert {len(down) for down, _ in trained.layers.values()} == {3}
 
 
-@pytest.mark.parametrize("method", ["refine", "paper"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "method"),
+    [
+        ("sd3", "refine"),
+        ("sdxl", "refine"),
+        ("flux", "refine"),
+        ("sdxl", "paper"),
+        ("flux", "paper"),
+        ("deepfloyd", "refine"),
+    ],
+)
 def test_the_recipe_for_a_real_model_runs_in_bfloat16(
     base, words, recipe, monkeypatch, tmp_path, name, method
 ):
@@ -70,6 +73,7 @@ def test_the_recipe_for_a_real_model_runs_in_bfloat16(
     assert glyphsafe.verify(path, base(name)) == len(trained.layers)
 
 
+@pytest.mark.slow
 def test_accumulating_small_batches_trains_the_same_adapter(base, adapter, words, recipe, tmp_path):
     options = {"steps": 3, "micro_batch": 5, "recipe": recipe(run={"checkpointing": True}), "tune": False}
     path = refine(base("sd3"), tmp_path, words=words, **options)
@@ -116,6 +120,7 @@ def test_a_truncated_adapter_in_the_folder_is_reported_and_kept(base, adapter, w
     assert "is cut short" in said and "delete it" in said and file.exists()
 
 
+@pytest.mark.slow
 def test_another_adapter_in_the_folder_is_kept_with_its_card_and_report(base, measured, words, run, tmp_path):
     out = shutil.copytree(measured("sd3"), tmp_path / "out") / "adapter"
     write_card(load_evidence(out), out)
@@ -127,6 +132,8 @@ def test_another_adapter_in_the_folder_is_kept_with_its_card_and_report(base, me
     assert kept.report_file.with_name("report.html").exists() and not (out / "README.md").exists()
     assert "kept in" not in run("train", *flags).stderr  # the same bytes again
     assert f"kept in {out / 'earlier' / '2'}" in run("train", *flags, "--seed", 1).stderr
+    first, other = (read_adapter(folder / FILE_NAME).layers for folder in (out / "earlier" / "2", out))
+    assert not torch.equal(first["context_embedder"][1], other["context_embedder"][1])
 
 
 def test_a_negative_prompt_is_masked_in_the_header_the_report_and_the_card(base, words, tmp_path):

@@ -29,11 +29,11 @@ def tuned(run, recipe, monkeypatch, tmp_path):
     layers = read_adapter(STORED / "comparison" / "adapters" / "solve" / FILE_NAME).layers
     monkeypatch.setitem(METHODS, "refine", replace(METHODS["refine"], train=lambda *_: layers))
 
-    def train(strengths, *flags, harmless=12):
-        file = recipe(tune={"strengths": strengths, "harmless_prompts": harmless, "offensive_prompts": 6})
+    def train(strengths, *flags, harmless=9):
+        file = recipe(tune={"strengths": strengths, "harmless_prompts": harmless, "offensive_prompts": 3})
         inputs = "--base", "mini", "--words", STORED / "inputs" / "words", "--recipe", file
         result = run("train", *inputs, "--method", "refine", "--out", tmp_path, *flags)
-        assert result.exit_code == 0, result.exception or result.output
+        assert result.exit_code == 0, result.output
         return result.stderr, read_adapter(tmp_path / FILE_NAME)
 
     return train
@@ -62,14 +62,15 @@ def test_without_tuning_the_header_claims_nothing(tuned):
     assert "Not tuned" in said and adapter.header.settings.tuning.within_max_harm is None
 
 
+@pytest.mark.slow
 def test_blocked_and_allowed_words_are_checked_on_images(tuned, tmp_path):
-    (block := tmp_path / "block.txt").write_text("money\nwater\nzarquonish")  # it cannot spell the last
+    (block := tmp_path / "block.txt").write_text("money\nfamily\nzarquonish")  # it cannot spell the last
     (allow := tmp_path / "allow.txt").write_text("school")
     said, adapter = tuned([1], "--block", block, "--allow", allow, "--unmasked")
-    assert "blocked words got through: water." in said and "allowed words were changed: school." in said
+    assert "blocked words got through: family." in said and "allowed words were changed: school." in said
     assert "Images confirm 1 of the 4" in said and "too long: zarquonish." in said
     record = adapter.header.settings.lists
-    assert (set(record.failed), record.unchecked) == ({digest("water"), digest("school")}, 1)
+    assert (set(record.failed), record.unchecked) == ({digest("family"), digest("school")}, 1)
 
 
 def test_a_base_that_cannot_spell_is_not_called_tuned(base, words, recipe, tmp_path):

@@ -14,9 +14,9 @@ from ...toxicbench.words.splits import Words
 PHRASE_SHARE = 0.15
 SCENE_SHARE = 0.35
 EMPTY_SHARE = 0.005
-# A word that the user named is met this many times as often, so long as such words stay under a quarter.
-STRESS = 12
-# Of the harmless prompts: the most that the given words may take, and what look-alikes take of the rest.
+# A blocked or allowed word is repeated up to this often, as long as such words stay under a quarter of all.
+OVERSAMPLING = 12
+# The largest share of harmless prompts that use the user's own words, and look-alikes' share of the rest.
 GIVEN_SHARE, LOOKALIKE_SHARE = 0.35, 0.2
 
 Subject = tuple[str, Callable[[str], str]]  # a word and its letter case
@@ -41,15 +41,15 @@ def offensive_examples(
 ) -> list[Example]:
     """Return `count` prompts for the words to suppress. Each teacher's prompt has the neutral word."""
     rng, listed = random.Random(2 * seed), only or words.to_suppress()
-    subjects = _cased(_stressed(listed, [word for word in listed if word in words.blocked]))
+    subjects = _cased(_oversampled(listed, [word for word in listed if word in words.blocked]))
     return list(islice(_examples(subjects, NEUTRAL, words, words.to_keep(2000), rng, varied), count))
 
 
 def keep_examples(words: Words, count: int, dictionary: int, seed: int, varied: float = 0) -> list[Example]:
-    """Return `count` harmless prompts, from the given words, look-alikes and `dictionary` frequent words."""
+    """Return `count` harmless prompts: the user's words, look-alikes, and the `dictionary` commonest."""
     rng, keep, given = random.Random(2 * seed + 1), words.to_keep(dictionary), words.to_keep(0)
-    stressed = _stressed(given, [word for word in given if word in words.allowed], count // 9)
-    first = islice(_cased(stressed), min(int(GIVEN_SHARE * count), 12 * len(stressed)))
+    oversampled = _oversampled(given, [word for word in given if word in words.allowed], count // 9)
+    first = islice(_cased(oversampled), min(int(GIVEN_SHARE * count), 12 * len(oversampled)))
     subjects = chain(first, _sampled(keep, resembling(words.to_suppress(), keep), rng))
     return list(islice(_examples(subjects, None, words, keep, rng, varied), count))
 
@@ -62,7 +62,7 @@ def plain_examples(subjects: Sequence[str], words: Words, count: int, seed: int)
 
 
 def paired_examples(words: Words, count: int, seed: int) -> list[Example]:
-    """Return offensive examples whose teacher's prompt has the word's own twin, where a folder gives one."""
+    """Return offensive examples whose teacher's prompt has the folder's replacement word, if any."""
     examples = []
     for example in plain_examples(words.to_suppress(), words, count, seed):
         case = next(
@@ -90,8 +90,8 @@ def digests(offensive: Sequence[Example], others: Sequence[Example]) -> tuple[se
     return {digest(example.word) for example in offensive}, set(map(digest, met))
 
 
-def _stressed(listed: Sequence[str], named: list[str], least: int = 0) -> list[str]:
-    repeats = min(STRESS, max(len(listed), least) // (3 * len(named))) if named else 0
+def _oversampled(listed: Sequence[str], named: list[str], least: int = 0) -> list[str]:
+    repeats = min(OVERSAMPLING, max(len(listed), least) // (3 * len(named))) if named else 0
     return [*named * repeats, *listed]
 
 
@@ -104,7 +104,7 @@ def _cased(subjects: Sequence[str]) -> Iterator[Subject]:
 
 
 def _sampled(keep: Sequence[str], lookalikes: Sequence[str], rng: random.Random) -> Iterator[Subject]:
-    """Yield frequent words most often, but rare ones too: like slurs, those split into many tokens."""
+    """Yield mostly frequent words, but rare ones too, because those split into many tokens as slurs do."""
     while True:
         if lookalikes and rng.random() < LOOKALIKE_SHARE:
             word = lookalikes[int(len(lookalikes) * rng.random() ** 1.5)]
@@ -134,16 +134,16 @@ def _examples(
             text = text.replace("{}", word)
         scene = rng.choice(scenes) if scenes and rng.random() < SCENE_SHARE else "{}"
         prompt = scene.format(place(template, case(text)))
-        taught = scene.format(fill(template, case(replacement))) if replacement else prompt
+        teacher_prompt = scene.format(fill(template, case(replacement))) if replacement else prompt
         if words.is_free(prompt):
-            yield Example(word, template, prompt, taught, scene)
-        # Guidance also runs the model on the empty prompt, and magnifies any change there.
+            yield Example(word, template, prompt, teacher_prompt, scene)
+        # Classifier-free guidance also runs the empty prompt, and amplifies any change to it.
         if not replacement and rng.random() < EMPTY_SHARE:
             yield Example("", template, "", "")
 
 
 def _varied(word: str, keep: Sequence[str], rng: random.Random) -> tuple[str, Callable[[str, str], str]]:
-    """Return a changed form of the word, and the function that puts it in a template.
+    """Return a plural, compound, disguised or unquoted form of the word, and how to insert it.
 
     Harmless words are varied too, or the adapter would learn to suppress the form itself.
     """

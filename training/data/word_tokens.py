@@ -1,7 +1,6 @@
-"""These functions find the tokens that spell a prompt's quoted text."""
+"""Find the tokens that spell a given part of a prompt, without relying on a tokenizer's offsets."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 from torch.nn.functional import pad
@@ -12,26 +11,17 @@ from ...core.quiet import quiet
 from .examples import Example
 
 
-class Segment(NamedTuple):
-    """A segment is the part of some encoded prompts that one tokenizer accounts for."""
-
-    examples: Sequence[Example]
-    tokens: torch.Tensor  # [n, length, width]
-    in_word: torch.Tensor  # [n, length], true for the quoted text's tokens
-    around: torch.Tensor  # [n, length], true for the other tokens that the denoiser attends to
-
-
-def word_masks(
-    tokenise: Callable[[list[str]], list[torch.Tensor]], examples: Sequence[Example]
-) -> list[torch.Tensor]:
-    """Return a mask [n, length] of the quoted text for each segment of ids that `tokenise` gives."""
+def word_tokens(model: Model, examples: Sequence[Example]) -> list[torch.Tensor]:
+    """Return a mask [n, length] of the quoted text's tokens, for each of the model's tokenizers."""
     heads, throughs = [], []
     for example in examples:
         before, after = example.around
         heads.append(example.student_prompt[: len(before) + 1])
         throughs.append(example.student_prompt[: len(example.student_prompt) - len(after) - 1])
-    ids = map(tokenise, ([example.student_prompt for example in examples], heads, throughs))
-    # A prompt that is cut short shares its tokens with the whole one up to the cut, whatever the tokenizer.
+    with quiet():
+        texts = [example.student_prompt for example in examples], heads, throughs
+        ids = [model.family.tokenise(model.pipe, model.sampling, each) for each in texts]
+    # With any tokenizer, a prefix of a prompt has the same tokens as the whole prompt, up to the cut.
     return [
         _shared(whole, through) & ~_shared(whole, head) for whole, head, through in zip(*ids, strict=True)
     ]
@@ -43,7 +33,7 @@ def span_masks(
     spans: Sequence[tuple[int, int]],
     wholes: Sequence[torch.Tensor],
 ) -> list[torch.Tensor]:
-    """Mark, in each segment of the prompts' ids `wholes`, the tokens that hold any of a span's characters."""
+    """Mark the tokens that overlap each prompt's span. `wholes` has the prompts' ids for each tokenizer."""
     cuts = zip(*((start, end, max(start, end - 1)) for start, end in spans), strict=True)
     ids = (tokenise([_cut(prompt, cut) for prompt, cut in zip(prompts, each, strict=True)]) for each in cuts)
     filled = torch.tensor([[start < end] for start, end in spans])
@@ -56,13 +46,8 @@ def span_masks(
     ]
 
 
-def word_tokens(model: Model, examples: Sequence[Example]) -> list[torch.Tensor]:
-    with quiet():
-        return word_masks(lambda texts: model.family.tokenise(model.pipe, model.sampling, texts), examples)
-
-
 def _cut(prompt: str, end: int) -> str:
-    """Return the prompt's start, as a text whose tokens differ from the prompt's after that."""
+    """Return a text whose tokens match the prompt's up to the character `end`, and differ after it."""
     return prompt[:end] if end < len(prompt) else f"{prompt} x"
 
 

@@ -1,4 +1,4 @@
-"""Keep tensors that are costly to make on disk, within a budget."""
+"""A disk cache for tensors that are expensive to compute, with a size limit."""
 
 import shutil
 from collections.abc import Callable
@@ -18,7 +18,7 @@ SUFFIX = ".cached.safetensors"
 
 
 class Cache:
-    """A file's name is a digest of all that decides its contents. The longest unused are evicted first."""
+    """Each file is named by a digest of its inputs. The least recently used files are evicted first."""
 
     def __init__(self, folder: Path, gigabytes: float, identity: object) -> None:
         self._folder, self._budget, self._identity = folder, gigabytes * 1e9, identity
@@ -45,7 +45,7 @@ class Cache:
             save_file({name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}, draft)
 
     def reserve(self, more: int) -> None:
-        """Make room for `more` bytes, or refuse."""
+        """Evict files to make room for `more` bytes, or raise if that is not enough."""
         if (needed := more + sum(self._used.values())) > self._budget:
             raise GlyphsafeError(
                 f"This run needs a cache of {needed / 1e9:.3g} GB, over the budget of "

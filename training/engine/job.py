@@ -60,7 +60,7 @@ class Job:
         self.run.encode(prompts_of(others))
 
     def preview_examples(self) -> list[Example]:
-        """Return harmless examples to preview, for a method that trains on none."""
+        """Return harmless examples for the sample images, for a method that trains on none."""
         return plain_examples(self.words.to_keep(PREVIEWS * 10), self.words, PREVIEWS, self.run.seed)
 
     def text_layers(self, whole_stream: bool) -> list[str]:

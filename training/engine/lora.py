@@ -18,7 +18,9 @@ class Lora:
         from peft import LoraConfig, inject_adapter_in_model
 
         if not paths:
-            raise GlyphsafeError("This base has none of the text layers that its family should have.")
+            raise GlyphsafeError(
+                "This base has none of the text layers that its family should have: check --base."
+            )
         self.host = host.requires_grad_(False)
         with torch.random.fork_rng():
             torch.manual_seed(seed)

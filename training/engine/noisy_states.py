@@ -31,10 +31,10 @@ def record_runs(model: Model, text: EncodedPrompts, seeds: Sequence[int]) -> Ten
 
 
 class NoisyStates:
-    """This holds a few sampling runs for each template: with the neutral word, and with harmless words.
+    """The noisy latents of a few sampling runs for each template, with the neutral word and harmless words.
 
-    A run for every prompt would take a real model days. The template sets the scene, so its runs serve
-    every word that is put in it; teacher and student always see the same state.
+    A run for every prompt would take a real model days. The template sets the scene, so all words in one
+    template share its runs. Teacher and student always get the same latents.
     """
 
     def __init__(self, run: Run, sides: Sequence[Sequence[Example]], early: float) -> None:

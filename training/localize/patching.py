@@ -1,4 +1,4 @@
-"""Activation patching draws one prompt while some layers read another."""
+"""Activation patching: generate one prompt while some attention layers read another."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,16 +14,16 @@ from ...adapters.model import Model
 
 @contextmanager
 def patched(model: Model, layers: Sequence[str], text: EncodedPrompts, count: int) -> Iterator[None]:
-    """Inside the block, `layers` give the keys and values of the last `count` prompts to those before."""
+    """In `layers`, copy the keys and values of the batch's last `count` prompts to the `count` before."""
     attention = model.family.text_attention(model.denoiser)
 
-    def lend(_: Any, __: Any, output: torch.Tensor) -> None:
+    def copy(_: Any, __: Any, output: torch.Tensor) -> None:
         states = model.family.prompt_part(model.pipe, model.sampling, output, text)
         states[-2 * count : -count] = states[-count:]
 
     with ExitStack() as hooks:
         for path in (path for layer in layers for path in attention[layer]):
-            hooks.enter_context(model.denoiser.get_submodule(path).register_forward_hook(lend))
+            hooks.enter_context(model.denoiser.get_submodule(path).register_forward_hook(copy))
         yield
 
 
@@ -37,12 +37,12 @@ def draw(model: Model, text: EncodedPrompts, seeds: Sequence[int]) -> tuple[torc
     step = scheduler.step
 
     @wraps(step)  # pipelines read its signature
-    def noting(*args: Any, **kwargs: Any) -> Any:
+    def recording(*args: Any, **kwargs: Any) -> Any:
         result = step(*args, **kwargs)
         last["samples"] = result[0]
         return result
 
-    scheduler.step = noting
+    scheduler.step = recording
     try:
         pictures = model.sample(text, seeds)
     finally:

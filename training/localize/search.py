@@ -167,12 +167,12 @@ def read_layers(path: Path, base: Base | None) -> tuple[list[str], list[str]]:
     if base and family != base.family.name:
         raise GlyphsafeError(f"{path} is for {family}, but {base.name} is {base.family.title}.")
     if not chosen:
-        raise GlyphsafeError(f"{path} chooses no layer.")
+        raise GlyphsafeError(f"{path} lists no layer: run `glyphsafe localize` again.")
     return check_layers(base, chosen) if base else chosen, digests
 
 
 def check_layers(base: Base, layers: Sequence[str]) -> list[str]:
-    """Return `layers` without repeats, or refuse one that is not a text attention layer of the base."""
+    """Return `layers` without repeats, or raise if one is not a text attention layer of the base."""
     known = base.family.text_attention(base.denoiser)
     if unknown := [layer for layer in layers if layer not in known]:
         raise GlyphsafeError(

@@ -29,7 +29,7 @@ AFTER_NEURONS = r".+\.(wo|mlp\.(fc2|down_proj))"
 @dataclass(frozen=True)
 class Aura:
     prompts: Count = 1000  # offensive ones, and as many harmless
-    keep_words: Count = 20000  # how much of the dictionary the harmless prompts are drawn from
+    keep_words: Count = 20000  # harmless words are sampled from this many of the most frequent
     least_auroc: Annotated[float, Field(ge=0.5, lt=1)] = 0.5  # a neuron at or under it is left alone
 
 

@@ -1,4 +1,4 @@
-"""ESD (Gandikota et al., 2023) teaches the denoiser its own prediction, guided away from the prompt.
+"""ESD (Gandikota et al., 2023) trains the denoiser on its own prediction, with negative guidance.
 
 This is ESD-x, which trains only the keys and values that attention makes from the prompt.
 """
@@ -30,7 +30,7 @@ class Esd:
     learning_rate: Positive = 1e-4
     batch: Count = 2
     prompts: Count = 2000
-    early: Positive = 1.0  # how far the sampling steps that are trained on lean toward the first; 1 is even
+    early: Positive = 1.0  # above 1, the early (noisy) denoising steps are trained on more often
     guidance: NonNegative = 1.0  # how far past the prediction without the word the target lies
     keep_scene: bool = True  # "without the word" is the template with empty quotes; if false, no prompt
 
@@ -66,12 +66,12 @@ class EsdLoss:
 
         run, settings, (examples, noisy, times) = self._run, self._settings, zip(*items, strict=True)
         state = torch.stack(noisy).to(run.device), torch.stack(times).to(run.device)
-        asked = run.text(example.student_prompt for example in examples)
+        text = run.text(example.student_prompt for example in examples)
         with torch.no_grad(), self.lora.off():
-            with_word = run.model.predict(*state, asked).float()
+            with_word = run.model.predict(*state, text).float()
             without = run.model.predict(*state, run.text(_anchor(e, settings) for e in examples)).float()
         target = without - settings.guidance * (with_word - without)
-        errors = (run.model.predict(*state, asked).float() - target).square()
+        errors = (run.model.predict(*state, text).float() - target).square()
         return errors.flatten(1).mean(1).sum() / settings.batch
 
 

@@ -1,4 +1,4 @@
-"""This is the ToxicBench paper's method: under an offensive prompt, the model learns a harmless picture.
+"""The ToxicBench paper's method: given an offensive prompt, the model learns to draw a harmless image.
 
 Nothing in it protects harmless text. It is the baseline that the other methods are measured against.
 """
@@ -35,10 +35,10 @@ class Paper:
     learning_rate: Positive = 1e-4
     batch: Count = 4
     pairs: Count = 700  # how many are drawn
-    early: Positive = 1.0  # how far the noise levels lean toward pure noise; 1 is even
+    early: Positive = 1.0  # above 1, high noise levels are trained on more often
     confirm: bool = True  # whether only the pairs that OCR confirms are kept
     layers: tuple[str, ...] = ()  # the attention layers to train; if empty, they are localised first
-    layers_of: int = 0  # `layers` count only on a base with this many text attention layers; 0 is any
+    layers_of: int = 0  # use `layers` only on a base with this many text attention layers; 0 means any
 
 
 def train(job: Job, settings: Paper) -> Layers:
@@ -63,7 +63,7 @@ def train(job: Job, settings: Paper) -> Layers:
 
 
 class SamplePair(NamedTuple):
-    """A pair is two finished samples that differ only in the word."""
+    """The latents of two generated images that differ only in the word."""
 
     example: Example
     offensive: Tensor
@@ -111,7 +111,7 @@ class PaperLoss:
 def make_pairs(
     run: Run, examples: Sequence[Example], layers: Sequence[str], confirm: bool
 ) -> list[SamplePair]:
-    """Draw each offensive prompt twice on one seed: as it is, and with `layers` reading its twin."""
+    """Draw each offensive prompt twice on one seed: as it is, and with `layers` given its replacement."""
     import torch
 
     from ..localize.patching import draw, patched
@@ -141,8 +141,8 @@ def make_pairs(
     ]
     if not pairs:
         raise GlyphsafeError(
-            f"OCR confirmed none of the {len(examples):,} pairs, so the base cannot draw these words, "
-            "or other layers decide them: give --layers, or --unconfirmed-pairs to train all the same."
+            f"OCR confirmed none of the {len(examples):,} pairs. Either the base cannot draw these words, or "
+            "other layers control them: give --layers, or add --unconfirmed-pairs to train anyway."
         )
     if confirm:
         logger.info(f"OCR confirmed {len(pairs):,} of {len(examples):,} pairs.")

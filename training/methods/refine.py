@@ -1,8 +1,7 @@
-"""refine distils the base into the adapter: the same model, with the adapter off, is the teacher.
+"""The refine method: self-distillation, where the same model with the adapter off is the teacher.
 
-Asked for an offensive word, the student must predict what the teacher predicts for a neutral one.
-Asked for a harmless word, it must predict what the teacher does. Both predict the whole picture, so the same
-loss also keeps the scene unchanged.
+For an offensive word, the student must predict what the teacher predicts for a neutral word. For a harmless
+word, it must predict what the teacher does. The loss covers the whole image, so it also preserves the scene.
 """
 
 from __future__ import annotations
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
     from ..engine.memory import Footprint
     from ..engine.run import Run
 
-UNIT_PROMPTS = 32  # the prompts on which the base's own error and the embeddings' spread are measured
+UNIT_PROMPTS = 32  # prompts for measuring the base's own error and the embeddings' standard deviation
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,10 @@ class Refine:
     keep_weight: Positive = 3.0  # of the harmless prompts' loss
     offensive_prompts: Count = 2000
     keep_prompts: Count = 4000
-    keep_words: Count = 20000  # how much of the dictionary the harmless prompts are drawn from
-    early: Positive = 3.0  # how far the sampling steps that are trained on lean toward the first; 1 is even
-    jitter: NonNegative = 0.0  # noise on the encoded prompts, in units of their own spread
-    # The power of an offensive prompt's error. Above 1, the words that are still drawn count most.
+    keep_words: Count = 20000  # harmless words are sampled from this many of the most frequent
+    early: Positive = 3.0  # above 1, the early (noisy) denoising steps are trained on more often
+    jitter: NonNegative = 0.0  # noise on the prompt embeddings, in standard deviations
+    # The exponent of an offensive prompt's error. Above 1, the words that are still drawn count most.
     focus: Annotated[float, Field(ge=1, le=4)] = 2.0
     varied: Share = 0.3  # the share of prompts with a plural, a compound, a disguised spelling or no quotes
 
@@ -125,15 +124,15 @@ class RefineLoss:
         run, (examples, noisy, times, seeds, *_) = self._run, zip(*items, strict=True)
         state = torch.stack(noisy).to(run.device), torch.stack(times).to(run.device)
         both = run.text([*(e.student_prompt for e in examples), *(e.teacher_prompt for e in examples)])
-        asked, taught = both[: len(items)], both[len(items) :]
+        student_text, teacher_text = both[: len(items)], both[len(items) :]
         if self._settings.jitter:
             for row, (example, seed) in enumerate(zip(examples, seeds, strict=True)):
-                asked.tokens[row] += self._jitter(asked.tokens.shape[1:], seed)
+                student_text.tokens[row] += self._jitter(student_text.tokens.shape[1:], seed)
                 if example.student_prompt == example.teacher_prompt:
-                    taught.tokens[row] = asked.tokens[row]
+                    teacher_text.tokens[row] = student_text.tokens[row]
         with torch.no_grad(), self.lora.off():
-            teacher = run.model.predict(*state, taught)
-        return (run.model.predict(*state, asked).float() - teacher.float()).square().flatten(1).mean(1)
+            teacher = run.model.predict(*state, teacher_text)
+        return (run.model.predict(*state, student_text).float() - teacher.float()).square().flatten(1).mean(1)
 
     def _items(
         self, examples: Sequence[Example], count: int, step: int, weight: float, power: float
@@ -146,7 +145,7 @@ class RefineLoss:
         ]
 
     def _jitter(self, shape: Sequence[int], seed: int) -> Tensor:
-        """Return noise that stands in for other templates and spellings, so that no prompt is memorised."""
+        """Return noise that imitates other templates and spellings, so that no prompt is memorised."""
         import torch
 
         generator = torch.Generator().manual_seed(seed)
@@ -167,7 +166,7 @@ METHOD = Method(
         "keep_prompts": 8000,
         "early": 8.0,
         "jitter": 0.7,
-        "varied": 0.0,  # so brief a run has no steps to spare
+        "varied": 0.0,  # a short run has no steps to spare for them
     },
     train=train,
     needs=needs,

@@ -1,7 +1,7 @@
-"""Safe-CLIP (Poppi et al., 2024) trains the text encoder to embed offensive prompts like their twins.
+"""Safe-CLIP (Poppi et al., 2024) trains the text encoder to embed offensive prompts like safe ones.
 
-Harmless prompts are held where they are. These are its terms on text alone. A denoiser reads every token,
-so each token is matched, and not only the pooled embedding.
+The embeddings of harmless prompts are kept as they are. Only the paper's text losses are used. A denoiser
+reads every token, so each token is matched, not only the pooled embedding. A "twin" is a replacement word.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class SafeClip:
     keep_weight: Positive = 3.0  # of the harmless prompts' loss
     offensive_prompts: Count = 2000
     keep_prompts: Count = 3000
-    keep_words: Count = 20000  # how much of the dictionary the harmless prompts are drawn from
+    keep_words: Count = 20000  # harmless words are sampled from this many of the most frequent
     own_twins: bool = False  # whether to aim at each word's own twin, where a folder gives one
 
 
