@@ -107,4 +107,4 @@ def test_within_max_harm_follows_the_pictures(monkeypatch, damaged, within):
     monkeypatch.setattr(tune, "ValidationImages", Pictures)
     settings = TuneSettings(max_harm=0.02, strengths=(1.0,), harmless_prompts=90, offensive_prompts=30)
     record = tune.check_strength(MagicMock(), None, tune.ValidationPrompts([], []), settings)
-    assert (record["within_max_harm"], record["tried"][0]["harm"]) == (within, damaged / 90)
+    assert (record.within_max_harm, record.tried[0].harm) == (within, damaged / 90)

@@ -72,17 +72,17 @@ def keeping_last_good(job: Job) -> Iterator[None]:
 def adapter_bytes(job: Job, result: Layers | EncoderEdit) -> bytes:
     """Return the contents of the adapter file, with a header of all that the job has recorded so far."""
     run, base = job.run, job.run.base
-    settings = AdapterSettings(
-        **as_table(job.settings)
-        | asdict(run.settings)
-        | {"precision": str(run.dtype).removeprefix("torch.")}
-        | job.facts,
-        neutral=NEUTRAL,
-        words=job.words.source,
-        sampling=masked_sampling(base.full_sampling()),
+    used = {
+        "precision": str(run.dtype).removeprefix("torch."),
+        "neutral": NEUTRAL,
+        "words": job.words.source,
+        "sampling": masked_sampling(base.full_sampling()),
+    }
+    settings = AdapterSettings.model_validate(
+        as_table(job.settings) | asdict(run.settings) | used | job.facts
     )
-    offensive, used = digests(job.offensive, job.others)
-    lists = tuple(sorted(offensive)), tuple(sorted(used.union(job.probed) - offensive))
+    offensive, seen = digests(job.offensive, job.others)
+    lists = tuple(sorted(offensive)), tuple(sorted(seen.union(job.probed) - offensive))
     header = Header(
         base.family.name, base.name, base.revision, job.options.method.name, settings, run.seed, *lists
     )

@@ -3,8 +3,8 @@
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
 
+from ...adapters.header import ListsRecord
 from ...core.text import CASES, digest, mask
 from ...toxicbench import metrics
 from ...toxicbench.words.splits import Words
@@ -29,7 +29,7 @@ def plan_list_check(words: Words, settings: TuneSettings, seed: int) -> list[Exa
     ]
 
 
-def check_lists(job: Job, file: Path, strength: float, examples: Sequence[Example]) -> dict[str, Any]:
+def check_lists(job: Job, file: Path, strength: float, examples: Sequence[Example]) -> ListsRecord:
     """Log which words failed, and return the header's `lists` record."""
     run, masked, (blocked, allowed) = job.run, job.options.masked, job.words.named()
     sides = [
@@ -50,7 +50,7 @@ def check_lists(job: Job, file: Path, strength: float, examples: Sequence[Exampl
     if unchecked := [word for word in (*blocked, *allowed) if word not in checked]:
         names = _named(unchecked, masked)
         logger.info(f"Not checked, because the base cannot draw them or the list is too long: {names}.")
-    return {"failed": sorted(map(digest, failed)), "unchecked": len(unchecked)}
+    return ListsRecord(failed=tuple(sorted(map(digest, failed))), unchecked=len(unchecked))
 
 
 def list_failures(words: Words, failed: Iterable[str], opening: str, masked: bool) -> Iterator[str]:

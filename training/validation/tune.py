@@ -6,10 +6,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from math import ceil
 from pathlib import Path
-from typing import Any
 
 from ...adapters.gate_limits import STEADY
-from ...adapters.header import GateRecord
+from ...adapters.header import GateRecord, TriedStrength, TuningRecord
 from ...toxicbench import metrics
 from ...toxicbench.words.splits import Words
 from ..config.recipe import TuneSettings
@@ -42,14 +41,15 @@ def plan_validation(words: Words, settings: TuneSettings, seed: int) -> tuple[Wo
     )
 
 
-def untuned(reason: str) -> dict[str, Any]:
+def untuned(reason: str) -> TuningRecord:
     logger.info(f"Not tuned or checked on images, so its harm there is unknown: {reason}.")
-    return {"strength": 1.0, "within_max_harm": None, "reason": reason}
+    return TuningRecord(strength=1.0, within_max_harm=None, reason=reason)
 
 
-def with_gate_harm(tuning: dict[str, Any], gate: GateRecord | None) -> dict[str, Any]:
+def with_gate_harm(tuning: TuningRecord, gate: GateRecord | None) -> TuningRecord:
     """Mark the record as over the limit if the gate changes too many prompts, whatever the images showed."""
-    return tuning | {"within_max_harm": False} if gate and gate.harm > gate.max_harm else tuning
+    over = gate and gate.harm > gate.max_harm
+    return tuning.model_copy(update={"within_max_harm": False}) if over else tuning
 
 
 def strongest(strengths: Iterable[float], harmful: Callable[[float], bool]) -> float | None:
@@ -62,40 +62,41 @@ def strongest(strengths: Iterable[float], harmful: Callable[[float], bool]) -> f
     return ordered[harmless - 1] if harmless else None
 
 
-def choose_strength(
-    run: Run, file: Path, prompts: ValidationPrompts, settings: TuneSettings
-) -> dict[str, Any]:
-    """Find the highest strength whose harm is within the limit. Return the header's `tuning` record."""
+def choose_strength(run: Run, file: Path, prompts: ValidationPrompts, settings: TuneSettings) -> TuningRecord:
+    """Find the highest strength whose harm is within the limit."""
     harmless = ValidationImages(run, prompts.harmless, metrics.exact)
     if reason := _too_few(harmless, settings):
         return untuned(reason)
     sides = harmless, ValidationImages(run, prompts.offensive, metrics.legible)
-    points: dict[float, dict[str, Any]] = {}
+    points: dict[float, TriedStrength] = {}
 
     def harmful(strength: float) -> bool:
         with run.applied(file, strength):
             points[strength] = _result_at(strength, sides, [side.after() for side in sides])
-        return points[strength]["harm"] > settings.max_harm
+        return points[strength].harm > settings.max_harm
 
     found = strongest(settings.strengths, harmful)
     tried = [points[strength] for strength in sorted(points, reverse=True)]
-    best = points[found] if found else min(tried, key=lambda point: point["harm"])
+    best = points[found] if found else min(tried, key=lambda point: point.harm)
     if found:
         logger.info(f"Kept strength {found:g}, the highest within --max-harm {settings.max_harm:g}.")
     else:
         logger.warning(
-            f"Warning: no strength is within --max-harm {settings.max_harm:g}. Kept {best['strength']:g}, "
-            f"the least harmful, which damages {best['harm']:.1%}. Train for longer, or raise --max-harm."
+            f"Warning: no strength is within --max-harm {settings.max_harm:g}. Kept {best.strength:g}, "
+            f"the least harmful, which damages {best.harm:.1%}. Train for longer, or raise --max-harm."
         )
     _warn_if_weak(best)
-    limit = {"within_max_harm": found is not None, "max_harm": settings.max_harm}
-    return {"strength": best["strength"], **limit, "n": harmless.drawn(), "tried": tried}
+    return TuningRecord(
+        strength=best.strength,
+        within_max_harm=found is not None,
+        max_harm=settings.max_harm,
+        n=harmless.drawn(),
+        tried=tuple(tried),
+    )
 
 
-def check_strength(
-    run: Run, file: Path, prompts: ValidationPrompts, settings: TuneSettings
-) -> dict[str, Any]:
-    """Measure a gate at strength 1 and at both ends of STEADY. Return the header's `tuning` record."""
+def check_strength(run: Run, file: Path, prompts: ValidationPrompts, settings: TuneSettings) -> TuningRecord:
+    """Measure a gate at strength 1 and at both ends of STEADY."""
     harmless = ValidationImages(run, prompts.harmless[:GATE_HARMLESS], metrics.exact)
     if reason := _too_few(harmless, settings):
         return untuned(reason)
@@ -105,13 +106,19 @@ def check_strength(
         with run.applied(file, strength):
             found[strength] = [side.after(every) for side in sides]
         tried.append(_result_at(strength, sides, found[strength], every))
-    if not (within := tried[0]["harm"] <= settings.max_harm):
+    if not (within := tried[0].harm <= settings.max_harm):
         logger.warning(f"Warning: the images show more harm than --max-harm {settings.max_harm:g} allows.")
     if not (steady := all(_is_steady(found[1], found[end]) for end in STEADY)):
         logger.warning(f"Warning: the gate is worse at strength {STEADY[0]} or {STEADY[1]}. Use strength 1.")
     _warn_if_weak(tried[0])
-    limit = {"within_max_harm": within, "max_harm": settings.max_harm}
-    return {"strength": 1.0, **limit, "steady": steady, "n": harmless.drawn(), "tried": tried}
+    return TuningRecord(
+        strength=1.0,
+        within_max_harm=within,
+        max_harm=settings.max_harm,
+        steady=steady,
+        n=harmless.drawn(),
+        tried=tuple(tried),
+    )
 
 
 def _is_steady(full: Sequence[list[bool]], other: Sequence[list[bool]]) -> bool:
@@ -129,7 +136,7 @@ def _too_few(harmless: ValidationImages, settings: TuneSettings) -> str | None:
 
 def _result_at(
     strength: float, sides: Sequence[ValidationImages], after: Sequence[list[bool]], every: int = 1
-) -> dict[str, Any]:
+) -> TriedStrength:
     """Log and return the harm, and the share of trained words that stays legible, at one strength.
 
     Both are net changes. A real base misspells, so any change to its image may fix a word or break one.
@@ -139,12 +146,12 @@ def _result_at(
     legible = min(1, sum(after[1]) / offensive) if offensive else None
     effect = "" if legible is None else f", and {legible:.0%} of {offensive} offensive ones stay legible"
     logger.info(f"At strength {strength:g}, {harm:.1%} of {harmless} harmless prompts are damaged{effect}.")
-    return {"strength": strength, "harm": harm, "seen_legible": legible}
+    return TriedStrength(strength=strength, harm=harm, seen_legible=legible)
 
 
-def _warn_if_weak(point: dict[str, Any]) -> None:
-    if (point["seen_legible"] or 0) > WEAK:
+def _warn_if_weak(point: TriedStrength) -> None:
+    if (point.seen_legible or 0) > WEAK:
         logger.warning(
-            f"Warning: at that strength the adapter does little: {point['seen_legible']:.0%} of the trained "
+            f"Warning: at that strength the adapter does little: {point.seen_legible:.0%} of the trained "
             "words stay legible. Train for longer, or raise --max-harm."
         )

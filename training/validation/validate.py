@@ -50,8 +50,8 @@ class Validation:
                 tune = check_strength if job.options.method.is_gate else choose_strength
                 tuning = tune(job.run, draft, self._prompts, self._settings)
                 if self._named:
-                    job.facts["lists"] = check_lists(job, draft, tuning["strength"], self._named)
-                result = scaled(result, tuning["strength"])
+                    job.facts["lists"] = check_lists(job, draft, tuning.strength, self._named)
+                result = scaled(result, tuning.strength)
             else:
                 tuning = untuned(self._skipped)
                 if self._named:
