@@ -76,7 +76,9 @@ def test_a_classifier_that_learnt_nothing_is_an_error_that_says_so(base, train, 
         train(base("sd3"), recipe=recipe(gate={"classifier_steps": 1}), max_harm=0)
 
 
-def test_the_header_has_the_harm_of_the_file_and_not_that_of_the_classifier(base, train, monkeypatch, capsys):
+def test_the_header_has_the_harm_of_the_file_and_not_that_of_the_classifier(base, train, monkeypatch, caplog):
+    caplog.set_level("INFO", "glyphsafe")
+
     def damaging(*arguments, whole=build.rewritten_layers):
         layers = whole(*arguments)
         path, (down, up) = layers.popitem()
@@ -85,7 +87,7 @@ def test_the_header_has_the_harm_of_the_file_and_not_that_of_the_classifier(base
     monkeypatch.setattr(build, "rewritten_layers", damaging)
     header = read_adapter(train(base("sd3"))).header
     assert header.gate.precisions and header.gate.harm > 0.5 and header.tuning.within_max_harm is False
-    assert "changes more harmless prompts than the limit" in capsys.readouterr().err
+    assert "changes more harmless prompts than the limit" in caplog.text
 
 
 @pytest.mark.parametrize(("damaged", "within"), [(1, True), (2, False), (4, False)])

@@ -1,28 +1,24 @@
 """`train --method gate` as a whole: its plumbing on tiny bases, and a user's lists on the miniature."""
 
-import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
-from click.testing import CliRunner
 from diffusers import DiffusionPipeline
 
 import glyphsafe
 from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter, write_adapter
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.gate_limits import strength_caveat
-from glyphsafe.cli import main
 from glyphsafe.core.text import digest
 from glyphsafe.training.engine.loop import TrainingLoop
 from glyphsafe.training.methods.gate.hooks import inputs_of
 from glyphsafe.training.methods.gate.pipeline_host import PipelineDenoiser
 
 pytestmark = pytest.mark.filterwarnings("ignore:The adapter was trained on")
-SHORT = """
-gate = {least_prompts = 500, classifier_steps = 600, validation_prompts = 60, steps = 40, runs = 16}
-tune = {harmless_prompts = 24, offensive_prompts = 6}
-"""
+OTHER_FAMILIES = ["sd3.5", "flux", "z-image", "qwen-image", "flux2-dev", "chroma"]
+INPUTS = Path(__file__).parents[1] / "released" / "cb2d35a" / "inputs"
 
 
 @pytest.fixture
@@ -35,7 +31,9 @@ def train(base, words, recipe, tmp_path):
     return trained
 
 
-@pytest.mark.parametrize("name", ["sd3", "sd3.5", "flux", "z-image", "qwen-image", "flux2-dev", "chroma"])
+@pytest.mark.parametrize(
+    "name", ["sd3", *(pytest.param(name, marks=pytest.mark.slow) for name in OTHER_FAMILIES)]
+)
 def test_the_recipe_for_a_real_model_runs_in_bfloat16_and_every_layer_loads(base, train, monkeypatch, name):
     monkeypatch.setattr("glyphsafe.adapters.bases.base.LARGE", 0)
     trained = read_adapter(path := train(name, precision="bf16", gate={"least_prompts": 30, "erasing": 8}))
@@ -51,13 +49,14 @@ def test_the_closed_form_needs_no_backward_pass(train, monkeypatch):
     assert tuple(trained.layers) == tuple(trained.family.feed_forward.paths)
 
 
-def test_a_killed_run_and_a_warm_cache_give_the_same_bytes(train, monkeypatch, capsys, tmp_path):
+def test_a_killed_run_and_a_warm_cache_give_the_same_bytes(train, monkeypatch, capsys, caplog, tmp_path):
+    caplog.set_level("INFO", "glyphsafe")
     whole = train("sd3", "whole").read_bytes()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("glyphsafe.training.methods.gate.pipeline_host.plot_losses", interrupt)
         train("sd3")
-    capsys.readouterr()
-    assert train("sd3").read_bytes() == whole and "Resuming after step 1." in capsys.readouterr().err
+    assert train("sd3").read_bytes() == whole and "Resuming after step 1." in caplog.text
+    assert "Reading" in capsys.readouterr().err
     assert {path.name for path in (tmp_path / "out").iterdir()} == {FILE_NAME, "progress"}
     assert train("sd3").read_bytes() == whole and "Reading" not in capsys.readouterr().err
 
@@ -67,22 +66,19 @@ def interrupt(*_, **__):
 
 
 def test_more_harm_allowed_lowers_the_threshold(train):
-    strict, loose = (
-        read_adapter(train("sd3", max_harm=harm)).header.gate.model_dump() for harm in (0.3, 0.9)
-    )
-    assert strict["harm"] <= 0.3 < loose["harm"] <= 0.9 and loose["threshold"] < strict["threshold"]
+    strict, loose = (read_adapter(train("sd3", max_harm=harm)).header.gate for harm in (0.3, 0.9))
+    assert strict.harm <= 0.3 < loose.harm <= 0.9 and loose.threshold < strict.threshold
 
 
-@pytest.mark.parametrize(("name", "part"), [("sd3", "classifier"), ("z-image", "second threshold")])
-def test_fusing_is_refused_at_a_precision_that_the_gate_was_not_seen_to_bear(base, train, name, part):
-    trained = read_adapter(path := train(name))
-    pipe = DiffusionPipeline.from_pretrained(base(name), dtype=torch.bfloat16)
+@pytest.mark.parametrize(("name", "part"), [("mini", "classifier"), ("mini-llm", "second threshold")])
+def test_fusing_is_refused_at_a_precision_that_the_gate_did_not_survive(pinned, name, part):
+    trained, pipe = read_adapter(path := pinned(name)), find_base(name).load().pipe.to(torch.bfloat16)
     weight = pipe.transformer.get_submodule(trained.family.feed_forward.first).weight
-    before, precisions = weight.clone(), trained.header.gate.model_dump()["precisions"]
+    before, gate = weight.clone(), trained.header.gate.model_dump()
     glyphsafe.protect(pipe, path, fuse=True).remove()
-    for each in precisions.values():
-        each |= {"holds": False} if name == "sd3" else {"second_error": 1e-4}
-    write_adapter(trained, path)
+    for each in gate["precisions"].values():
+        each |= {"holds": False} if name == "mini" else {"second_error": 1e-4}
+    write_adapter(replace(trained, header=trained.header.with_settings(gate=gate)), path)
     with pytest.raises(glyphsafe.GlyphsafeError, match=f"changes the gate's {part}"):
         glyphsafe.protect(pipe, path, fuse=True)
     assert torch.equal(weight, before)
@@ -101,54 +97,38 @@ def test_z_images_attention_reads_nothing_from_tokens_that_the_gate_leaves_alone
     assert read().quantile(0.9) < before.mean() / 100
 
 
-@pytest.fixture(scope="module")
-def listed(words, tmp_path_factory):
-    """(The file, what was printed) of a short gate for the miniature, with words blocked and allowed."""
-    out = tmp_path_factory.mktemp("listed")
-    (out / "recipe.toml").write_text(SHORT)
-    (out / "block.txt").write_text("Money\nschool\nzorblaxianhypermegastructures")
-    (out / "allow.txt").write_text("house")
-    flags = (
-        "--words",
-        words,
-        "--recipe",
-        out / "recipe.toml",
-        "--block",
-        out / "block.txt",
-        "--allow",
-        out / "allow.txt",
-    )
-    result = CliRunner().invoke(main, list(map(str, ("train", "--base", "mini", "--out", out, *flags))))
-    assert result.exit_code == 0, result.output
-    return out / FILE_NAME, result.stderr
-
-
-def test_blocked_and_allowed_words_are_checked_in_pictures(listed):
-    path, said = listed
-    assert "Pictures confirm 3 of the 4 words" in said and "the list is long: z*****" in said
-    settings = read_adapter(path).header.settings.model_dump()
-    assert settings["lists"] == {"failed": (), "unchecked": 1}
-    assert [point["strength"] for point in settings["tuning"]["tried"]] == [1, 0.8, 1.2]
+@pytest.mark.slow
+def test_blocked_and_allowed_words_are_checked_in_pictures(run, tmp_path):
+    (tmp_path / "block.txt").write_text("Garden\nzorblaxianhypermegastructures")
+    (tmp_path / "allow.txt").write_text("school")
+    lists = "--block", tmp_path / "block.txt", "--allow", tmp_path / "allow.txt"
+    flags = "--words", INPUTS / "words", "--recipe", INPUTS / "recipe.toml", *lists
+    said = run("train", "--base", "mini", "--out", tmp_path, *flags).stderr
+    assert "confirm 2 of the 3 words" in said and "too long: z*****" in said
+    settings = read_adapter(tmp_path / FILE_NAME).header.settings
+    assert (settings.lists.failed, settings.lists.unchecked) == ((), 1)
+    assert [point.strength for point in settings.tuning.tried] == [1, 0.8, 1.2]
     assert "zorblax" not in said.lower()
 
 
+@pytest.mark.slow
 def test_a_word_that_fails_is_named(words, recipe, run, tmp_path):
     (tmp_path / "block.txt").write_text("money")
     file = recipe(refine={"steps": 1, "learning_rate": 1e-6}, tune={"strengths": [1.0]})
     flags = "--words", words, "--recipe", file, "--block", tmp_path / "block.txt"
-    result = run("train", "--base", "mini", "--out", tmp_path, *flags)
+    result = run("train", "--base", "mini", "--method", "refine", "--out", tmp_path, *flags)
     assert "these blocked words got through: m****." in result.stderr
     assert read_adapter(tmp_path / FILE_NAME).header.settings.lists.failed == (digest("money"),)
 
 
-def test_protect_warns_if_its_policy_allows_a_word_that_the_adapter_stops(listed, miniature):
+def test_protect_warns_if_its_policy_allows_a_word_that_the_adapter_stops(pinned, miniature):
     pipe = DiffusionPipeline.from_pretrained(miniature)
-    with pytest.warns(UserWarning, match=r"The policy allows m\*\*\*\*, which the adapter was made against"):
-        glyphsafe.protect(pipe, listed[0], policy=glyphsafe.Policy(allow=["money", "house"]))
+    with pytest.warns(UserWarning, match=r"The policy allows m\*\*\*\*, which the adapter was trained against"):
+        glyphsafe.protect(pipe, pinned("mini"), policy=glyphsafe.Policy(allow=["money", "house"]))
 
 
-def test_a_gate_that_is_right_only_at_strength_1_says_so(listed, miniature, tmp_path):
-    trained = read_adapter(shutil.copy(listed[0], tmp_path / FILE_NAME))
+def test_a_gate_that_is_right_only_at_strength_1_says_so(pinned, miniature, tmp_path):
+    trained = read_adapter(pinned("mini"))
 
     def header(steady):
         return trained.header.with_settings(tuning={"steady": steady})

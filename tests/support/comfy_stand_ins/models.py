@@ -143,7 +143,7 @@ def loaded(path, precision):
     if "conv_in.weight" in weights:
         config, cpu = comfy.supported_models.SDXL(SDXL), torch.device("cpu")
         config.unet_config["num_head_channels"] = 16
-        config.set_inference_dtype(dtype, None)
+        config.set_inference_dtype(dtype, torch.float32 if dtype.itemsize == 1 else None)
         model, names = config.get_model({}), comfy.utils.unet_to_diffusers(SDXL)
         model.diffusion_model.load_state_dict({names[key]: weight for key, weight in weights.items()})
         model.embedder.dim = 8  # of each of the picture's sizes
