@@ -49,7 +49,6 @@ EXTRAS = {
     **dict.fromkeys(("rapidocr", "onnxruntime"), "ocr"),
     "onnx": "detector",
     "torchao": "quantise",
-    "torchao": "quantise",
     **dict.fromkeys(("easyocr", "detoxify"), "paper"),
 }
 

@@ -1,9 +1,11 @@
 """The package as it is imported, built and installed."""
 
+import ast
 import os
 import shutil
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from zipfile import ZipFile
 
@@ -50,6 +52,14 @@ def test_the_installed_wheel_loads_an_adapter_outside_the_checkout(wheel, pinned
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in python("-c", "import glyphsafe; print(glyphsafe.__file__)", **outside).stdout
     python(site / "bin" / "glyphsafe", "verify", pinned("mini"), "--base", "mini", **outside)
+
+
+def test_no_class_name_is_used_twice():
+    modules = (ast.parse(path.read_bytes()) for folder in PACKAGES for path in folder.rglob("*.py"))
+    names = Counter(
+        node.name for tree in modules for node in ast.walk(tree) if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_the_version_is_the_same_everywhere(run):

@@ -123,7 +123,9 @@ def test_a_word_that_fails_is_named(words, recipe, run, tmp_path):
 
 def test_protect_warns_if_its_policy_allows_a_word_that_the_adapter_stops(pinned, miniature):
     pipe = DiffusionPipeline.from_pretrained(miniature)
-    with pytest.warns(UserWarning, match=r"The policy allows m\*\*\*\*, which the adapter was trained against"):
+    with pytest.warns(
+        UserWarning, match=r"The policy allows m\*\*\*\*, which the adapter was trained against"
+    ):
         glyphsafe.protect(pipe, pinned("mini"), policy=glyphsafe.Policy(allow=["money", "house"]))
 
 
