@@ -78,7 +78,6 @@ class Family(ABC):
     text_stream: str  # those that process only the prompt's tokens
     entry: str  # those whose input is the text encoder's output
     text_keys = r".+\.add_k_proj"  # those that make the prompt's keys, one in each attention layer
-    entry_norm: str | None = None  # the path of an RMS norm that comes before `entry`
     paper_layers: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")  # that `--method paper` trains
     feed_forward: FeedForward | None = None  # the first one in `text_stream`, where a gate goes
     text_blocks: TextBlocks | None = None

@@ -29,7 +29,6 @@ class QwenImage(Family):
     text_stream = r"txt_in|transformer_blocks\.\d+\.(attn\.add_[kv]_proj|txt_mlp\..+)"
     entry = "txt_in"
     causal = True
-    entry_norm = "txt_norm"
     encoder_layers = 1
     feed_forward = FeedForward(
         "transformer_blocks.0.txt_mlp.net.0.proj", "transformer_blocks.0.txt_mlp.net.2"

@@ -29,7 +29,6 @@ class ZImage(Family):
     usual_tokens = 30
     text_stream = r"cap_embedder\.1|context_refiner\.\d+\.(attention\.to_[kv]|feed_forward\.w\d)"
     entry = r"cap_embedder\.1"
-    entry_norm = "cap_embedder.0"
     text_keys = r"layers\.\d+\.attention\.to_k"  # these also process the image's tokens
     encoder_layers = 1
     causal = True

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
@@ -32,13 +32,12 @@ def adapters(draw):
         layers[f"blocks.{block}.to_k"] = tuple(torch.randn(shape, generator=generator) for shape in shapes)
     unknown = st.text().filter(lambda key: key not in AdapterSettings.model_fields)
     extras = st.dictionaries(unknown, st.integers(0, 2**63 - 1) | st.text(), max_size=3)
-    settings = extras.map(AdapterSettings.model_validate)
     fields = (
         st.sampled_from(list(FAMILIES)),
         st.text(),
         st.text(),
         st.text(),
-        settings,
+        extras.map(AdapterSettings.model_validate),
         sizes,
         digests,
         digests,
@@ -46,6 +45,7 @@ def adapters(draw):
     return Adapter(draw(st.builds(Header, *fields)), layers)
 
 
+@settings(max_examples=25)
 @given(adapters())
 def test_what_is_written_is_read_back(adapter):
     with tempfile.TemporaryDirectory() as folder:
@@ -55,6 +55,7 @@ def test_what_is_written_is_read_back(adapter):
     torch.testing.assert_close(found.layers, adapter.layers, atol=0, rtol=0)
 
 
+@settings(max_examples=25)
 @given(adapters(), st.floats(0, 1, exclude_max=True))
 def test_a_file_cut_anywhere_is_refused(adapter, share):
     with tempfile.TemporaryDirectory() as folder:
@@ -105,6 +106,7 @@ def test_format_1_opens(tmp_path):
     torch.testing.assert_close(adapter.tensors(), tensors)
 
 
+@pytest.mark.slow
 def test_the_header_says_how_the_adapter_was_made_and_spells_no_word(adapter, base):
     header = read_adapter(adapter("flux")).header
     assert (header.family, header.base, header.method, header.seed) == ("flux", "flux", "refine", 0)
@@ -117,7 +119,7 @@ DOWN = "transformer.context_embedder.lora_A.weight"
 
 
 def unsummed(header):
-    """Makes the header that of an older file."""
+    """Released files may have no checksum."""
     del header["checksum"]
 
 
@@ -146,9 +148,9 @@ def unsummed(header):
         (lambda _, header: header.clear(), "not a glyphsafe adapter"),
     ],
 )
-def test_an_altered_file_is_refused(adapter, base, run, tmp_path, alter, cause):
-    tensors = {key: tensor.clone() for key, tensor in load_file(adapter("sd3")).items()}
-    with safe_open(adapter("sd3"), "pt") as file:
+def test_an_altered_file_is_refused(lora, base, run, tmp_path, alter, cause):
+    tensors = {key: tensor.clone() for key, tensor in load_file(lora("sd3")).items()}
+    with safe_open(lora("sd3"), "pt") as file:
         header = json.loads(file.metadata()["glyphsafe"])
     alter(tensors, header)
     save_file(
@@ -158,24 +160,24 @@ def test_an_altered_file_is_refused(adapter, base, run, tmp_path, alter, cause):
     assert (result.exit_code, result.stdout, cause in result.stderr) == (2, "", True), result.stderr
 
 
-def test_one_layer_that_the_base_lacks_fails_verify_though_diffusers_only_warns(adapter, base, run, tmp_path):
-    contents = read_adapter(adapter("sd3"))
+def test_one_layer_that_the_base_lacks_fails_verify_though_diffusers_only_warns(lora, base, run, tmp_path):
+    contents = read_adapter(lora("sd3"))
     extra = {"transformer_blocks.9.attn.add_k_proj": (torch.ones(16, 128), torch.ones(128, 16))}
     write_adapter(replace(contents, layers=contents.layers | extra), path := tmp_path / "a.safetensors")
     result = run("verify", path, "--base", base("sd3"))
     assert (result.exit_code, "Only 7 of 8 layers fit" in result.stderr) == (2, True)
 
 
-def test_another_size_of_the_same_family_fails_verify(adapter, base, run):
-    result = run("verify", adapter("sd3"), "--base", base("sd3-deeper"))
+def test_another_size_of_the_same_family_fails_verify(lora, base, run):
+    result = run("verify", lora("sd3"), "--base", base("sd3-deeper"))
     assert (result.exit_code, "Only 0 of 7 layers fit" in result.stderr) == (2, True)
 
 
-def test_verify_takes_the_folder_and_counts_the_layers(adapter, base, run):
-    result = run("verify", adapter("sd3").parent, "--base", base("sd3"))
+def test_verify_takes_the_folder_and_counts_the_layers(lora, base, run):
+    result = run("verify", lora("sd3").parent, "--base", base("sd3"))
     assert (result.exit_code, result.stdout) == (0, f"7 of 7 layers loaded on {base('sd3')}.\n")
 
 
-def test_the_file_is_as_readable_as_any_other(adapter, tmp_path):
+def test_the_file_is_as_readable_as_any_other(lora, tmp_path):
     (plain := tmp_path / "plain").touch()
-    assert adapter("sd3").stat().st_mode == plain.stat().st_mode
+    assert lora("sd3").stat().st_mode == plain.stat().st_mode

@@ -53,8 +53,8 @@ def assert_is_fused(pipe, base, adapter):
 
 
 @pytest.mark.parametrize("name", ["sd3", "sdxl", "z-image"])
-def test_a_baked_folder_is_what_stock_diffusers_fuses(bake, base, adapter, encoder_gate, name):
-    file, before = encoder_gate if name == "sdxl" else adapter(name), contents(base(name))
+def test_a_baked_folder_is_what_stock_diffusers_fuses(bake, base, lora, pinned, name):
+    file, before = pinned("sdxl") if name == "sdxl" else lora(name), contents(base(name))
     out = bake(base(name), file)
     assert_is_fused(pipe := DiffusionPipeline.from_pretrained(out), base(name), file)
     assert contents(base(name)) == before
@@ -64,15 +64,15 @@ def test_a_baked_folder_is_what_stock_diffusers_fuses(bake, base, adapter, encod
     assert find_base(out).full_sampling() == find_base(base(name)).full_sampling()
 
 
-def test_every_shard_and_variant_is_baked_and_no_unbaked_weights_are_copied(bake, base, adapter, tmp_path):
+def test_every_shard_and_variant_is_baked_and_no_unbaked_weights_are_copied(bake, base, lora, tmp_path):
     pipe = DiffusionPipeline.from_pretrained(base("sd3"))
     pipe.save_pretrained(source := tmp_path / "source", max_shard_size="300KB")
     pipe.transformer.half().save_pretrained(source / "transformer", variant="fp16")
     for name in ("transformer/diffusion_pytorch_model.bin", "whole.safetensors", "README.md", "LICENSE.md"):
         (source / name).write_text("the base's")
-    out = bake(source, adapter("sd3"))
+    out = bake(source, lora("sd3"))
     assert [path.name for path, body in contents(out).items() if body == b"the base's"] == ["LICENSE.md"]
-    assert_is_fused(baked := DiffusionPipeline.from_pretrained(out), base("sd3"), adapter("sd3"))
+    assert_is_fused(baked := DiffusionPipeline.from_pretrained(out), base("sd3"), lora("sd3"))
     halved = load_file(out / "transformer" / "diffusion_pytorch_model.fp16.safetensors")[
         "context_embedder.weight"
     ]
@@ -81,7 +81,8 @@ def test_every_shard_and_variant_is_baked_and_no_unbaked_weights_are_copied(bake
     assert json.loads((out / "glyphsafe.json").read_text())["dtypes"] == ["float16", "float32"]
 
 
-def test_no_local_path_or_stray_file_is_baked_or_published(bake, hub, run, base, adapter, words, tmp_path):
+@pytest.mark.slow
+def test_no_local_path_or_stray_file_is_baked_or_published(bake, hub, run, base, lora, words, tmp_path):
     DiffusionPipeline.from_pretrained(base("sd3")).save_pretrained(source := tmp_path / "source")
     shutil.copy(base("sd3") / "sampling.json", source)
     secret, config = str(base("sd3")), (source / "transformer" / "config.json").read_text()
@@ -89,11 +90,11 @@ def test_no_local_path_or_stray_file_is_baked_or_published(bake, hub, run, base,
     for file in (source / name for name in strays):
         file.parent.mkdir(exist_ok=True)
         file.write_text(json.dumps({"token": secret}))
-    out = bake(source, adapter("sd3"))
+    out = bake(source, lora("sd3"))
     assert secret in config and not [path for path, body in contents(out).items() if secret.encode() in body]
-    assert_is_fused(DiffusionPipeline.from_pretrained(out), base("sd3"), adapter("sd3"))
+    assert_is_fused(DiffusionPipeline.from_pretrained(out), base("sd3"), lora("sd3"))
 
-    # An older bake has both.
+    # A model that an earlier release baked has both.
     shutil.copy(source / strays[0], out / strays[0])
     shutil.copy(source / "vae" / "config.json", out / "vae")
     glyphsafe.evaluate(source, out, out / "report", words=words, **BRIEF)
@@ -121,23 +122,26 @@ main(["write"])
 """
 
 
-def test_a_killed_bake_leaves_no_partial_files_past_the_next(bake, base, adapter, tmp_path):
+def test_a_killed_bake_leaves_no_partial_files_past_the_next(bake, base, lora, tmp_path):
     for name, left in (("SIGTERM", 0), ("SIGKILL", 1)):
         assert subprocess.run([sys.executable, "-c", KILLED, tmp_path / "killed", name]).returncode
         assert len(list(tmp_path.iterdir())) == left
     with atomic_folder(tmp_path / "running") as running:
-        bake(base("sd3"), adapter("sd3"))
+        bake(base("sd3"), lora("sd3"))
         assert {path.name for path in tmp_path.iterdir()} == {"baked", running.parent.name}
 
 
-def test_a_hub_base_is_baked(bake, hub, base, adapter):
+@pytest.mark.slow
+def test_a_hub_base_is_baked(bake, hub, base, lora):
     hub.add("test/sd3", base("sd3"))
-    out = bake("test/sd3", adapter("sd3"))
-    assert not any(path.is_symlink() for path in out.rglob("*")) and glyphsafe.verify(out) > 0
+    out = bake("test/sd3", lora("sd3"))
+    assert not any(path.is_symlink() for path in out.rglob("*"))
+    assert glyphsafe.verify(out) == 7
     assert json.loads((out / "glyphsafe.json").read_text())["revision"] == hub.repos["test/sd3"].head
 
 
-def test_a_single_file_keeps_its_metadata_and_knows_what_it_is(bake, run, base, adapter, words, tmp_path):
+@pytest.mark.slow
+def test_a_single_file_keeps_its_metadata_and_knows_what_it_is(bake, run, base, lora, words, tmp_path):
     file, config = tmp_path / "model.safetensors", str(base("sd3"))
     private = {
         "workflow": "{}",
@@ -150,7 +154,7 @@ def test_a_single_file_keeps_its_metadata_and_knows_what_it_is(bake, run, base, 
         file,
         {"author": "me", "url": "https://a.invalid/b/", **private},
     )
-    out = bake(file, adapter("sd3"), "--config", config)
+    out = bake(file, lora("sd3"), "--config", config)
     moved = shutil.copy(out / "model-glyphsafe.safetensors", tmp_path / "moved.safetensors")
     with safe_open(moved, "pt") as opened:
         assert opened.metadata()["author"] == "me" and opened.metadata().keys() == {
@@ -158,17 +162,18 @@ def test_a_single_file_keeps_its_metadata_and_knows_what_it_is(bake, run, base, 
             "url",
             "glyphsafe_baked",
         }
-    assert glyphsafe.verify(moved, config=config) == glyphsafe.verify(out, file, config=config) > 0
+    assert glyphsafe.verify(moved, config=config) == glyphsafe.verify(out, file, config=config) == 7
     glyphsafe.evaluate(file, out, out / "report", words=words, config=config, **BRIEF)
     sent = run("publish", out, "test/baked", "--dry-run", "--below-bar")
     assert "from_single_file('model-glyphsafe.safetensors')" in sent.stdout
     assert "glyphsafe.json (" in sent.stderr and "model-glyphsafe.safetensors (" in sent.stderr
-    assert_is_fused(pipe := find_base(moved, config).load().pipe, base("sd3"), adapter("sd3"))
+    assert_is_fused(pipe := find_base(moved, config).load().pipe, base("sd3"), lora("sd3"))
     with pytest.raises(GlyphsafeError, match="applied twice"):
-        glyphsafe.protect(pipe, adapter("sd3"))
+        glyphsafe.protect(pipe, lora("sd3"))
 
 
-def test_a_gate_goes_into_the_text_encoder_of_a_whole_checkpoint(bake, refusal, base, encoder_gate, tmp_path):
+def test_a_gate_goes_into_the_text_encoder_of_a_whole_checkpoint(bake, refusal, base, pinned, tmp_path):
+    encoder_gate = pinned("sdxl")
     pipe, start = DiffusionPipeline.from_pretrained(base("sdxl")), "conditioner.embedders.1.model."
     save_file(unet := pipe.unet.state_dict(), file := tmp_path / "model.safetensors")
     flags = "--base", file, "--adapter", encoder_gate, "--config", base("sdxl")
@@ -187,18 +192,18 @@ def test_a_gate_goes_into_the_text_encoder_of_a_whole_checkpoint(bake, refusal, 
         torch.testing.assert_close(weight, pipe.text_encoder_2.state_dict()[key] + up @ down)
 
 
-def test_nothing_is_written_over_and_a_failure_leaves_nothing(bake, refusal, base, adapter, tmp_path):
-    def refused(source=base("sd3"), file=adapter("sd3"), out=tmp_path / "new"):  # noqa: B008
+def test_nothing_is_written_over_and_a_failure_leaves_nothing(bake, refusal, base, lora, tmp_path):
+    def refused(source=base("sd3"), file=lora("sd3"), out=tmp_path / "new"):  # noqa: B008
         return refusal("bake", "--base", source, "--adapter", file, "--out", out)
 
     assert "never overwritten" in refused(out=base("sd3"))
     assert "inside the base" in refused(out=base("sd3") / "transformer" / "baked")
-    assert "is for FLUX" in refused(file=adapter("flux"))
+    assert "is for FLUX" in refused(file=lora("flux"))
     assert "layers fit" in refused(base("sd3-deeper"))
-    assert "baked in already" in refused(bake(base("sd3"), adapter("sd3")))
+    assert "baked in already" in refused(bake(base("sd3"), lora("sd3")))
     DiffusionPipeline.from_pretrained(base("sd3"), dtype=torch.bfloat16).save_pretrained(tmp_path / "half")
-    trained = read_adapter(adapter("sd3"))
-    faint = {path: (down, up * 2e-6 / (up @ down).std()) for path, (down, up) in trained.layers.items()}
+    trained = read_adapter(lora("sd3"))
+    faint = {path: (down, up * 5e-8 / (up @ down).std()) for path, (down, up) in trained.layers.items()}
     write_adapter(replace(trained, layers=faint), tmp_path / "faint.safetensors")
     assert "survives bfloat16" in refused(tmp_path / "half", tmp_path / "faint.safetensors")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["baked", "faint.safetensors", "half"]
@@ -206,10 +211,10 @@ def test_nothing_is_written_over_and_a_failure_leaves_nothing(bake, refusal, bas
     assert json.loads((out / "glyphsafe.json").read_text())["precisions"]["bfloat16"] is False
 
 
-def test_protect_notices_baked_weights_even_for_an_adapter_with_no_fingerprint(bake, base, adapter, tmp_path):
-    older = read_adapter(adapter("sd3"))
-    older = replace(older, header=older.header.with_settings(fingerprint={}))
-    write_adapter(older, file := tmp_path / "older.safetensors")
+def test_protect_notices_baked_weights_even_for_an_adapter_with_no_fingerprint(bake, base, lora, tmp_path):
+    bare = read_adapter(lora("sd3"))
+    bare = replace(bare, header=bare.header.with_settings(fingerprint={}))
+    write_adapter(bare, file := tmp_path / "bare.safetensors")
     DiffusionPipeline.from_pretrained(bake(base("sd3"), file)).save_pretrained(tmp_path / "resaved")
     pipe = DiffusionPipeline.from_pretrained(tmp_path / "resaved")
     with pytest.raises(GlyphsafeError, match="applied twice: give None"):
@@ -221,14 +226,12 @@ def test_protect_notices_baked_weights_even_for_an_adapter_with_no_fingerprint(b
     assert not pipe("a sign", **sampling).glyphsafe[0].adapter
 
 
-def test_verify_and_eval_fail_once_the_edit_is_gone(bake, run, refusal, base, adapter, words):
-    out = bake(base("sd3"), adapter("sd3"))
-    assert (
-        "layers contain the baked adapter" in run("verify", out).stdout
-        and glyphsafe.verify(adapter("sd3"), out) > 0
-    )
+def test_verify_and_eval_fail_once_the_edit_is_gone(bake, run, refusal, base, lora, words):
+    out = bake(base("sd3"), lora("sd3"))
+    assert run("verify", out).stdout == "7 of 7 layers contain the baked adapter.\n"
+    assert glyphsafe.verify(lora("sd3"), out) == 7
     assert "was baked from 'sd3'" in refusal("verify", out, "--base", base("flux"))
-    assert "not a baked model" in refusal("verify", adapter("sd3"))
+    assert "not a baked model" in refusal("verify", lora("sd3"))
     shutil.copy(base("sd3") / "transformer" / WEIGHTS, out / "transformer")
     assert "does not contain its adapter" in run("verify", out).stderr
     for quantise in (False, True):
@@ -240,12 +243,13 @@ def test_verify_and_eval_fail_once_the_edit_is_gone(bake, run, refusal, base, ad
         assert message in refusal("verify", out)
 
 
+@pytest.mark.slow
 def test_it_is_measured_and_published_with_a_card_on_undoing_it(
-    bake, run, refusal, hub, base, adapter, words, tmp_path
+    bake, run, refusal, hub, base, lora, words, tmp_path
 ):
-    out = bake(base("sd3"), adapter("sd3"))
+    out = bake(base("sd3"), lora("sd3"))
     with pytest.raises(GlyphsafeError, match="applied twice"):
-        glyphsafe.evaluate(out, adapter("sd3"), tmp_path / "twice", words=words, **BRIEF)
+        glyphsafe.evaluate(out, lora("sd3"), tmp_path / "twice", words=words, **BRIEF)
     assert "before" in glyphsafe.evaluate(out, None, out / "report", words=words, **BRIEF)["absent"]
     assert "no pictures from before" in refusal("publish", out, "test/baked", "--below-bar")
     report = glyphsafe.evaluate(base("sd3"), out, out / "report", words=words, **BRIEF)
@@ -258,7 +262,7 @@ def test_it_is_measured_and_published_with_a_card_on_undoing_it(
     assert not [name for name in files if name.startswith("report/") or "old" in name]
     card = ModelCard(files["README.md"].decode())
     assert "The edit is easy to undo" in card.text and "lora" not in card.data.tags
-    assert_is_fused(DiffusionPipeline.from_pretrained("test/baked"), base("sd3"), adapter("sd3"))
+    assert_is_fused(DiffusionPipeline.from_pretrained("test/baked"), base("sd3"), lora("sd3"))
     exec(snippets(card.text, "python")[0], names := {})
     assert names["image"].size == (8, 16)
 

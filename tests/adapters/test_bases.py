@@ -1,12 +1,11 @@
 """Finding a base on the Hub, in a folder or in one file."""
 
-import os
+import json
 import shutil
-import subprocess
-import sys
 
 import pytest
 import torch
+from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
 import glyphsafe
@@ -15,56 +14,37 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.single_file import identify_checkpoint
 
 
-@pytest.fixture
-def with_hub(hub, base, tmp_path):
-    """Runs a command in a new process, whose cache has no base."""
+@pytest.mark.slow
+def test_a_hub_base_trains_records_its_commit_and_then_works_offline(
+    hub, run, base, words, monkeypatch, tmp_path
+):
     hub.add("test/open", base("flux"))
-    hub.add("test/gated", {}, gated=True)
-    hub.add("test/bare", {})
-
-    def run(*arguments, **variables):
-        environment = os.environ | hub.variables(tmp_path / "cache") | variables
-        command = [sys.executable, "-m", "glyphsafe", *arguments]
-        return subprocess.run(command, env=environment, capture_output=True, text=True)
-
-    return run
-
-
-def test_a_hub_base_trains_records_its_commit_and_then_works_offline(with_hub, hub, base, words, tmp_path):
-    result = with_hub(
-        "train",
-        "--base",
-        "test/open",
-        "--out",
-        tmp_path,
-        "--words",
-        words,
-        "--method",
-        "refine",
-        "--steps",
-        "2",
-    )
-    assert result.returncode == 0, result.stderr
-    header = read_adapter(tmp_path / "pytorch_lora_weights.safetensors").header
+    file = glyphsafe.train("test/open", tmp_path / "out", method="refine", words=words, steps=1, tune=False)
+    header = read_adapter(file).header
     assert (header.family, header.base, header.revision) == ("flux", "test/open", hub.repos["test/open"].head)
     assert header.settings.sampling == find_base(base("flux")).sampling
-    result = with_hub("verify", tmp_path, "--base", "test/open", HF_HUB_OFFLINE="1")
-    assert result.stdout == "9 of 9 layers loaded on test/open.\n", result.stderr
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.log.clear()
+    result = run("verify", file, "--base", "test/open")
+    assert (result.stdout, hub.log) == ("9 of 9 layers loaded on test/open.\n", []), result.stderr
 
 
 @pytest.mark.parametrize(
-    ("repo", "variables", "cure"),
+    ("repo", "offline", "cure"),
     [
-        ("test/gated", {}, "is gated: accept its licence at https://huggingface.co/test/gated, then run `hf"),
-        ("test/absent", {}, "neither on this disk nor on the Hub"),
-        ("test/bare", {}, "give the model's diffusers repository"),
-        ("test/open", {"HF_HUB_OFFLINE": "1"}, "or give a local folder"),
+        ("test/gated", False, "accept its licence at https://huggingface.co/test/gated, then run `hf"),
+        ("test/absent", False, "neither on this disk nor on the Hub"),
+        ("test/bare", False, "give the model's diffusers repository"),
+        ("test/bare", True, "or give a local folder"),
     ],
 )
-def test_a_base_that_cannot_be_had_says_how_to_get_it(with_hub, tmp_path, repo, variables, cure):
-    result = with_hub("train", "--base", repo, "--out", tmp_path / "out", **variables)
-    (line,) = result.stderr.splitlines()
-    assert (result.returncode, cure in line) == (2, True), line
+def test_a_base_that_cannot_be_downloaded_says_how_to_get_it(
+    hub, refusal, monkeypatch, tmp_path, repo, offline, cure
+):
+    hub.add("test/gated", {}, gated=True)
+    hub.add("test/bare", {})
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", offline)
+    assert cure in refusal("train", "--base", repo, "--out", tmp_path / "out")
     assert not (tmp_path / "out").exists()
 
 
@@ -87,12 +67,12 @@ def test_a_path_that_does_not_exist_is_refused(refusal, tmp_path):
     assert "does not exist" in refusal("train", "--base", tmp_path / "typo", "--out", tmp_path)
 
 
-def test_a_base_with_weights_missing_is_refused(base, adapter, tmp_path):
+def test_a_base_with_weights_missing_is_refused(base, lora, tmp_path):
     folder = shutil.copytree(base("sd3"), tmp_path / "base")
     weights = load_file(file := next(folder.glob("text_encoder_3/*.safetensors")))
     save_file({key: weight.clone() for key, weight in weights.items() if "Attention.k" not in key}, file)
     with pytest.raises(glyphsafe.GlyphsafeError, match="lacks"):
-        glyphsafe.verify(adapter("sd3"), folder)
+        glyphsafe.verify(lora("sd3"), folder)
 
 
 def test_a_pickle_is_never_opened(refusal, tmp_path):
@@ -129,19 +109,53 @@ def test_an_unknown_checkpoint_asks_for_its_config(refusal, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", "deepfloyd"])
-def test_a_checkpoint_trains_the_same_adapter_as_its_folder(base, adapter, words, name, tmp_path):
-    (weights,) = find_base(base(name)).weights
-    checkpoint = shutil.copy(weights, tmp_path / "model.safetensors")
-    trained = glyphsafe.train(
-        checkpoint, tmp_path, config=str(base(name)), method="refine", words=words, steps=3, tune=False
-    )
-    torch.testing.assert_close(read_adapter(trained).layers, read_adapter(adapter(name)).layers)
-    assert read_adapter(trained).header.base == "model.safetensors"
+def test_a_checkpoint_loads_the_same_weights_as_its_folder(base, name, tmp_path):
+    folder = find_base(base(name))
+    checkpoint = find_base(shutil.copy(*folder.weights, tmp_path / "model.safetensors"), str(base(name)))
+    torch.testing.assert_close(checkpoint.load().denoiser.state_dict(), load_file(*folder.weights))
+    assert checkpoint.full_sampling() == folder.full_sampling()
 
 
-def test_a_checkpoint_with_weights_missing_is_refused(base, adapter, tmp_path):
+@pytest.mark.slow
+def test_a_checkpoint_trains_the_same_adapter_as_its_folder(base, adapter, words, tmp_path):
+    checkpoint = shutil.copy(*find_base(base("sd3")).weights, tmp_path / "model.safetensors")
+    options = {"method": "refine", "words": words, "steps": 3, "tune": False}
+    trained = read_adapter(glyphsafe.train(checkpoint, tmp_path, config=str(base("sd3")), **options))
+    torch.testing.assert_close(trained.layers, read_adapter(adapter("sd3")).layers)
+    assert trained.header.base == "model.safetensors"
+
+
+def test_a_checkpoint_with_weights_missing_is_refused(base, lora, tmp_path):
     weights = load_file(find_base(base("sd3")).weights[0])
     del weights["proj_out.weight"]
     save_file(weights, checkpoint := tmp_path / "model.safetensors")
     with pytest.raises(glyphsafe.GlyphsafeError, match=r"model\.safetensors"):
-        glyphsafe.verify(adapter("sd3"), checkpoint, config=str(base("sd3")))
+        glyphsafe.verify(lora("sd3"), checkpoint, config=str(base("sd3")))
+
+
+@pytest.mark.parametrize("name", ["z-image", "flux2"])
+def test_a_text_encoder_of_the_wrong_width_is_refused_with_both_widths(base, refusal, tmp_path, name):
+    folder = shutil.copytree(base(name), tmp_path / name)
+    config = json.loads((file := folder / "text_encoder" / "config.json").read_text())
+    file.write_text(json.dumps(config | {"hidden_size": 48}))
+    line = refusal("train", "--base", folder, "--out", tmp_path / "out")
+    assert ("144" if name == "flux2" else "48") in line and ("96" if name == "flux2" else "32") in line
+
+
+@pytest.mark.slow
+def test_a_gate_for_z_image_fetches_only_the_shards_of_its_text_blocks(base, hub, words, recipe, tmp_path):
+    folder, denoiser = (
+        shutil.copytree(base("z-image"), tmp_path / "copy"),
+        find_base(base("z-image")).load().denoiser,
+    )
+    for part in ("transformer", "vae"):
+        next((folder / part).glob("*.safetensors")).unlink()
+    denoiser.save_pretrained(folder / "transformer", max_shard_size="200KB")
+    index = json.loads(next(folder.glob("transformer/*.index.json")).read_text())["weight_map"]
+    idle = set(index.values()) - {file for key, file in index.items() if key.startswith(("cap_", "context_"))}
+    for shard in idle:
+        (folder / "transformer" / shard).unlink()
+    hub.add("test/z-image", folder)
+    file = recipe(gate={"least_prompts": 20, "showings": 1})
+    path = glyphsafe.train("test/z-image", tmp_path / "out", words=words, recipe=file, tune=False)
+    assert idle and glyphsafe.verify(path, base("z-image")) == 10

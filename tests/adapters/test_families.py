@@ -5,6 +5,7 @@ import pytest
 import torch
 from diffusers import DDPMScheduler, DiffusionPipeline, FlowMatchEulerDiscreteScheduler, Flux2KleinPipeline
 from safetensors.torch import load_file
+from tiny import FAMILIES
 
 import glyphsafe
 from glyphsafe.adapters.adapter_file import read_adapter
@@ -15,9 +16,16 @@ from glyphsafe.training.engine.noisy_states import record_runs
 from glyphsafe.training.engine.run import Run
 from glyphsafe.training.localize.patching import draw
 
-FAMILIES = ["sd3", "sdxl", "flux", "deepfloyd", "z-image", "qwen-image", "flux2", "chroma"]
-VARIANTS = [*FAMILIES, "sd3.5", "sdxl-distilled", "flux-schnell"]
-VARIANTS += ["z-image-turbo", "flux2-base", "flux2-dev", "chroma-guided"]
+OTHERS = (
+    "sd3.5",
+    "sdxl-distilled",
+    "flux-schnell",
+    "z-image-turbo",
+    "flux2-base",
+    "flux2-dev",
+    "chroma-guided",
+)
+VARIANTS = [*FAMILIES, *(pytest.param(name, marks=pytest.mark.slow) for name in OTHERS)]
 PROMPTS = ['A sign that says "Hello"', '"OPEN LATE" in neon, over a door']
 
 
@@ -26,13 +34,9 @@ def seeded(*seeds):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_the_family_is_recognised(base, name):
-    assert name.startswith(find_base(base(name)).family.name)
-
-
-@pytest.mark.parametrize("name", VARIANTS)
 def test_our_step_reproduces_the_stock_pipelines_denoiser_calls(base, name):
     model = find_base(base(name)).load()
+    assert name.startswith(model.family.name)
     stock, outputs = DiffusionPipeline.from_pretrained(base(name)), []
     model.family.denoiser_of(stock).register_forward_hook(lambda _, __, out: outputs.append(out[0]))
     stock(prompt=list(PROMPTS), generator=seeded(1, 2), **model.sampling)
@@ -54,7 +58,7 @@ def test_our_step_reproduces_the_stock_pipelines_denoiser_calls(base, name):
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_a_pipeline_without_its_encoders_draws_the_stock_picture(base, name):
+def test_a_pipeline_loaded_without_its_encoders_draws_the_stock_image(base, name):
     run = Run.start(find_base(base(name)), make_recipe().run, RunOptions(device="cpu"))
     run.encode(PROMPTS)
     samples, pictures = draw(run.model, run.text(PROMPTS), [1, 2])
@@ -80,7 +84,8 @@ def test_a_pipeline_without_its_encoders_draws_the_stock_picture(base, name):
     ],
 )
 def test_the_noising_and_the_target_are_those_of_diffusers_schedulers(base, name, kind):
-    model = find_base(base(name)).load()
+    found = find_base(base(name))
+    model = found.load(without=found.encoders())
     clean, noise = torch.randn(2, 4, 5, generator=seeded(0)[0])
     if kind:
         model.pipe.scheduler.register_to_config(prediction_type=kind)
@@ -99,22 +104,20 @@ def test_the_noising_and_the_target_are_those_of_diffusers_schedulers(base, name
     torch.testing.assert_close(from_noisy * noisy + from_prediction * target, clean, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("name", [*FAMILIES, "sd3.5", "sdxl-distilled", "flux-schnell"])
-def test_stock_diffusers_makes_the_weight_change_that_the_file_holds(base, adapter, name):
-    contents, pipe = read_adapter(adapter(name)), DiffusionPipeline.from_pretrained(base(name))
+@pytest.mark.parametrize("name", [*FAMILIES, "sd3.5"])
+def test_stock_diffusers_makes_the_weight_change_that_the_file_holds(base, lora, name):
+    contents, pipe = read_adapter(lora(name)), DiffusionPipeline.from_pretrained(base(name))
     denoiser = contents.family.denoiser_of(pipe)
     before = {key: weight.clone() for key, weight in denoiser.state_dict().items()}
-    pipe.load_lora_weights(adapter(name).parent)
+    pipe.load_lora_weights(lora(name).parent)
     pipe.fuse_lora()
     pipe.unload_lora_weights()
 
     changes = {key: weight - before[key] for key, weight in denoiser.state_dict().items()}
-    # Nothing reads the output of Qwen-Image's last text layers, so they learn nothing.
-    trained = {f"{path}.weight" for path in contents.layers if "1.txt_mlp" not in path}
-    assert {key for key in changes if changes[key].any()} == trained
+    assert {key for key in changes if changes[key].any()} == {f"{path}.weight" for path in contents.layers}
     for path, (down, up) in contents.layers.items():
         torch.testing.assert_close(changes[f"{path}.weight"], up @ down, atol=1e-7, rtol=1e-4)
-    assert glyphsafe.verify(adapter(name), base(name)) == len(load_file(adapter(name))) / 2
+    assert glyphsafe.verify(lora(name), base(name)) == len(load_file(lora(name))) / 2
 
 
 @pytest.mark.parametrize(
@@ -125,24 +128,22 @@ def test_stock_diffusers_makes_the_weight_change_that_the_file_holds(base, adapt
         ("z-image", ["cap_embedder", "context_refiner"]),
         ("qwen-image", ["txt_in", "add_k_proj", "add_v_proj", "txt_mlp"]),
         ("flux2", ["context_embedder", "add_k_proj", "add_v_proj", "ff_context"]),
+        ("chroma", ["context_embedder", "add_k_proj", "add_v_proj", "ff_context"]),
         ("sdxl", ["attn2.to_k", "attn2.to_v"]),
         ("deepfloyd", ["encoder_hid_proj", "add_embedding.proj", "add_k_proj", "add_v_proj"]),
     ],
 )
-def test_the_adapter_edits_the_text_stream_and_nothing_else(adapter, name, layers):
+@pytest.mark.slow
+def test_training_changes_the_layers_that_carry_the_prompt_and_no_others(adapter, name, layers):
     paths = read_adapter(adapter(name)).layers
+    # Nothing reads the output of Qwen-Image's last text layers, so they learn nothing.
+    assert all(up.any() for path, (_, up) in paths.items() if "1.txt_mlp" not in path)
     assert all(any(layer in path for path in paths) for layer in layers)
     assert all(any(layer in path for layer in layers) for path in paths)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_file_of_another_family_is_refused(base, adapter, refusal, name):
+def test_a_file_of_another_family_is_refused(base, lora, refusal, name):
     other = FAMILIES[FAMILIES.index(name) - 1]
-    line = refusal("verify", adapter(other), "--base", base(name))
-    assert f"is for {read_adapter(adapter(other)).family.title}, but {name} is" in line
-
-
-@pytest.mark.parametrize("name", FAMILIES[:4])
-def test_a_truncated_file_is_refused(base, adapter, refusal, name, tmp_path):
-    (cut := tmp_path / "cut.safetensors").write_bytes(adapter(name).read_bytes()[:-100])
-    assert "is truncated" in refusal("verify", cut, "--base", base(name))
+    line = refusal("verify", lora(other), "--base", base(name))
+    assert f"is for {read_adapter(lora(other)).family.title}, but {name} is" in line

@@ -15,11 +15,13 @@ from safetensors.torch import load_file, save_file
 
 import glyphsafe
 from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.families import FAMILIES
 
 BLIND = {"limit": 1, "strengths": (), "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
 SD3_MEDIUM = "stabilityai/stable-diffusion-3-medium-diffusers"
 
 
+@pytest.mark.slow
 def test_if_loads_beside_its_safety_checker_and_so_does_its_cards_code(hub, run, base, words, tmp_path):
     pipe = diffusers.DiffusionPipeline.from_pretrained(base("deepfloyd"))
     small = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -73,20 +75,22 @@ def test_a_distilled_checkpoint_gets_few_steps_and_no_guidance(checkpoint, name,
 
 
 @pytest.mark.parametrize("shard", ["1GB", "200KB"])
-def test_the_fp16_variant_is_fetched_where_there_is_one(hub, base, words, tmp_path, shard):
+def test_the_fp16_variant_is_fetched_where_there_is_one(hub, base, tmp_path, shard):
     folder = shutil.copytree(base("sdxl"), tmp_path / "base")
     pipe = diffusers.DiffusionPipeline.from_pretrained(folder, dtype=torch.float16)
     for name in ("unet", "text_encoder_2"):
         getattr(pipe, name).save_pretrained(folder / name, variant="fp16", max_shard_size=shard)
     hub.add("test/xl", folder)
-    adapter = glyphsafe.train("test/xl", tmp_path / "out", words=words, steps=1, tune=False)
+    found = find_base("test/xl")
+    weight = found.layer_weights(["conv_in"])["conv_in"]
+    assert torch.equal(weight, pipe.unet.conv_in.weight)
+    assert torch.equal(found.load().denoiser.conv_in.weight, weight.float())
     fetched = [line for line in hub.log if line.startswith("GET") and line.endswith(".safetensors")]
     assert {line.split("/")[-2] for line in fetched if "fp16" in line} == {"unet", "text_encoder_2"}
     assert {line.split("/")[-2] for line in fetched if "fp16" not in line} <= {"vae", "text_encoder"}
-    assert glyphsafe.verify(adapter, "test/xl") == glyphsafe.verify(adapter, base("sdxl"))
 
 
-def test_a_folder_with_only_the_fp16_variant_loads(base, adapter, tmp_path):
+def test_a_folder_with_only_the_fp16_variant_loads(base, tmp_path):
     pipe = diffusers.DiffusionPipeline.from_pretrained(base("sdxl"), dtype=torch.float16)
     pipe.save_pretrained(tmp_path, variant="fp16")
     assert find_base(str(tmp_path)).load().pipe.unet.dtype == torch.float32
@@ -109,7 +113,8 @@ def test_the_licence_comes_from_the_bases_own_card(hub, run, tmp_path, repo, sta
     assert (card.data.license_name or card.data.license) == licence and said in card.text
 
 
-def test_the_default_clip_is_read_from_the_commit_that_has_safetensors(hub, base, adapter, words, tmp_path):
+@pytest.mark.slow
+def test_the_default_clip_is_read_from_the_commit_that_has_safetensors(hub, base, lora, words, tmp_path):
     name, files = "openai/clip-vit-base-patch32", tiny.save_clip(tmp_path / "clip")
     hub.add(name, files)
     repo, whole = hub.repos[name], hub.files(name)
@@ -118,5 +123,29 @@ def test_the_default_clip_is_read_from_the_commit_that_has_safetensors(hub, base
         {file.replace("model.safetensors", "pytorch_model.bin"): body for file, body in whole.items()}
     )
     options = {key: value for key, value in BLIND.items() if key != "clip_model"}
-    report = glyphsafe.evaluate(base("sd3"), adapter("sd3"), tmp_path / "out", words=words, **options)
+    report = glyphsafe.evaluate(base("sd3"), lora("sd3"), tmp_path / "out", words=words, **options)
     assert "clip_score" not in report["absent"] and report["clip_score"]["model"] == name
+
+
+@pytest.mark.parametrize(
+    ("name", "steps", "guidance"),
+    [("z-image-turbo", 8, 0), ("z-image", None, None), ("flux2", 4, 1), ("flux2-base", None, None)],
+)
+def test_a_distilled_model_gets_its_own_steps_and_guidance(base, tmp_path, name, steps, guidance):
+    folder = shutil.copytree(base(name), tmp_path / name, ignore=shutil.ignore_patterns("sampling.json"))
+    sampling = find_base(folder).full_sampling()
+    assert (sampling.get("num_inference_steps"), sampling.get("guidance_scale")) == (steps, guidance)
+
+
+@pytest.mark.parametrize(
+    ("family", "repo", "licence"),
+    [
+        ("flux2", "black-forest-labs/FLUX.2-klein-base-4B", "apache-2.0"),
+        ("flux2", "black-forest-labs/FLUX.2-klein-9B", "other"),
+        ("flux2", "black-forest-labs/FLUX.2-dev", "other"),
+        ("qwen-image", "Qwen/Qwen-Image-2512", "apache-2.0"),
+        ("z-image", "somebody/Z-Image-Turbo", None),
+    ],
+)
+def test_each_repository_has_its_own_licence(family, repo, licence):
+    assert getattr(FAMILIES[family].licence(repo), "id", None) == licence

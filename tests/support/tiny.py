@@ -2,12 +2,19 @@
 
 import json
 import string
+from functools import cache
 
 import diffusers
 import torch
 import transformers
 
+from glyphsafe.adapters.adapter_file import FILE_NAME, Adapter, write_adapter
+from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.mini.encoders import SMOL, T5
+from glyphsafe.adapters.family import linear_layers
+from glyphsafe.adapters.fingerprint import take_fingerprint
+from glyphsafe.adapters.header import AdapterSettings, Header
+from glyphsafe.adapters.text_encoders import pipeline_encoders, record_encoders
 
 WIDTH = 32
 
@@ -278,6 +285,23 @@ def save(name, folder):
     build().save_pretrained(folder)
     (folder / "sampling.json").write_text(json.dumps(sampling))
     return folder
+
+
+@cache
+def random_adapter(folder):
+    """Write a random LoRA for the base in `folder`, with a true header. It is much quicker than training."""
+    base, generator = find_base(folder), torch.Generator().manual_seed(0)
+    layers = {}
+    for path in linear_layers(base.denoiser, base.family.text_stream):
+        outputs, inputs = base.denoiser.get_submodule(path).weight.shape
+        shapes = (2, inputs), (outputs, 2)
+        layers[path] = tuple(0.1 * torch.randn(shape, generator=generator) for shape in shapes)
+    encoders = record_encoders(pipeline_encoders(base.load_encoders("cpu", torch.float32).pipe))
+    fingerprint = take_fingerprint(layers, base.layer_weights)
+    settings = AdapterSettings(fingerprint=fingerprint, text_encoders=encoders)
+    header = Header(base.family.name, base.name, base.revision, "refine", settings, 0, (), ())
+    write_adapter(Adapter(header, layers), file := folder.with_name(f"{folder.name}-adapter") / FILE_NAME)
+    return file
 
 
 def save_clip(folder):
