@@ -15,9 +15,10 @@ import write_reference
 from click.testing import CliRunner
 from manual import PAGES, ROOT
 
+from glyphsafe.adapters.adapter_file import FILE_NAME
 from glyphsafe.cli import main
 
-RELEASE = ROOT / "tests" / "released" / "cb2d35a" / "release" / "sd3"
+RELEASE = ROOT / "tests" / "released" / "cb2d35a"
 # The commands that take seconds, and the exit statuses that they may give. The others are only parsed.
 CHEAP = {"check": (0, 1), "scan": (0, 1), "diff": (0, 1), "policy": (0, 1)} | dict.fromkeys(
     ("score", "verify", "bake", "publish"), (0,)
@@ -97,10 +98,17 @@ def test_the_reference_is_up_to_date():
 
 
 @pytest.fixture
-def workspace(miniature, hub, tmp_path, monkeypatch):
-    """The folder in which a page's examples run: what the demo writes, and the files that a reader brings."""
-    shutil.copytree(RELEASE, tmp_path / "out")
+def workspace(miniature, base, hub, tmp_path, monkeypatch):
+    """The folder in which a page's examples run, with the demo's files. The Hub has a tiny Z-Image."""
+    shutil.copytree(RELEASE / "release" / "sd3", tmp_path / "out")
+    shutil.copy(RELEASE / "report" / "sheet.png", tmp_path / "out" / "report")
     (tmp_path / "out" / "base").symlink_to(miniature)
+    hub.add("Tongyi-MAI/Z-Image-Turbo", base("z-image"))
+    hub.add(
+        name := "test/glyphsafe-z-image",
+        {FILE_NAME: (RELEASE / "comfyui" / "built.safetensors").read_bytes()},
+    )
+    hub.repos[name].tags["v1"] = hub.repos[name].head
     monkeypatch.chdir(tmp_path)
 
 
@@ -116,13 +124,14 @@ class Shell:
             subprocess.run(["bash", "-c", line], check=True)
         for command in (command for command in commands if command.arguments):
             arguments = [argument.replace("YOUR_NAME", "test") for argument in command.arguments]
-            if arguments[0] in CHEAP and not any(map(self.is_not_made, arguments)):
+            if arguments[0] in CHEAP and not self.lacks_input(arguments):
                 self.invoke(arguments, command)
             elif "--out" in arguments and not (out := Path(arguments[arguments.index("--out") + 1])).exists():
                 self.not_made.append(out)
 
-    def is_not_made(self, argument):
-        return any(Path(argument).is_relative_to(folder) for folder in self.not_made)
+    def lacks_input(self, arguments):
+        paths = [Path(each, "report") if arguments[0] == "publish" else Path(each) for each in arguments]
+        return any(path.is_relative_to(folder) for path in paths for folder in self.not_made)
 
     def invoke(self, arguments, command):
         piped = subprocess.check_output(command.piped_from) if command.piped_from else None
