@@ -45,13 +45,15 @@ def test_the_wheel_holds_every_file_of_the_package_and_no_tests_tools_or_scripts
     }
 
 
-@pytest.mark.slow
-def test_the_installed_wheel_loads_an_adapter_outside_the_checkout(wheel, pinned, tmp_path):
+def test_the_installed_command_runs_outside_the_checkout(wheel, tmp_path):
     site = tmp_path / "site"
     python("-m", "pip", "install", "--no-deps", "--no-index", "--no-compile", "--target", site, wheel)
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     assert str(site) in python("-c", "import glyphsafe; print(glyphsafe.__file__)", **outside).stdout
-    python(site / "bin" / "glyphsafe", "verify", pinned("mini"), "--base", "mini", **outside)
+    result = python(
+        site / "bin" / "glyphsafe", "check", "-", "--classifier", "none", input="water", **outside
+    )
+    assert result.stdout == "1: clean\n"
 
 
 def test_no_class_name_is_used_twice():
