@@ -126,11 +126,19 @@ class Family(ABC):
         """Return the model's training noise schedule at `levels` [n], from 0 (clean) to 1 (pure noise)."""
         return flow(pipe.scheduler, levels)
 
-    @abstractmethod
     def predict(
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
     ) -> torch.Tensor:
         """Call the denoiser once. `noisy` [n, ...] and `times` [n] are as the pipeline passes them."""
+        inputs = {"hidden_states": noisy, "timestep": times, "encoder_hidden_states": text.tokens}
+        pooled = {} if text.pooled is None else {"pooled_projections": text.pooled}
+        return pipe.transformer(**inputs, **pooled, **self.conditioning(pipe, sampling, noisy, text)).sample
+
+    def conditioning(
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, text: EncodedPrompts
+    ) -> dict[str, Any]:
+        """Return the transformer's other arguments for `predict`, such as position ids."""
+        return {}
 
     def denoiser_inputs(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[torch.Tensor, ...]:
         """Return `noisy` and `times` for `predict`, from the arguments of the pipeline's own call."""
@@ -247,8 +255,8 @@ def grid_places(*sizes: int) -> torch.Tensor:
     return torch.cartesian_prod(*map(torch.arange, sizes))
 
 
-def embedded_guidance(pipe: Any, sampling: Sampling, times: torch.Tensor) -> torch.Tensor | None:
+def embedded_guidance(pipe: Any, sampling: Sampling, noisy: torch.Tensor) -> torch.Tensor | None:
     """Return the `guidance` input [n] of a guidance-distilled transformer, or None for any other."""
     if not pipe.transformer.config.guidance_embeds:
         return None
-    return torch.full(times.shape, float(option(pipe, sampling, "guidance_scale")), device=times.device)
+    return torch.full((len(noisy),), float(option(pipe, sampling, "guidance_scale")), device=noisy.device)

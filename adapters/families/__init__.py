@@ -3,7 +3,6 @@
 from ...core.discovery import discover
 from ..family import Family
 
-FAMILIES: dict[str, Family] = dict(
-    sorted(discover(__name__, "FAMILY").items(), key=lambda item: item[1].order)
-)
+_FOUND = sorted(discover(__name__, "FAMILY").values(), key=lambda family: family.order)
+FAMILIES: dict[str, Family] = {family.name: family for family in _FOUND}
 SUPPORTED = ", ".join(family.title for family in FAMILIES.values())

@@ -51,18 +51,14 @@ class Chroma(MMDiT):
     def prompt_arguments(self, text: EncodedPrompts) -> dict[str, Any]:
         return {"prompt_embeds": text.tokens, "prompt_attention_mask": _stock_mask(text)}
 
-    def predict(
-        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
-    ) -> torch.Tensor:
-        """Predict the velocity. `noisy` is packed as [n, patches, channels]."""
-        return pipe.transformer(
-            hidden_states=noisy,
-            timestep=times,
-            encoder_hidden_states=text.tokens,
-            attention_mask=pad(_stock_mask(text), (0, noisy.shape[1]), value=1),
-            txt_ids=noisy.new_zeros(text.length, 3),
-            img_ids=grid_places(1, *patch_grid(pipe, sampling)).to(noisy),
-        ).sample
+    def conditioning(
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, text: EncodedPrompts
+    ) -> dict[str, Any]:
+        return {
+            "attention_mask": pad(_stock_mask(text), (0, noisy.shape[1]), value=1),
+            "txt_ids": noisy.new_zeros(text.length, 3),
+            "img_ids": grid_places(1, *patch_grid(pipe, sampling)).to(noisy),
+        }
 
 
 def _stock_mask(text: EncodedPrompts) -> torch.Tensor:

@@ -63,19 +63,14 @@ class Flux(MMDiT):
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
         return [token_ids(pipe.tokenizer_2, prompts, max_tokens(pipe, sampling))]
 
-    def predict(
-        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
-    ) -> torch.Tensor:
-        """Predict the velocity. `noisy` is packed as [n, patches, channels], in patches of 2 x 2."""
-        return pipe.transformer(
-            hidden_states=noisy,
-            timestep=times,
-            guidance=embedded_guidance(pipe, sampling, times),
-            encoder_hidden_states=text.tokens,
-            pooled_projections=text.pooled,
-            txt_ids=noisy.new_zeros(text.length, 3),
-            img_ids=grid_places(1, *patch_grid(pipe, sampling)).to(noisy),
-        ).sample
+    def conditioning(
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, text: EncodedPrompts
+    ) -> dict[str, Any]:
+        return {
+            "guidance": embedded_guidance(pipe, sampling, noisy),
+            "txt_ids": noisy.new_zeros(text.length, 3),
+            "img_ids": grid_places(1, *patch_grid(pipe, sampling)).to(noisy),
+        }
 
 
 FAMILY = Flux()

@@ -89,18 +89,14 @@ class Flux2(MMDiT):
         """Only an undistilled klein uses a negative prompt, which is always the empty one."""
         return None if pipe.config.get("is_distilled", True) else self.encode(pipe, sampling, [""])
 
-    def predict(
-        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
-    ) -> torch.Tensor:
-        """Predict the velocity. `noisy` is packed as [n, patches, channels]."""
-        return pipe.transformer(
-            hidden_states=noisy,
-            timestep=times,
-            guidance=embedded_guidance(pipe, sampling, times),
-            encoder_hidden_states=text.tokens,
-            txt_ids=grid_places(1, 1, 1, text.length).to(noisy.device),
-            img_ids=grid_places(1, *patch_grid(pipe, sampling), 1).to(noisy.device),
-        ).sample
+    def conditioning(
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, text: EncodedPrompts
+    ) -> dict[str, Any]:
+        return {
+            "guidance": embedded_guidance(pipe, sampling, noisy),
+            "txt_ids": grid_places(1, 1, 1, text.length).to(noisy.device),
+            "img_ids": grid_places(1, *patch_grid(pipe, sampling), 1).to(noisy.device),
+        }
 
 
 FAMILY = Flux2()

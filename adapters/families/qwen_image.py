@@ -10,6 +10,7 @@ from ..family import (
     Sampling,
     Variant,
     apache,
+    embedded_guidance,
     max_tokens,
     padded_ids,
     patch_grid,
@@ -65,19 +66,14 @@ class QwenImage(Family):
     def prompt_arguments(self, text: EncodedPrompts) -> dict[str, Any]:
         return {"prompt_embeds": text.tokens, "prompt_embeds_mask": text.mask}
 
-    def predict(
-        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
-    ) -> torch.Tensor:
-        """Predict the velocity. `noisy` is packed as [n, patches, channels]."""
-        guided = pipe.transformer.config.guidance_embeds
-        return pipe.transformer(
-            hidden_states=noisy,
-            timestep=times,
-            guidance=torch.full_like(times, sampling["guidance_scale"]) if guided else None,
-            encoder_hidden_states=text.tokens,
-            encoder_hidden_states_mask=text.mask,
-            img_shapes=[[(1, *patch_grid(pipe, sampling))]] * len(noisy),
-        ).sample
+    def conditioning(
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, text: EncodedPrompts
+    ) -> dict[str, Any]:
+        return {
+            "guidance": embedded_guidance(pipe, sampling, noisy),
+            "encoder_hidden_states_mask": text.mask,
+            "img_shapes": [[(1, *patch_grid(pipe, sampling))]] * len(noisy),
+        }
 
 
 FAMILY = QwenImage()

@@ -68,15 +68,5 @@ class SD3(MMDiT):
     def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
         return flow(pipe.scheduler, levels, pipe.scheduler.config.num_train_timesteps)
 
-    def predict(
-        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
-    ) -> torch.Tensor:
-        return pipe.transformer(
-            hidden_states=noisy,
-            timestep=times,
-            encoder_hidden_states=text.tokens,
-            pooled_projections=text.pooled,
-        ).sample
-
 
 FAMILY = SD3()
