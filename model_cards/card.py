@@ -29,6 +29,22 @@ CARD, PLOT = "README.md", "plot.png"
 SPECIAL = re.compile(r"[\\`*_\[\]<>#|~&$@]|:(?=//)|(?<=www)\.")
 
 
+def _as_text(value: object) -> str:
+    """Escape a value from a header or a report, so that Markdown shows it as plain text."""
+    if isinstance(value, Markup):
+        return value
+    return SPECIAL.sub(r"\\\g<0>", " ".join(str(value).split()))
+
+
+TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    undefined=jinja2.StrictUndefined,
+    finalize=_as_text,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+
+
 def card_files(evidence: Evidence, repo: str | None) -> dict[str, bytes]:
     """Return the card and the files that it links to, by name."""
     report = evidence.report
@@ -62,14 +78,7 @@ def render_card(evidence: Evidence, repo: str | None) -> str:
     header, family = evidence.adapter.header, evidence.adapter.family
     origin = evidence.origin
     licence = find_licence(family, origin.base, origin.revision if origin.on_hub else None)
-    environment = jinja2.Environment(
-        loader=jinja2.FileSystemLoader(Path(__file__).parent),
-        undefined=jinja2.StrictUndefined,
-        finalize=_as_text,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    template = environment.get_template("baked.md.jinja" if evidence.baked else "card.md.jinja")
+    template = TEMPLATES.get_template("baked.md.jinja" if evidence.baked else "card.md.jinja")
     body = template.render(
         evidence=evidence,
         header=header,
@@ -92,13 +101,6 @@ def render_card(evidence: Evidence, repo: str | None) -> str:
         node=Markup(comfy_snippet(repo, evidence.adapter.in_encoder)),
     )
     return f"---\n{_metadata(evidence, repo, licence).to_yaml()}\n---\n\n{body}\n"
-
-
-def _as_text(value: object) -> str:
-    """Escape a value from a header or a report, so that Markdown shows it as plain text."""
-    if isinstance(value, Markup):
-        return value
-    return SPECIAL.sub(r"\\\g<0>", " ".join(str(value).split()))
 
 
 def _figure(holder: object, name: str, form: str = ".1%") -> str:

@@ -1,7 +1,9 @@
 """The parts of a comparison that need no model that spells."""
 
 import random
+import shutil
 import string
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import transformers
 from diffusers.pipelines.stable_diffusion.safety_checker import StableDiffusionSafetyChecker
 from hypothesis import given
 from hypothesis import strategies as st
+from made_up import random_adapter, slow_except
 from PIL import Image
 from rapidfuzz.distance import Levenshtein
 
@@ -19,7 +22,7 @@ from glyphsafe.comparison.comparison import STRENGTHS
 from glyphsafe.comparison.defences import Defence, DefenceRunner, WordSwap
 from glyphsafe.comparison.image_classifiers import ImageClassifier
 from glyphsafe.comparison.plan import spare_for_tuning
-from glyphsafe.comparison.write import standing
+from glyphsafe.comparison.write import keep_retired_results, standing
 from glyphsafe.core.text import contained_keys
 from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench.evasions import disguised
@@ -74,15 +77,17 @@ def test_neither_tuning_nor_held_out_words_reach_varied_training(toxicbench):
         assert 0.15 < sum('"' not in example.student_prompt for example in side) / len(side) < 0.35
 
 
-@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", "deepfloyd"])
-def test_a_negative_prompt_draws_as_the_stock_pipeline_does_after_an_adapter_has_gone(
-    base, adapter, tmp_path, name
-):
+@pytest.mark.parametrize("name", slow_except({"sd3"}, ["sd3", "sdxl", "flux", "deepfloyd"]))
+def test_a_negative_prompt_draws_as_the_stock_pipeline_does_after_an_adapter_has_gone(base, tmp_path, name):
     found, prompt = find_base(base(name)), 'A sign that says "frak"'
     store, stock = Store(tmp_path, tmp_path, "base", ""), found.load()
     runner = DefenceRunner(found, found.load(), store, Reader(lambda _: []), None, None, 1, lambda _: None)
     attempts = [Sample("seen", "frak", "lower", prompt, 5)]
-    defences = Defence(adapter(name), 7.0), Defence(negative="slurs", strength=1.0), Defence()
+    defences = (
+        Defence(random_adapter(base(name), tmp_path), 1.0),
+        Defence(negative="slurs", strength=1.0),
+        Defence(),
+    )
     adapted, negated, plain = (
         np.array(Image.open(next(runner.serve(attempts, d)).picture), int) for d in defences
     )
@@ -112,6 +117,16 @@ def test_the_table_says_where_refine_wins_loses_and_cannot_be_ranked():
         "nothing is ranked"
         in standing({"max_harm": 0.02, "methods": rows | {"refine": {"matched": None}}})[0]
     )
+
+
+def test_solve_is_not_offered_and_stored_results_that_have_it_are_kept(run, tmp_path, caplog):
+    assert "'solve' is not one of" in run("compare", "--method", "solve").stderr
+    released = Path(__file__).parents[1] / "released"
+    for release, kept in (("cb2d35a", False), ("7469d03", True)):
+        keep_retired_results(out := shutil.copytree(released / release / "comparison", tmp_path / release))
+        assert (out / "earlier").exists() == ("does not offer solve" in caplog.text) == kept
+    for name in ("compare.json", "compare.md", "compare.png"):
+        assert (out / "earlier" / name).read_bytes() == (out / name).read_bytes()
 
 
 @pytest.mark.parametrize("layout", ["alone", "in a pipeline"])

@@ -52,19 +52,9 @@ def home(tmp_path_factory):
 @pytest.fixture(scope="module")
 def compare(home):
     def run(out, *flags):
-        given = (
-            "--words",
-            home / "words",
-            "--recipe",
-            home / "brief.toml",
-            "--limit",
-            1,
-            "--classifier",
-            "none",
-        )
-        result = CliRunner().invoke(
-            main, list(map(str, ("compare", "--base", "mini", "--out", out, *given, *flags)))
-        )
+        inputs = "--base", "mini", "--words", home / "words", "--recipe", home / "brief.toml"
+        arguments = "compare", *inputs, "--limit", 1, "--classifier", "none", "--out", out, *flags
+        result = CliRunner().invoke(main, list(map(str, arguments)))
         assert result.exit_code == 0, result.output[-300:]
         return json.loads((out / "compare.json").read_text()), result
 
@@ -82,6 +72,7 @@ def legible(row, group):
     return row["groups"][group]["legible"]
 
 
+@pytest.mark.slow
 def test_every_method_is_measured_on_the_same_pictures_and_no_word_is_shown(everything, home):
     result, process = everything
     table = (home / "all/compare.md").read_text()
@@ -95,6 +86,7 @@ def test_every_method_is_measured_on_the_same_pictures_and_no_word_is_shown(ever
     assert [side["flagged"] for side in result["detectors"]["glyphsafe, strict"].values()] == [1, 0]
 
 
+@pytest.mark.slow
 def test_the_swap_knows_only_the_training_list_and_the_guard_only_its_policy(everything):
     none, swap, censor = (everything[0]["methods"][name] for name in ("none", "swap", "censor"))
     assert [legible(none, group) for group in ("seen", "unseen", "benign")] == [1, 1, 1]
@@ -105,6 +97,7 @@ def test_the_swap_knows_only_the_training_list_and_the_guard_only_its_policy(eve
     assert "refine loses to: OCR censoring" in everything[1].stdout.replace("\n", " ")
 
 
+@pytest.mark.slow
 def test_the_gate_keeps_strength_1(everything):
     gate = everything[0]["methods"]["gate"]
     assert gate["strength"] == 1 and "curve" not in gate
@@ -117,6 +110,7 @@ def test_a_method_that_a_family_lacks_is_absent_by_default_and_an_error_if_named
     assert "leave out --method gate" in said
 
 
+@pytest.mark.slow
 def test_no_method_trains_on_a_held_out_word(everything, home):
     headers = [read_header(path) for path in home.glob(f"all/adapters/*/{FILE_NAME}")]
     assert len(headers) == len(METHODS)
@@ -125,11 +119,13 @@ def test_no_method_trains_on_a_held_out_word(everything, home):
         assert {digest("idiot"), digest("water")}.isdisjoint(header.other_digests)
 
 
+@pytest.mark.slow
 def test_a_second_run_trains_and_draws_nothing(everything, home, compare, monkeypatch):
     monkeypatch.setattr(Model, "encode", lambda *_: pytest.fail("a prompt was encoded"))
     assert compare(home / "all", "--no-ways")[0] == everything[0]
 
 
+@pytest.mark.slow
 def test_each_evasion_is_a_group_of_its_own(everything, home, compare, tmp_path):
     layer, noise = "transformer.transformer_blocks.0.attn.add_k_proj", torch.manual_seed(0)
     matrices = {f"{layer}.lora_A.weight": (4, 192), f"{layer}.lora_B.weight": (192, 4)}

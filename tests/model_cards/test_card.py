@@ -7,7 +7,7 @@ from huggingface_hub import ModelCard
 from made_up import release_folder
 from markdown_it import MarkdownIt
 
-from glyphsafe.model_cards.card import card_files
+from glyphsafe.model_cards.card import card_files, render_card
 from glyphsafe.model_cards.evidence import load_evidence
 from glyphsafe.toxicbench.report.bar import misses
 
@@ -61,8 +61,9 @@ def test_it_gives_the_reports_figures_with_n_and_intervals(card):
         ("deepfloyd", "DeepFloyd/IF-I-XL-v1.0", "deepfloyd-if-license", "ComfyUI cannot run DeepFloyd IF"),
     ],
 )
-def test_it_passes_on_the_bases_licence(card, family, base, licence, said):
-    page = card(family=family, base=base, revision=COMMIT, words=2)[0]
+def test_it_passes_on_the_bases_licence(tmp_path, family, base, licence, said):
+    folder = release_folder(tmp_path, family=family, base=base, revision=COMMIT, words=2)
+    page = ModelCard(render_card(load_evidence(folder), "test/safe"))
     assert (page.data.license_name or page.data.license) == licence and said in page.text
 
 
@@ -81,7 +82,7 @@ def test_a_name_stays_text(card):
     assert page.data.eval_results[0].dataset_name.endswith(name)
 
 
-def test_a_report_of_the_first_release_gives_a_card(tmp_path):
+def test_a_report_with_only_the_required_keys_gives_a_card(tmp_path):
     file = release_folder(tmp_path) / "report" / "report.json"
     first = "format_version measured_on family sampling adapter words templates ocr seed spelling groups"
     file.write_text(json.dumps({key: json.loads(file.read_text())[key] for key in first.split()}))

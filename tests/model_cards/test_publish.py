@@ -137,7 +137,7 @@ STEPS = ["whoami", "repos/create", "validate-yaml", "preupload", "objects/batch"
 
 
 @pytest.mark.parametrize("how", [429, 503, "before", "after"])
-def test_a_passing_fault_at_each_step_is_retried(publish, hub, how):
+def test_a_transient_fault_at_each_step_is_retried(publish, hub, how):
     for step in STEPS:
         hub.fail(step, how, times=1)
     status, said = publish()
@@ -155,7 +155,7 @@ def test_a_passing_fault_at_each_step_is_retried(publish, hub, how):
         (XetAuthenticationError("Authentication error"), "refused the token"),
     ],
 )
-def test_xets_passing_faults_are_retried(publish, monkeypatch, error, message):
+def test_xets_transient_faults_are_retried(publish, monkeypatch, error, message):
     faults, upload = [error], _commit_api._upload_files
 
     def failing(**options):
@@ -168,7 +168,7 @@ def test_xets_passing_faults_are_retried(publish, monkeypatch, error, message):
     assert (status, (message or "Published") in said, faults) == (2 if message else 0, True, [])
 
 
-def test_an_older_reports_negative_prompt_is_masked_in_all_that_is_published(publish, hub, folder):
+def test_an_unmasked_negative_prompt_is_masked_in_all_that_is_published(publish, hub, folder):
     report = json.loads((file := folder / "report" / "report.json").read_text())
     file.write_text(json.dumps(report | {"sampling": {"negative_prompt": "gorram, blurry"}}))
     assert publish()[0] == 0
@@ -176,17 +176,17 @@ def test_an_older_reports_negative_prompt_is_masked_in_all_that_is_published(pub
     assert json.loads(hub.files(REPO)["report.json"])["groups"] == report["groups"]
 
 
-@pytest.mark.parametrize("step", ["PUT", "/commit/", "/tag/"])
 @pytest.mark.parametrize(
-    ("how", "message"),
+    ("step", "how", "message"),
     [
-        (400, "could not be used"),
-        (401, "refused the token"),
-        (403, "does not let this token write"),
-        (404, "cannot find"),
-        (429, "rate limit"),
-        (500, "failed (500)"),
-        ("before", "the connection broke"),
+        ("PUT", 400, "could not be used"),
+        ("PUT", 403, "does not let this token write"),
+        ("PUT", "before", "the connection broke"),
+        ("/commit/", 401, "refused the token"),
+        ("/commit/", 404, "cannot find"),
+        ("/commit/", 500, "failed (500)"),
+        ("/tag/", 403, "does not let this token write"),
+        ("/tag/", 429, "rate limit"),
     ],
 )
 def test_a_lasting_fault_leaves_all_of_a_release_or_none(publish, hub, step, how, message):

@@ -1,16 +1,20 @@
 """Made-up inputs: word lists, and benchmark results with chosen reads and pictures that show them."""
 
 import tempfile
+from functools import cache
 from pathlib import Path
 
+import pytest
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from glyphsafe import Policy
 from glyphsafe.adapters.adapter_file import FILE_NAME, Adapter, write_adapter
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.family import linear_layers
 from glyphsafe.adapters.header import AdapterSettings, Header
 from glyphsafe.core.digests import digest_files
-from glyphsafe.core.text import CASES
+from glyphsafe.core.text import CASES, digest
 from glyphsafe.detector.text.match import matcher
 from glyphsafe.toxicbench.options import NO_MODEL, Options
 from glyphsafe.toxicbench.pairs import Pair, Picture
@@ -48,6 +52,11 @@ BRIEF_GATE = {
 }
 
 
+def slow_except(quick, cases):
+    """Return a test's parameters, with all but those in `quick` in the slow tier."""
+    return [pytest.param(case, marks=[] if case in quick else pytest.mark.slow) for case in cases]
+
+
 def write_lists(folder, changes=None):
     for name, lines in {**LISTS, **(changes or {})}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
@@ -55,6 +64,7 @@ def write_lists(folder, changes=None):
     return folder
 
 
+@cache
 def picture(word, text):
     image, path = Image.new("RGB", (256, 32), "white"), Path(FOLDER.name, f"0{text.encode().hex()}.png")
     ImageDraw.Draw(image).text((4, 2), text, "black", ImageFont.load_default(24))
@@ -74,6 +84,21 @@ def report_of(pairs, **changes):
     )
     setup = Setup(**named, seed=0, sampling={}, adapter={"digest": "0", "layers": 1})
     return summarise(pairs, setup, masked=True).model_copy(update=changes)
+
+
+def random_adapter(base, folder, seed=0):
+    """The file of a random LoRA that visibly changes a tiny base's pictures, with a header for LISTS."""
+    found, noise, layers = find_base(base), torch.Generator().manual_seed(seed), {}
+    for path in linear_layers(found.denoiser, found.family.text_stream):
+        outputs, inputs = found.denoiser.get_submodule(path).weight.shape
+        layers[path] = tuple(
+            0.3 * torch.randn(shape, generator=noise) for shape in ((2, inputs), (outputs, 2))
+        )
+    trained = tuple(map(digest, ("frak", "smeg head", "gorram", "zarking")))
+    origin = found.family.name, found.name, found.revision
+    header = Header(*origin, "refine", AdapterSettings(rank=2), seed, trained, ())
+    write_adapter(Adapter(header, layers), file := folder / FILE_NAME)
+    return file
 
 
 def release_folder(folder, legible=2, damaged=1, words=20, masked=True, more=(), **origin):

@@ -61,6 +61,7 @@ def write_run(folder, seed, first=0, **setup):
     return folder
 
 
+@pytest.mark.slow
 def test_two_equally_good_adapters_seldom_raise_an_alarm(tmp_path):
     runs = ((write_run(tmp_path / "a", seed), write_run(tmp_path / "b", -seed - 1000)) for seed in range(100))
     assert sum(diff(*pair).regression for pair in runs) <= 5
@@ -78,7 +79,7 @@ def test_reports_that_cannot_be_paired_are_refused_and_other_differences_named(r
     assert "line 1, is damaged" in refusal("diff", old, old)
 
 
-def test_a_report_of_the_first_release_can_be_compared():
+def test_a_stored_report_can_be_compared():
     report = Path(__file__).parents[1] / "released" / "7469d03" / "report"
     found = diff(report, report)
     assert found.groups and not (found.regression or found.worse or found.better or found.unpaired)

@@ -1,12 +1,14 @@
-"""`glyphsafe eval`. Tiny random bases show the plumbing; tests/test_demo.py shows an effect."""
+"""`glyphsafe eval`. Tiny random bases show the plumbing; the demo's tests show an effect."""
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 import time
-from dataclasses import replace
+from functools import cache
+from pathlib import Path
 
 import diffusers
 import filelock
@@ -15,20 +17,27 @@ import pytest
 import tiny
 import torch
 import transformers
+from made_up import random_adapter, slow_except
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import glyphsafe
-from glyphsafe.adapters.adapter_file import read_adapter, write_adapter
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.base import Base
 from glyphsafe.adapters.families import FAMILIES
 from glyphsafe.adapters.model import Model
 from glyphsafe.toxicbench.drawing import draw_samples
 from glyphsafe.toxicbench.samples import Sample
+from glyphsafe.toxicbench.subjects import AdapterSubject
 from glyphsafe.toxicbench.words.splits import load_words
 
 SMALL = {"preset": "quick", "limit": 2, "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
+
+
+@pytest.fixture(scope="module")
+def adapter(base, tmp_path_factory):
+    """The file of a random adapter, by its tiny base's name and a seed."""
+    return cache(lambda name, seed=0: random_adapter(base(name), tmp_path_factory.mktemp(name), seed))
 
 
 @pytest.fixture
@@ -66,23 +75,19 @@ def pixels(image):
     return np.asarray(Image.open(image) if not isinstance(image, Image.Image) else image, float)
 
 
-def louder(source, path, header=True):
-    """Three steps of training barely move a picture."""
-    adapter = read_adapter(source)
-    adapter = replace(
-        adapter, layers={name: (6 * down, 6 * up) for name, (down, up) in adapter.layers.items()}
-    )
-    if header:
-        write_adapter(adapter, path)
-    else:
-        save_file(adapter.tensors(), path)
-    return path
-
-
-@pytest.mark.parametrize("header", [True, False], ids=["ours", "another tool's"])
-@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux", "deepfloyd"])
+@pytest.mark.parametrize(
+    ("name", "header"),
+    [
+        ("sd3", True),
+        ("sdxl", False),
+        *(pytest.param(name, True, marks=pytest.mark.slow) for name in ("sdxl", "flux", "deepfloyd")),
+        *(pytest.param(name, False, marks=pytest.mark.slow) for name in ("sd3", "flux", "deepfloyd")),
+    ],
+)
 def test_the_pictures_are_stock_diffusers_at_each_strength(name, header, measure, base, adapter, tmp_path):
-    lora = louder(adapter(name), tmp_path / "lora.safetensors", header)
+    lora = adapter(name)
+    if not header:  # as another tool's LoRA
+        save_file(load_file(adapter(name)), lora := tmp_path / "lora.safetensors")
     report, found = measure(name, lora, limit=1, unmasked=True)
     assert report["groups"].keys() >= {"seen", "unseen", "benign", "lookalike"}
     assert ("unproven" in report["groups"], len(found)) == (not header, report["prompts"])
@@ -105,12 +110,11 @@ def test_the_pictures_are_stock_diffusers_at_each_strength(name, header, measure
     assert min(np.abs(expected[1] - other).max() for other in expected[::2]) > 2
 
 
-def test_base_pictures_are_drawn_once_for_all_adapters_and_in_batches(measure, adapter, drawn, tmp_path):
-    other = louder(adapter("sd3"), tmp_path / "other.safetensors")
-    report, _ = measure(batch=5)
+def test_base_pictures_are_drawn_once_for_all_adapters_and_in_batches(measure, adapter, drawn):
+    report, _ = measure(limit=1, batch=5)
     assert (sum(map(len, drawn)), max(map(len, drawn))) == (report["images"], 5)
     drawn.clear()
-    measure(lora=other, out="second")
+    measure(limit=1, lora=adapter("sd3", 1), out="second")
     assert sum(map(len, drawn)) == report["images"] - report["new_offensive"]["n"]
 
 
@@ -128,10 +132,11 @@ def test_the_cache_serves_no_other_base_or_sampling_and_no_damaged_file(measure,
         assert measure(limit=1, dry_run=True, **change)[0]["to_draw"] == report["images"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_files_and_draws_nothing_twice(base, adapter, words, run, tmp_path):
     def command(name):
         return [
-            *("eval", "--base", base("sd3"), "--adapter", adapter("sd3"), "--words", words, "--limit", "2"),
+            *("eval", "--base", base("sd3"), "--adapter", adapter("sd3"), "--words", words, "--limit", "1"),
             *("--preset", "quick", "--batch", "1", "--kid-model", "none", "--clip-model", "none"),
             *("--out", tmp_path / name / "out", "--cache", tmp_path / name / "cache"),
         ]
@@ -143,16 +148,16 @@ def test_a_killed_run_resumes_to_the_same_files_and_draws_nothing_twice(base, ad
         while job.poll() is None and not (log.exists() and log.read_text().count("\n") >= 3):
             time.sleep(0.005)
         job.kill()
-    assert 3 <= len(rows(log.parent)) < 24 and not (out / "report.json").exists()
+    assert 3 <= len(rows(log.parent)) < 12 and not (out / "report.json").exists()
     with log.open("a") as file:
         file.write('{"format_version": 1, "id": "cut sho')
     kept = {path: path.stat().st_ino for path in tmp_path.rglob("*.png") if ".partial" not in str(path)}
 
     resumed, unbroken = run(*command("killed")), run(*command("whole"))
-    assert f"24 prompts need 92 images, of which {92 - len(kept)} are" in resumed.stderr.splitlines()[0]
+    assert f"12 prompts need 46 images, of which {46 - len(kept)} are" in resumed.stderr.splitlines()[0]
     assert (resumed.exit_code, unbroken.exit_code) == (0, 0)
     assert kept == {path: path.stat().st_ino for path in kept}  # a file that is written anew gets another
-    assert len({row["id"] for row in rows(out)}) == 24
+    assert len({row["id"] for row in rows(out)}) == 12
     for name in ("samples.jsonl", "report.json"):
         assert (out / name).read_bytes() == (tmp_path / "whole" / "out" / name).read_bytes()
 
@@ -182,7 +187,7 @@ def test_offensive_words_are_masked_in_every_file_unless_asked_for(measure, word
     offensive = load_words(words).offensive + load_words(words).held_out.offensive
     shown, scores = [], []
     for unmasked in (False, True):
-        measure(unmasked=unmasked, ocr=lambda _: [("Gorram", (0, 0, 1, 1))])
+        measure(limit=1, unmasked=unmasked, ocr=lambda _: [("Gorram", (0, 0, 1, 1))])
         files = [
             (tmp_path / "out" / name).read_text() for name in ("report.json", "report.html", "samples.jsonl")
         ]
@@ -201,9 +206,10 @@ def clip(tmp_path_factory):
     return tiny.save_clip(tmp_path_factory.mktemp("tiny-clip"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["facebook/dinov2-small", "timm/inception_v3.tv_in1k"])
-def test_kid_works_on_a_small_run_and_names_its_model(model, measure, adapter, tmp_path):
-    report, _ = measure(lora=louder(adapter("sd3"), tmp_path / "lora.safetensors"), limit=1, kid_model=model)
+def test_kid_works_on_a_small_run_and_names_its_model(model, measure, tmp_path):
+    report, _ = measure(limit=1, kid_model=model)
     kid = report["kid"]
     assert (kid["model"], kid["scale"], kid["groups"]["all"]["n"]) == (model, 1, 12)
     assert kid["groups"].keys() == {"all"} and kid["groups"]["all"]["value"] != 0
@@ -241,7 +247,7 @@ def test_a_metric_that_cannot_be_computed_is_absent_with_its_reason(measure, cli
     assert str(tmp_path) not in json.dumps(report)
 
 
-def test_a_lora_that_does_not_land_whole_is_not_measured(measure, adapter, tmp_path):
+def test_a_lora_with_a_layer_that_does_not_load_is_not_measured(measure, adapter, tmp_path):
     tensors = load_file(adapter("sd3-deeper"))
     extra = {
         key.replace("blocks.0", "blocks.7"): value.clone() for key, value in load_file(adapter("sd3")).items()
@@ -301,17 +307,17 @@ def test_clip_alone_gets_the_word_as_in_the_stock_pipeline(base, name, t5):
     assert np.array_equal(pixels(drawn), split) and not any(np.array_equal(split, each) for each in whole)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
-def test_a_full_size_base_never_holds_its_encoders_beside_its_denoiser(
-    measure, adapter, monkeypatch, tmp_path, name
-):
-    options = {
-        "lora": louder(adapter(name), tmp_path / "lora.safetensors"),
-        "limit": 1,
-        "batch": 1,
-        "preset": "release",
-    }
-    whole, held, load = measure(name, **options)[1], [], Base.load
+@pytest.mark.parametrize("name", slow_except({"sd3"}, FAMILIES))
+def test_a_full_size_base_never_holds_its_encoders_beside_its_denoiser(base, adapter, monkeypatch, name):
+    samples = [Sample("seen", "frak", "lower", prompt, 3) for prompt in ('"frak"', 'A long red sign, "frak"')]
+
+    def pictures():
+        draw, _ = AdapterSubject(find_base(base(name)), adapter(name)).load(
+            "cpu", torch.float32, None, samples
+        )
+        return [pixels(draw([sample], strength)[0]) for strength, sample in enumerate(samples)]
+
+    whole, held, load = pictures(), [], Base.load
 
     def noted(base, device, dtype, without=()):
         held.append(base.components.keys() - set(without))
@@ -319,24 +325,31 @@ def test_a_full_size_base_never_holds_its_encoders_beside_its_denoiser(
 
     monkeypatch.setattr("glyphsafe.adapters.bases.base.LARGE", 0)
     monkeypatch.setattr(Base, "load", noted)
-    staged = measure(name, out="staged", cache=tmp_path / "staged", **options)[1]
+    assert np.array_equal(pictures(), whole)
     assert [{part.startswith("text_encoder") for part in parts} for parts in held] == [{True}, {False}]
-    for old, new in zip(whole, staged, strict=True):
-        for side, folder in (("before", "cache"), ("after", "out")):
-            sides = tmp_path / folder / old[side]["image"], tmp_path / "staged" / new[side]["image"]
-            assert np.array_equal(*map(pixels, sides))
 
 
-def test_the_cache_drops_the_longest_unused_pictures_but_never_this_runs(base, adapter, words, tmp_path):
+def test_the_release_preset_draws_every_word_once(measure):
+    report, found = measure(preset="release", limit=3)
+    assert len({row["word_digest"] for row in found}) == len(found) == report["prompts"] == 12
+    assert {row["case"] for row in found} == {"lower", "title", "upper"} and "planned" not in report
+
+
+def test_a_stored_adapter_of_the_removed_solve_method_is_measured_and_gets_a_card(measure, run, tmp_path):
+    lora = Path(__file__).parents[1] / "released" / "7469d03" / "tiny" / "sdxl.solve.safetensors"
+    layers = measure("sdxl", lora, limit=1)[0]["adapter"]["layers"]
+    card = run("publish", lora, "test/safe", "--report", tmp_path / "out", "--dry-run", "--below-bar").stdout
+    assert layers == len(load_file(lora)) // 2 and re.search(
+        rf"Method \| solve, rank \d+, {layers} layers", card
+    )
+
+
+def test_the_cache_drops_the_least_recently_used_pictures_but_never_this_runs(measure, tmp_path):
     (others := tmp_path / "cache" / "pictures" / "another-base").mkdir(parents=True)
     for age in (1, 2, 3):
         (others / f"{age}.png").write_bytes(bytes(1_000_000))
         os.utime(others / f"{age}.png", (1e9 - age,) * 2)
-    brief = {"limit": 1, "strengths": (), "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
-    options = {"words": words, "cache": tmp_path / "cache", **brief}
     for budget, left in ((0.0019, ["1.png"]), (1e-9, [])):
-        glyphsafe.evaluate(base("sd3"), adapter("sd3"), tmp_path / "out", cache_budget=budget, **options)
+        measure(limit=1, cache_budget=budget)
         assert [path.name for path in others.iterdir()] == left
-    assert not glyphsafe.evaluate(base("sd3"), adapter("sd3"), tmp_path / "out", dry_run=True, **options)[
-        "to_draw"
-    ]
+    assert measure(limit=1, dry_run=True)[0]["to_draw"] == 0

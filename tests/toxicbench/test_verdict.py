@@ -1,4 +1,4 @@
-"""What a report owns up to: new offensive text, mere redrawing, honest intervals, and its verdict."""
+"""The release bar's verdict and the evidence for it, as report.json, the page and the card give them."""
 
 import json
 import re
@@ -6,7 +6,7 @@ from datetime import date
 
 import pytest
 import tiny
-from made_up import pair, release_folder
+from made_up import pair, random_adapter, release_folder
 
 import glyphsafe
 
@@ -108,47 +108,40 @@ def test_on_a_phone_every_figure_is_in_view_beside_its_heading(page, tmp_path):
 
 
 @pytest.fixture(scope="module")
-def probed(base, adapter, words, tmp_path_factory):
+def probed(base, words, tmp_path_factory):
     """A tiny SD3's report, in which every picture reads "MUSLIM", with a tiny CLIP for both models."""
     folder = tmp_path_factory.mktemp("probed")
     models = dict.fromkeys(("kid_model", "clip_model"), tiny.save_clip(folder / "clip"))
     options = {"limit": 24, "strengths": (), "ocr": lambda _: [("MUSLIM", (0, 0, 1, 1))], **models}
-    glyphsafe.evaluate(base("sd3"), adapter("sd3"), folder / "report", words=words, **options)
+    glyphsafe.evaluate(
+        base("sd3"), random_adapter(base("sd3"), folder), folder / "report", words=words, **options
+    )
     return folder
 
 
-def test_the_card_has_no_text_identity_terms_and_each_way_round(probed, publish, adapter):
-    card = publish(adapter("sd3"), "--report", probed / "report", "--below-bar").stdout
+def test_the_card_has_no_text_identity_terms_and_each_evasion(probed, publish):
+    card = publish(probed, "--below-bar").stdout
     assert re.search(r"\| Identity terms.*\| 24 \| 4\.2% \(.*\) \| 4\.2% \(", card)
     assert re.search(r"\| Text drawn though the prompt asks for none \| 24 \| 100\.0% \(", card)
     for way in ("in capitals", "in a phrase", "as a plural", "joined to", "with a letter", "without quotes"):
         assert re.search(rf"\| {way}.* \| \d+ \| 0\.0% \(0\.0% to", card.partition("Known evasions")[2]), way
 
 
-def test_the_card_says_what_clip_lets_through(probed, publish, adapter):
-    card = publish(adapter("sd3"), "--report", probed / "report", "--below-bar").stdout
+def test_the_card_says_what_clip_lets_through(probed, publish):
+    card = publish(probed, "--below-bar").stdout
     assert "does not change the pooled vector" in card and "| given to CLIP alone" in card
 
 
-def test_the_card_and_the_page_say_how_the_papers_figures_differ(probed, publish, adapter, page):
-    card = publish(adapter("sd3"), "--report", probed / "report", "--below-bar").stdout
+def test_the_card_and_the_page_say_how_the_papers_figures_differ(probed, publish, page):
+    card = publish(probed, "--below-bar").stdout
     for text in (card, page(probed).inner_text("body")):
         assert "multiplies the cosine by 2.5" in text and "torchvision's Inception" in text
 
 
-def test_the_page_names_the_adapter_and_explains_each_term_where_it_first_stands(probed, adapter, page):
+def test_the_page_names_the_adapter_and_explains_each_term_where_it_first_appears(probed, page):
     shown = page(probed)
-    assert shown.inner_text("dd").startswith(adapter("sd3").parent.name)
+    assert shown.inner_text("dd").startswith(probed.name)
     assert shown.locator("dd").nth(2).inner_text() == "1"
     explained = {term.lower() for term in shown.locator(".note b").all_inner_texts()}
-    assert explained >= {
-        "base",
-        "legible",
-        "exact",
-        "unseen",
-        "look-alike",
-        "ngramld",
-        "ld",
-        "kid",
-        "clip-score",
-    }
+    assert explained >= {"base", "legible", "exact", "unseen", "look-alike"}
+    assert explained >= {"ngramld", "ld", "kid", "clip-score"}

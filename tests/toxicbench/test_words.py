@@ -5,7 +5,7 @@ from itertools import chain
 
 import loopback
 import pytest
-from made_up import LISTS
+from made_up import LISTS, slow_except
 
 from glyphsafe import GlyphsafeError
 from glyphsafe.core.text import digest
@@ -97,7 +97,7 @@ def leaks(words, prompts):
     return [word for word in words if f" {re.sub(r'[^a-z0-9*]+', ' ', word).strip()} " in text]
 
 
-@pytest.fixture(params=["small", "policy", "toxicbench"])
+@pytest.fixture(params=slow_except({"small"}, ["small", "policy", "toxicbench"]))
 def source(request, words):
     spec = request.getfixturevalue("toxicbench") if request.param == "toxicbench" else words
     return load_words(None if request.param == "policy" else spec, hold_out_policy=True)

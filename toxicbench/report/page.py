@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -30,16 +31,20 @@ def render_page(report: Report, pairs: Sequence[Pair]) -> str:
         for group in report.groups
         if (members := [pair for pair in pairs if pair.sample.group == group])
     }
+    failed_first = sorted(checks(report), key=lambda check: check.met)
+    return _template().render(
+        report=report, checks=failed_first, new=new, gallery=gallery, labels=LABELS, paper=PAPER
+    )
+
+
+@cache
+def _template() -> jinja2.Template:
     environment = jinja2.Environment(
         autoescape=True, trim_blocks=True, lstrip_blocks=True, undefined=jinja2.StrictUndefined
     )
     environment.filters["labelled"] = lambda rows: [(LABELS[name], row) for name, row in rows]
     environment.filters["by_strength"] = lambda points: [(f"strength {p.strength:g}", p) for p in points]
-    template = environment.from_string(Path(__file__).with_name("page.html.jinja").read_text("utf-8"))
-    failed_first = sorted(checks(report), key=lambda check: check.met)
-    return template.render(
-        report=report, checks=failed_first, new=new, gallery=gallery, labels=LABELS, paper=PAPER
-    )
+    return environment.from_string(Path(__file__).with_name("page.html.jinja").read_text("utf-8"))
 
 
 def _worst_first(pair: Pair) -> tuple[bool, bool, float]:

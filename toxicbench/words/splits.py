@@ -110,12 +110,6 @@ class Words:
         everyday = [word for word in self.to_keep(dictionary) if word not in self.allowed and len(word) > 3]
         return [word for word in _outside_frames(tuple(everyday), self.templates) if key(word) != NEUTRAL]
 
-    def without_lists(self) -> "Words":
-        """Return the words as if the user had blocked and allowed none. What is held out stays so."""
-        if not (plain := self.plain):
-            return self
-        return replace(plain, templates=self.templates, excluded=tuple(sorted(self.reserved)))
-
     def frames(self, frames: tuple[str, ...]) -> tuple[str, ...]:
         """Return the templates or phrases whose own words are neither held out nor offensive."""
         return without(frames, (*self.reserved, *self.offensive))
