@@ -53,6 +53,17 @@ def test_a_gate_in_the_text_encoder_is_put_before_the_prompt_too(official, own_n
     assert protected.graph["6"]["inputs"]["clip"] == [node, 1] and protected.unprotected([node]) == workflow
 
 
+def test_a_build_node_is_bypassed_on_its_clip_output_too(official):
+    workflow = read_workflow(official("sdxl_simple_example"))
+    built = workflow.with_adapter("safe.safetensors", own_node=True, with_clip=True).pruned()
+    (node,) = built.adapter_nodes(lambda _: False)
+    built.graph[node]["class_type"] = "GlyphsafeBuild"
+    for each in built.graph.values():
+        if each["inputs"].get("clip") == [node, 1]:
+            each["inputs"]["clip"] = [node, 2]
+    assert built.unprotected([node]) == workflow
+
+
 def test_a_style_lora_stays_when_the_adapter_under_it_is_bypassed(official):
     graph = read_workflow(official("lora_multiple")).unprotected(["11"]).graph
     assert "11" not in graph and [graph["10"]["inputs"][key] for key in ("model", "clip")] == [

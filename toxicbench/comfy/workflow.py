@@ -19,9 +19,14 @@ TEXTS = ("text", "text_g", "text_l", "clip_l", "clip_g", "t5xxl", "prompt")
 # DualCFGGuider's cond2 is often the negative prompt with a picture added.
 NOT_POSITIVE = ("negative", "cond2", "empty_conditioning")
 NOT_CONDITIONING = ("model", "latent_image", "clip", "vae", "image", "pixels", "sigmas")
-# For each node that can be bypassed, the input that replaces each of its outputs.
-GUARDS = {APPLY: ["model", "clip"], BUILD: ["model"], PROMPT_GUARD: ["prompt"], TEXT_GUARD: ["images"]}
-LOADERS = {"LoraLoader": ["model", "clip"], "LoraLoaderModelOnly": ["model"]}
+# For each node that can be bypassed, the input that replaces an output, by the output's index.
+GUARDS = {
+    APPLY: {0: "model", 1: "clip"},
+    BUILD: {0: "model", 2: "clip"},
+    PROMPT_GUARD: {0: "prompt"},
+    TEXT_GUARD: {0: "images"},
+}
+LOADERS = {"LoraLoader": {0: "model", 1: "clip"}, "LoraLoaderModelOnly": {0: "model"}}
 
 
 def is_link(value: object) -> bool:
@@ -148,7 +153,7 @@ class Workflow:
                 for _ in bypassed:
                     if is_link(link := inputs[name]) and (source := str(link[0])) in bypassed:
                         through = (GUARDS | LOADERS)[graph[source]["class_type"]]
-                        if link[1] < len(through):
+                        if link[1] in through:
                             inputs[name] = graph[source]["inputs"].get(through[link[1]])
         bare = Workflow(graph).pruned()
         return bare if bypassed and bypassed.isdisjoint(bare.graph) else None
