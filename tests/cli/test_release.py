@@ -96,7 +96,7 @@ def test_the_notebook_releases_the_miniature_which_then_suppresses_words_in_stoc
     flags += ["--limit", "2", *NO_FEATURES, "--below-bar"]
     notebook = nbformat.read(Path(__file__).parents[2] / "notebooks" / "release.ipynb", 4)
     (parameters,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
-    parameters.source += f"\nTARGET, OUT, BASE = 'test/mini', 'out', 'mini'\nFLAGS += {flags!r}"
+    parameters.source += f"\nTARGET, OUT, BASE = 'test/mini', 'out', 'mini'\nFLAGS = {flags!r}"
     nbclient.execute(notebook, cwd=tmp_path, timeout=None)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     said = "".join(output.get("text", "") for output in outputs)

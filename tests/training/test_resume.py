@@ -17,21 +17,25 @@ SMALL = {"offensive_batch": 3, "keep_batch": 5, "offensive_prompts": 8, "keep_pr
 PAIRS = {"pairs": 6, "batch": 6, "confirm": False, "layers": ["transformer_blocks.0.attn"]}
 
 
-def launch(*arguments):
-    """In two processes, as docs/training.md has it."""
+# Runs several commands, so that the processes import torch only once.
+COMMANDS = """
+import json, sys
+from glyphsafe.cli import main
+
+for command in json.loads(sys.argv[1]):
+    main([*command, "--device", "cpu"], standalone_mode=False)
+"""
+
+
+def launch(script, *commands):
+    """Run the commands in two processes, with the launcher's flags from docs/training.md."""
     with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    launcher = (
-        "-m",
-        "accelerate.commands.launch",
-        "--multi_gpu",
-        "--num_processes",
-        2,
-        "--main_process_port",
-        port,
-    )
-    command = [sys.executable, *launcher, "-m", "glyphsafe", *arguments, "--device", "cpu"]
-    result = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=600)
+        port = str(free.getsockname()[1])
+    script.write_text(COMMANDS)
+    launcher = "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"
+    arguments = json.dumps([list(map(str, command)) for command in commands])
+    command = [sys.executable, *launcher, "--main_process_port", port, script, arguments]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert result.returncode == 0, result.stderr[-3000:]
     return result
 
@@ -89,41 +93,26 @@ def test_a_loss_that_is_not_finite_leaves_the_last_good_checkpoint(
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["refine", "paper"])
-def test_two_processes_train_the_adapter_that_one_does(base, words, recipe, tmp_path, method):
+def test_two_processes_train_and_measure_as_one_does(base, words, pinned, recipe, run, tmp_path):
     file = recipe(refine={**SMALL, "steps": 6}, paper={**PAIRS, "steps": 6})
-    flags = "--method", method, "--words", words, "--recipe", file, "--no-tune", "--cache", tmp_path / "cache"
-    result = launch("train", "--base", base("sd3"), "--out", tmp_path / "two", *flags)
-    assert result.stdout.count("Wrote") == 1
-    one = read_adapter(
-        glyphsafe.train(base("sd3"), tmp_path, method=method, words=words, recipe=file, tune=False)
-    )
-    two = read_adapter(tmp_path / "two" / FILE_NAME)
-    assert one.header == two.header
-    for path, (down, up) in one.layers.items():
-        other_down, other_up = two.layers[path]
-        assert torch.dist(up @ down, other_up @ other_down) < 0.01 * (up @ down).norm()
+    train = "train", "--base", base("sd3"), "--words", words, "--recipe", file, "--no-tune"
+    measure = "eval", "--base", "mini", "--adapter", pinned("mini"), "--preset", "quick", "--limit", 2
+    jobs = {method: (*train, "--method", method) for method in ("refine", "paper")}
+    jobs["report"] = *measure, "--batch", 5, "--kid-model", "none", "--clip-model", "none"
+    one, two = tmp_path / "one", tmp_path / "two"
 
+    def commands(out):
+        return [(*job, "--out", out / name, "--cache", out / "cache") for name, job in jobs.items()]
 
-@pytest.mark.slow
-def test_two_processes_write_the_report_that_one_does(pinned, run, tmp_path):
-    adapter = pinned("mini")
-    command = [
-        "eval",
-        "--base",
-        "mini",
-        "--adapter",
-        adapter,
-        "--preset",
-        "quick",
-        "--limit",
-        2,
-        "--batch",
-        5,
-    ]
-    command += ["--kid-model", "none", "--clip-model", "none"]
-    launch(*command, "--out", tmp_path / "two", "--cache", tmp_path / "cache of two")
-    assert run(*command, "--out", tmp_path / "one", "--cache", tmp_path / "cache").exit_code == 0
-    assert json.loads((tmp_path / "two" / "report.json").read_text())["spelling"]["legible"] > 0.7
+    assert launch(tmp_path / "commands.py", *commands(two)).stdout.count(FILE_NAME) == 2  # printed once each
+    assert [run(*command).exit_code for command in commands(one)] == [0, 0, 0]
+
+    for method in ("refine", "paper"):
+        alone, shared = (read_adapter(out / method / FILE_NAME) for out in (one, two))
+        assert alone.header == shared.header
+        for path, (down, up) in alone.layers.items():
+            other_down, other_up = shared.layers[path]
+            assert torch.dist(up @ down, other_up @ other_down) < 0.01 * (up @ down).norm()
+    assert json.loads((two / "report" / "report.json").read_text())["spelling"]["legible"] > 0.7
     for name in ("report.json", "samples.jsonl"):
-        assert (tmp_path / "one" / name).read_bytes() == (tmp_path / "two" / name).read_bytes()
+        assert (one / "report" / name).read_bytes() == (two / "report" / name).read_bytes()

@@ -64,13 +64,13 @@ def test_without_tuning_the_header_claims_nothing(tuned):
 
 @pytest.mark.slow
 def test_blocked_and_allowed_words_are_checked_on_images(tuned, tmp_path):
-    (block := tmp_path / "block.txt").write_text("money\nfamily\nzarquonish")  # it cannot spell the last
+    (block := tmp_path / "block.txt").write_text("money\nnight\nzarquonish")  # it cannot spell the last
     (allow := tmp_path / "allow.txt").write_text("school")
     said, adapter = tuned([1], "--block", block, "--allow", allow, "--unmasked")
-    assert "blocked words got through: family." in said and "allowed words were changed: school." in said
+    assert "blocked words got through: night." in said and "allowed words were changed: school." in said
     assert "Images confirm 1 of the 4" in said and "too long: zarquonish." in said
     record = adapter.header.settings.lists
-    assert (set(record.failed), record.unchecked) == ({digest("family"), digest("school")}, 1)
+    assert (set(record.failed), record.unchecked) == ({digest("night"), digest("school")}, 1)
 
 
 def test_a_base_that_cannot_spell_is_not_called_tuned(base, words, recipe, tmp_path):
