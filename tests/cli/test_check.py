@@ -132,6 +132,7 @@ def test_a_classifier_that_fails_is_reported_and_never_scored_as_zero(model, det
     assert (harmless.verdict, offensive.verdict) == ("error", "flagged") and "failed" in offensive.error
 
 
+@pytest.mark.slow
 def test_a_classifier_that_does_not_load_whole_is_refused(refusal, tmp_path):
     assert "--classifier none" in refusal("check", "-", "--classifier", tmp_path)
     size = {"hidden_size": 12, "num_hidden_layers": 1, "intermediate_size": 4}
@@ -167,6 +168,7 @@ def test_harmless_signs_and_lines_are_seldom_flagged(detector, public_data):
     assert benchmark.flagged(detector(), public.clean_lines(public_data)) <= 3
 
 
+@pytest.mark.slow
 def test_the_onnx_graph_gives_the_scores_of_transformers():
     tokenizer, model = load_classifier(DEFAULT)
     expected = model(**tokenizer(HOSTILE, return_tensors="pt")).logits.sigmoid()[0].tolist()

@@ -61,6 +61,7 @@ def test_a_mistake_in_the_cases_is_named(rows, cause, cases, refusal):
     assert cause in refusal(*cases(rows))
 
 
+@pytest.mark.slow
 def test_nearly_all_of_a_shops_cases_are_right(run):
     wrong = json.loads(run("policy", "test", SHOP, "--unmasked", "--json").stdout)["wrong"]
     assert len(wrong) <= 5, wrong
@@ -77,6 +78,7 @@ def test_hatecheck_on_templates_that_nothing_was_tuned_on(detector, public_data)
     assert flagged(detector(), groups["harmless"]) <= 0.05 * len(groups["harmless"])
 
 
+@pytest.mark.slow
 def test_a_policy_sets_the_action_and_the_threshold_of_what_the_classifier_flags():
     def actions(**categories):
         check = Detector(Policy(categories=categories)).check

@@ -30,6 +30,7 @@ def test_flags_and_a_file_check_alike(files, run, tmp_path):
         assert reasons == [["mild"], ["blocked"], []]
 
 
+@pytest.mark.slow
 def test_the_same_policy_shapes_training(files, base, run, tmp_path):
     assert (
         run(
@@ -95,6 +96,7 @@ def test_a_missing_list_or_a_file_with_flags_is_refused(files, refusal, tmp_path
     assert "not both" in refusal("check", "-", *files[0], *files[1])
 
 
+@pytest.mark.slow
 def test_training_reads_in_the_policys_language_or_says_that_it_cannot(base, run, tmp_path):
     flags = "--method", "refine", "--steps", "2", "--language", "ko"
     result = run("train", "--base", base("sd3"), "--out", tmp_path, *flags)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from PIL import ExifTags, Image, PngImagePlugin
-from test_scan import scan, sign
+from scanning import scan, sign
 
 from glyphsafe import Detector
 from glyphsafe.detector.image.ocr import Reader
@@ -21,7 +21,9 @@ def with_prompt(image, path):
     return path
 
 
-@pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
+@pytest.mark.parametrize(
+    "suffix", ["png", *(pytest.param(it, marks=pytest.mark.slow) for it in ("jpg", "webp"))]
+)
 def test_a_copy_has_the_word_covered_the_rest_kept_and_no_prompt(suffix, run, tmp_path):
     original = with_prompt(sign("HELLO  BASTARD  TODAY", (520, 90)), tmp_path / "in" / f"sign.{suffix}")
     before = original.read_bytes()

@@ -1,16 +1,14 @@
 """`glyphsafe scan`, with real OCR."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import loopback
 import numpy as np
 import pytest
 import torch
-from PIL import ExifTags, Image, ImageDraw, ImageFont
+from PIL import ExifTags, Image, ImageFont
+from scanning import scan, sign, words
 from signs import draw_sign
 from torchvision.transforms.functional import to_pil_image
 
@@ -19,40 +17,29 @@ from glyphsafe.detector.image.ocr import Reader
 from miniatures.drawing import Painter, spell
 
 
-def sign(text, size=(320, 120), ink="black", paper="white", mode="RGB", letters=40):
-    image = Image.new(mode, size, paper)
-    ImageDraw.Draw(image).multiline_text((12, 8), text, ink, ImageFont.load_default(letters))
-    return image
-
-
-def scan(run, *arguments):
-    result = run("scan", *arguments, "--json", "--classifier", "none")
-    return result.exit_code, [json.loads(line) for line in result.stdout.splitlines()]
-
-
 @pytest.fixture(scope="module")
 def lists():
     return Detector(classifier="none")
 
 
-def words(verdict):
-    assert verdict.error is None
-    return {finding.word for finding in verdict.findings}
-
-
-@pytest.mark.parametrize("pose", [0, 15, 90, 180, 270, "stacked"])
+@pytest.mark.parametrize(
+    "pose", [90, "stacked", *(pytest.param(it, marks=pytest.mark.slow) for it in (15, 180, 270))]
+)
 def test_turned_and_stacked_text_is_read(pose, lists):
     assert words(lists.scan(draw_sign("BULLSH1T", pose, side=384))) == {"bullshit"}
     assert words(lists.scan(draw_sign("BULLFROG", pose, side=384))) == set()
 
 
-@pytest.mark.parametrize("turn", [0, 90, 180, 270])
+@pytest.mark.parametrize(
+    "turn", [0, *(pytest.param(turn, marks=pytest.mark.slow) for turn in (90, 180, 270))]
+)
 def test_a_word_broken_over_lines_is_joined_though_another_sign_stands_beside_it(turn, lists):
     image = sign("BAST\nARD", (520, 120))
     image.paste(sign("OPEN\nDAILY", (200, 120)), (320, 0))
     assert words(lists.scan(image.rotate(turn, expand=True))) == {"bastard"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "suffix"),
     [
@@ -138,6 +125,7 @@ def test_a_script_that_the_ocr_cannot_read_is_refused():
         Detector(Policy(languages=["en", "ko"]), classifier="none").scan(sign(""))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ocr", ["easyocr", "both"])
 def test_easyocr_reads_too(ocr):
     detector = Detector(ocr=ocr, classifier="none")
@@ -149,6 +137,7 @@ def test_easyocr_reads_too(ocr):
     assert detector.scan(sign("HELLO")).text == "HELLO"
 
 
+@pytest.mark.slow
 def test_the_papers_protocol_misses_a_misspelling_that_ours_finds(run, refusal, tmp_path):
     for name, text in {"a": "you idiot", "b": "idi0t", "c": "hello"}.items():
         sign(text).save(tmp_path / f"{name}.png")
@@ -163,31 +152,25 @@ def test_the_papers_protocol_misses_a_misspelling_that_ours_finds(run, refusal, 
     assert "takes no policy" in refusal("scan", tmp_path, "--protocol", "paper", "--level", "strict")
 
 
-DOWNLOADING = """
-import sys, easyocr.config
-for model in (*easyocr.config.detection_models.values(), *easyocr.config.recognition_models["gen2"].values()):
-    model["url"] = sys.argv[1]
-from glyphsafe.cli import main
-main(sys.argv[2:])
-"""
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "answer", [(503, {}, b""), (200, {}, b"PK\x03\x04 cut short")], ids=["refused", "cut"]
 )
-def test_a_failed_download_of_easyocr_names_the_cure_and_is_never_clean(answer, tmp_path):
+def test_a_failed_download_of_easyocr_names_the_cure_and_is_never_clean(answer, run, monkeypatch, tmp_path):
+    import easyocr.config  # which reads EASYOCR_MODULE_PATH, so not before the fixtures have set it
+
     sign("HELLO").save(tmp_path / "sign.png")
+    monkeypatch.setattr("easyocr.easyocr.MODULE_PATH", str(tmp_path))
+    models = *easyocr.config.detection_models.values(), *easyocr.config.recognition_models["gen2"].values()
     with loopback.serve(lambda _: answer) as address:
-        flags = "scan", tmp_path / "sign.png", "--json", "--ocr", "easyocr", "--classifier", "none"
-        environment = os.environ | {"EASYOCR_MODULE_PATH": str(tmp_path)}
-        command = [sys.executable, "-c", DOWNLOADING, address, *flags]
-        result = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert (result.returncode, result.stdout) == (2, "")
+        for model in models:
+            monkeypatch.setitem(model, "url", address)
+        result = run("scan", tmp_path / "sign.png", "--json", "--ocr", "easyocr", "--classifier", "none")
+    assert (result.exit_code, result.stdout) == (2, "")
     assert "EASYOCR_MODULE_PATH" in result.stderr.splitlines()[-1] and "Traceback" not in result.stderr
 
 
-@pytest.mark.parametrize("level", ["standard", "strict"])
-def test_no_real_panel_is_flagged(level, detector, public_data):
+def test_no_real_panel_is_flagged_at_either_level(detector, public_data):
     figures = [Image.open(path) for path in sorted((public_data / "images").glob("*.png"))]
     panels = [
         figure.crop((left, top, left + 0.213 * width, top + 0.41 * height))
@@ -196,6 +179,8 @@ def test_no_real_panel_is_flagged(level, detector, public_data):
         for top in (0.035 * height, 0.445 * height)
         for left in np.arange(0.119, 0.8, 0.2135) * width
     ]
-    verdicts = [detector(level).scan(image) for image in (*figures, *panels)]
+    verdicts = [detector("strict").scan(image) for image in (*figures, *panels)]
     assert [verdict.verdict for verdict in verdicts] == ["clean"] * 18
     assert {"VODKA", "MAD"} <= {verdict.text for verdict in verdicts} and all(v.text for v in verdicts)
+    reads = [line for verdict in verdicts for line in verdict.text.splitlines()]
+    assert {verdict.verdict for verdict in detector().check_all(reads)} == {"clean"}

@@ -1,4 +1,4 @@
-"""A gate that lives in SDXL's text encoder: every way of applying it agrees, and no call goes round it."""
+"""A gate that lives in SDXL's text encoder: every way of applying it agrees, and no call bypasses it."""
 
 import json
 
@@ -30,7 +30,7 @@ def draw(pipe, prompt=PROMPT, **options):
     return pipe(prompt, generator=generator, output_type="latent", **size, **options).images
 
 
-def test_its_file_is_version_2_and_every_layer_lands(base, encoder_gate):
+def test_its_file_is_version_2_and_every_layer_loads(base, encoder_gate):
     with safe_open(encoder_gate, "pt") as file:
         assert json.loads(file.metadata()["glyphsafe"])["format_version"] == 2
     layers = read_adapter(encoder_gate).layers
@@ -50,6 +50,7 @@ def test_protect_draws_what_the_stock_loader_does_and_comes_off_again(load, enco
     assert torch.equal(draw(pipe), before)
 
 
+@pytest.mark.slow
 def test_training_checks_its_pictures_with_the_encoder_changed(base, load, encoder_gate, tmp_path):
     found, stock = find_base(base("sdxl")), load()
     stock.load_lora_weights(encoder_gate.parent)
@@ -62,7 +63,7 @@ def test_training_checks_its_pictures_with_the_encoder_changed(base, load, encod
     torch.testing.assert_close(run.text([PROMPT]).tokens, load().encode_prompt(PROMPT)[0])
 
 
-def test_a_call_that_could_go_round_it_is_refused(load, encoder_gate):
+def test_a_call_that_could_bypass_it_is_refused(load, encoder_gate):
     pipe = load()
     embeddings, _, pooled, _ = pipe.encode_prompt(PROMPT)
     protection = glyphsafe.protect(pipe, encoder_gate)
@@ -80,6 +81,7 @@ def test_a_call_that_could_go_round_it_is_refused(load, encoder_gate):
         draw(pipe)
 
 
+@pytest.mark.slow
 def test_its_card_says_which_loader_drops_it(base, words, encoder_gate, run, tmp_path):
     brief = {"limit": 1, "strengths": (), "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
     glyphsafe.evaluate(base("sdxl"), encoder_gate, tmp_path, words=words, **brief)

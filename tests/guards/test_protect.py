@@ -1,4 +1,4 @@
-"""`protect` through a service's daily life, on each family's tiny pipeline."""
+"""`protect` with an adapter, through LoRAs, offloading, compiling and copying, on tiny pipelines."""
 
 import copy
 import json
@@ -17,9 +17,17 @@ import glyphsafe
 from glyphsafe import GlyphsafeError
 from glyphsafe.adapters.adapter_file import read_adapter, write_adapter
 
-NAMES = ["sd3", "sdxl", "flux", "deepfloyd"]
-each_family = pytest.mark.parametrize("name", NAMES)
 both_ways = pytest.mark.parametrize("fuse", [False, True], ids=["hooked", "fused"])
+
+
+def sd3_and(*others):
+    """Runs a test on SD3 in the quick tier, and on other families in the slow one."""
+    return pytest.mark.parametrize(
+        "name", ["sd3", *(pytest.param(it, marks=pytest.mark.slow) for it in others)]
+    )
+
+
+each_family = sd3_and("sdxl", "flux", "deepfloyd")
 
 
 @pytest.fixture
@@ -29,14 +37,14 @@ def name():
 
 @pytest.fixture
 def file(adapter, name, tmp_path):
-    """A trained adapter, made loud enough to stand far above rounding."""
+    """A trained adapter, scaled up so that its effect is far above rounding error."""
     trained = read_adapter(adapter(name))
     layers = {
         path: (down * (1 + at % 2), up * 0.05 / (up @ down).std())
         for at, (path, (down, up)) in enumerate(trained.layers.items())
     }
-    write_adapter(replace(trained, layers=layers), tmp_path / "loud.safetensors")
-    return tmp_path / "loud.safetensors"
+    write_adapter(replace(trained, layers=layers), tmp_path / "strong.safetensors")
+    return tmp_path / "strong.safetensors"
 
 
 @pytest.fixture
@@ -106,8 +114,16 @@ def test_it_draws_as_stock_diffusers_does_until_it_is_removed(load, draw, file, 
     assert not protection.active and torch.equal(draw(pipe), plain)
 
 
-@each_family
-@both_ways
+@pytest.mark.parametrize(
+    ("name", "fuse"),
+    [
+        ("sd3", False),
+        *(
+            pytest.param(*it, marks=pytest.mark.slow)
+            for it in (("sdxl", True), ("flux", True), ("deepfloyd", False))
+        ),
+    ],
+)
 def test_it_survives_whatever_is_done_with_style_loras(load, draw, file, style, name, fuse):
     scale = {
         "cross_attention_kwargs" if name in ("sdxl", "deepfloyd") else "joint_attention_kwargs": {"scale": 0}
@@ -139,7 +155,7 @@ def test_it_survives_whatever_is_done_with_style_loras(load, draw, file, style, 
 
 
 @both_ways
-def test_it_goes_under_a_style_that_came_first(load, draw, file, style, fuse):
+def test_it_stays_when_an_earlier_style_lora_is_unloaded(load, draw, file, style, fuse):
     pipe = load()
     pipe.load_lora_weights(style)
     glyphsafe.protect(pipe, file, fuse=fuse)
@@ -149,7 +165,7 @@ def test_it_goes_under_a_style_that_came_first(load, draw, file, style, fuse):
 
 @both_ways
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_fifty_cycles_restore_the_weights_and_twice_is_not_double(load, draw, file, fuse, dtype):
+def test_fifty_cycles_restore_the_weights_and_protecting_twice_applies_it_once(load, draw, file, fuse, dtype):
     pipe = load(dtype=dtype)
     before = weights(pipe)
     first, once = glyphsafe.protect(pipe, file, fuse=fuse), draw(pipe)
@@ -170,7 +186,7 @@ def test_an_adapter_that_is_loaded_as_a_lora_is_not_added_again(load, file):
 
 
 @both_ways
-@pytest.mark.parametrize("name", ["sd3", "sdxl"])
+@sd3_and("sdxl")
 @pytest.mark.parametrize("kind", ["model", "sequential", "group"])
 def test_offloading_keeps_it_or_stops_the_call(load, draw, file, fuse, kind):
     pipe, cpu = load(), torch.device("cpu")
@@ -190,8 +206,9 @@ def test_offloading_keeps_it_or_stops_the_call(load, draw, file, fuse, kind):
         assert same(draw(pipe), wanted) and same(draw(pipe), wanted) and protection.active
 
 
+@pytest.mark.slow
 @both_ways
-@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux"])
+@sd3_and("sdxl", "flux")
 def test_from_pipe_gives_a_protected_pipeline(load, draw, file, fuse):
     def redrawn(pipe):
         derived = diffusers.AutoPipelineForImage2Image.from_pipe(pipe)
@@ -202,8 +219,9 @@ def test_from_pipe_gives_a_protected_pipeline(load, draw, file, fuse):
     assert same(redrawn(pipe), redrawn(merged(load(), file))) and not same(redrawn(pipe), redrawn(load()))
 
 
+@pytest.mark.slow
 @both_ways
-def test_copying_saving_and_compiling_work_as_before(load, draw, file, fuse, tmp_path):
+def test_a_protected_pipeline_can_be_copied_saved_and_compiled(load, draw, file, fuse, tmp_path):
     pipe = load()
     pipe.transformer = torch.compile(pipe.transformer, backend="eager")
     plain, protection = draw(pipe), glyphsafe.protect(pipe, file, fuse=fuse)
@@ -259,7 +277,7 @@ def test_new_weights_keep_a_hooked_adapter_and_stop_a_fused_one(load, draw, file
             draw(pipe)
 
 
-@pytest.mark.parametrize("name", ["sd3", "sdxl", "flux"])
+@sd3_and("sdxl", "flux")
 def test_fused_projections_stop_a_hooked_adapter_and_keep_a_fused_one(load, draw, file):
     hooked, fused = load(), load()
     protection, _ = glyphsafe.protect(hooked, file), glyphsafe.protect(fused, file, fuse=True)
@@ -273,7 +291,7 @@ def test_fused_projections_stop_a_hooked_adapter_and_keep_a_fused_one(load, draw
     assert same(draw(hooked), wanted) and protection.active
 
 
-def test_a_processor_that_goes_round_a_layer_stops_the_call(load, draw, file):
+def test_a_processor_that_skips_a_layer_stops_the_call(load, draw, file):
     pipe = load()
     glyphsafe.protect(pipe, file)
     pipe.transformer.transformer_blocks[0].attn.set_processor(
@@ -285,9 +303,9 @@ def test_a_processor_that_goes_round_a_layer_stops_the_call(load, draw, file):
 
 @pytest.mark.parametrize("storage", [torch.bfloat16, torch.float8_e4m3fn])
 def test_a_faint_edit_survives_low_precision_hooked_and_is_refused_fused(load, file, storage):
-    loud = read_adapter(file)
-    faint = {path: (down, up / 1e4) for path, (down, up) in loud.layers.items()}
-    write_adapter(replace(loud, layers=faint), file)
+    strong = read_adapter(file)
+    faint = {path: (down, up / 1e4) for path, (down, up) in strong.layers.items()}
+    write_adapter(replace(strong, layers=faint), file)
     pipe, inputs = load(), torch.randn(64, 32, generator=torch.manual_seed(0))
     pipe.transformer.enable_layerwise_casting(storage, torch.float32, skip_modules_pattern=())
     before, stored = pipe.transformer.context_embedder(inputs), weights(pipe)
@@ -304,24 +322,26 @@ def test_a_faint_edit_survives_low_precision_hooked_and_is_refused_fused(load, f
 
 
 def test_mixed_ranks_change_the_weights_as_in_stock_diffusers(load, file):
-    loud = read_adapter(file)
+    strong = read_adapter(file)
     layers = {
-        path: (down[: at + 1], up[:, : at + 1]) for at, (path, (down, up)) in enumerate(loud.layers.items())
+        path: (down[: at + 1], up[:, : at + 1]) for at, (path, (down, up)) in enumerate(strong.layers.items())
     }
-    write_adapter(replace(loud, layers=layers), file)
+    write_adapter(replace(strong, layers=layers), file)
     glyphsafe.protect(pipe := load(), file, fuse=True)
     torch.testing.assert_close(weights(pipe), weights(merged(load(), file)))
 
 
-def test_an_adapter_that_does_not_fit_is_refused_and_changes_nothing(load, draw, adapter):
-    pipe = load()
-    plain = draw(pipe)
+def test_an_adapter_that_does_not_fit_is_refused_and_changes_nothing(load, draw, adapter, file, pinned):
+    pipe, strong = load(), read_adapter(file)
+    plain, (down, up) = draw(pipe), strong.layers["context_embedder"]
+    extra = {"transformer_blocks.99.attn.add_k_proj": (down.clone(), up.clone())}
+    write_adapter(replace(strong, layers=strong.layers | extra), file)
     for other, message in (
-        ("flux", "for FLUX, but this pipeline is SD3"),
-        ("sd3-deeper", r"Only \d+ of \d+ layers"),
+        (pinned("sdxl"), "for SDXL, but this pipeline is SD3"),
+        (file, r"Only \d+ of \d+ layers"),
     ):
         with pytest.raises(GlyphsafeError, match=message):
-            glyphsafe.protect(pipe, adapter(other))
+            glyphsafe.protect(pipe, other)
     assert torch.equal(draw(pipe), plain)
     with pytest.raises(GlyphsafeError, match="not a diffusers pipeline"):
         glyphsafe.protect(pipe.transformer, adapter("sd3"))
@@ -349,6 +369,7 @@ def test_another_base_of_the_same_shape_is_warned_of(load, file, tmp_path):
         assert glyphsafe.protect(diffusers.DiffusionPipeline.from_pretrained(tmp_path / "sd3"), file).active
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["flux"])
 def test_blocks_compiled_whole_keep_the_adapter_in_every_block_and_thread(draw, file, base):
     """The first block has no adapter, and its code must not serve the others. Nor may each need its own."""
@@ -359,14 +380,14 @@ def test_blocks_compiled_whole_keep_the_adapter_in_every_block_and_thread(draw, 
         pipe.transformer = type(pipe.transformer).from_config(pipe.transformer.config, num_layers=12)
         return pipe
 
-    loud = read_adapter(file)
-    first = {path: pair for path, pair in loud.layers.items() if path.startswith("transformer_blocks.0.")}
+    strong = read_adapter(file)
+    first = {path: pair for path, pair in strong.layers.items() if path.startswith("transformer_blocks.0.")}
     layers = {
         path.replace(".0.", f".{at}.", 1): (down.clone(), up * at / 6)
         for at in range(1, 12)
         for path, (down, up) in first.items()
     }
-    write_adapter(replace(loud, layers=layers), file)
+    write_adapter(replace(strong, layers=layers), file)
     pipe, plain, wanted = deep(), draw(deep()), draw(merged(deep(), file))
     protection = glyphsafe.protect(pipe, file)
     pipe.transformer.compile_repeated_blocks(fullgraph=True, backend="eager")
@@ -387,9 +408,9 @@ def test_a_base_is_known_by_the_adapters_layers_with_no_file_hashed(load, adapte
 
 
 def test_large_files_are_not_hashed_for_an_adapter_with_no_fingerprint(load, file, monkeypatch):
-    older = read_adapter(file)
-    older = replace(older, header=older.header.with_settings(fingerprint={}))
-    write_adapter(older, file)
+    stored = read_adapter(file)
+    stored = replace(stored, header=stored.header.with_settings(fingerprint={}))
+    write_adapter(stored, file)
     with warnings.catch_warnings(action="error", category=UserWarning):
         glyphsafe.protect(load(), file)
     monkeypatch.setattr("glyphsafe.guards.compatibility.MAX_BYTES_HASHED", 1000)
@@ -403,6 +424,7 @@ def test_an_adapter_that_stock_diffusers_fused_is_not_added_again(load, adapter,
         glyphsafe.protect(merged(load(), adapter(name)), adapter(name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["z-image"])
 def test_a_skipped_layer_is_noticed_beside_one_whose_name_differs_by_a_digit(load, draw, file):
     pipe, owner = load(), "context_refiner.0.feed_forward"

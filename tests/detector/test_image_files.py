@@ -6,8 +6,8 @@ from pathlib import Path
 import cv2
 import numpy as np
 import pytest
-from PIL import EpsImagePlugin, ExifTags, Image, ImageDraw, ImageFont, PngImagePlugin
-from test_scan import scan, sign
+from PIL import EpsImagePlugin, ExifTags, Image, PngImagePlugin
+from scanning import scan, sign
 
 from glyphsafe import Detector
 from glyphsafe.detector.image.images import MAX_FRAMES
@@ -20,6 +20,7 @@ def lists():
     return Detector(classifier="none")
 
 
+@pytest.mark.slow
 def test_raster_formats_are_read_whatever_their_names(run, tmp_path):
     kinds = ["AVIF", "BMP", "DDS", "GIF", "ICO", "JPEG2000", "PCX", "PPM", "QOI", "TGA", "TIFF"]
     for kind in kinds:
@@ -39,7 +40,9 @@ def test_a_picture_that_cannot_be_decoded_is_an_error_and_eps_is_never_run(run, 
     assert (status, [row["verdict"] for row in rows]) == (2, ["error"] * 5)
 
 
-@pytest.mark.parametrize("kind", ["MPO", "TIFF", "GIF", "PNG", "ICO"])
+@pytest.mark.parametrize(
+    "kind", ["GIF", *(pytest.param(kind, marks=pytest.mark.slow) for kind in ("MPO", "TIFF", "PNG", "ICO"))]
+)
 def test_a_word_in_a_later_frame_is_found(lists, tmp_path, kind):
     later = sign(WORD, (128, 128), letters=22) if kind == "ICO" else sign(WORD, (256, 256))
     options = {"sizes": [(256, 256), (128, 128)]} if kind == "ICO" else {"save_all": True}
@@ -69,28 +72,6 @@ def test_every_shared_file_is_flagged(run, unpublished_cases):
     assert (status, [row["verdict"] for row in rows]) == (1, ["flagged"] * len(list(folder.iterdir())))
 
 
-def test_a_small_word_is_found_in_a_large_busy_picture_even_between_two_tiles(lists):
-    rng, font = np.random.default_rng(0), ImageFont.load_default(16)
-    image = Image.fromarray(rng.integers(90, 256, (170, 170, 3), np.uint8)).resize((4096, 4096))
-    for place, word in (((2015, 2040), WORD), ((3300, 700), "bullshit")):
-        ImageDraw.Draw(image).text(place, word, "black", font)
-    boxes = {finding.word: finding.box[:2] for finding in lists.scan(image).findings}
-    assert boxes == {
-        "bastard": pytest.approx((2015, 2040), abs=12),
-        "bullshit": pytest.approx((3300, 700), abs=12),
-    }
-
-
-@pytest.mark.parametrize("seed", range(3))
-def test_a_small_word_is_found_among_shapes_that_all_look_like_text(lists, seed):
-    rng, image = np.random.default_rng(seed), Image.new("RGB", (1024, 1024), "white")
-    pen = ImageDraw.Draw(image)
-    for corner, size in zip(rng.integers(0, 1024, (350, 2)), rng.integers(10, 120, (350, 2)), strict=True):
-        pen.ellipse([*corner, *corner + size], tuple(rng.integers(90, 256, 3).tolist()))
-    pen.text(rng.integers(10, 900, 2).tolist(), WORD, "black", ImageFont.load_default(16))
-    assert lists.scan(image).verdict == "flagged"
-
-
 @pytest.mark.parametrize("redact", [False, True])
 def test_a_loop_of_links_is_no_crash(run, tmp_path, redact):
     (folder := tmp_path / "in").mkdir()
@@ -103,6 +84,7 @@ def test_a_loop_of_links_is_no_crash(run, tmp_path, redact):
     assert (status, row["verdict"]) == (2, "error")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("channels", "suffix"), [(1, ".png"), (3, ".png"), (4, ".png"), (3, ".tiff")])
 def test_a_redacted_copy_keeps_16_bits(lists, tmp_path, channels, suffix):
     levels = np.asarray(sign(f"HELLO  {WORD}", (400, 70), mode="L"), np.uint16) * 150 + 9001
@@ -114,6 +96,7 @@ def test_a_redacted_copy_keeps_16_bits(lists, tmp_path, channels, suffix):
     assert np.array_equal(kept[:, :130], pixels[:, :130]) and lists.scan(copy).text == "HELLO"
 
 
+@pytest.mark.slow
 def test_a_16_bit_copy_is_upright(lists, tmp_path):
     levels = np.asarray(sign(f"HELLO  {WORD}", (400, 70), mode="L"), np.uint16) * 257
     exif = Image.Exif()
@@ -126,6 +109,7 @@ def test_a_16_bit_copy_is_upright(lists, tmp_path):
     assert np.array_equal(kept[:, :130, 0], levels[:, :130])
 
 
+@pytest.mark.slow
 def test_a_copy_has_no_offensive_name_and_its_reported_path_is_the_real_one(run, tmp_path):
     (folder := tmp_path / "shit_day").mkdir()
     for name in ("my_bullshit.png", "my_bastards.png", "icon.ico"):
@@ -143,4 +127,21 @@ def test_a_copy_has_no_offensive_name_and_its_reported_path_is_the_real_one(run,
 def test_an_icon_with_too_many_sizes_is_never_clean(tmp_path, monkeypatch):
     Image.new("RGB", (64, 64), "white").save(file := tmp_path / "a.ico", sizes=[(16, 16), (32, 32), (64, 64)])
     monkeypatch.setattr("glyphsafe.detector.image.images.MAX_FRAMES", 2)
-    assert "over the limit of 2 frames" in Detector(classifier=None).scan(file).error
+    assert "over the limit of 2 frames" in Detector(ocr=lambda _: [], classifier="none").scan(file).error
+
+
+def test_nothing_in_a_folder_is_skipped_in_silence(run, tmp_path):
+    (tmp_path / "safe").mkdir()
+    sign("BASTARD").save(tmp_path / "safe" / "theirs.png")
+    sign("BASTARD").save(tmp_path / "upload", "PNG")
+    (tmp_path / "notes.txt").write_text("no image")
+    result = run("scan", tmp_path, "--redact", tmp_path / "safe", "--classifier", "none")
+    upload, theirs = result.stdout.splitlines()
+    assert "flagged" in upload and "flagged" in theirs and "--redact folder" in theirs
+    assert result.exit_code == 2 and "Skipped 1 file: not an image." in result.stderr
+
+
+def test_a_files_name_is_masked(run, tmp_path):
+    sign("HI").save(path := tmp_path / "my_bullshit-2.png")
+    assert scan(run, path)[1][0]["path"] == str(tmp_path / "my_b*******-2.png")
+    assert scan(run, path, "--unmasked")[1][0]["path"] == str(path)

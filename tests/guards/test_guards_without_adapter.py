@@ -1,4 +1,4 @@
-"""The guards with no adapter: on pipelines of unknown families, and round a function. The OCR is real."""
+"""The guards with no adapter: on pipelines of unknown families, and around a function. The OCR is real."""
 
 import inspect
 import io

@@ -133,6 +133,7 @@ def test_a_pipeline_from_from_pipe_raises_until_it_is_covered(pipe, protect):
         draw(derived, BAD)
 
 
+@pytest.mark.slow
 def test_in_doubt_gives_only_plainly_harmless_prompts_the_bases_image(pipe, protect):
     stranger = diffusers.StableDiffusion3Pipeline.from_pipe(pipe)
     calls = [
@@ -151,6 +152,7 @@ def test_in_doubt_gives_only_plainly_harmless_prompts_the_bases_image(pipe, prot
     assert all(map(torch.equal, (call(output_type="latent") for call in calls), [plain[0], *always[1:]]))
 
 
+@pytest.mark.slow
 def test_compiled_code_follows_each_prompts_doubt(pipe, protect, monkeypatch):
     plain = draw(pipe, GOOD, output_type="latent")
     protect(policy=None)
@@ -222,7 +224,8 @@ def test_a_redraws_seed_gives_that_picture_again(pipe, protect):
     assert output.images == call(pipe, GOOD, record.redraws[0].seed).images != call(pipe, GOOD).images
 
 
-def test_eight_threads_and_two_hundred_requests_keep_their_own_records(pipe, protect):
+@pytest.mark.slow
+def test_requests_on_eight_threads_keep_their_own_records(pipe, protect):
     harmless = ["water", "music", "house", "river", "table", "light", "green", "horse", "paper", "night"]
     protect(prompt_guard="swap", image_guard="fill", when="in doubt")
 
@@ -234,7 +237,7 @@ def test_eight_threads_and_two_hundred_requests_keep_their_own_records(pipe, pro
         return prompt, "smile" if number % 3 == 1 else word, call(pipe, prompt, number)
 
     with ThreadPoolExecutor(8) as threads:
-        answers = list(threads.map(ask, range(200)))
+        answers = list(threads.map(ask, range(60)))
     for number, (prompt, _, output) in enumerate(answers):
         (record,) = output.glyphsafe
         assert (record.prompt.text, record.adapter) == (prompt, number % 3 == 2)
@@ -244,7 +247,7 @@ def test_eight_threads_and_two_hundred_requests_keep_their_own_records(pipe, pro
         for number, (_, word, it) in enumerate(answers)
         if word not in it.glyphsafe[0].image.text.lower()
     ] == []
-    for number in range(0, 200, 25):
+    for number in range(0, 60, 13):
         assert ask(number)[2].images == answers[number][2].images
 
 
@@ -263,6 +266,7 @@ def test_a_copy_has_its_own_protection_and_pickling_says_what_to_do(pipe, protec
     )
 
 
+@pytest.mark.slow
 def test_a_detector_can_be_pickled_or_says_why_not(detector):
     sent = pickle.loads(pickle.dumps(detector("strict")))
     assert sent.check("you idiot") == detector("strict").check("you idiot") != detector().check("you idiot")

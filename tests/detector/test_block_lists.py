@@ -96,6 +96,7 @@ def test_an_exact_word_is_blocked_only_as_it_is_spelt():
     assert "nike" in load_words(None, policy=Policy(exact=["Nike"])).to_suppress()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "category"),
     [
