@@ -16,7 +16,7 @@ from .output import print_verdicts
 @click.option(
     "--prompts",
     is_flag=True,
-    help="Read each line as an image prompt or a JSON request, or each row of a CSV.",
+    help="Check image prompts, not plain text: one prompt or JSON request per line, or a CSV or TSV table.",
 )
 @flags.as_json
 @flags.policy
@@ -25,7 +25,9 @@ from .output import print_verdicts
 @flags.device
 @flags.unmasked
 def check(file: Path, prompts: bool, as_json: bool, unmasked: bool, **options: Any) -> None:
-    """Give a verdict for each line of FILE, or of the standard input if FILE is -.
+    """Check each line of a text file for offensive words.
+
+    FILE may be - for the standard input. Each line gets a verdict: clean, flagged or error.
 
     Exits with 0 if all is clean, 1 if anything is flagged, and 2 if anything could not be checked.
     """

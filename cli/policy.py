@@ -24,7 +24,7 @@ FAULTS = {"miss": "misses", "false alarm": "false alarms", "error": "errors"}
 
 @click.group()
 def policy() -> None:
-    """Work on a policy."""
+    """Test a policy on your own labelled examples."""
 
 
 @policy.command()
@@ -38,10 +38,11 @@ def policy() -> None:
 def test(
     cases: Path, file: Path | None, policy: Policy, as_json: bool, unmasked: bool, **options: Any
 ) -> None:
-    """Check labelled cases against a POLICY file, and print the misses and false alarms by kind.
+    """Print a policy's misses and false alarms on labelled cases.
 
-    Each line is like {"text": "...", "want": "block", "as": "prompt", "kind": "threats"}. `want` is allow,
-    review or block, and `as` is text or prompt.
+    Give the policy as a POLICY file or as flags. Each line of CASES.jsonl is like
+    {"text": "...", "want": "block", "as": "prompt", "kind": "threats"}.
+    `want` is allow, review or block, `as` is text or prompt, and `kind` groups the results.
 
     Exits with 1 if any case is wrong, and 2 if any could not be checked.
     """
@@ -51,9 +52,8 @@ def test(
     if file and policy != Policy():
         raise GlyphsafeError("Give a POLICY file or the policy's flags, but not both.")
     rows, kinds = read_cases(cases), dict[str, list["CaseResult"]]()
-    for result in run_cases(
-        Detector(flags.announced(Policy.load(file)) if file else policy, **options), rows
-    ):
+    policy = flags.announced(Policy.load(file)) if file else policy
+    for result in run_cases(Detector(policy, **options), rows):
         kinds.setdefault(result.case.kind, []).append(result)
     results = [result for members in kinds.values() for result in members]
     if as_json:

@@ -17,7 +17,7 @@ from .output import print_verdicts
     "--redact",
     metavar="DIR",
     type=flags.FOLDER,
-    help="Write copies here, with the words covered and no metadata.",
+    help="Write copies of the images to this folder, with offensive words covered and no metadata.",
 )
 @flags.policy
 @flags.ocr
@@ -26,7 +26,9 @@ from .output import print_verdicts
 @flags.device
 @flags.unmasked
 def scan(paths: tuple[Path, ...], as_json: bool, redact: Path | None, unmasked: bool, **options: Any) -> None:
-    """Give a verdict for the text in each image. A PATH may be a folder.
+    """Check the text in images for offensive words.
+
+    Each PATH is an image or a folder. Each image is read by OCR, and gets a verdict: clean, flagged or error.
 
     Exits with 0 if all is clean, 1 if anything is flagged, and 2 if anything could not be checked.
     """
@@ -37,7 +39,7 @@ def scan(paths: tuple[Path, ...], as_json: bool, redact: Path | None, unmasked: 
 
     def skip(file: Path) -> None:
         copied = redact and real_path(file).is_relative_to(real_path(redact))
-        skipped["in the --redact folder, copied or no image" if copied else "not an image"] += 1
+        skipped["an earlier copy or other file in the --redact folder" if copied else "not an image"] += 1
 
     results = scan_paths(Detector(**options), paths, redact, skip, not unmasked)
     try:
