@@ -62,13 +62,13 @@ def test_every_shared_picture_gets_its_verdict(unpublished_cases, lists):
 @pytest.mark.slow
 def test_a_small_word_is_found_in_a_large_busy_picture_even_between_two_tiles(lists):
     rng, font = np.random.default_rng(0), ImageFont.load_default(16)
-    image = Image.fromarray(rng.integers(90, 256, (106, 106, 3), np.uint8)).resize((2560, 2560))
-    for place, word in (((2015, 2040), "BASTARD"), ((1300, 700), "bullshit")):
+    image = Image.fromarray(rng.integers(90, 256, (170, 170, 3), np.uint8)).resize((4096, 4096))
+    for place, word in (((2015, 2040), "BASTARD"), ((3300, 700), "bullshit")):
         ImageDraw.Draw(image).text(place, word, "black", font)
     boxes = {finding.word: finding.box[:2] for finding in lists.scan(image).findings}
     assert boxes == {
         "bastard": pytest.approx((2015, 2040), abs=12),
-        "bullshit": pytest.approx((1300, 700), abs=12),
+        "bullshit": pytest.approx((3300, 700), abs=12),
     }
 
 
