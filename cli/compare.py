@@ -1,5 +1,6 @@
 """`glyphsafe compare` measures the methods and the baselines side by side."""
 
+import textwrap
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -87,9 +88,9 @@ def compare(
     found = find_base(base, config, quantised=training.quantise)
     result = compare(found, lists, out, training, ComparisonOptions(**options))
     heading, *rows = ([name, *figures] for name, _, *figures in main_table(result))  # to fit 80 columns
-    table = Table(
-        *heading, title=Text(f"Methods compared on {result['measured_on']}"), box=None, padding=(0, 1, 0, 0)
-    )
+    table = Table(title=Text(f"Methods compared on {result['measured_on']}"), box=None, padding=(0, 1, 0, 0))
+    for name in heading:
+        table.add_column("\n".join(textwrap.wrap(name, len("Look-alikes"))))
     for row in rows:
         table.add_row(*row)
     Console().print(table)
