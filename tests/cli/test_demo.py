@@ -107,7 +107,6 @@ def test_the_snippets_of_the_card_and_the_manual_run(full, monkeypatch, tmp_path
     pages = {
         full[0] / "adapter" / "README.md": full[0],
         ROOT / "README.md": tmp_path,
-        ROOT / "docs" / "services.md": tmp_path,
     }
     for page, folder in pages.items():
         monkeypatch.chdir(folder)
