@@ -10,7 +10,7 @@ import dataclasses
 import inspect
 import re
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ A command exits with 0 on success, 2 on an error, and 130 if it is interrupted. 
 result, as their descriptions say. Results go to the standard output, and progress to the standard error."""
 
 
-def table(headings: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+def table(headings: tuple[str, ...], rows: Sequence[tuple[str, ...]]) -> str:
     lines = [headings, ("---",) * len(headings), *rows]
     return "\n".join("| " + " | ".join(cell.replace("|", r"\|") for cell in line) + " |" for line in lines)
 
@@ -78,7 +78,7 @@ def command_section(command: click.Command, parent: click.Context) -> Iterator[s
 
 def commands_section() -> Iterator[str]:
     yield "## Commands"
-    rows: list[tuple[str, ...]] = [
+    rows = [
         ("" if at else job, f"[`{each.name}`](#glyphsafe-{each.name})", help_as_markdown(summary(each)))
         for job, commands in COMMANDS.items()
         for at, each in enumerate(commands)
