@@ -16,13 +16,13 @@ Box = tuple[int, int, int, int]  # left, top, right, bottom, in pixels of the up
 class Finding:
     """One offensive word or passage."""
 
-    word: str = field(repr=False)  # with its spelling corrected
-    reason: str  # listed, mild, blocked or classifier
-    span: tuple[int, int]  # the characters of the verdict's text
-    box: Box | None = None
-    score: float | None = None  # the classifier's
+    word: str = field(repr=False)  # the word or passage, with its spelling corrected
+    reason: str  # why it was flagged: "listed", "mild", "blocked" or "classifier"
+    span: tuple[int, int]  # its start and end in the verdict's text
+    box: Box | None = None  # in an image: its left, top, right and bottom, in pixels
+    score: float | None = None  # the classifier's score, if that flagged it
     category: str = "other"
-    action: str = "block"  # or review
+    action: str = "block"  # what the policy says to do: "block" or "review"
     # In a prompt: the positions of the characters that a swap may replace, without any prompt syntax.
     _swappable: tuple[int, ...] = field(default=(), repr=False, compare=False)
 

@@ -12,16 +12,19 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Redraw:
-    discarded: Verdict  # on the image that was thrown away
-    seed: int | None  # of its replacement, or None if the function takes no seed
+    discarded: Verdict  # the verdict on the image that was thrown away
+    seed: int | None  # the seed of its replacement, or None if the function takes no seed
 
 
 @dataclass(frozen=True)
 class Record:
-    """A verdict is missing or None if its guard was off, or if the image was withheld without being read."""
+    """What the guards found and did for one image.
 
-    prompts: dict[str, Verdict] = field(default_factory=dict)  # before any swap, by argument name
-    image: Verdict | None = None  # on the last image drawn, before it was covered
+    A verdict is missing or None if its guard was off, or if the image was withheld without being read.
+    """
+
+    prompts: dict[str, Verdict] = field(default_factory=dict)  # verdicts before any swap, by argument name
+    image: Verdict | None = None  # the verdict on the last image drawn, before it was covered
     adapter: bool = False  # whether an adapter was applied
     changes: tuple[str, ...] = ()  # what the guards did, such as "swapped" or "filled"
     redraws: tuple[Redraw, ...] = ()

@@ -47,7 +47,10 @@ def localize(
     limit: int | None = None,
     cache: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Write FILE and PLOT in `out`, and return the first. The arguments are those of `glyphsafe localize`."""
+    """Find the attention layers that control the text, and return the contents of layers.json.
+
+    It writes layers.json and layers.png in `out`. The arguments are those of `glyphsafe localize`.
+    """
     if limit is not None and not 0 < limit <= 1000:
         raise GlyphsafeError("--limit must be from 1 to 1,000.")
     lists, found, out = load_words(words, hold_out_policy=True), find_base(base, config), Path(out)
