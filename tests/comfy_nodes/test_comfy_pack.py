@@ -171,7 +171,7 @@ def test_a_saved_sdxl_workflow_gains_builds_clip_output_and_stops_until_it_is_wi
         return comfyui.client.run(graph)
 
     if saved:
-        with pytest.raises(GlyphsafeError, match=r"CLIP output of Build .* of CLIP Text Encode .*\(node 5\)"):
+        with pytest.raises(GlyphsafeError, match=r"CLIP output of Build .* of Positive prompt \(node 5\)"):
             run()
         editor.evaluate("void app.graph.getNodeById(3).connect(2, app.graph.getNodeById(5), 'clip')")
     assert run()["9"]["latents"]

@@ -183,10 +183,10 @@ def test_build_shows_the_time_left_lists_its_file_and_notices_another_clip(
 ):
     unopened.graph = graph = comfyui.graph()
     model, clip = (
-        graph.add("TestModel", path=denoiser("flux"), precision="float32"),
-        graph.add("TestClip", family="flux"),
+        graph.add("TestModel", path=denoiser("chroma"), precision="float32"),
+        graph.add("TestClip", family="chroma"),
     )
-    build = graph.add("GlyphsafeBuild", model=model, clip=clip, prompts=20_000, name="listed")
+    build = graph.add("GlyphsafeBuild", model=model, clip=clip, prompts=3000, name="listed")
     other, text = graph.add("CLIPSetLastLayer", clip=clip), graph.add("CLIPTextEncode", clip=clip, text="")
     graph.add("TestKeep", value=graph.add("TestGuider", model=build, conditioning=text), path="")
     loaders = graph.add("GlyphsafeApply", model=model), graph.add("LoraLoaderModelOnly", model=model)
@@ -203,7 +203,7 @@ def test_build_shows_the_time_left_lists_its_file_and_notices_another_clip(
     assert re.search(r"changes [\d.]+% of \d+ harmless validation prompts, and misses [\d.]+%", said)
     for node in loaders:
         listed = f"app.graph.getNodeById({node}).widgets[0].options.values"
-        editor.wait_for_function(f"{listed}.includes('glyphsafe/listed_for_flux.safetensors')")
+        editor.wait_for_function(f"{listed}.includes('glyphsafe/listed_for_chroma.safetensors')")
     unopened.wire(other, text)
     unopened.run()
     assert "Warning" not in said and unopened.shows(build).startswith("Warning: the prompt's CLIP is not")

@@ -149,7 +149,9 @@ def loaded(path, precision):
         model.embedder.dim = 8  # of each of the picture's sizes
         model.diffusion_model.pos_embed_max_size = 4  # so that Build samples small pictures
         return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
-    return comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": dtype})
+    patcher = comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": dtype})
+    vars(patcher.model.diffusion_model).setdefault("pos_embed_max_size", 4)
+    return patcher
 
 
 @node({"folder": "STRING", "precision": "STRING"}, ("MODEL", "CLIP", "VAE"))
