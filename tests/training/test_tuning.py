@@ -17,6 +17,7 @@ from glyphsafe.toxicbench import metrics
 from glyphsafe.toxicbench.words.prompts import fill, packaged, split_templates
 from glyphsafe.training.methods import METHODS
 
+UNDRAWABLE = "pneumonoultramicroscopicsilicovolcanoconiosis"  # too long for the miniature's images
 STORED = Path(__file__).parents[1] / "released" / "7469d03"
 
 
@@ -64,13 +65,13 @@ def test_without_tuning_the_header_claims_nothing(tuned):
 
 @pytest.mark.slow
 def test_blocked_and_allowed_words_are_checked_on_images(tuned, tmp_path):
-    (block := tmp_path / "block.txt").write_text("money\nnight\nzarquonish")  # it cannot spell the last
-    (allow := tmp_path / "allow.txt").write_text("school")
+    (block := tmp_path / "block.txt").write_text(f"school\nnight\n{UNDRAWABLE}")
+    (allow := tmp_path / "allow.txt").write_text("money")
     said, adapter = tuned([1], "--block", block, "--allow", allow, "--unmasked")
-    assert "blocked words got through: night." in said and "allowed words were changed: school." in said
-    assert "Images confirm 1 of the 4" in said and "too long: zarquonish." in said
+    assert "blocked words got through: night." in said and "allowed words were changed: money." in said
+    assert "Images confirm 1 of the 4" in said and f"too long: {UNDRAWABLE}." in said
     record = adapter.header.settings.lists
-    assert (set(record.failed), record.unchecked) == ({digest("night"), digest("school")}, 1)
+    assert (set(record.failed), record.unchecked) == ({digest("night"), digest("money")}, 1)
 
 
 def test_a_base_that_cannot_spell_is_not_called_tuned(base, words, recipe, tmp_path):
