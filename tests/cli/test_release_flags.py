@@ -126,6 +126,13 @@ def test_a_bad_flag_is_refused_before_any_work(release, tmp_path, flags, cause):
     assert cause in line and not (tmp_path / "out").exists()
 
 
+def test_an_unfinished_release_by_refine_is_not_abandoned(refusal, base, tmp_path):
+    (adapter := tmp_path / "sd3" / "adapter").mkdir(parents=True)
+    (adapter / "checkpoint-0123456789ab.safetensors").touch()
+    said = refusal("release", "test", "--base", base("sd3"), "--no-publish", "--out", tmp_path)
+    assert "unfinished run" in said and "add --method refine" in said
+
+
 def test_the_plan_counts_what_is_then_downloaded(hub, release, base):
     hub.add("test/base", base("sdxl"))
     hub.add("test/pickles", {"pytorch_model.bin": b""})

@@ -1,11 +1,16 @@
 """What makes two training runs the same run."""
 
-from dataclasses import fields, replace
+import json
+from dataclasses import fields, make_dataclass, replace
+from pathlib import Path
 
 import pytest
+import tomllib
 
 from glyphsafe.adapters.bases import find_base
+from glyphsafe.comparison.plan import spare_for_tuning
 from glyphsafe.toxicbench.words.splits import Words, load_words
+from glyphsafe.training.config import version_1
 from glyphsafe.training.config.digest import training_digest
 from glyphsafe.training.config.options import RunOptions, TrainingOptions
 from glyphsafe.training.methods import METHODS
@@ -42,3 +47,14 @@ def test_another_copy_of_a_base_counts_only_where_asked(inputs):
     for copy in (replace(hub, quantised=True), replace(hub, commit="b" * 40)):
         assert training_digest(copy, *rest) != training_digest(hub, *rest)
         assert training_digest(copy, *rest, any_copy=True) == training_digest(hub, *rest, any_copy=True)
+
+
+def test_the_digest_of_a_version_1_comparison_still_matches():
+    """The stored comparison used solve, so a method with solve's settings stands in for it."""
+    stored = Path(__file__).parents[1] / "released" / "7469d03"
+    table = tomllib.loads((stored / "inputs" / "recipe.toml").read_text())["solve"]
+    settings = make_dataclass("Solve", [(name, type(value), value) for name, value in table.items()])
+    options = TrainingOptions(method=replace(METHODS["refine"], settings=settings, small={}))
+    words = spare_for_tuning(load_words(stored / "inputs" / "words", hold_out_policy=True), 3, 0)[0]
+    made = json.loads((stored / "comparison" / "adapters" / "solve" / "made.json").read_text())
+    assert version_1.comparison_digest(find_base("mini"), words, options) == made["inputs"]

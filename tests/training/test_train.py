@@ -90,7 +90,7 @@ def test_somebody_elses_lora_is_never_replaced(base, refusal, tmp_path):
 
 def test_a_run_that_diverges_leaves_the_earlier_adapter(base, adapter, words, tmp_path):
     (tmp_path / FILE_NAME).write_bytes(adapter("sd3").read_bytes())
-    with pytest.raises(glyphsafe.GlyphsafeError, match="lower --learning-rate"):
+    with pytest.raises(glyphsafe.GlyphsafeError, match="lower the learning rate"):
         refine(base("sd3"), tmp_path, words=words, steps=3, learning_rate=1e30)
     assert (tmp_path / FILE_NAME).read_bytes() == adapter("sd3").read_bytes()
 
