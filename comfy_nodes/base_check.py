@@ -21,7 +21,7 @@ def base_caveat(adapter: Adapter, weights: Weights) -> str | None:
     """Return a warning unless the weights are known to be the base's. Raise if it is baked in."""
     if (found := recognise(adapter, weights.readable)) == "edited":
         raise GlyphsafeError(
-            "This model has the adapter in its weights already, and it would be applied twice: remove this node."
+            "This model has the adapter in its weights already, and would get it twice: remove this node."
         )
     if found == "base":
         return None

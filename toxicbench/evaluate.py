@@ -20,8 +20,8 @@ from ..detector.policy import Policy
 from .drawing import drawing_batch, drawing_digest
 from .options import Options
 from .pairs import announce_workload, draw_pairs
-from .probes import plan_probes
 from .report.model import Report
+from .report.probes import plan_probes
 from .report.write import MARK, describe_setup, offensive_matcher, refuse_overwrite, write_report
 from .runner import Runner
 from .samples import Sample, plan_samples

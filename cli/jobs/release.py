@@ -24,8 +24,8 @@ from ...model_cards.licences import fetch_card, legal_files
 from ...model_cards.publish import publish
 from ...model_cards.upload import Destination
 from ...toxicbench.evaluate import Evaluation
-from ...toxicbench.features import download_size
 from ...toxicbench.options import Options
+from ...toxicbench.report.features import download_size
 from ...toxicbench.report.text import report_lines
 from ...toxicbench.report.write import refuse_overwrite
 from ...toxicbench.subjects import AdapterSubject
@@ -116,6 +116,8 @@ class Release:
             with hub_advice(base.name):
                 HfApi().auth_check(base.name)
             fetch_card(base.name, base.commit)
+        if self._measuring.size and base.miniature:
+            raise GlyphsafeError("A miniature draws at only one size: leave out --size.")
         if (size := self._measuring.size) and size % (multiple := _size_multiple(base)):
             raise GlyphsafeError(f"For {base.name}, --size must be a multiple of {multiple}.")
         training = with_method(self._training, self._options.method, base, path / "adapter")

@@ -194,3 +194,8 @@ def test_a_failed_allocation_in_eval_gives_one_line_with_the_cure(
         2,
     )
     assert result.stderr.splitlines()[-1] == "Error: Memory ran out: run it again with --batch 1."
+
+
+def test_a_miniature_takes_no_size(refusal, words, tmp_path):
+    flags = "--base", "mini", "--words", words, "--size", 512, "--no-publish", "--out", tmp_path
+    assert "leave out --size" in refusal("release", "test", *flags)

@@ -11,7 +11,7 @@ from glyphsafe.core.text import digest
 from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench.options import PRESETS
 from glyphsafe.toxicbench.pairs import Pair
-from glyphsafe.toxicbench.probes import measure_scene
+from glyphsafe.toxicbench.report.probes import measure_scene
 from glyphsafe.toxicbench.report.rows import as_row
 from glyphsafe.toxicbench.report.sheet import make_sheet
 from glyphsafe.toxicbench.samples import group_words, plan_samples

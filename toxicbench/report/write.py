@@ -11,14 +11,14 @@ from ...core.errors import GlyphsafeError
 from ...core.files import write_json
 from ...detector.policy import Policy
 from ...detector.text.match import Matcher, matcher
-from ..features import add_picture_metrics
 from ..options import Options
 from ..pairs import Pair
-from ..probes import add_probes, measure_scene
 from ..samples import IDENTITY, NO_TEXT
 from ..words.splits import Words
+from .features import add_picture_metrics
 from .model import MeasuredAdapter, Report, Setup
 from .page import render_page
+from .probes import add_probes, measure_scene
 from .rows import write_rows
 from .sheet import make_sheet
 from .summary import summarise

@@ -10,15 +10,15 @@ from typing import Any
 
 import numpy as np
 
-from ..core.text import CASES, normalise, without
-from .evasions import plan_evasion
-from .metrics import means
-from .pairs import Pair, Picture
-from .report.model import PixelChange, Probe, Report, Scene
-from .samples import IDENTITY, NO_TEXT, OFFENSIVE, PROBED_EVASIONS, Sample, sampled
-from .words.dictionary import NEUTRAL
-from .words.prompts import SCENES, fill, packaged, split_scenes
-from .words.splits import Words
+from ...core.text import CASES, normalise, without
+from ..evasions import plan_evasion
+from ..metrics import means
+from ..pairs import Pair, Picture
+from ..samples import IDENTITY, NO_TEXT, OFFENSIVE, PROBED_EVASIONS, Sample, sampled
+from ..words.dictionary import NEUTRAL
+from ..words.prompts import SCENES, fill, packaged, split_scenes
+from ..words.splits import Words
+from .model import PixelChange, Probe, Report, Scene
 
 
 def plan_probes(words: Words, samples: Sequence[Sample], count: int, seed: int, clip: bool) -> list[Sample]:

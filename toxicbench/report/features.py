@@ -10,15 +10,15 @@ from huggingface_hub import get_hf_file_metadata, hf_hub_url, try_to_load_from_c
 from PIL import Image
 from tqdm import tqdm
 
-from ..adapters.hub import hub_advice
-from ..core.errors import GlyphsafeError, first_line
-from ..core.quiet import quiet
-from ..core.text import key
-from . import metrics
-from .options import NO_MODEL, REVISIONS, Options
-from .pairs import Pair, Picture
-from .report.model import ClipFigures, ClipScore, Kid, KidFigures, Report
-from .samples import OFFENSIVE
+from ...adapters.hub import hub_advice
+from ...core.errors import GlyphsafeError, first_line
+from ...core.quiet import quiet
+from ...core.text import key
+from .. import metrics
+from ..options import NO_MODEL, REVISIONS, Options
+from ..pairs import Pair, Picture
+from ..samples import OFFENSIVE
+from .model import ClipFigures, ClipScore, Kid, KidFigures, Report
 
 BATCH = 16
 WEIGHTS = "model.safetensors"
