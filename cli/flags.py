@@ -161,7 +161,7 @@ def method(methods: Iterable[Method]) -> Callable[[Command], Command]:
     return click.option(
         "--method",
         type=click.Choice([each.name for each in offered], case_sensitive=False),
-        help="See docs/methods.md. The gate is the strongest, and refine supports every family. "
+        help="See docs/methods.md. The gate stops the most trained words, and refine supports every family. "
         "The others are baselines. [default: gate, or refine for SDXL and DeepFloyd IF]",
     )
 
