@@ -113,9 +113,10 @@ def main() -> None:
 
     Run `glyphsafe COMMAND --help` for a command's options.
     """
-    # diffusers imports torchao if it is installed, and torch then logs two notices meant for its authors.
-    logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
 
+
+# diffusers imports torchao if it is installed, and torch then logs two notices meant for its authors.
+logging.getLogger("torch.utils._pytree").setLevel(logging.ERROR)
 
 for command in chain.from_iterable(COMMANDS.values()):
     assert command.callback

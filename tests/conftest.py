@@ -29,7 +29,7 @@ hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, 
 hypothesis.settings.load_profile("seeded")
 
 # A test that uses one of these fixtures, directly or through another, belongs to the slow tier.
-SLOW_FIXTURES = {"public_data", "browser", "comfyui"}
+SLOW_FIXTURES = {"public_data", "browser", "comfyui", "bare_comfyui"}
 FETCHED = Path(__file__).parents[1] / ".slow-tests"  # by tools/setup_slow_tests.py
 RELEASED = Path(__file__).with_name("released") / "cb2d35a"
 PINNED = {"mini": "release/sd3/adapter", "mini-llm": "adapter", "sdxl": "sdxl"}

@@ -29,7 +29,7 @@ EXAMPLES = sorted(path.stem for path in FOLDER.glob("*.json"))
 
 
 @pytest.fixture(scope="module")
-def bare(own_cache, tmp_path_factory):
+def bare_comfyui(own_cache, tmp_path_factory):
     """A server with no OCR, no diffusers and no way to the Hub."""
     without = ["cv2", "rapidocr", "onnxruntime", "easyocr", "diffusers", "peft", "accelerate", "matplotlib"]
     home = tmp_path_factory.mktemp("bare")
@@ -37,28 +37,28 @@ def bare(own_cache, tmp_path_factory):
         yield server
 
 
-def test_an_uninstalled_clone_registers_every_node_at_once(bare):
-    found = {name: node for name, node in bare.nodes.items() if node["python_module"].endswith(PACK)}
+def test_an_uninstalled_clone_registers_every_node_at_once(bare_comfyui):
+    found = {name: node for name, node in bare_comfyui.nodes.items() if node["python_module"].endswith(PACK)}
     assert found.keys() == NODES.keys()
     for name, node in found.items():
         inputs = node["input"]["required"] | node["input"].get("optional", {})
         assert (" ".join(inputs), " ".join(node["output"])) == NODES[name]
         assert node["description"] and all(node["output_tooltips"])
         assert all(options["tooltip"] for _, options in inputs.values())
-    assert float(re.search(rf"([\d.]+) seconds: .*{PACK}", bare.log())[1]) < 0.5
-    assert sorted(bare.get("/workflow_templates")[PACK]) == sorted(EXAMPLES)
+    assert float(re.search(rf"([\d.]+) seconds: .*{PACK}", bare_comfyui.log())[1]) < 0.5
+    assert sorted(bare_comfyui.get("/workflow_templates")[PACK]) == sorted(EXAMPLES)
 
 
-def test_build_needs_no_diffusers_and_no_peft(bare, base):
-    graph, file = bare.graph(), base("sdxl") / "unet" / "diffusion_pytorch_model.safetensors"
+def test_build_needs_no_diffusers_and_no_peft(bare_comfyui, base):
+    graph, file = bare_comfyui.graph(), base("sdxl") / "unet" / "diffusion_pytorch_model.safetensors"
     model = graph.add("TestModel", path=str(file), precision="float32")
     build = graph.add("GlyphsafeBuild", model=model, clip=graph.add("TestClip", family="sdxl"), prompts=30)
     assert graph.run()[build]["text"][0].startswith("Applied 10 of 10 layers")
 
 
 @pytest.mark.parametrize(("classifier", "cure"), [(False, "python install.py"), (True, "go online")])
-def test_a_guard_that_lacks_a_part_fails_and_names_the_cure(bare, classifier, cure):
-    graph = bare.graph()
+def test_a_guard_that_lacks_a_part_fails_and_names_the_cure(bare_comfyui, classifier, cure):
+    graph = bare_comfyui.graph()
     graph.add("GlyphsafeTextGuard", images=graph.add("EmptyImage"), classifier=classifier)
     with pytest.raises(GlyphsafeError, match=cure):
         graph.run()

@@ -32,8 +32,10 @@ def listen(handle):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:  # or its thread would spin on the closed socket, and slow down every later test
+            server.shutdown()
 
 
 def serve(answer):
