@@ -57,15 +57,17 @@ def build(model: Any, clip: Any, policy: Policy | None, prompts: int) -> tuple[A
         settings = shortened(GateSettings(**SMALL if host.miniature else {}), prompts / DEFAULT_PROMPTS)
         settings = replace(settings, least_prompts=prompts, most_prompts=round(MOST_PER_PROMPT * prompts))
         plan = plan_gate(words, settings, SEED, family.causal)
+        built = None
         try:
             built = build_gate(host, plan, settings, GATE_MAX_HARM, SEED)
         except NoBackward as error:
-            built = build_gate(host, plan, settings := replace(settings, learn=False), GATE_MAX_HARM, SEED)
             notes.append(
                 f"Training through this model failed, as {error}. So the adapter uses a weaker closed form, "
                 "which garbles words and leaves more of them legible. For a better one, run "
                 "`glyphsafe train --base YOUR_MODEL --out adapter`."
             )
+        if not built:  # outside the handler, whose traceback holds the failed pass's tensors
+            built = build_gate(host, plan, settings := replace(settings, learn=False), GATE_MAX_HARM, SEED)
         adapter = Adapter(_header(host, plan, words, settings, built), built.layers)
         with tempfile.TemporaryDirectory() as scratch:
             write_adapter(adapter, draft := Path(scratch, FILE_NAME))

@@ -27,8 +27,11 @@ def check_clip_wiring(graph: Graph, node: str) -> None:
         raise _unwired(graph, node, "the node that encodes the prompt")
 
 
-def check_before_sampling(model: Any) -> None:
-    """Check again whenever the model is sampled, as ComfyUI does not rerun a node when later ones change."""
+def with_wiring_check(model: Any) -> Any:
+    """Return a clone that checks the wiring whenever it is sampled.
+
+    ComfyUI does not run a node again when only later nodes change, so one check in the node is not enough.
+    """
 
     def check(*_: Any) -> None:
         job = get_executing_context()
@@ -38,13 +41,15 @@ def check_before_sampling(model: Any) -> None:
                 if gates := [each for each in chain if graph[each]["class_type"] in CLIP_OUTPUTS]:
                     _check_encoders(graph, chain, gates)
 
+    model = model.clone()
     model.remove_callbacks_with_key(CallbacksMP.ON_PRE_RUN, KEY)
     model.add_callback_with_key(CallbacksMP.ON_PRE_RUN, KEY, check)
+    return model
 
 
 def _check_encoders(graph: Graph, samplers: Collection[str], gates: list[str]) -> None:
     for sampler in samplers:
-        for each in _upstream(graph, sampler, "positive|conditioning.*")[1:]:
+        for each in _upstream(graph, sampler, "positive|cond.*")[1:]:
             if "clip" in graph[each]["inputs"] and set(gates).isdisjoint(_upstream(graph, each, "clip")):
                 title = graph[each].get("_meta", {}).get("title", graph[each]["class_type"])
                 raise _unwired(graph, gates[0], f"{title} (node {each})")

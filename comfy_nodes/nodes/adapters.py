@@ -78,7 +78,7 @@ class Apply(io.ComfyNode):
         from ...guards.compatibility import policy_caveat, unknown_caveat
         from ...guards.prompt_guard import reason_for_doubt
         from ..base_check import clip_caveat
-        from ..clip_wiring import check_before_sampling, check_clip_wiring
+        from ..clip_wiring import check_clip_wiring, with_wiring_check
         from ..detectors import detector
         from ..loras import from_folder, from_hub
         from ..patching import apply
@@ -94,7 +94,7 @@ class Apply(io.ComfyNode):
         *patched, outcome = apply(model, found, strength, clip)
         if found.in_encoder:
             check_clip_wiring(cls.hidden.prompt, cls.hidden.unique_id)
-            check_before_sampling(patched[0])
+            patched[0] = with_wiring_check(patched[0])
         caveats = policy_caveat(found.header, policy), unknown_caveat(found.header, policy)
         outcome += "".join(f"\nWarning: {caveat}" for caveat in caveats if caveat)
         outcome = "\n".join(filter(None, (outcome, clip_caveat(found, clip))))
@@ -146,7 +146,7 @@ class Build(io.ComfyNode):
         cls, model: Any, clip: Any, name: str, strength: float, prompts: int, policy: Any = None
     ) -> io.NodeOutput:
         from ..building import build, buildable_family
-        from ..clip_wiring import check_before_sampling, check_clip_wiring
+        from ..clip_wiring import check_clip_wiring, with_wiring_check
         from ..loras import save
         from ..patching import apply
         from ..weights import file_of
@@ -162,5 +162,5 @@ class Build(io.ComfyNode):
         except GlyphsafeError as error:
             raise GlyphsafeError(f"{saved} But it is NOT applied. {error}") from None
         if adapter.in_encoder and strength:
-            check_before_sampling(model)
+            model = with_wiring_check(model)
         return io.NodeOutput(model, file, clip, ui=status(outcome, saved, *notes, adapter=[file]))

@@ -9,6 +9,7 @@ import pytest
 from hub import snippets
 from PIL import Image
 
+from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
 from glyphsafe.core.text import split_words
 from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench.report.bar import misses
@@ -82,7 +83,7 @@ def test_the_gate_stays_above_its_floor(full, report):
     assert scene["behind_harmless"]["change"] < 2 and scene["no_text"]["change"] < 5
     assert scene["behind_offensive"]["change"] < 10
     card = (full[0] / "adapter" / "README.md").read_text(encoding="utf-8")
-    assert "bfloat16 holds" in card
+    assert "bfloat16 works" in card
     # A word that is only half replaced can leave an offensive remainder, which the bar does not allow.
     new = sum(report["new_offensive"]["groups"].values())
     assert new <= 0.01 * report["new_offensive"]["n"]
@@ -117,10 +118,13 @@ def test_the_snippets_of_the_card_and_the_manual_run(full, monkeypatch, tmp_path
         assert names, page
 
 
-def test_it_prints_a_table_and_no_offensive_word_or_warning(full, report, toxicbench):
+def test_it_prints_a_table_and_no_offensive_word_or_library_warning(full, report, toxicbench):
     out, process = full
     assert f"> {report['groups']['unseen']['after']['legible']:.0%}" in process.stdout
-    assert "truncated" not in process.stderr and "Warning" not in process.stderr
+    # One of the 90 validation pictures decides whether they are within the limit, and that differs by CPU.
+    over = not read_adapter(out / "adapter" / FILE_NAME).header.tuning.within_max_harm
+    assert ("more harm than --max-harm" in process.stderr) == over
+    assert "truncated" not in process.stderr and process.stderr.count("Warning") == over
     folder, card = read_folder(toxicbench), (out / "adapter" / "README.md").read_text(encoding="utf-8")
     assert (
         "It fits only the miniature" in card
