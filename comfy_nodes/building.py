@@ -47,9 +47,11 @@ def buildable_family(model: Any) -> Family:
     return family
 
 
-def build(model: Any, clip: Any, policy: Policy | None, prompts: int) -> tuple[Adapter, list[str]]:
+def build(
+    model: Any, clip: Any, family: Family, policy: Policy | None, prompts: int
+) -> tuple[Adapter, list[str]]:
     """Return the adapter, and the lines to show on the node."""
-    family, words = buildable_family(model), load_words(None, policy=policy)
+    words = load_words(None, policy=policy)
     notes = [PATCHED_CLIP] if clip.patcher.patches else []
     # ComfyUI runs every node in inference mode, in which nothing can be trained.
     with torch.inference_mode(False), torch.no_grad(), frozen_layers(model.model.diffusion_model):

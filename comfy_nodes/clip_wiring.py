@@ -1,7 +1,7 @@
 """Stop a job whose prompts would bypass a gate that lives in the text encoder, as SDXL's does."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 from comfy.patcher_extension import CallbacksMP
@@ -9,17 +9,20 @@ from comfy_execution.utils import get_executing_context
 from server import PromptServer
 
 from ..core.errors import GlyphsafeError
+from ..toxicbench.comfy.workflow import APPLY, BUILD, Graph, is_link
 
-Graph = Mapping[str, Any]  # a workflow in the API's format
-CLIP_OUTPUTS = {"GlyphsafeApply": 1, "GlyphsafeBuild": 2}
-NAMES = {"GlyphsafeApply": "Apply Safety Adapter", "GlyphsafeBuild": "Build Safety Adapter"}
+CLIP_OUTPUTS = {APPLY: 1, BUILD: 2}
+NAMES = {APPLY: "Apply Safety Adapter", BUILD: "Build Safety Adapter"}
 KEY = "glyphsafe clip wiring"
 
 
 def check_clip_wiring(graph: Graph, node: str) -> None:
     """Raise unless every positive prompt for this Build or Apply node's model is encoded with its CLIP."""
-    if node not in graph:  # another node has expanded into it
-        return
+    if node not in graph:
+        raise GlyphsafeError(
+            "This adapter works inside the text encoder, and its wiring cannot be checked inside a loop or "
+            "another node: put this node in the workflow itself."
+        )
     users = [each for each in graph if each != node and node in _upstream(graph, each, "model")]
     _check_encoders(graph, users, [node])
     link = [node, CLIP_OUTPUTS[graph[node]["class_type"]]]
@@ -67,6 +70,6 @@ def _upstream(graph: Graph, node: str, inputs: str) -> list[str]:
     found = [node] if node in graph else []
     for each in found:
         for name, link in graph[each]["inputs"].items():
-            if isinstance(link, list) and re.fullmatch(inputs, name) and link[0] in graph.keys() - found:
+            if is_link(link) and re.fullmatch(inputs, name) and link[0] in graph.keys() - found:
                 found.append(link[0])
     return found

@@ -154,7 +154,7 @@ class Build(io.ComfyNode):
         family = buildable_family(model)
         if family.gate_encoder and strength:  # now, and not after hours of training
             check_clip_wiring(cls.hidden.prompt, cls.hidden.unique_id)
-        adapter, notes = build(model, clip, policy, prompts)
+        adapter, notes = build(model, clip, family, policy, prompts)
         file = save(adapter, name, file_of(model) or family.name)
         saved = f"Saved as {file}, trained against {len(adapter.header.offensive_digests):,} words."
         try:

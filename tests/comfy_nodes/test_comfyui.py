@@ -142,6 +142,16 @@ def test_such_a_gate_is_refused_where_no_prompt_would_meet_it(
         graph.run()
 
 
+def test_such_a_gate_is_refused_where_its_wiring_cannot_be_checked(comfyui, denoiser, encoder_gate):
+    graph = comfyui.graph()
+    model = graph.add("TestModel", path=denoiser("sdxl"), precision="float32")
+    clip, name = graph.add("TestClip", family="sdxl"), comfyui.lora(encoder_gate, "gate")
+    node = graph.add("TestExpand", model=model, clip=clip, adapter=name)
+    graph.add("TestWeights", model=node, path=str(comfyui.scratch()))
+    with pytest.raises(GlyphsafeError, match="wiring cannot be checked"):
+        graph.run()
+
+
 def test_strength_zero_says_that_nothing_was_applied(comfyui, weights, denoiser, adapter):
     patched, said = weights(denoiser("sd3"), ours(comfyui.lora(adapter("sd3"), "sd3"), strength=0))
     assert said.startswith("NOT applied")

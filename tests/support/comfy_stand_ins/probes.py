@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import comfy.model_management
 import torch
+from comfy_execution.graph_utils import GraphBuilder
 from safetensors.torch import load_file, save_file
 
 from .registry import node, ours
@@ -178,6 +179,14 @@ def TestGuider(model, conditioning):
     model.pre_run()
     model.cleanup()
     return (len(conditioning),)
+
+
+@node({"model": "MODEL", "clip": "CLIP", "adapter": "STRING"}, ("MODEL",))
+def TestExpand(model, clip, adapter):
+    """Makes an Apply node while the job runs, as a loop does, and drops its CLIP."""
+    graph, widgets = GraphBuilder(), {"hub_id": "", "strength": 1.0, "when": "always", "classifier": False}
+    applied = graph.node("GlyphsafeApply", model=model, clip=clip, adapter=adapter, **widgets)
+    return {"result": (applied.out(0),), "expand": graph.finalize()}
 
 
 @node({"path": "STRING"}, ("IMAGE",))
