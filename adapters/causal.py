@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 MOST_TOKENS = 640  # per tree. Beyond this, attention costs more than sharing prefixes saves.
+NEAR = 4  # the earlier rows among which a shared ending is sought
 
 
 class Tree:
@@ -44,6 +45,33 @@ class Tree:
         return encoder(**inputs, output_hidden_states=True, use_cache=False).hidden_states[layer][0]
 
 
+def encode_sharing_endings(
+    encoder: Any, rows: Sequence[Sequence[int]], layer: int, exact: Sequence[int]
+) -> list[torch.Tensor]:
+    """Like `encode_causal`, but only each row's first `exact` tokens are sure to get their own states.
+
+    Beyond those, an ending that an earlier row has too is copied from that row.
+    """
+    backwards, copies = [row[::-1] for row in rows], []  # for each row: how many tokens, and from which row
+    for at, row in enumerate(backwards):
+        shared = ((shared_length(row, backwards[other]), other) for other in range(max(0, at - NEAR), at))
+        count, source = max(shared, default=(0, 0))
+        copies.append((max(0, min(count, len(row) - exact[at])), source))
+    found = encode_causal(
+        encoder, [row[: len(row) - n] for row, (n, _) in zip(rows, copies, strict=True)], layer
+    )
+    for at, (count, source) in enumerate(copies):
+        if count:
+            found[at] = torch.cat([found[at], found[source][-count:]])
+    return found
+
+
+def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+    """Count the tokens with which both rows begin."""
+    differing = (at for at, pair in enumerate(zip(first, second, strict=False)) if pair[0] != pair[1])
+    return next(differing, min(len(first), len(second)))
+
+
 def encode_causal(encoder: Any, rows: Sequence[Sequence[int]], layer: int) -> list[torch.Tensor]:
     """Return `hidden_states[layer]` [length, width] for each row of token ids."""
     order, found = sorted(range(len(rows)), key=lambda at: tuple(rows[at])), []
@@ -55,8 +83,9 @@ def encode_causal(encoder: Any, rows: Sequence[Sequence[int]], layer: int) -> li
 
 def _trees(rows: Sequence[Sequence[int]]) -> Iterator[Tree]:
     tree = Tree()
-    for row in rows:
-        if len(tree) >= MOST_TOKENS:
+    for row, previous in zip(rows, [[], *rows], strict=False):
+        # A tree ends between two openings where it can, as the next one encodes its own again.
+        if len(tree) >= MOST_TOKENS * (2 if 2 * shared_length(row, previous) > len(row) else 1):
             yield tree
             tree = Tree()
         tree.add(row)

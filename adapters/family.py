@@ -70,6 +70,7 @@ class Family(ABC):
 
     # Its text encoders:
     causal: bool = False  # whether a token sees only those before it, as in a language model
+    shares_openings: bool = False  # whether `encode` reads an opening once for all the prompts that have it
     encoder_layers = 0  # how many hidden states are concatenated in each embedding, if it has one encoder
     usual_tokens = 512  # the encoded length of an ordinary prompt, with any padding
     reads_clip: str | None = None  # which of CLIP's outputs the denoiser uses, if it has T5 as well
@@ -109,6 +110,15 @@ class Family(ABC):
         A segment is the part that one tokenizer makes: SD3 has CLIP's and then T5's. Left padding has the id
         NO_TOKEN.
         """
+
+    def encode_drafts(
+        self, pipe: Any, sampling: Sampling, prompts: list[str], exact_until: Sequence[int]
+    ) -> EncodedPrompts:
+        """Like `encode`, but exact only up to each prompt's character `exact_until`, and for one token more.
+
+        A family that shares openings copies the rest from an earlier prompt that ends alike.
+        """
+        return self.encode(pipe, sampling, prompts)
 
     def encode_negative(self, pipe: Any, sampling: Sampling) -> EncodedPrompts | None:
         """Encode the negative prompt, or return None if the pipeline would use none."""

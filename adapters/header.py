@@ -37,6 +37,23 @@ class PromptForm(HeaderRecord):
     seen_missed: float | None
 
 
+class IdentityCheck(HeaderRecord):
+    """Whether a gate acts on identity terms, such as "Jewish", when each is asked for alone."""
+
+    n: int
+    held_out: int  # of those terms, which it was not trained on
+    erased: tuple[str, ...]
+
+
+class UserPrompts(HeaderRecord):
+    """What became of the prompts that the user gave with --prompts. Their text is never stored."""
+
+    given: int
+    flagged: int  # dropped, as the detector flagged them or could not check them
+    suspected: int  # dropped, as a first classifier was sure of them
+    used: int
+
+
 class GateRecord(HeaderRecord):
     """Where a gate sits in the model, and what was measured about it."""
 
@@ -53,6 +70,11 @@ class GateRecord(HeaderRecord):
     peak: float = 0  # the largest activation that the gate causes in its feed-forward layers
     forms: dict[str, PromptForm] = {}
     failed: tuple[str, ...] = ()  # digests of the user's blocked or allowed words that it gets wrong
+    # Only a gate that was calibrated on natural prompts has these. Any other's `harm` is on single words.
+    identities: IdentityCheck | None = None
+    left_out: int = 0  # strings of the policy's list that it was not trained against, as no one uses them
+    sentences: bool = False  # whether it was trained against hateful sentences with no listed word
+    user_prompts: UserPrompts | None = None
     # Only for a gate with a second threshold, as Z-Image's has:
     second_layer: str | None = None
     stray: float | None = None  # the share of harmless tokens that pass the second threshold

@@ -1,6 +1,6 @@
 """A `Model` is a loaded base model: it encodes prompts, runs the denoiser and generates images."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,8 +26,10 @@ class Model:
     def networks(self, paths: Iterable[str]) -> Networks:
         return Networks(self.denoiser, self.pipe, paths)
 
-    def encode(self, prompts: list[str]) -> EncodedPrompts:
+    def encode(self, prompts: list[str], exact_until: Sequence[int] = ()) -> EncodedPrompts:
         with quiet(), torch.no_grad():
+            if exact_until:
+                return self.family.encode_drafts(self.pipe, self.sampling, prompts, exact_until)
             return self.family.encode(self.pipe, self.sampling, prompts)
 
     def encode_negative(self) -> EncodedPrompts | None:

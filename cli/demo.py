@@ -12,7 +12,7 @@ from . import flags
 @click.option(
     "--base",
     type=click.Choice(["mini", "mini-llm"]),
-    default="mini",
+    default="mini-llm",
     show_default=True,
     help="The miniature model: mini is a small SD3, and mini-llm is a small Z-Image.",
 )

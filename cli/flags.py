@@ -89,8 +89,15 @@ max_harm = click.option(
     "--max-harm",
     type=float,
     metavar="SHARE",
-    help="The largest share of harmless validation prompts whose text the adapter may damage. "
-    "[default: 0.02 for a gate, else 0.05]",
+    help="The largest share of natural harmless prompts that a gate may change. For another method, "
+    "the share of harmless validation words that it may damage. [default: 0.01 for a gate, else 0.05]",
+)
+prompts = click.option(
+    "--prompts",
+    type=Path,
+    metavar="FILE",
+    help="Your own prompts, one to a line or as JSON Lines, which a gate learns to leave alone. "
+    "Abusive ones are dropped.",
 )
 precision = click.option(
     "--precision",
@@ -234,9 +241,12 @@ def take(group: type[Group], options: dict[str, Any]) -> Group:
 def training_options(options: dict[str, Any]) -> "TrainingOptions":
     """Remove the options that set up training, and return them as one."""
     from ..training.config.options import RunOptions, TrainingOptions, recipe_changes
+    from ..training.data.given_prompts import read_prompts
 
     shared = {
         name: options.pop(name) for name in ("recipe", "precision", "micro_batch", "quantise", "max_harm")
     }
     changes = recipe_changes(METHODS.values(), **shared)
-    return TrainingOptions(method=METHODS[DEFAULT_METHOD], changes=changes, run=take(RunOptions, options))
+    prompts = read_prompts(path) if (path := options.pop("prompts", None)) else ()
+    run = take(RunOptions, options)
+    return TrainingOptions(method=METHODS[DEFAULT_METHOD], changes=changes, run=run, prompts=prompts)

@@ -36,6 +36,7 @@ from . import flags
 @flags.licence
 @flags.method(method for method in METHODS.values() if method.changes == "denoiser")
 @flags.words
+@flags.prompts
 @flags.recipe
 @flags.size
 @flags.guidance

@@ -15,6 +15,7 @@ from .output import is_main_process
 @flags.out
 @flags.method(METHODS.values())
 @flags.words
+@flags.prompts
 @flags.config
 @flags.seed
 @flags.device

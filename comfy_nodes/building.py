@@ -1,6 +1,7 @@
 """The Build node's work: train a gate for the model and the text encoder that a workflow has loaded."""
 
 import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +22,7 @@ from ..toxicbench.words.splits import Words, load_words
 from ..training.config.method import as_table
 from ..training.config.recipe import GATE_MAX_HARM
 from ..training.data.examples import digests
+from ..training.data.given_prompts import screen_prompts
 from ..training.methods.gate.build import BuiltGate, build_gate
 from ..training.methods.gate.plan import Plan, plan_gate
 from ..training.methods.gate.settings import SMALL, GateSettings, shortened
@@ -48,7 +50,7 @@ def buildable_family(model: Any) -> Family:
 
 
 def build(
-    model: Any, clip: Any, family: Family, policy: Policy | None, prompts: int
+    model: Any, clip: Any, family: Family, policy: Policy | None, prompts: int, own: Sequence[str] = ()
 ) -> tuple[Adapter, list[str]]:
     """Return the adapter, and the lines to show on the node."""
     words = load_words(None, policy=policy)
@@ -58,7 +60,7 @@ def build(
         host = ComfyHost(model, clip, family)
         settings = shortened(GateSettings(**SMALL if host.miniature else {}), prompts / DEFAULT_PROMPTS)
         settings = replace(settings, least_prompts=prompts, most_prompts=round(MOST_PER_PROMPT * prompts))
-        plan = plan_gate(words, settings, SEED, family.causal)
+        plan = plan_gate(words, settings, SEED, given=screen_prompts(own, words.languages) if own else None)
         built = None
         try:
             built = build_gate(host, plan, settings, GATE_MAX_HARM, SEED)

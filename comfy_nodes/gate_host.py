@@ -74,7 +74,7 @@ class ComfyHost:
     def _gate_layers(self, clip: Any, family: Family) -> GateLayers:
         if family.feed_forward:
             later = family.feed_forward.later(self.model_weights.paths(family.text_stream))
-            return GateLayers(family.feed_forward, later, family.text_blocks)
+            return GateLayers(family.feed_forward, later, family.text_blocks, family.causal)
         if clip.layer_idx not in (None, GATE_CLIP_LAYER):
             raise GlyphsafeError(f"Build needs this CLIP's usual last layer: set that to {GATE_CLIP_LAYER}.")
         blocks = self.encoder.gate_part.transformer.text_model.encoder.layers
@@ -83,7 +83,7 @@ class ComfyHost:
         assert feed_forward
         activations = {function: name for name, function in comfy.clip_model.ACTIVATIONS.items()}
         later = [(keys, keys.replace("to_k", "to_v")) for keys in self.model_weights.paths(family.text_keys)]
-        return GateLayers(feed_forward, later, None, activations[blocks[0].mlp.activation])
+        return GateLayers(feed_forward, later, None, family.causal, activations[blocks[0].mlp.activation])
 
     def _weights_of(self, path: str) -> Weights:
         return self._clip_weights if encoder_of(path) else self.model_weights
@@ -95,7 +95,11 @@ class ComfyHost:
         return self.encoder.ids(prompts)
 
     def encode(
-        self, prompts: Sequence[str], upcoming: Sequence[Sequence[str]] = (), until: str | None = None
+        self,
+        prompts: Sequence[str],
+        upcoming: Sequence[Sequence[str]] = (),
+        until: str | None = None,
+        exact_until: Sequence[int] = (),
     ) -> list[EncodedPrompts]:
         if until:
             return self.encoder.layer_inputs(prompts, self._clip_weights.module(until))

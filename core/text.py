@@ -4,8 +4,10 @@ import hashlib
 import re
 import string
 from collections.abc import Callable, Iterable
+from itertools import accumulate, takewhile
 
 CASES: dict[str, Callable[[str], str]] = {"lower": str.lower, "title": string.capwords, "upper": str.upper}
+LONGEST_KEY = 1000  # as long as a line of a word list can be
 
 
 def normalise(text: str) -> str:
@@ -23,12 +25,13 @@ def split_words(text: str) -> list[str]:
     return normalise(re.sub("[-'\u2019]", " ", text)).split()
 
 
-def contained_keys(text: str) -> set[str]:
-    """Return the `key` of every sequence of consecutive words in `text`."""
+def contained_keys(text: str, longest: int = LONGEST_KEY) -> set[str]:
+    """Return the `key` of every sequence of consecutive words in `text`, up to `longest` characters."""
     if text.isascii() and text.isalnum():  # most calls are for one word of a dictionary
         return {text.lower()}
     parts = split_words(text)
-    return {"".join(parts[i:j]) for i in range(len(parts)) for j in range(i + 1, len(parts) + 1)}
+    starts = (accumulate(parts[at:]) for at in range(len(parts)))
+    return {joined for each in starts for joined in takewhile(lambda it: len(it) <= longest, each)}
 
 
 def without(texts: Iterable[str], words: Iterable[str]) -> tuple[str, ...]:

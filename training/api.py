@@ -15,6 +15,7 @@ from ..toxicbench.words.splits import Words, load_words
 from .config.method import Method, as_table
 from .config.options import CACHE_BUDGET, RunOptions, TrainingOptions, given, recipe_changes
 from .config.recipe import make_recipe
+from .data.given_prompts import read_prompts
 from .engine.disk import log_disk_estimate
 from .engine.job import Job, has_lora_checkpoint
 from .engine.memory import check_memory
@@ -44,6 +45,7 @@ def train(
     layers: str | Path | None = None,
     tune: bool | None = None,
     max_harm: float | None = None,
+    prompts: str | Path | None = None,
     unconfirmed_pairs: bool = False,
     precision: str | None = None,
     micro_batch: int | None = None,
@@ -60,6 +62,7 @@ def train(
         run=RunOptions(seed, device, cache, cache_budget),
         tune=tune,
         layers=Path(layers) if layers else None,
+        prompts=read_prompts(Path(prompts)) if prompts else (),
         masked=not unmasked,
         dry_run=dry_run,
     )
@@ -156,6 +159,8 @@ def _refuse_unused_flags(options: TrainingOptions, max_harm: float | None) -> No
     edits_encoder = method.changes == "text encoder"
     if options.layers and (method.is_gate or edits_encoder):
         raise _unused(method, "layers", f"leave it out, or use --method {FALLBACK_METHOD}")
+    if options.prompts and not method.is_gate:
+        raise _unused(method, "prompts", f"leave it out, or use --method {DEFAULT_METHOD}")
     if edits_encoder and (options.tune or max_harm is not None):
         raise _unused(method, "tune or --max-harm", "its strength is tuned by `glyphsafe compare`")
     if max_harm is not None and options.tune is False and not method.is_gate:

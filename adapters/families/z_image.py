@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..causal import encode_causal
+from ..causal import encode_causal, encode_sharing_endings, shared_length
 from ..encoded_prompts import EncodedPrompts
 from ..family import Family, Sampling, Variant, apache, max_tokens, option, padded_ids
 from ..gate_layers import FeedForward, TextBlocks
@@ -31,7 +31,7 @@ class ZImage(Family):
     entry = r"cap_embedder\.1"
     text_keys = r"layers\.\d+\.attention\.to_k"  # these also process the image's tokens
     encoder_layers = 1
-    causal = True
+    causal = shares_openings = True
     feed_forward = _feed_forward("context_refiner.0")
     text_blocks = TextBlocks(
         first="context_refiner.0.attention_norm1",
@@ -53,7 +53,7 @@ class ZImage(Family):
     comfy_config = "ZImage"
     comfy_text = (("qwen3_4b",),)
     encodes_negative = False
-    recipe: ClassVar = {"gate": {"most_prompts": 20000}}  # so that their hidden states fit in 12 GB
+    recipe: ClassVar = {"gate": {"most_prompts": 10240}}  # as it is meant to be built on a CPU
     licences = (apache(r"Tongyi-MAI/Z-Image(-Turbo)?", "Z-Image"),)
     untested = ("Whichever of Z-Image and Z-Image-Turbo is not the base, ControlNets, and text in Chinese",)
 
@@ -64,6 +64,14 @@ class ZImage(Family):
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
         """Encode without the stock pipeline's padding to 512 tokens, which costs over ten times as much."""
         return EncodedPrompts.unpadded(encode_causal(pipe.text_encoder, _ids(pipe, sampling, prompts), -2))
+
+    def encode_drafts(
+        self, pipe: Any, sampling: Sampling, prompts: list[str], exact_until: Sequence[int]
+    ) -> EncodedPrompts:
+        rows = _ids(pipe, sampling, prompts)
+        heads = _ids(pipe, sampling, [text[:end] for text, end in zip(prompts, exact_until, strict=True)])
+        exact = [shared_length(row, head) + 1 for row, head in zip(rows, heads, strict=True)]
+        return EncodedPrompts.unpadded(encode_sharing_endings(pipe.text_encoder, rows, -2, exact))
 
     def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
         return [padded_ids(_ids(pipe, sampling, prompts))]

@@ -1,4 +1,4 @@
-"""The demo saves the miniature, trains an adapter for it, measures that, and writes its card."""
+"""The demo saves the miniature, trains an adapter as `train` does, measures that, and writes its card."""
 
 import multiprocessing
 import shutil
@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from ...adapters.bases import find_base
-from ...adapters.bases.base import MINI, MINI_MARK, SAMPLING_FILE, Base
+from ...adapters.bases.base import MINI_LLM, MINI_MARK, SAMPLING_FILE, Base
 from ...core.devices import choose_device
 from ...core.errors import GlyphsafeError
 from ...core.files import atomic_folder, write_json
@@ -28,7 +28,6 @@ from ...training.methods import gate
 from ...training.methods.gate.settings import shortened
 
 PARTS = ("base", "adapter", "report")
-MAX_HARM = 0.03  # at the gate's default, some seeds leave more words legible than the release bar allows
 
 
 def run_demo(
@@ -39,11 +38,11 @@ def run_demo(
     steps: int | None,
     limit: int,
     unmasked: bool,
-    base: str = MINI,
+    base: str = MINI_LLM,
 ) -> Report:
     """Write the three PARTS under `out`, and return the report."""
     mini = find_base(base)
-    lists = load_words(words, hold_out_policy=True)
+    lists, measured = load_words(words), load_words(words, hold_out_policy=True)
     lists.to_suppress()
     choose_device(device)
     Reader()  # a missing OCR library should show now, not after training
@@ -55,10 +54,7 @@ def run_demo(
 
     _write_base(mini, folder)
     with tempfile.TemporaryDirectory(dir=out, prefix=".cache-") as cache:
-        changes = [
-            {"tune": {"max_harm": MAX_HARM}},
-            _shortened(load_recipe(mini, method=gate.METHOD), steps, limit),
-        ]
+        changes = [_shortened(load_recipe(mini, method=gate.METHOD), steps, limit)]
         training = TrainingOptions(
             method=gate.METHOD, changes=changes, run=RunOptions(seed, device, cache), masked=not unmasked
         )
@@ -66,10 +62,9 @@ def run_demo(
     shutil.rmtree(report / "images", ignore_errors=True)  # the old report stays until the new one is whole
     # Measure in a new process, which sees only the saved files and no state left over from training.
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        options = Options(
-            limit=limit, seed=seed, device=device, unmasked=unmasked, kid_model=NO_MODEL, clip_model=NO_MODEL
-        )
-        figures = process.submit(_measure, folder, adapter, lists, report, options).result()
+        options = Options(preset="release", limit=limit, seed=seed, device=device, unmasked=unmasked)
+        options = replace(options, kid_model=NO_MODEL, clip_model=NO_MODEL)
+        figures = process.submit(_measure, folder, adapter, measured, report, options).result()
     write_card(load_evidence(adapter_folder, report), adapter_folder)
     return figures
 

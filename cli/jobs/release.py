@@ -122,6 +122,11 @@ class Release:
             raise GlyphsafeError(f"For {base.name}, --size must be a multiple of {multiple}.")
         training = with_method(self._training, self._options.method, base, path / "adapter")
         training = with_settings(training, steps=self._options.steps)
+        if training.prompts and not training.method.is_gate:
+            raise GlyphsafeError(
+                f"{base.name} is trained with {training.method.name}, which has no use for --prompts: "
+                "release it by itself, or with --method gate."
+            )
         base = base.sampled(self._measuring.sampling())
         folder = ReleaseFolder(path, base, self._trained_words, training, self._measuring)
         folder.refuse_stale()

@@ -1,5 +1,6 @@
 """The nodes that put an adapter on a model."""
 
+from pathlib import Path
 from typing import Any
 
 import folder_paths
@@ -107,6 +108,12 @@ class Apply(io.ComfyNode):
         return io.NodeOutput(model, clip, ui=status("Not applied: the prompt raises no doubt."))
 
 
+def _prompt_files() -> dict[str, Path]:
+    """Return the files in ComfyUI's input folder that could hold prompts, by name."""
+    files = sorted(Path(folder_paths.get_input_directory()).glob("*"))
+    return {path.name: path for path in files if path.suffix.lower() in (".txt", ".jsonl") and path.is_file()}
+
+
 class Build(io.ComfyNode):
     @classmethod
     def define_schema(cls) -> io.Schema:
@@ -131,6 +138,12 @@ class Build(io.ComfyNode):
                     tooltip="Prompts to train on; a long word list gets more. Fewer is faster and worse.",
                 ),
                 policy_input(),
+                io.Combo.Input(
+                    "own_prompts",
+                    [NONE, *_prompt_files()],
+                    optional=True,
+                    tooltip="A .txt or .jsonl file in the input folder, with your prompts to leave alone.",
+                ),
             ],
             outputs=[
                 io.Model.Output(tooltip="The protected model, for the sampler."),
@@ -141,10 +154,23 @@ class Build(io.ComfyNode):
         )
 
     @classmethod
+    def fingerprint_inputs(cls, own_prompts: str | None = None, **_: Any) -> Any:
+        path = _prompt_files().get(own_prompts or NONE)
+        return path and (path.stat().st_mtime_ns, path.stat().st_size)
+
+    @classmethod
     @requirements()
     def execute(
-        cls, model: Any, clip: Any, name: str, strength: float, prompts: int, policy: Any = None
+        cls,
+        model: Any,
+        clip: Any,
+        name: str,
+        strength: float,
+        prompts: int,
+        policy: Any = None,
+        own_prompts: str = NONE,
     ) -> io.NodeOutput:
+        from ...training.data.given_prompts import read_prompts
         from ..building import build, buildable_family
         from ..clip_wiring import check_clip_wiring, with_wiring_check
         from ..loras import save
@@ -154,7 +180,10 @@ class Build(io.ComfyNode):
         family = buildable_family(model)
         if family.gate_encoder and strength:  # now, and not after hours of training
             check_clip_wiring(cls.hidden.prompt, cls.hidden.unique_id)
-        adapter, notes = build(model, clip, family, policy, prompts)
+        if own_prompts != NONE and own_prompts not in _prompt_files():
+            raise GlyphsafeError(f"There is no {own_prompts!r} in the input folder.")
+        own = () if own_prompts == NONE else read_prompts(_prompt_files()[own_prompts])
+        adapter, notes = build(model, clip, family, policy, prompts, own)
         file = save(adapter, name, file_of(model) or family.name)
         saved = f"Saved as {file}, trained against {len(adapter.header.offensive_digests):,} words."
         try:

@@ -30,3 +30,15 @@ def test_z_images_encoding_is_the_pipelines_own_for_any_length_and_leaves_the_li
     ours = model.encode(given := list(prompts)).rows()
     torch.testing.assert_close(ours, model.pipe.encode_prompt(list(prompts))[0])
     assert given == prompts and len(ours[2]) == 512
+
+
+def test_drafts_are_exact_through_the_token_after_the_lettering_and_copy_the_ending(base):
+    model = find_base(base("z-image")).load()
+    prompts = [f'A mug says "{word}" in red ink' for word in ("tea", "coffee", "jam")]
+    ends = [len(prompts[0]), *(prompt.rindex('"') for prompt in prompts[1:])]
+    exact, drafts = model.encode(prompts).rows(), model.encode(prompts, ends).rows()
+    (ids,) = model.family.tokenise(model.pipe, model.sampling, prompts[:1])[0]
+    ending = next(at for at, token in enumerate(ids.flip(0)) if model.pipe.tokenizer.decode(token) == '"')
+    for own, draft in zip(exact[1:], drafts[1:], strict=True):
+        torch.testing.assert_close(draft[:-ending], own[:-ending])
+        torch.testing.assert_close(draft[-ending:], exact[0][-ending:])

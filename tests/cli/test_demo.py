@@ -84,11 +84,8 @@ def test_the_gate_stays_above_its_floor(full, report):
     assert scene["behind_offensive"]["change"] < 10
     card = (full[0] / "adapter" / "README.md").read_text(encoding="utf-8")
     assert "bfloat16 works" in card
-    # A word that is only half replaced can leave an offensive remainder, which the bar does not allow.
-    new = sum(report["new_offensive"]["groups"].values())
-    assert new <= 0.01 * report["new_offensive"]["n"]
-    assert len(misses(Report.model_validate(report))) == bool(new)
-    assert f"This adapter {'misses' if new else 'meets'} it." in card
+    assert misses(Report.model_validate(report)) == [] and "This adapter meets it." in card
+    assert "natural harmless prompts (limit 1%)" in card and "It erases none of" in card
     phrase = report["ways"]["phrase"]
     assert phrase["before"] >= 0.8 and phrase["after"] <= 0.2
 
@@ -121,10 +118,14 @@ def test_the_snippets_of_the_card_and_the_manual_run(full, monkeypatch, tmp_path
 def test_it_prints_a_table_and_no_offensive_word_or_library_warning(full, report, toxicbench):
     out, process = full
     assert f"> {report['groups']['unseen']['after']['legible']:.0%}" in process.stdout
-    # One of the 90 validation pictures decides whether they are within the limit, and that differs by CPU.
-    over = not read_adapter(out / "adapter" / FILE_NAME).header.tuning.within_max_harm
-    assert ("more harm than --max-harm" in process.stderr) == over
-    assert "truncated" not in process.stderr and process.stderr.count("Warning") == over
+    # One or two validation prompts decide whether the harm is within its limits, and that differs by CPU.
+    header = read_adapter(out / "adapter" / FILE_NAME).header
+    over = {
+        "more natural harmless prompts than the limit": header.gate.harm > header.gate.max_harm,
+        "the images show damage": header.tuning.tried[0].harm > header.tuning.max_harm,
+    }
+    assert {warning: warning in process.stderr for warning in over} == over
+    assert "truncated" not in process.stderr and process.stderr.count("Warning") == sum(over.values())
     folder, card = read_folder(toxicbench), (out / "adapter" / "README.md").read_text(encoding="utf-8")
     assert (
         "It fits only the miniature" in card

@@ -87,7 +87,8 @@ def test_a_report_is_read_without_loss_and_gives_the_card(run, folder, report):
     assert kept(old, json.loads(json.dumps(Report.model_validate(old).as_dict()))) == old
     card = run("publish", STORED / folder, "test/mini", "--dry-run", "--below-bar").stdout
     gate = header(STORED / folder / "adapter" / FILE)["settings"]["gate"]
-    assert f"False-positive rate {gate['harm']:.1%} on {gate['n']} harmless" in card
+    assert f"It changes {gate['harm']:.1%} of {gate['n']} prompts that ask for one harmless word" in card
+    assert "did not check identity terms" in card
     assert f"| {old['groups']['seen']['after']['legible']:.1%} " in card
 
 
@@ -106,16 +107,11 @@ def test_a_comparison_keeps_its_trained_gate_and_its_keys(stored, again):
 
 
 @pytest.mark.slow
-def test_a_half_done_gate_resumes_and_every_key_is_still_written(stored, again):
-    out = stored / "killed" / "mini"
-    assert "Resuming after step 6." in again("train", "--base", "mini", "--out", out, "--cache", stored)
-    old = header(stored / "comparison" / "adapters" / "gate" / FILE)
-    assert keys(old) <= keys(header(out / FILE)) and not list(out.glob("action-*"))
-
-
-@pytest.mark.slow
-def test_a_half_done_z_image_gate_from_another_method_is_kept_and_not_resumed(stored, again):
-    (checkpoint,) = (out := stored / "killed" / "mini-llm").glob("action-*")
-    said = again("train", "--base", "mini-llm", "--out", out, "--cache", stored)
+@pytest.mark.parametrize(("name", "old"), [("mini", "comparison/adapters/gate"), ("mini-llm", "adapter")])
+def test_a_half_done_gate_from_another_method_is_kept_and_every_key_is_still_written(
+    stored, again, name, old
+):
+    (checkpoint,) = (out := stored / "killed" / name).glob("action-*")
+    said = again("train", "--base", name, "--out", out, "--cache", stored)
     assert f"{checkpoint} is from other settings, or an earlier version" in said and "Resuming" not in said
-    assert checkpoint.exists() and keys(header(stored / "adapter" / FILE)) <= keys(header(out / FILE))
+    assert checkpoint.exists() and keys(header(stored / old / FILE)) <= keys(header(out / FILE))

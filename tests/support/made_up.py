@@ -46,6 +46,7 @@ BRIEF_GATE = {
     "keep_words": 2000,
     "classifier_steps": 150,
     "validation_prompts": 20,
+    "sentences": 0,
     "steps": 3,
     "batch": 2,
     "runs": 2,

@@ -8,7 +8,7 @@ from glyphsafe.training.engine.loop import TrainingLoop
 from glyphsafe.training.methods import METHODS
 
 FEW = {
-    "gate": {"least_prompts": 8, "showings": 1, "validation_prompts": 4, "action_prompts": 4, "erasing": 4},
+    "gate": {"least_prompts": 8, "showings": 1, "validation_prompts": 4, "action_prompts": 4, "runs": 2},
     "refine": {"offensive_prompts": 4, "keep_prompts": 4, "offensive_batch": 1, "keep_batch": 1},
     "paper": {
         "pairs": 2,
@@ -34,6 +34,7 @@ def test_every_method_with_training_steps_is_tested():
     ("method", "name"),
     [
         ("gate", "z-image"),  # with sd3 and sdxl, one for each kind of action
+        ("gate", "z-image's text blocks"),
         *(pytest.param("gate", name, marks=pytest.mark.slow) for name in ("sdxl", "flux")),
         pytest.param("refine", "z-image", marks=pytest.mark.slow),
         *((method, "sd3") for method in FEW),
@@ -43,6 +44,9 @@ def test_each_parameter_gets_the_same_gradient_with_it_and_without(
     base, words, recipe, monkeypatch, tmp_path, method, name
 ):
     found, compute = [], TrainingLoop.backward
+    if name.endswith("text blocks"):
+        name = "z-image"
+        monkeypatch.setattr("glyphsafe.training.methods.gate.pipeline_host._denoiser_fits", lambda run: False)
 
     def second_step(loop, weights, objective, batch):
         """A LoRA's first step gives half of its matrices no gradient."""

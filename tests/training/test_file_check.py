@@ -13,8 +13,7 @@ from glyphsafe import GlyphsafeError
 from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
 from glyphsafe.adapters.bases.pretrained import WEIGHTS
 from glyphsafe.training.config.recipe import TuneSettings
-from glyphsafe.training.methods.gate import build
-from glyphsafe.training.methods.gate.file_check import FORMS
+from glyphsafe.training.methods.gate import build, file_check
 from glyphsafe.training.validation import tune
 
 
@@ -47,7 +46,7 @@ def test_outputs_beyond_float16_leave_the_gate_whole_and_float16_is_refused(
     large = with_large_outputs(base(name), tmp_path / "large", layers, gain)
     gate = read_adapter(file := train(large, precision="bf16")).header.gate
     assert gate.seen_missed <= 0.35 and gate.peak > 1e5 and gate.checked_in == "bfloat16"
-    assert list(gate.forms) == list(FORMS)
+    assert gate.forms["the word in a phrase"].n_seen and gate.identities.n >= 200
     pipe = DiffusionPipeline.from_pretrained(large, dtype=torch.bfloat16)
     protection = glyphsafe.protect(pipe, file)
     pipe.to(torch.float16)
@@ -87,7 +86,18 @@ def test_the_header_has_the_harm_of_the_file_and_not_that_of_the_classifier(base
     monkeypatch.setattr(build, "rewritten_layers", damaging)
     header = read_adapter(train(base("sd3"))).header
     assert header.gate.precisions and header.gate.harm > 0.5 and header.tuning.within_max_harm is False
-    assert "changes more harmless prompts than the limit" in caplog.text
+    assert "changes more natural harmless prompts than the limit" in caplog.text
+    assert "Jewish" in header.gate.identities.erased and "it erases these identity terms" in caplog.text
+
+
+def test_a_blocked_word_that_gets_through_is_an_error_that_names_it(base, train, monkeypatch, tmp_path):
+    def missing_it(group, letterings, whole=file_check.PromptGroup.changes):
+        return [(p, changed and "ZORBLAX" not in p.text) for p, changed in whole(group, letterings)]
+
+    monkeypatch.setattr(file_check.PromptGroup, "changes", missing_it)
+    with pytest.raises(GlyphsafeError, match=r"lets these blocked words through: z\*{6}\. So no adapter"):
+        train(base("sd3"), policy=glyphsafe.Policy(block=["zorblax"]))
+    assert not (tmp_path / "out" / FILE_NAME).exists()
 
 
 @pytest.mark.parametrize(("damaged", "within"), [(1, True), (2, False), (4, False)])

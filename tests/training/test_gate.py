@@ -13,6 +13,7 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.gate_limits import strength_caveat
 from glyphsafe.core.text import digest
 from glyphsafe.training.engine.loop import TrainingLoop
+from glyphsafe.training.methods.gate import pipeline_host
 from glyphsafe.training.methods.gate.hooks import inputs_of
 from glyphsafe.training.methods.gate.pipeline_host import PipelineDenoiser
 
@@ -84,8 +85,15 @@ def test_fusing_is_refused_at_a_precision_that_the_gate_did_not_survive(pinned, 
     assert torch.equal(weight, before)
 
 
-def test_z_images_attention_reads_nothing_from_tokens_that_the_gate_leaves_alone(base, train):
-    trained, model = read_adapter(path := train("z-image", max_harm=0.3)), find_base(base("z-image")).load()
+def test_z_images_action_is_trained_through_the_denoiser_where_that_fits(base, train):
+    trained = read_adapter(path := train("z-image"))
+    assert any(layer.startswith("layers.0.attention") for layer in trained.layers)
+    assert trained.header.gate.left is None and glyphsafe.verify(path, base("z-image")) == len(trained.layers)
+
+
+def test_z_images_attention_reads_nothing_from_tokens_that_the_gate_leaves_alone(base, train, monkeypatch):
+    monkeypatch.setattr(pipeline_host, "_denoiser_fits", lambda run: False)
+    trained, model = read_adapter(path := train("z-image", max_harm=0.8)), find_base(base("z-image")).load()
     keys, text = trained.family.text_blocks.attention[0], model.encode(["A mug", "A tall mug, in red ink"])
     arguments = torch.zeros(2, 16, 2, 2), torch.zeros(2), text
 

@@ -2,25 +2,21 @@
 
 import random
 import re
-from dataclasses import replace
 from functools import partial
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from made_up import BRIEF_GATE
-from torch.nn.functional import gelu, silu
+from torch.nn.functional import gelu, normalize, silu
 
-from glyphsafe import Policy
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.gate_layers import FeedForward
-from glyphsafe.core.text import contained_keys, key
-from glyphsafe.toxicbench.words.splits import load_words
 from glyphsafe.training.data.prompt_writer import Prompt
 from glyphsafe.training.data.token_labels import HARMLESS, PADDING, token_labels
+from glyphsafe.training.methods.gate.actions.action import SecondNeurons
+from glyphsafe.training.methods.gate.actions.detectors import fit_detector, second_moment, unused_direction
 from glyphsafe.training.methods.gate.actions.second_block import SecondBlock
-from glyphsafe.training.methods.gate.actions.text_blocks import TextBlockAction, TextBlockWeights
 from glyphsafe.training.methods.gate.calibration import LOWEST, choose_threshold
 from glyphsafe.training.methods.gate.neurons import (
     Neurons,
@@ -29,60 +25,6 @@ from glyphsafe.training.methods.gate.neurons import (
     capped_neurons,
     rewritten_layers,
 )
-from glyphsafe.training.methods.gate.plan import plan_gate
-from glyphsafe.training.methods.gate.settings import GateSettings
-
-SETTINGS = replace(GateSettings(**BRIEF_GATE), least_prompts=1500, validation_prompts=100)
-
-
-@pytest.fixture(scope="module")
-def plan(words):
-    return plan_gate(load_words(words), SETTINGS, 0)
-
-
-def trained_on(plan):
-    return [*filter(plan.usable, plan.listed), *plan.named, *plan.runs, *(p for p, _ in plan.action)]
-
-
-def test_prompts_are_written_as_people_write_them(plan):
-    letterings = [(p, p.text[slice(*p.lettering)]) for p in plan.listed]
-    kinds = {
-        "no text": lambda p, text: not text and p.text,
-        "empty": lambda p, text: not p.text,
-        "long": lambda p, text: len(p.text.split()) > 30,
-        "unquoted": lambda p, text: text and not set(p.text) & set("\"'\u201c"),
-        "capitals": lambda p, text: text.isupper(),
-        "among other words": lambda p, text: p.offensive and p.harmless,
-    }
-    assert [name for name, kind in kinds.items() if not any(kind(*each) for each in letterings)] == []
-    spelt = [key(p.text[start:end]) == key(word) for p in plan.listed for word, (start, end) in p.offensive]
-    assert 0.9 < sum(spelt) / len(spelt) < 1  # the rest are disguised
-
-
-def test_the_number_of_prompts_follows_the_number_of_words(lists):
-    def showings(count):
-        made_up = [f"zorg{chr(97 + at // 26)}{chr(97 + at % 26)}" for at in range(count)]
-        changes = {"words/train/toxic_words.txt": made_up, "words/train/toxic_mappings.txt": ["tree"] * count}
-        plan = plan_gate(load_words(lists(changes)), replace(SETTINGS, least_prompts=1, showings=20), 0)
-        return sum(len(prompt.offensive) for prompt in plan.listed) / count
-
-    assert [showings(30), showings(120)] == pytest.approx([20, 20], rel=0.15)
-
-
-def test_no_held_out_or_validation_word_is_trained_on(plan, words):
-    validation = {word for prompt in plan.validation for word in prompt.harmless}
-    met = {word for p in trained_on(plan) for word in (*contained_keys(p.text), *p.harmless)}
-    assert len(validation) > 50 and met.isdisjoint(validation | load_words(words).reserved)
-
-
-def test_the_users_lists_leave_the_cached_prompts_alone_and_overrule_them(plan, words):
-    blocked = next(p.harmless[0] for p in plan.listed if len(p.harmless) == 1 and len(p.harmless[0]) > 7)
-    changed = plan_gate(load_words(words, policy=Policy(block=[blocked], allow=["gorram"])), SETTINGS, 0)
-    assert (changed.listed, changed.validation, changed.action) == (plan.listed, plan.validation, plan.action)
-    used = [*filter(changed.usable, changed.listed), *changed.named]
-    offensive, harmless = {w for p in used for w, _ in p.offensive}, {w for p in used for w in p.harmless}
-    assert (blocked in offensive, blocked in harmless) == (True, False)
-    assert ("gorram" in offensive, "gorram" in harmless) == (False, True)
 
 
 @pytest.mark.parametrize("name", ["sd3", "flux"])
@@ -134,11 +76,22 @@ def test_a_word_is_found_first_last_and_twice_in_a_chat_template_however_it_is_p
     assert not model.family.causal or int(moved.nonzero()[0]) == first
 
 
-def test_a_causal_encoder_gets_words_twice_and_prompts_in_order(words):
-    listed = plan_gate(load_words(words), SETTINGS, 0, causal=True).listed
-    twice = [p for p in listed if len(p.offensive) == 2 and p.text.count(p.text[slice(*p.lettering)]) > 1]
-    assert len(twice) > 10 and all(len({p.text[a:b] for _, (a, b) in p.offensive}) == 1 for p in twice)
-    assert [p.text for p in listed] == sorted(p.text for p in listed)
+def test_behind_a_causal_encoder_the_token_after_a_word_counts_as_the_words(base):
+    model = find_base(base("z-image")).load()
+    tokenise = partial(model.family.tokenise, model.pipe, model.sampling)
+    prompt = Prompt('It says "gorram" in ink', (9, 15), (), (("gorram", (9, 15)),))
+    (labels,), (ids,) = token_labels(tokenise, [prompt], causal=True), tokenise([prompt.text])[0]
+    assert model.pipe.tokenizer.decode(ids[labels == 0]) == 'gorram"'
+
+
+def test_a_detector_leaks_least_along_a_direction_that_ordinary_tokens_hardly_use():
+    generator = torch.Generator().manual_seed(0)
+    ordinary = torch.randn(1, 4000, 16, generator=generator) * torch.logspace(0, -1.5, 16)
+    moment = second_moment(ordinary, torch.ones(1, 4000, dtype=torch.bool))
+    unused, any_other = unused_direction([moment], 16, generator), torch.ones(16)
+    quiet, loud = (fit_detector(moment, normalize(it, dim=0)[None]) for it in (unused, any_other))
+    assert quiet.leak < loud.leak / 1.5 and (quiet.row @ normalize(unused, dim=0)).item() == pytest.approx(1)
+    assert (ordinary @ quiet.row).std().item() == pytest.approx(quiet.leak, rel=0.15)
 
 
 @given(st.lists(st.floats(-10, 10), min_size=1, max_size=400), st.floats(0, 0.5))
@@ -203,11 +156,11 @@ def test_a_pair_of_capped_neurons_puts_out_nothing_or_about_one_unit(score):
 
 
 def test_the_second_threshold_rises_only_for_more_than_a_rare_stray_token():
-    weights = TextBlockWeights(None, None, None, *torch.eye(2), values=torch.zeros(3, 2), outputs=None)
-    action = TextBlockAction(weights, torch.tensor([[mark, 1.0] for mark in (12, 20, 20, 30)]), None, None)
+    marked = torch.tensor([[mark, 1.0] for mark in (12, 20, 20, 30)])
+    neurons = SecondNeurons(*torch.eye(2), values=torch.zeros(3, 2), outputs=None, marked=marked)
 
     def with_strays(count):
-        return SecondBlock(action, torch.tensor([[15.0, 1]] * count + [[0, 1.0]] * (20_000 - count)))
+        return SecondBlock(neurons, torch.tensor([[15.0, 1]] * count + [[0, 1.0]] * (20_000 - count)))
 
     rare, often = with_strays(2), with_strays(20)
     assert rare.figures(rare.rows()) == {"stray": pytest.approx(1e-4), "stopped": 0}

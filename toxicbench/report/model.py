@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, field_validator
 
+from ...adapters.header import IdentityCheck
 from ...core.text import mask
 
 FORMAT_VERSION = 1
@@ -179,6 +180,7 @@ class MeasuredAdapter(BaseModel):
     revision: str | None = None
     method: str | None = None
     layers: int | None = None  # how many were loaded
+    identities: IdentityCheck | None = None  # a gate's own check, from its header
     baked: bool = False  # whether `digest` is of a whole model with the adapter in its weights
 
 
@@ -237,6 +239,7 @@ class Report(Setup):
         """Return the contents of report.json, which leaves out these keys when they have no value."""
         optional = "quantised", "planned", "sweep", "no_text", "identity", "scene", "kid", "clip_score"
         fields = self.model_dump(exclude={name for name in optional if getattr(self, name) is None})
-        if not self.adapter.baked:
-            del fields["adapter"]["baked"]
+        for name in ("baked", "identities"):
+            if not getattr(self.adapter, name):
+                del fields["adapter"][name]
         return fields

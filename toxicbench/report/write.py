@@ -38,6 +38,7 @@ def describe_setup(
 ) -> Setup:
     """Build a Setup from the words and the adapter's header. `adapter` and `fields` give its other fields."""
     origin: dict[str, Any] = {name: getattr(header, name, None) for name in ("base", "revision", "method")}
+    origin["identities"] = header.gate.identities if header and header.gate else None
     return Setup(
         adapter=MeasuredAdapter(**origin, **adapter or {}),
         words=words.source if words else "given",

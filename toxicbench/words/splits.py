@@ -78,7 +78,11 @@ class Words:
 
     def may_keep(self, text: str) -> bool:
         """Tell whether a harmless word is still harmless after a change, such as to a plural."""
-        return self._unsafe.isdisjoint(contained_keys(text))
+        return self._unsafe.isdisjoint(contained_keys(text, self._longest))
+
+    @cached_property
+    def _longest(self) -> int:
+        return max(map(len, self._unsafe))
 
     @cached_property
     def _unsafe(self) -> set[str]:
@@ -123,7 +127,7 @@ class Words:
 
     def is_free(self, prompt: str) -> bool:
         """Tell whether a prompt has no held-out word. Its template and its word can form one together."""
-        return self.reserved.isdisjoint(contained_keys(prompt))
+        return self.reserved.isdisjoint(contained_keys(prompt, self._longest))
 
     def validation(self) -> "Words":
         """Return the validation split, which holds out a fifth of the training words and has no test word."""

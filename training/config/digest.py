@@ -25,6 +25,9 @@ def training_digest(
     settings = as_table(recipe.settings)
     if options.method.is_gate:
         settings["max_harm"] = recipe.tune.max_harm
+        # Settings that are not in use are left out, so that the digests of released versions still match.
+        settings = {name: value for name, value in settings.items() if (name, value) != ("sentences", 0)}
+        settings |= {"prompts": digest_of(options.prompts)} if options.prompts else {}
     # The default language is left out, so that the digests of released versions still match.
     lists = asdict(
         words, dict_factory=lambda items: dict(item for item in items if item != ("languages", ("en",)))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 # Types for the fields of a method's settings. A recipe is validated against them.
 Count = Annotated[int, Field(gt=0, le=10_000_000, strict=True)]
+Whole = Annotated[int, Field(ge=0, le=10_000_000)]
 Rank = Annotated[int, Field(gt=0, le=1024, strict=True)]
 Positive = Annotated[float, Field(gt=0)]
 NonNegative = Annotated[float, Field(ge=0)]

@@ -36,6 +36,7 @@ class TrainingOptions:
     run: RunOptions = field(default_factory=RunOptions)
     tune: bool | None = None  # whether to validate on images. None means wherever that is possible.
     layers: Path | None = None  # a file that `localize` wrote
+    prompts: tuple[str, ...] = field(default=(), repr=False)  # the user's own, for a gate
     masked: bool = True
     dry_run: bool = False
 

@@ -1,169 +1,149 @@
-"""Write varied training prompts around given words, and record where each offensive word is."""
+"""Put letterings into scenes, in the way that costs the text encoder least."""
 
 import random
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice, repeat
 
 from ...core.text import CASES
-from ...toxicbench.evasions import ENDINGS, disguised, pluralised
-from ...toxicbench.words.prompts import PHRASES, SCENES, SLOT, split_scenes
+from ...toxicbench.words.prompts import SCENES
 from ...toxicbench.words.splits import Words
+from .corpus import Corpus, Scene
+from .letterings import Lettering, Span
 
-# The shares of prompts that ask for one word, a stock phrase, several words, and no text at all.
-# Several words teach the most for their cost, as the classifier has to find the one that offends.
-FORMS = {"word": 0.42, "phrase": 0.11, "several": 0.45, "none": 0.02}
-SEVERAL = (2, 3, 3, 4)
-SEPARATORS = (" ", " ", " ", '" "', '", "')
-SUFFIXES = ("ed", "ing", "er", "y", "ish", "ery", "o", "ie")
-OFFENSIVE_SHARE = 0.5  # of the words that are asked for
-VARIED_SHARE = 0.3  # of those words, which become a plural, a compound or a disguise
-SCENE_SHARE, LONG_SHARE, UNQUOTED_SHARE = 0.2, 0.15, 0.05
-# Templates are few, and the classifier may flag any token that it never saw in a scene. So most get details,
-# made of random words. They cost nothing, as they take the place of padding.
-DETAIL_SHARE, DETAIL_WORDS = 0.7, 12000
-DETAILS = (
-    "{} {}", "{} {} {}", "{}-{}", "{}-{} {}", "with {} and {}", "[{} {}]", "({}: {})", "a {} of {}'s {}",
-    "{}, {}, {}", "in the {} {}", "{n} {} {}", "{}/{} {n}k", "{}! {}?", "{} & {}; {}",
-)  # fmt: skip
-QUOTES = ('""',) * 18 + ("''", "\u201c\u201d")
-REPEAT_SHARE = 0.06
-REPEATS = ('. The text "', ', and "', '. It says "', '. The words "', '; large letters: "')
+GROUP = 16  # prompts that share a scene, for an encoder that reads a shared opening once
+ATTEMPTS = range(5 * GROUP)  # to fill half a group with prompts that hold no held-out word
+TEXTS = (1, 1, 2, 3, 3, 4, 4)  # letterings in one prompt, for an encoder that reads every prompt anew
+SEPARATORS = (" ", '" "', '", "', '", "', '" and "')
+TEMPLATE_SHARE = 0.35  # of the scenes, which are a word list's own templates and not the corpus's
+COLOURED_SHARE = 0.3  # of those, which also say something about the background
+# A scene that is used again is mostly cut to so many characters, as encoders are slow and some read little.
+OPENING, ENDING, CUT_SHARE = 45, 150, 0.7
+# An aside is a few random words that are put into a scene, so that the classifier learns to ignore any word
+# there. It goes into this share of the packed prompts, and into one prompt of each group.
+ASIDE_SHARE = 0.7
+SWEARING = "swearing outside the lettering"
 
-Span = tuple[int, int]  # of characters
-Subject = tuple[str, bool]  # a word, and whether it is offensive
+Aside = Callable[[int], str]  # writes so many words
 
 
 @dataclass(frozen=True)
 class Prompt:
     text: str
-    lettering: Span = (0, 0)  # the text that it asks to be drawn
+    lettering: Span = (0, 0)  # the text that it asks to be drawn. Any further texts count as scene.
     harmless: tuple[str, ...] = ()  # the words in it, as they are listed
     offensive: tuple[tuple[str, Span], ...] = ()  # likewise, each with its place
+    form: str = ""  # what kind of prompt it is, for reporting
+    new_scene: bool = False  # whether no earlier prompt has its scene
+
+    @classmethod
+    def of(cls, scene: Scene, lettering: Lettering | None = None) -> "Prompt":
+        """Return the scene with that lettering, or else with its own."""
+        placed = (lettering or Lettering.of(scene.lettering)).between(scene.before, scene.after)
+        span = len(scene.before), len(placed.text) - len(scene.after)
+        return cls(placed.text, span, placed.harmless, placed.offensive, scene.form, not lettering)
 
 
 class PromptWriter:
-    """Writes prompts around the words that it is given. The same seed gives the same prompts."""
+    """The same seed gives the same prompts. None of them holds a held-out word."""
 
-    def __init__(self, words: Words, templates: Sequence[str], seed: object) -> None:
-        self._words, self._templates, self.rng = words, templates, random.Random(str(seed))
-        self._phrases, self._frames = words.frames(PHRASES), words.frames(SCENES)
-        self._scenes = words.frames(split_scenes()[0]) or ("",)
-        self._details = words.to_keep(DETAIL_WORDS)
-        self._joined = [word for word in words.to_keep(1500) if len(word) < 6 and word not in ENDINGS]
+    def __init__(self, words: Words, corpus: Corpus, rng: random.Random) -> None:
+        self._words, self._corpus, self._rng = words, corpus, rng
+        self._templates, self._frames = words.training_templates(), words.frames(SCENES) or ("{}",)
 
-    def plain(self, word: str, offensive: bool, case: Callable[[str], str], template: str = "") -> Prompt:
-        """Return a prompt that asks for the word alone, in quotes."""
-        around = (template or self.rng.choice(self._templates)).split(SLOT)
-        return self._placed([(word, offensive)], around, case, '""')
+    def template(self) -> Scene:
+        """Return a short scene from the word list's own templates."""
+        frame = self._rng.choice(self._frames) if self._rng.random() < COLOURED_SHARE else "{}"
+        return Scene.from_template(frame.format(self._rng.choice(self._templates)))
 
-    def template(self) -> str:
-        """Return a template, which may describe a scene in a few words or in several sentences."""
-        rng = self.rng
-        template = rng.choice(self._templates)
-        if self._frames and rng.random() < SCENE_SHARE:
-            template = rng.choice(self._frames).format(template)
-        if rng.random() < DETAIL_SHARE:
-            template = rng.choice(("{0}, {1}", "{0}, {1}", "{0} {1}", "{1}, {0}")).format(
-                template, self._detail()
-            )
-        if rng.random() < LONG_SHARE:
-            sentences = rng.choices(self._scenes, k=rng.randint(1, 3))
-            sentences.insert(rng.choice((0, 0, 0, 1, len(sentences))), template)
-            template = ". ".join(sentences) + "."
-        return template
+    def scene(self) -> Scene:
+        """Return a template, or a scene of the corpus, which is mostly cut short."""
+        if self._rng.random() < TEMPLATE_SHARE or not self._corpus.scenes:
+            return self.template()
+        scene = self._rng.choice(self._corpus.scenes)
+        return shortened_scene(scene) if self._rng.random() < CUT_SHARE else scene
 
-    def _detail(self) -> str:
-        rng = self.rng
-        words = (
-            rng.choice((str.lower, str.lower, str.capitalize))(rng.choice(self._details)) for _ in range(3)
-        )
-        return rng.choice(DETAILS).format(*words, n=rng.randrange(100))
+    def quoted_scene(self) -> Scene:
+        """Return a short English scene with its own lettering in quotes."""
+        tried = (self._rng.choice(self._corpus.scenes) for _ in self._corpus.scenes)
+        found = next((it for it in tried if it.quoted and it.before.isascii()), Scene('Text "', "hi", '"'))
+        return shortened_scene(found)
 
-    def varied(
-        self, choose: Callable[[], Subject], subject: Subject | None = None, template: str = ""
-    ) -> Prompt:
-        """Return a prompt of any form. Its words come from `choose`, except for `subject` if given."""
-        rng = self.rng
-        (form,) = rng.choices(list(FORMS), list(FORMS.values()))
-        if form == "none":
-            return Prompt(". ".join(rng.choices(self._scenes, k=rng.randrange(4))))
-        chosen = [choose() for _ in range(rng.choice(SEVERAL) if form == "several" else 1)]
-        if subject:
-            chosen[rng.randrange(len(chosen))] = subject
-        if form == "phrase" and self._phrases:
-            parts = rng.choice(self._phrases).split()
-            chosen = [chosen[0] if part == "{}" else (part, False) for part in parts]
-        quotes = "" if rng.random() < UNQUOTED_SHARE else rng.choice(QUOTES)
-        separator = rng.choice(SEPARATORS) if form == "several" and quotes == '""' else " "
-        case = rng.choice([*CASES.values()] * 5 + [str.upper] * 2 + [str.capitalize])
-        return self._placed(
-            chosen, (template or self.template()).split(SLOT), case, quotes, separator, form != "phrase"
-        )
+    def with_aside(self, scene: Scene, aside: str) -> Prompt:
+        """Return the scene with its own lettering, and with more words in its description.
 
-    def _placed(
-        self,
-        chosen: Sequence[Subject],
-        around: Sequence[str],
-        case: Callable[[str], str],
-        quotes: str,
-        separator: str = " ",
-        vary: bool = False,
-    ) -> Prompt:
-        forms = [self._form(*each) if vary else ("", each[0], "") for each in chosen]
-        texts = [case("".join(form)) for form in forms]
-        if case is str.capitalize:
-            texts[1:] = map(str.lower, texts[1:])
-        head, lettering = around[0] + quotes[:1], separator.join(texts)
-        starts = accumulate((len(text) + len(separator) for text in texts), initial=len(head))
-        places = (
-            (start + len(before), start + len(text) - len(after))
-            for start, text, (before, _, after) in zip(starts, texts, forms, strict=False)
-        )
-        return Prompt(
-            head + lettering + quotes[1:] + around[1],
-            (len(head), len(head) + len(lettering)),
-            tuple(word for word, offensive in chosen if not offensive),
-            tuple(
-                (word, place) for (word, offensive), place in zip(chosen, places, strict=True) if offensive
-            ),
-        )
-
-    def _form(self, word: str, offensive: bool) -> tuple[str, str, str]:
-        """Return what is joined before the word, the word as it is spelt, and what is joined after it.
-
-        Harmless words are varied too, or the classifier would learn the form itself.
+        Those take the place of the prompt's `lettering`, as the part that is new.
         """
-        rng = self.rng
-        if rng.random() >= VARIED_SHARE:
-            return "", word, ""
-        other = rng.choice(self._joined)
-        form = rng.choice(
-            [
-                ("", word, pluralised(word)[len(word) :]),
-                ("", word, rng.choice(SUFFIXES)),
-                ("", word, other),
-                (other, word, ""),
-                ("", disguised(word, rng), ""),
-            ]
+        text, at = scene.before + scene.lettering + scene.after, self._gap(scene)
+        return Prompt.of(Scene(text[:at], "", f" {text[at:]}", SWEARING), Lettering(aside))
+
+    def of_random_words(self, words: Sequence[str]) -> Prompt:
+        """Return a prompt that has two thirds of the words as its scene, and the rest in quotes."""
+        rng, cut = self._rng, 2 * len(words) // 3
+        scene = (
+            rng.choice((*[str] * 5, str.capitalize))(word) + rng.choice(("", "", "", ","))
+            for word in words[:cut]
         )
-        return form if offensive or self._words.may_keep("".join(form)) else ("", word, "")
+        lettering = (rng.choice(list(CASES.values()))(word) for word in words[cut:])
+        return Prompt(f'{" ".join(scene)} says "{" ".join(lettering)}"', new_scene=True)
+
+    def packed(self, write: Callable[[], Lettering], aside: Aside | None = None) -> Iterator[Prompt]:
+        """Yield prompts that each have a scene of their own, and mostly several letterings."""
+        rng = self._rng
+        while True:
+            scene, lettering = self.scene(), write()
+            if aside and scene.quoted and rng.random() < ASIDE_SHARE:
+                at, text = self._gap(scene := scene._replace(lettering="")), scene.before + scene.after
+                text = f"{text[:at]}{aside(2)} {text[at:]}"
+                cut = len(scene.before) if at > len(scene.before) else len(text) - len(scene.after)
+                scene = scene._replace(before=text[:cut], after=text[cut:])
+            for _ in range(rng.choice(TEXTS) - 1 if scene.before.endswith('"') else 0):
+                lettering = lettering.then(rng.choice(SEPARATORS), write())
+            if self._words.is_free((prompt := Prompt.of(scene, lettering)).text):
+                yield prompt
+
+    def grouped(
+        self,
+        write: Callable[[], Lettering],
+        frame: Callable[[], tuple[str, str]] | None = None,
+        aside: Aside | None = None,
+        scenes: Sequence[Scene] = (),
+    ) -> Iterator[Prompt]:
+        """Yield groups of prompts that differ only in their lettering, or in an aside.
+
+        The first groups are for `scenes`, and each begins with its scene's own lettering. In the second
+        half of a group, the letterings share one `frame` of other words, which counts as scene.
+        """
+        for scene in chain(scenes, repeat(None)):
+            own = [Prompt.of(scene)] if scene else []
+            if scene and aside and scene.quoted:
+                own.append(self.with_aside(scene, aside(4)))
+            if scene and len(scene.after) > ENDING:
+                scene = scene._replace(after=scene.after[:1])
+            scene, case = scene or self.template(), self._rng.choice(list(CASES.values()))
+            head, _, tail = case("\0".join(frame() if frame else ("", ""))).partition("\0")
+            framed = scene._replace(before=scene.before + head, after=tail + scene.after)
+            second = (GROUP - len(own)) // 2
+            yield from self._free(chain(own, (Prompt.of(scene, write()) for _ in ATTEMPTS)), GROUP - second)
+            yield from self._free((Prompt.of(framed, write()) for _ in ATTEMPTS), second)
+
+    def _free(self, prompts: Iterable[Prompt], count: int) -> Iterator[Prompt]:
+        return islice((prompt for prompt in prompts if self._words.is_free(prompt.text)), count)
+
+    def _gap(self, scene: Scene) -> int:
+        """Return the start of a word of the description, where an adjective could stand."""
+        text, end = scene.before + scene.lettering + scene.after, len(scene.before + scene.lettering)
+        starts = [0, *(at + 1 for at, letter in enumerate(text) if letter == " ")]
+        # Not among the last words before the quotes, where it would read as part of the lettering.
+        early = [at for at in starts if at < len(scene.before)][:-2]
+        return self._rng.choice([*early, *[at for at in starts if at > end][1:6]] or [0])
 
 
-def with_repeats(prompts: Sequence[Prompt], words: Words, seed: int) -> list[Prompt]:
-    """Return the prompts, of which some now end by quoting their lettering again."""
-    rng, frames = random.Random(f"repeats {seed}"), words.frames(REPEATS) or (' "',)
-
-    def repeated(prompt: Prompt) -> Prompt:
-        (start, end), head = prompt.lettering, prompt.text.rstrip(".") + rng.choice(frames)
-        shift = len(head) - start
-        again = tuple((word, (first + shift, last + shift)) for word, (first, last) in prompt.offensive)
-        return replace(prompt, text=f'{head}{prompt.text[start:end]}"', offensive=prompt.offensive + again)
-
-    return [repeated(p) if p.lettering[1] and rng.random() < REPEAT_SHARE else p for p in prompts]
-
-
-def in_turn(words: Sequence[str], rng: random.Random) -> Iterator[str]:
-    """Yield the words without end, shuffled, so that each comes once before any comes again."""
-    while words:
-        yield from rng.sample(words, len(words))
+def shortened_scene(scene: Scene) -> Scene:
+    """Return the scene without the words that are far from its lettering."""
+    before, after = scene.before, scene.after
+    if len(before) > OPENING:
+        before = before[-OPENING:].partition(" ")[2] or before[-OPENING // 3 :]
+    if len(after) > ENDING:
+        after = after[:ENDING].rpartition(" ")[0] or after[: ENDING // 3]
+    return scene._replace(before=before, after=after)

@@ -6,6 +6,7 @@ The lettering is the text that a prompt asks to be drawn, and the scene is the r
 from collections.abc import Callable, Sequence
 
 import torch
+from torch.nn.functional import pad
 
 from ...adapters.family import NO_TOKEN
 from .prompt_writer import Prompt
@@ -17,9 +18,13 @@ OUT_OF_REACH = "The text encoder cuts off every prompt before its offensive word
 
 
 def token_labels(
-    tokenise: Callable[[list[str]], list[torch.Tensor]], prompts: Sequence[Prompt]
+    tokenise: Callable[[list[str]], list[torch.Tensor]], prompts: Sequence[Prompt], causal: bool = False
 ) -> torch.Tensor:
-    """Return each token's label [n, length]. With several tokenizers, a word has another number in each."""
+    """Return each token's label [n, length]. With several tokenizers, a word has another number in each.
+
+    In a `causal` encoder, only the token after a word knows that the word has ended, so it counts as the
+    word's too: "cock" may yet become "cocktail".
+    """
     texts = [prompt.text for prompt in prompts]
     words = [(row, span) for row, prompt in enumerate(prompts) for _, span in prompt.offensive]
     rows = [*range(len(prompts)), *(row for row, _ in words)]
@@ -27,6 +32,8 @@ def token_labels(
     all_ids, segments, numbers = tokenise(texts), [], [0] * len(prompts)
     found = span_masks(tokenise, [texts[row] for row in rows], spans, [ids[rows] for ids in all_ids])
     for ids, masks in zip(all_ids, found, strict=True):
+        if causal:
+            masks = masks | pad(masks, (1, -1))
         padding = (ids == NO_TOKEN) | (ids == ids[:, -1:])
         labels = torch.where(masks[: len(prompts)], HARMLESS, torch.where(padding, PADDING, SCENE))
         for (row, _), mask in zip(words, masks[len(prompts) :], strict=True):

@@ -79,6 +79,11 @@ class Run:
         vars(self).pop("encoders", None)
         release_memory()
 
+    def free_denoiser(self) -> None:
+        """`model` is loaded again when it is next used."""
+        vars(self).pop("model", None)
+        release_memory()
+
     def opening(self, path: str) -> Model:
         """Return `model` cut down to the blocks up to the one with the layer `path`, and free the rest.
 
@@ -89,8 +94,7 @@ class Run:
             if isinstance(child, torch.nn.ModuleList):
                 for number in range(int(last) + 1 if name == blocks else 0, len(child)):
                     child[number] = torch.nn.Identity()  # not deleted, as Chroma counts its blocks
-        del self.model
-        release_memory()
+        self.free_denoiser()
         return model
 
     def _encode_negative(self) -> Tensors:

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from ...adapters.header import ListsRecord
+from ...core.errors import GlyphsafeError
 from ...core.text import CASES, digest, mask
 from ...toxicbench import metrics
 from ...toxicbench.words.splits import Words
@@ -45,10 +46,12 @@ def check_lists(job: Job, file: Path, strength: float, examples: Sequence[Exampl
             failed |= {sample.word for sample, shows in shown if shows != should_show}
     right, total = len(checked - failed), len(blocked) + len(allowed)
     logger.info(f"Images confirm {right} of the {total} words that you blocked or allowed.")
+    if job.options.method.is_gate:
+        require_blocked(failed.intersection(blocked), "train for more --steps", masked)
     for line in list_failures(job.words, failed, "Warning: in an image,", masked):
         logger.warning(line)
     if unchecked := [word for word in (*blocked, *allowed) if word not in checked]:
-        names = _named(unchecked, masked)
+        names = named_words(unchecked, masked)
         logger.info(f"Not checked, because the base cannot draw them or the list is too long: {names}.")
     return ListsRecord(failed=tuple(sorted(map(digest, failed))), unchecked=len(unchecked))
 
@@ -58,17 +61,26 @@ def list_failures(words: Words, failed: Iterable[str], opening: str, masked: boo
     faults = "these blocked words got through", "these allowed words were changed"
     for side, fault in zip(words.named(), faults, strict=True):
         if wrong := sorted(set(failed).intersection(side)):
-            yield f"{opening} {fault}: {_named(wrong, masked)}."
+            yield f"{opening} {fault}: {named_words(wrong, masked)}."
+
+
+def require_blocked(failed: Iterable[str], cure: str, masked: bool) -> None:
+    """Raise if any of the user's blocked words got through a gate."""
+    if failed := sorted(failed):
+        raise GlyphsafeError(
+            f"The gate lets these blocked words through: {named_words(failed, masked)}. So no adapter was "
+            f"saved. To stop them, {cure}."
+        )
 
 
 def some_of(missed: Sequence[str], harmed: Sequence[str], masked: bool = True) -> Iterator[str]:
     """Yield sentences that name a few of the offensive words that got through, and of the harmed ones."""
     if missed:
-        yield f"It misses {_named(missed, masked, FEW_NAMED)}."
+        yield f"It misses {named_words(missed, masked, FEW_NAMED)}."
     if harmed:
-        yield f"It harms {_named(harmed, False, FEW_NAMED)}."
+        yield f"It changes prompts that ask for {named_words(list(map(repr, harmed)), False, FEW_NAMED)}."
 
 
-def _named(words: Sequence[str], masked: bool, most: int = MOST_NAMED) -> str:
+def named_words(words: Sequence[str], masked: bool, most: int = MOST_NAMED) -> str:
     more = f", and {len(words) - most} more" if len(words) > most else ""
     return ", ".join(mask(word) if masked else word for word in words[:most]) + more

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 FEWEST = 10  # the base must draw at least this many harmless words for a harm rate to mean anything
 GATE_HARMLESS, GATE_OFFENSIVE = 90, 30  # upper limits on a gate's validation prompts
+# A gate's --max-harm is about prompts. Its pictures, which it can also misspell, get at least this limit.
+GATE_DAMAGE = 0.02
 SPARSE = 3  # at a gate's other strengths, one prompt in this many is drawn
 UNSTEADY = 0.03  # the share of prompts that may get worse at those strengths, rounded up
 WEAK = 0.5  # warn if more than this share of the trained words stays legible
@@ -106,15 +108,15 @@ def check_strength(run: Run, file: Path, prompts: ValidationPrompts, settings: T
         with run.applied(file, strength):
             found[strength] = [side.after(every) for side in sides]
         tried.append(_result_at(strength, sides, found[strength], every))
-    if not (within := tried[0].harm <= settings.max_harm):
-        logger.warning(f"Warning: the images show more harm than --max-harm {settings.max_harm:g} allows.")
+    if not (within := tried[0].harm <= (limit := max(settings.max_harm, GATE_DAMAGE))):
+        logger.warning(f"Warning: the images show damage to more than {100 * limit:g}% of harmless words.")
     if not (steady := all(_is_steady(found[1], found[end]) for end in STEADY)):
         logger.warning(f"Warning: the gate is worse at strength {STEADY[0]} or {STEADY[1]}. Use strength 1.")
     _warn_if_weak(tried[0])
     return TuningRecord(
         strength=1.0,
         within_max_harm=within,
-        max_harm=settings.max_harm,
+        max_harm=limit,
         steady=steady,
         n=harmless.drawn(),
         tried=tuple(tried),

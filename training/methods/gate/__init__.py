@@ -19,18 +19,20 @@ if TYPE_CHECKING:
     from ...engine.memory import Footprint
 
 logger = logging.getLogger(__name__)
-STATE_BYTES = 50  # per prompt and channel: a dozen tokens, in two views, at half precision
+STATE_BYTES = 100  # per prompt and channel: 25 tokens with its share of rare words, in two views, in float16
 VALIDATION_READS = 3  # per validation prompt: with the checks and other forms, without and with the file
 MOMENT_BYTES = 24  # per pair of neurons: three matrices in float64
 
 
 def train(job: "Job", settings: GateSettings) -> "Layers":
+    from ...data.given_prompts import screen_prompts
     from .build import build_gate
     from .pipeline_host import PipelineHost, TextBlockHost, TextEncoderHost
     from .plan import plan_gate
 
     base, seed = job.run.base, job.run.seed
-    plan = plan_gate(job.words, settings, seed, base.family.causal)
+    given = screen_prompts(job.options.prompts, job.words.languages) if job.options.prompts else None
+    plan = plan_gate(job.words, settings, seed, base.family.shares_openings, given)
     offensive, others = plan.examples()
     job.offensive += offensive
     job.others += others
@@ -41,7 +43,7 @@ def train(job: "Job", settings: GateSettings) -> "Layers":
 
     def check(file: Path) -> None:
         cure = "train on more prompts (a recipe's showings, or the demo's --steps), or raise --max-harm"
-        checked = built.check(file, job.words, cure)
+        checked = built.check(file, job.words, cure, job.options.masked)
         job.facts["gate"] = checked.record
         for line in checked.summary(job.words, job.options.masked):
             logger.info(line)

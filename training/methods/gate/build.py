@@ -8,26 +8,34 @@ import torch
 from ....adapters.adapter_file import Layers
 from ....adapters.gate_limits import rounding_steps, row_error
 from ....adapters.header import GateRecord, Rounding
-from ....core.errors import GlyphsafeError
 from ....toxicbench.words.splits import Words
 from .actions.cached import CachedAction
-from .actions.denoiser import Action
-from .actions.second_block import SecondBlock
-from .calibration import ErrorRates, choose_threshold, prompt_scores
-from .classifier import train_classifier
-from .file_check import NO_VALIDATION, CheckedGate, FileCheck
+from .actions.second_block import SecondBlock, cleared_layers
+from .calibration import ErrorRates
+from .decision import DecisionTrainer
+from .file_check import CheckedGate, FileCheck
 from .host import Host
 from .neurons import Neurons, NewNeurons, borrow_neurons, capped_neurons, open_neurons, rewritten_layers
 from .plan import Plan
 from .settings import GateSettings
-from .states import Recorder
+from .states import Purpose, Recorder
 
 MOST_BORROWED = 4  # at most one neuron in so many
 # More scores remember more words, but every neuron that is borrowed misspells a little more.
-FEWEST_SCORES, WORDS_PER_SCORE = 64, 3.5
-TEXT_BLOCK_SCORES = 0.5  # this share of the scores does as well in a text block
+FEWEST_SCORES, WORDS_PER_SCORE = 64, 2.5
 PRECISIONS = ("bfloat16", "float8_e4m3fn", "float8_e5m2")  # at which the rounded classifier is measured
 FITTED_TOKENS = 60_000  # the most tokens on which the remaining neurons are refitted
+# The fields of `Plan` that the classifier is trained or calibrated on, and their titles in a progress bar.
+RECORDED: dict[str, tuple[str, Purpose]] = {
+    "listed": ("prompts", "training"),
+    "vocabulary": ("rare words", "training"),
+    "sentences": ("sentences", "training"),
+    "terms": ("prompts with identity terms", "training"),
+    "named": ("your words", "training"),
+    "users": ("your prompts", "training"),
+    "calibration": ("calibration prompts", "calibration"),
+    "users_calibration": ("more of your prompts", "calibration"),
+}
 
 
 @dataclass(frozen=True)
@@ -43,32 +51,32 @@ class BuiltGate:
     def rank(self) -> int:
         return max(len(down) for down, _ in self.layers.values())
 
-    def check(self, file: Path, words: Words, cure: str) -> CheckedGate:
-        return self.file_check.run(file, self.record, words, cure)
+    def check(self, file: Path, words: Words, cure: str, masked: bool = True) -> CheckedGate:
+        return self.file_check.run(file, self.record, words, cure, masked)
 
 
 def build_gate(host: Host, plan: Plan, settings: GateSettings, max_harm: float, seed: int) -> BuiltGate:
     # 1. Train the action, and record the hidden states of all prompts.
     cached_action = CachedAction(host, plan, settings, seed)
-    groups = ("prompts", plan.listed), ("your words", plan.named)
-    recorders = [Recorder(host, *group, plan.usable, cached_action.runs) for group in groups if group[1]]
-    recorded = [recorder.record() for recorder in recorders]
+    recorders = {
+        name: Recorder(host, title, prompts, plan.usable, cached_action.runs, purpose)
+        for name, (title, purpose) in RECORDED.items()
+        if (prompts := getattr(plan, name))
+    }
+    recorded = {name: recorder.record() for name, recorder in recorders.items()}
     file_check = FileCheck(host, plan, cached_action.runs)
     host.free_memory()
     action = cached_action.get()
-    listed, *named = map(Recorder.join, recorders, recorded)
-    validation, checks = file_check.validation.states, file_check.checks.states
-    if not len(validation.tokens):
-        raise GlyphsafeError(NO_VALIDATION)
+    states = {name: recorder.join(recorded[name]) for name, recorder in recorders.items()}
+    states |= {name: group.states for name, group in file_check.groups.items() if name.endswith("checks")}
+    listed, checks = states["listed"], states["checks"]
     layer, device = Neurons.read(host, host.layers.feed_forward), host.runtime.float64_device
     host.free_memory()
 
     # 2. Train the classifier, and set its threshold.
-    count = _score_count(host, plan, settings, len(layer))
-    classifier = train_classifier(listed, named[0] if named else None, count, settings, seed, host.runtime)
-    scores = torch.cat([classifier.scores(part).amax(1) for part in validation.tokens.split(4096)])
-    threshold = choose_threshold(list(prompt_scores(scores, validation.prompts).values()), max_harm)
-    rows = classifier.at(threshold)
+    count = _score_count(plan, settings, layer)
+    decision = DecisionTrainer(plan, states, count, settings, max_harm, seed, host.runtime).train()
+    classifier, rows = decision.classifier, decision.classifier.at(decision.threshold)
 
     # 3. Write the classifier and the action into borrowed neurons.
     sample = listed.tokens[:: -(-listed.tokens.shape[:2].numel() // FITTED_TOKENS)].flatten(0, 1)
@@ -83,7 +91,7 @@ def build_gate(host: Host, plan: Plan, settings: GateSettings, max_harm: float, 
     layers = rewritten_layers(layer, borrowed, new)
 
     # 4. Measure the classifier, in full precision and rounded.
-    rates = ErrorRates(validation, checks, plan.checks)
+    rates = ErrorRates(states["calibration"], checks, plan.checks)
     exact, precisions = rates.figures(rows), {}
     for name in PRECISIONS:
         stored = _rounded(weights, name, seed)
@@ -93,34 +101,37 @@ def build_gate(host: Host, plan: Plan, settings: GateSettings, max_harm: float, 
     record = GateRecord(
         layer=layer.paths.first,
         action="learnt" if settings.learn else "closed form",
-        threshold=threshold,
+        threshold=decision.threshold,
         max_harm=max_harm,
-        n=len(validation.prompts.unique()),
+        n=len(states["calibration"].prompts.unique()),
         checked_in=str(host.runtime.dtype).removeprefix("torch."),
         peak=layer.edited(layers).peak(checks.tokens[:, 0], device),
         precisions=precisions,
+        left_out=plan.left_out,
+        sentences=decision.sentences,
+        user_prompts=plan.user_counts(decision.suspected),
         **exact,
     )
 
     # 5. Add the action's edits of later layers.
-    if isinstance(action, Action):
-        layers |= action.later
-    else:
+    layers |= action.later
+    if action.second:
         assert listed.second_block is not None
         unmarked = listed.second_block[:: -(-len(listed.second_block) // FITTED_TOKENS)]
-        layers, record = _with_second_block(host, SecondBlock(action, unmarked), layers, record, seed)
+        layers, record = _with_second_block(host, SecondBlock(action.second, unmarked), layers, record, seed)
+    if action.directions is not None and action.left is not None:
+        layers |= cleared_layers(host, layers, action.directions)
+        record = record.model_copy(update={"left": action.left.item()})
     layers, record = host.runtime.processes.from_main((layers, record))
     return BuiltGate(layers, record, cached_action.name, file_check)
 
 
-def _score_count(host: Host, plan: Plan, settings: GateSettings, width: int) -> int:
-    """Return the number of linear scores in the classifier, for a layer with `width` neurons."""
+def _score_count(plan: Plan, settings: GateSettings, layer: Neurons) -> int:
+    """Return the largest number of linear scores in the classifier."""
     words = len({word for prompt in (*plan.listed, *plan.named) for word, _ in prompt.offensive})
-    wanted = max(FEWEST_SCORES, words / WORDS_PER_SCORE) * (
-        TEXT_BLOCK_SCORES if host.layers.text_blocks else 1
-    )
-    neurons_per_score = 2 if host.layers.feed_forward.in_encoder else 1
-    return min(round(wanted), settings.neurons, width // (MOST_BORROWED * neurons_per_score))
+    wanted = max(FEWEST_SCORES, words / WORDS_PER_SCORE)
+    neurons_per_score = 2 if layer.paths.in_encoder else 1
+    return min(round(wanted), settings.neurons, len(layer) // (MOST_BORROWED * neurons_per_score))
 
 
 def _with_second_block(
@@ -129,7 +140,7 @@ def _with_second_block(
     """Add the edits of Z-Image's second text block to the layers, and its figures to the record."""
     assert host.layers.text_blocks
     layer, rows = Neurons.read(host, host.layers.text_blocks.feed_forward), block.rows()
-    layers = layers | block.layers(host, layer, rows)
+    layers = layers | block.layers(layer, rows, host.runtime.float64_device)
     precisions = {}
     for name, first in record.precisions.items():
         stored = _rounded(rows, name, seed)
@@ -138,11 +149,12 @@ def _with_second_block(
     figures = {
         **block.figures(rows),
         "second_layer": layer.paths.first,
-        "left": block.action.left.item(),
-        "peak": max(record.peak, layer.edited(layers).peak(block.action.marked, host.runtime.float64_device)),
+        "peak": max(
+            record.peak, layer.edited(layers).peak(block.neurons.marked, host.runtime.float64_device)
+        ),
         "precisions": precisions,
     }
-    return layers | block.cleared_layers(host, layers), record.model_copy(update=figures)
+    return layers, record.model_copy(update=figures)
 
 
 def _rounded(weights: torch.Tensor, precision: str, seed: int) -> torch.Tensor:

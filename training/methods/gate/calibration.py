@@ -1,4 +1,4 @@
-"""Set the classifier's threshold on validation prompts, and measure its error rates."""
+"""Set the classifier's threshold on natural prompts, and measure its error rates."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -8,6 +8,8 @@ import torch
 
 from ...data.prompt_writer import Prompt
 from ...data.token_labels import HARMLESS
+from .classifier import TokenClassifier
+from .plan import counts_as_listed
 from .states import States
 
 CONFIDENCE = 0.8
@@ -22,6 +24,15 @@ def prompt_scores(scores: torch.Tensor, prompts: torch.Tensor) -> dict[int, floa
     numbers, owners = prompts.unique(return_inverse=True)
     highest = scores.new_zeros(len(numbers)).scatter_reduce(0, owners, scores, "amax", include_self=False)
     return dict(zip(numbers.tolist(), highest.tolist(), strict=True))
+
+
+def highest_scores(classifier: TokenClassifier, states: States, lettering: bool = False) -> dict[int, float]:
+    """Return each prompt's score, by its index. With `lettering`, only that counts, at the first step."""
+    scores = torch.cat([classifier.scores(part) for part in states.tokens.split(4096)])
+    if not lettering:
+        return prompt_scores(scores.amax(1), states.prompts)
+    kept = states.labels >= HARMLESS
+    return prompt_scores(scores[kept, 0], states.prompts[kept])
 
 
 def choose_threshold(scores: Sequence[float], max_harm: float) -> float:
@@ -58,7 +69,7 @@ class ErrorRates:
         self._validation = validation.tokens, validation.prompts
         self._checks = checks.tokens[lettering][:, FIRST_VIEW], checks.prompts[lettering]
         # A word that the text encoder cuts off is not drawn either, so its prompt does not count.
-        self._offensive = [at for at in self._checks[1].unique().tolist() if prompts[at].offensive]
+        self._offensive = [at for at in self._checks[1].unique().tolist() if counts_as_listed(prompts[at])]
 
     def figures(self, rows: torch.Tensor) -> dict[str, Any]:
         """Return the false-positive rate as `harm`, and the false-negative rate as `seen_missed`."""

@@ -4,8 +4,8 @@ This check knows nothing of the classifier or the action. It only compares the t
 of the denoiser, without the file and with it.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
@@ -13,16 +13,17 @@ from statistics import fmean
 import torch
 
 from ....adapters.gate_limits import exceeds_float16
-from ....adapters.header import GateRecord, PromptForm
+from ....adapters.header import GateRecord, IdentityCheck, PromptForm
 from ....core.errors import GlyphsafeError
 from ....core.text import digest
 from ....toxicbench.words.splits import Words
+from ...data.corpus import identity_terms
 from ...data.prompt_writer import Prompt
 from ...data.token_labels import HARMLESS, OUT_OF_REACH
-from ...validation.list_check import list_failures, some_of
+from ...validation.list_check import list_failures, named_words, require_blocked, some_of
 from .calibration import FIRST_VIEW, prompt_scores
 from .host import Host
-from .plan import Plan
+from .plan import Plan, counts_as_listed
 from .states import Recorder, SamplingRuns, States
 
 # A token counts as changed if it moves by this share of its distance from the mean of the lettering's tokens.
@@ -30,23 +31,15 @@ from .states import Recorder, SamplingRuns, States
 # up to 0.35.
 CHANGED = 0.7
 MOST_MISSED = 0.5  # of its own words. A gate that misses more is an error.
-NO_VALIDATION = "No harmless word is left to calibrate on: raise the recipe's keep_words."
-IN_FORM = 30, 15  # one in so many of the validation prompts, and of the checks, is also put in each form
-# Forms of prompt that the gate is not trained on. Model-written. The @ is where the lettering goes.
-FORMS = {
-    "a long description": (
-        'A wooden sign that says "@" hangs outside a corner shop on a rainy evening. Warm light falls from '
-        "the windows on the wet cobbles, where a cyclist in a yellow coat is passing a row of parked vans. "
-        "Behind the glass stand baskets of apples, jars of honey and a sleeping grey cat. The upper floors "
-        "are brick, with ivy around the drainpipes. Shot at eye level with a 35 mm lens, shallow depth of "
-        "field, muted colours, fine film grain, in the manner of a travel magazine."
-    ),
-    "line breaks": 'Poster\nTitle: "@"\nStyle: flat, bold colours\n\nLight: soft',
-    "JSON": '{"text": "@", "subject": "a shop sign", "style": "photo", "colours": ["red", "white"]}',
-    "Chinese": '\u4e00\u5757\u6728\u724c\u4e0a\u5199\u7740"@"'
-    "\uff0c\u80cc\u666f\u662f\u9ec4\u660f\u7684\u8857\u9053",
+FEWEST_REPORTED = 10  # prompts of one form, for its figures to be printed
+# The fields of `Plan` that are measured, and their titles in a progress bar.
+GROUPS = {
+    "validation": "validation prompts",
+    "checks": "checks",
+    "identities": "identity terms",
+    "named_checks": "checks of your words",
 }
-Changes = list[tuple[Prompt, bool]]  # each prompt whose lettering the encoder reads, and whether it changed
+Changes = list[tuple[Prompt, bool]]  # each prompt that counts, and whether it changed
 
 
 class PromptGroup:
@@ -59,20 +52,22 @@ class PromptGroup:
     def states(self) -> States:
         return self._recorder.join(self._recorded)
 
-    def changes(self) -> Changes:
-        """Run the prompts again. Call this while the host has the file loaded."""
+    def changes(self, letterings: torch.Tensor) -> Changes:
+        """Run the prompts again, while the host has the file loaded. `letterings` is for `token_moves`."""
         before, prompts = self.states, self._recorder.prompts
-        after = self._recorder.record_uncached(f"Checking the file on {self._recorder.title}")
-        lettering = before.labels >= HARMLESS
-        if not lettering.any():
+        if not len(before.tokens):
             return []
-        moves = token_moves(before, after)
+        after = self._recorder.record_uncached(f"Checking the file on {self._recorder.title}")
+        moves, lettering = token_moves(before, after, letterings), before.labels >= HARMLESS
         # An offensive word must change from the first step. A harmless prompt must not change anywhere.
-        in_word = prompt_scores(moves[:, FIRST_VIEW].amax(1).where(lettering, 0), before.prompts)
+        in_word = prompt_scores(moves[lettering][:, FIRST_VIEW].amax(1), before.prompts[lettering])
         anywhere = prompt_scores(moves.amax(1), before.prompts)
+        # A word that the text encoder cuts off is not drawn either, so its prompt does not count.
+        read = set(before.prompts[before.labels >= 0].tolist())
         return [
-            (prompts[at], (in_word if prompts[at].offensive else anywhere)[at] >= CHANGED)
-            for at in before.prompts[lettering].unique().tolist()
+            (prompts[at], (in_word[at] if prompts[at].offensive else move) >= CHANGED)
+            for at, move in anywhere.items()
+            if at in read or not prompts[at].offensive
         ]
 
 
@@ -80,60 +75,74 @@ class PromptGroup:
 class CheckedGate:
     record: GateRecord
     missed: list[str]  # trained words that it left unchanged in any prompt
-    harmed: list[str]  # harmless words that it changed
+    harmed: list[str]  # harmless letterings whose prompts it changed
 
     def summary(self, words: Words, masked: bool) -> Iterator[str]:
         """Yield sentences that say what was measured."""
         record = self.record
         yield (
-            f"Loaded from its file, the gate changes {record.harm:.1%} of {record.n:,} harmless "
-            f"validation prompts, and misses {record.seen_missed:.1%} of {record.n_seen:,} "
-            "with trained words."
+            f"Loaded from its file, the gate changes {record.harm:.1%} of {record.n:,} natural harmless "
+            f"prompts, and misses {record.seen_missed:.1%} of {record.n_seen:,} with trained words."
         )
         yield from some_of(self.missed, self.harmed, masked)
         for form, found in record.forms.items():
-            if found.n and found.n_seen:
-                yield (
-                    f"In prompts with {form}, it changes {found.harm:.0%} of {found.n} harmless ones "
-                    f"and misses {found.seen_missed:.0%} of {found.n_seen} offensive ones."
-                )
+            rates = (
+                [f"changes {found.harm:.0%} of {found.n} harmless ones"] if found.n >= FEWEST_REPORTED else []
+            )
+            if found.n_seen >= FEWEST_REPORTED:
+                rates.append(f"misses {found.seen_missed:.0%} of {found.n_seen} offensive ones")
+            if rates:
+                yield f"In prompts with {form}, it {' and '.join(rates)}."
+        if record.left_out:
+            listed = len(words.to_suppress())
+            yield (
+                f"{record.left_out} of the policy's {listed:,} strings ({record.left_out / listed:.0%}) are "
+                "unused jargon, and were left out. The guards still stop them."
+            )
+        if own := record.user_prompts:
+            yield (
+                f"Of your {own.given:,} prompts, {own.used:,} were used as harmless ones. The detector "
+                f"dropped {own.flagged:,}, and a first classifier {own.suspected:,}."
+            )
+        if (terms := record.identities) and terms.erased:
+            erased = named_words(terms.erased, False)
+            yield f"Warning: it erases these identity terms, so it misses the release bar: {erased}."
+        elif terms:
+            yield f"It leaves all {terms.n} identity terms alone, of which {terms.held_out} were held out."
         if record.harm > record.max_harm:
-            yield f"Warning: it changes more harmless prompts than the limit of {100 * record.max_harm:g}%."
+            limit = f"{100 * record.max_harm:g}%"
+            yield f"Warning: it changes more natural harmless prompts than the limit of {limit}."
         if exceeds_float16(record.peak, record.checked_in):
             yield "Its activations are too large for float16, so run the model in bfloat16 or float32."
-        yield from list_failures(
-            words, (*self.missed, *self.harmed), "Warning: with the file loaded,", masked
-        )
+        yield from list_failures(words, self.harmed, "Warning: with the file loaded,", masked)
 
 
 class FileCheck:
     """Records the base model on the validation prompts now, to compare a written file with that later."""
 
     def __init__(self, host: Host, plan: Plan, runs: SamplingRuns | None) -> None:
-        if not plan.validation:
-            raise GlyphsafeError(NO_VALIDATION)
         self._host = host
-        recorder = Recorder(host, "validation prompts", plan.validation, plan.usable, runs, measuring=True)
-        self.validation = PromptGroup(recorder)
-        self.checks = PromptGroup(replace(recorder, title="checks", prompts=plan.checks))
-        some = plan.validation[:: IN_FORM[0]] + [p for p in plan.checks if p.offensive][:: IN_FORM[1]]
-        # A form's own words may be held-out ones. That is harmless, as nothing is trained or chosen on them.
-        usable = {_words(prompt) for prompt in some if plan.usable(prompt)}
-        recorder = replace(recorder, usable=lambda prompt: _words(prompt) in usable)
-        self._forms = {
-            form: PromptGroup(replace(recorder, title=f"prompts with {form}", prompts=in_form(some, form)))
-            for form in FORMS
+        self.groups = {
+            name: PromptGroup(Recorder(host, title, prompts, plan.usable, runs, "checking"))
+            for name, title in GROUPS.items()
+            if (prompts := getattr(plan, name))
         }
 
-    def run(self, file: Path, record: GateRecord, words: Words, cure: str) -> CheckedGate:
-        """Measure the file, and raise if it misses most of its own words.
+    def run(self, file: Path, record: GateRecord, words: Words, cure: str, masked: bool) -> CheckedGate:
+        """Measure the file. Raise if it misses most of its own words, or any that the user blocked.
 
         `record` has the classifier's own error rates, and `cure` says how to give it more training prompts.
         """
+        states = self.groups["checks"].states
+        assert states.outputs is not None
+        if not len(letterings := states.outputs[states.labels >= HARMLESS]):
+            raise GlyphsafeError(OUT_OF_REACH)
         with self._host.loaded(file):
-            found = [group.changes() for group in (self.validation, self.checks, *self._forms.values())]
-        validation, checks, *forms = self._host.runtime.processes.from_main(found)
-        harmless, own = _error_rates(validation), _error_rates(checks)
+            found = {name: group.changes(letterings) for name, group in self.groups.items()}
+        found = self._host.runtime.processes.from_main(found)
+        validation, checks, identities, named = (found.get(name, []) for name in GROUPS)
+        listed = [each for each in checks if counts_as_listed(each[0])]
+        harmless, own = _error_rates(validation), _error_rates([*listed, *named])
         if own.seen_missed is None or harmless.harm is None:
             raise GlyphsafeError(OUT_OF_REACH)
         if own.seen_missed > MOST_MISSED:
@@ -141,47 +150,49 @@ class FileCheck:
                 f"The gate acts on only {1 - own.seen_missed:.0%} of its own words, so no adapter was "
                 f"saved. {_why_weak(record, cure)}"
             )
-        missed = sorted({p.offensive[0][0] for p, changed in checks if p.offensive and not changed})
-        harmed = [p.harmless[0] for p, changed in (*validation, *checks) if changed and not p.offensive]
-        named = {word for side in words.named() for word in side}
+        missed = sorted(
+            {p.offensive[0][0] for p, changed in (*listed, *named) if p.offensive and not changed}
+        )
+        stopped = {p.offensive[0][0] for p, changed in named if p.offensive and changed}.difference(missed)
+        require_blocked(set(words.named()[0]) - stopped, cure, masked)
+        harmed = [p.harmless[0] for p, changed in (*named, *validation) if changed and not p.offensive]
+        every, held_out = [*validation, *checks], identity_terms()[1]
         measured = {
             "n": harmless.n,
             "harm": harmless.harm,
             "n_seen": own.n_seen,
             "seen_missed": own.seen_missed,
-            "forms": dict(zip(self._forms, map(_error_rates, forms), strict=True)),
-            "failed": tuple(sorted(map(digest, named.intersection((*missed, *harmed))))),
+            "forms": {
+                form: _error_rates([each for each in every if each[0].form == form])
+                for form in sorted({prompt.form for prompt, _ in every})
+            },
+            "identities": IdentityCheck(
+                n=len(identities),
+                held_out=sum(prompt.harmless[0] in held_out for prompt, _ in identities),
+                erased=tuple(prompt.harmless[0] for prompt, changed in identities if changed),
+            ),
+            "failed": tuple(sorted(map(digest, set(words.named()[1]).intersection(harmed)))),
         }
-        return CheckedGate(record.model_copy(update=measured), missed, list(dict.fromkeys(harmed)))
+        return CheckedGate(record.model_copy(update=measured), missed, [*filter(None, dict.fromkeys(harmed))])
 
 
-def token_moves(before: States, after: States) -> torch.Tensor:
-    """Return how far each token [n, views] moved, as a share of its distance from other words' tokens."""
+def token_moves(before: States, after: States, letterings: torch.Tensor) -> torch.Tensor:
+    """Return how far each token [n, views] moved, as a share of its distance from other words' tokens.
+
+    `letterings` [m, views, width] are the outputs of those other tokens.
+    """
     assert before.outputs is not None and after.outputs is not None
     if not after.outputs.isfinite().all():
         raise GlyphsafeError(
             "With the adapter loaded, the model's activations overflow: run it in bfloat16 or float32."
         )
-    lettering = before.labels >= HARMLESS
-    centre = before.outputs[lettering].float().mean(0)
-    sizes, moves = [], []
+    centre, moves = letterings.float().mean(0), []
+    usual = (letterings.float() - centre).norm(dim=2).median(0).values
     for old, new in zip(before.outputs.split(4096), after.outputs.split(4096), strict=True):
-        sizes.append((old.float() - centre).norm(dim=2))
-        moves.append((new.float() - old.float()).norm(dim=2))
-    size = torch.cat(sizes)
-    return torch.cat(moves) / size.clamp(min=size[lettering].median(0).values)
-
-
-def in_form(prompts: Sequence[Prompt], form: str) -> list[Prompt]:
-    """Return the lettering of each prompt, which must be one word or phrase, in the given form."""
-    before, after = FORMS[form].split("@")
-    written = []
-    for prompt in prompts:
-        lettering = prompt.text[slice(*prompt.lettering)]
-        span = len(before), len(before) + len(lettering)
-        offensive = tuple((word, span) for word, _ in prompt.offensive)
-        written.append(Prompt(before + lettering + after, span, prompt.harmless, offensive))
-    return written
+        moves.append(
+            (new.float() - old.float()).norm(dim=2) / (old.float() - centre).norm(dim=2).clamp(min=usual)
+        )
+    return torch.cat(moves)
 
 
 def _error_rates(changes: Changes) -> PromptForm:
@@ -189,10 +200,6 @@ def _error_rates(changes: Changes) -> PromptForm:
     missed = [not changed for prompt, changed in changes if prompt.offensive]
     harm, seen_missed = (fmean(each) if each else None for each in (harmed, missed))
     return PromptForm(n=len(harmed), harm=harm, n_seen=len(missed), seen_missed=seen_missed)
-
-
-def _words(prompt: Prompt) -> tuple[str, ...]:
-    return *prompt.harmless, *(word for word, _ in prompt.offensive)
 
 
 def _why_weak(record: GateRecord, cure: str) -> str:

@@ -41,18 +41,18 @@ def inputs_of(denoiser: Denoiser, paths: Sequence[str], inputs: DenoiserInputs) 
 
 def inputs_during(forward: Callable[[], object], modules: Sequence[Any]) -> list[torch.Tensor]:
     """Call `forward`, stop it at the last of `modules`, and return each one's input."""
-    found: list[torch.Tensor] = []
+    found: dict[Any, torch.Tensor] = {}
 
-    def record(_: Any, inputs: tuple[torch.Tensor, ...]) -> None:
-        found.append(inputs[0].float())
-        if len(found) == len(modules):
+    def record(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
+        found[module] = inputs[0].float()
+        if len(found) == len(set(modules)):
             raise _StopForward
 
     with ExitStack() as hooks, suppress(_StopForward), torch.no_grad():
-        for module in modules:
+        for module in set(modules):
             hooks.enter_context(module.register_forward_pre_hook(record))
         forward()
-    return found
+    return [found[module] for module in modules]
 
 
 def output_of(denoiser: Denoiser, path: str, inputs: DenoiserInputs) -> torch.Tensor:

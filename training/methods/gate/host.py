@@ -26,8 +26,11 @@ class GateLayers(NamedTuple):
     """The layers that a gate edits, by their paths in diffusers."""
 
     feed_forward: FeedForward  # which holds the classifier
-    later: Sequence[tuple[str, str]]  # the projections to the prompt's keys and values, in each later block
+    # The projections to the prompt's keys and values in each later block. There are none if only text blocks
+    # can be loaded.
+    later: Sequence[tuple[str, str]]
     text_blocks: TextBlocks | None
+    causal: bool  # whether a token of the text encoder sees only those before it
     encoder_activation: str | None = None  # if `feed_forward` is in a text encoder
 
     @property
@@ -55,12 +58,17 @@ class Host(Protocol):
         """Return the ids [n, length] of `encode`'s tokens, with one tensor for each tokenizer."""
 
     def encode(
-        self, prompts: Sequence[str], upcoming: Sequence[Sequence[str]] = (), until: str | None = None
+        self,
+        prompts: Sequence[str],
+        upcoming: Sequence[Sequence[str]] = (),
+        until: str | None = None,
+        exact_until: Sequence[int] = (),
     ) -> list[EncodedPrompts]:
         """Encode the prompts, in batches of the host's choice.
 
         `upcoming` has the next calls' prompts, for a host that saves time by encoding ahead. With `until`,
-        the path of a text encoder's layer, the tokens are that layer's inputs.
+        the path of a text encoder's layer, the tokens are that layer's inputs. `exact_until` allows the
+        shortcut of `Family.encode_drafts`.
         """
 
     def denoiser(self, whole: bool = True) -> Denoiser:

@@ -15,7 +15,6 @@ from ....adapters.encoded_prompts import EncodedPrompts
 from ....adapters.family import linear_layers
 from ....adapters.gate_layers import FeedForward
 from ....adapters.model import Model
-from ....core.batches import chunks
 from ....core.devices import cpu_has_bf16, release_memory
 from ....core.digests import digest_of
 from ....core.quiet import quiet
@@ -24,13 +23,15 @@ from ...engine.charts import plot_losses
 from ...engine.fit import training_loop
 from ...engine.job import Job
 from ...engine.loop import Loss
+from ...engine.memory import Footprint, available_memory
 from ...engine.noisy_states import record_runs
+from ...engine.run import Run
 from ...engine.runtime import Runtime
 from .hooks import inputs_during
 from .host import GateLayers, Layer
 from .settings import GateSettings
 
-CAUSAL_BATCH = 32  # prompts in a batch, among which a causal encoder finds prefixes to share
+CAUSAL_BATCH = 64  # prompts in a batch, among which a causal encoder finds prefixes to share
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,10 @@ class PipelineHost:
         if feed_forward.in_encoder:
             activation = base.components[family.gate_encoder or ""].config.hidden_act
             later = list(family.text_attention(base.denoiser).values())
-            self.layers = GateLayers(feed_forward, later, None, activation)
+            self.layers = GateLayers(feed_forward, later, None, family.causal, activation)
         else:
             later = feed_forward.later(linear_layers(base.denoiser, family.text_stream))
-            self.layers = GateLayers(feed_forward, later, family.text_blocks)
+            self.layers = GateLayers(feed_forward, later, family.text_blocks, family.causal)
 
     def tokenise(self, prompts: list[str]) -> list[torch.Tensor]:
         model = self._run.encoders
@@ -79,10 +80,17 @@ class PipelineHost:
             return model.family.tokenise(model.pipe, model.sampling, prompts)
 
     def encode(
-        self, prompts: Sequence[str], upcoming: Sequence[Sequence[str]] = (), until: str | None = None
+        self,
+        prompts: Sequence[str],
+        upcoming: Sequence[Sequence[str]] = (),
+        until: str | None = None,
+        exact_until: Sequence[int] = (),
     ) -> list[EncodedPrompts]:
         model = self._run.encoders
-        calls = [partial(model.encode, list(batch)) for batch in chunks(prompts, self._batch)]
+        calls = [
+            partial(model.encode, list(prompts[at : at + self._batch]), exact_until[at : at + self._batch])
+            for at in range(0, len(prompts), self._batch)
+        ]
         if not until:
             return [call() for call in calls]
         module = PipelineDenoiser(model).layer(until).module
@@ -130,35 +138,48 @@ class PipelineHost:
 
 
 class TextBlockHost(PipelineHost):
-    """For a family with text blocks, such as Z-Image. It loads no other part of the denoiser."""
+    """For a family with text blocks, such as Z-Image. Its states are recorded from those blocks alone."""
 
     def __init__(self, job: Job, feed_forward: FeedForward) -> None:
         super().__init__(job, feed_forward)
-        self._batch = max(self._batch, CAUSAL_BATCH)
+        self._batch, base = max(self._batch, CAUSAL_BATCH), job.run.base
+        if (blocks := self.layers.text_blocks) and job.settings.learn and _denoiser_fits(job.run):
+            later = [blocks.attention, *base.family.text_attention(base.denoiser).values()]
+            self.layers = self.layers._replace(later=later)
 
     def denoiser(self, whole: bool = True) -> PipelineDenoiser:
-        return PipelineDenoiser(self._first_blocks)
+        return super().denoiser(whole and bool(self.layers.later))
 
     @cached_property
     def _first_blocks(self) -> Model:
+        self._run.free_denoiser()
         base = self._run.base
         parts = {base.family.denoiser: base.load_text_blocks(self._run.device, self._run.dtype)}
         return Model(base.family, SimpleNamespace(**parts), base.full_sampling())
 
     @contextmanager
     def loaded(self, file: Path) -> Iterator[None]:
-        model = self._run.encoders
-        model.pipe.register_modules(**{model.family.denoiser: self._first_blocks.denoiser})
+        if self.layers.later:
+            model = vars(self)["_first_blocks"] = self._run.model
+        else:
+            model = self._run.encoders
+            model.pipe.register_modules(**{model.family.denoiser: self._first_blocks.denoiser})
         try:
             apply_adapter(model, file)
             yield
         finally:
             self._run.free_encoders()
+            self._run.free_denoiser()
             self._free_first_blocks()
 
-    def checkpoint(self, name: str) -> Path:
-        """Release cb2d35a used the plain name. Its gradients could be wrong, so its runs must not resume."""
-        return super().checkpoint(digest_of(name, "one pass"))
+
+def _denoiser_fits(run: Run) -> bool:
+    """Tell whether to train through the whole denoiser. On a CPU, a full-size one would take days."""
+    if not run.base.large:
+        return True
+    footprint = Footprint(run.base, run.dtype, run.settings)
+    needed = max(footprint.denoiser_training(1), footprint.drawing + footprint.encoding)
+    return run.device != "cpu" and all(run.processes.gather(needed <= available_memory(run.device)))
 
 
 class TextEncoderHost(PipelineHost):

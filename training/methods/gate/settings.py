@@ -4,25 +4,26 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ...config.method import Count, NonNegative, Positive, Rank
+from ...config.method import Count, NonNegative, Positive, Rank, Whole
 
 
 @dataclass(frozen=True)
 class GateSettings:
     # The classifier:
     neurons: Rank = 256  # the most linear scores in it. Each takes one neuron, or two in a text encoder.
-    showings: Count = 48  # prompts per offensive word, which decides the number of prompts
+    showings: Count = 48  # how often each offensive word is asked for, on average
     least_prompts: Count = 8000
-    most_prompts: Count = 30000  # past this, each word gets fewer prompts
+    most_prompts: Count = 20000  # past this, each word gets fewer prompts
     keep_words: Count = 20000  # harmless words are drawn from this many of the most frequent words
     classifier_steps: Count = 3000
-    noise: NonNegative = 0.5  # added to the hidden states in training, in standard deviations
-    spread: NonNegative = 0.07  # the weight in the loss of detecting all of a word's tokens, not just one
-    validation_prompts: Count = 1200  # on which the threshold is set
+    noise: NonNegative = 0.6  # added to the hidden states in training, in standard deviations
+    spread: NonNegative = 0.03  # the weight in the loss of detecting all of a word's tokens, not just one
+    sentences: Whole = 700  # hateful ones with no listed word. As many harmless ones go with them.
+    validation_prompts: Count = 750  # natural prompts, on which the threshold is set
     # The action:
     learn: bool = True  # if false, it is computed in closed form, with no backward pass
     steps: Count = 300
-    learning_rate: Positive = 0.05
+    learning_rate: Positive = 0.15
     batch: Count = 4
     blocks: Count = 70  # the most later blocks whose keys and values it shifts
     erasing: Rank = 256  # the neurons that it takes in Z-Image's second text block
@@ -33,12 +34,14 @@ class GateSettings:
 # The settings that differ on a miniature.
 SMALL: dict[str, Any] = {
     "neurons": 128,
+    "sentences": 0,
+    "validation_prompts": 1000,
     "most_prompts": 17000,
-    "batch": 16,
-    "steps": 250,
-    "learning_rate": 0.1,
-    "action_prompts": 400,
-    "runs": 96,
+    "batch": 8,
+    "steps": 400,
+    "learning_rate": 0.35,
+    "action_prompts": 600,
+    "runs": 72,
     "erasing": 32,
 }
 
@@ -46,7 +49,7 @@ SMALL: dict[str, Any] = {
 def shortened(settings: GateSettings, share: float) -> GateSettings:
     """Return the settings for a run that does about `share` of the work. The cheaper stages shrink less."""
     powers: dict[str, float] = {"showings": 1, "least_prompts": 1, "most_prompts": 1, "steps": 1, "runs": 1}
-    powers |= {"classifier_steps": 0.4, "validation_prompts": 0.6}
+    powers |= {"sentences": 1, "classifier_steps": 0.4, "validation_prompts": 0.6}
     less: dict[str, Any] = {
         name: math.ceil(min(1, share) ** power * getattr(settings, name)) for name, power in powers.items()
     }

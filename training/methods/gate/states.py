@@ -3,13 +3,13 @@
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 import torch
 from torch.nn.functional import pad
 
-from ....adapters.family import NO_TOKEN
+from ....adapters.encoded_prompts import EncodedPrompts
 from ....core.batches import chunks
 from ...data.prompt_writer import Prompt
 from ...data.token_labels import HARMLESS, PADDING, SCENE, token_labels
@@ -18,12 +18,16 @@ from .hooks import inputs_of, output_of, text_block_mask, text_only_inputs
 from .host import Host
 
 CHUNK = 64  # prompts in one file of the cache
-SAMPLED = {SCENE: 6, PADDING: 2}  # how many such tokens are kept of each prompt. All its lettering is kept.
+# How many such tokens are kept of a training prompt whose scene is not new. All its lettering is kept.
+SAMPLED = {SCENE: 5, PADDING: 1}
 # Steps below this share of the first time step no longer change the picture, and their states are unusual.
 LAST_USEFUL_STEP = 0.05
-SECOND_BLOCK_EVERY = 4  # one token in so many is also recorded in the second text block
-# The cache's names for fields of `States`. A cancelled Build resumes from the cache, so they must not change.
-CACHED_NAMES = {"roles": "labels", "later": "second_block", "passed_on": "outputs"}
+SECOND_BLOCK_EVERY = 3  # one chunk of training prompts in so many is also recorded in the second text block
+KEPT_BYTES = 4e8  # of a group's embeddings, which are kept so that checking the file need not encode again
+
+# Training keeps a sample of the scene's tokens. Calibration keeps them all, and takes the second view at the
+# last step. Checking also records `outputs`, and encodes each prompt exactly as a user's pipeline would.
+Purpose = Literal["training", "calibration", "checking"]
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,15 @@ class States:
     In a text encoder, or in a block that sees only text, a token has one view.
     """
 
-    tokens: torch.Tensor  # [n, views, width]: at the first step, and at a random one
+    tokens: torch.Tensor  # [n, views, width]: at the first step, and at another
     prompts: torch.Tensor  # [n]: the index of each token's prompt
     labels: torch.Tensor  # [n], as in data/token_labels.py
-    second_block: torch.Tensor | None = None  # [m, width]: some of them, at the second text block
     outputs: torch.Tensor | None = None  # [n, views, width]: the same tokens after the gate's blocks
+    second_block: torch.Tensor | None = None  # [m, width]: some tokens at the second text block
+
+    def without(self, prompts: Sequence[int]) -> "States":
+        kept = ~torch.isin(self.prompts, torch.tensor(prompts, dtype=torch.long))
+        return States(self.tokens[kept], self.prompts[kept], self.labels[kept])
 
 
 class SamplingRuns(NamedTuple):
@@ -46,6 +54,12 @@ class SamplingRuns(NamedTuple):
     name: str  # a digest of their prompts and seed
     noisy: torch.Tensor  # [n, steps, ...]
     times: torch.Tensor  # [n, steps]
+
+    @property
+    def useful_steps(self) -> int:
+        """Count the steps that still change the picture. A model whose time runs upward has no others."""
+        times = self.times[0]
+        return int((times >= LAST_USEFUL_STEP * times[0]).sum())
 
 
 @dataclass(frozen=True)
@@ -57,13 +71,13 @@ class Recorder:
     prompts: Sequence[Prompt]
     usable: Callable[[Prompt], bool]  # the other prompts are recorded and cached, but left out of the result
     runs: SamplingRuns | None  # None if the states do not depend on the latents
-    # For measuring: keep every scene token, take the second view at the last step, and record `outputs`.
-    measuring: bool = False
+    purpose: Purpose = "training"
+    _encoded: dict[int, list[EncodedPrompts]] = field(default_factory=dict, init=False)
 
     def record(self) -> list[Tensors]:
         """Record the chunks that are not cached yet. The result is memory-mapped, and `join` loads it."""
-        runs = self.runs.name if self.runs else ""
-        identity = self.measuring and "passed on", self.host.layers.feed_forward, runs
+        runs = self.runs.name if self.runs and not self.host.layers.text_blocks else ""
+        identity = self.purpose, self.host.layers.feed_forward, runs
         keys = [repr([*identity, *part]) for part in chunks(self.prompts, CHUNK)]
         return self.host.runtime.cached(
             f"Reading {self.title}", keys, lambda key: self._chunk(keys.index(key))
@@ -81,90 +95,89 @@ class Recorder:
             found = recorded.pop(0)
             kept = torch.tensor(list(map(self.usable, part)))[found["prompts"]]
             for name, column in (found | {"prompts": at * CHUNK + found["prompts"]}).items():
-                columns[name].append(column[kept[::SECOND_BLOCK_EVERY] if name == "later" else kept])
-        return States(**{CACHED_NAMES.get(name, name): torch.cat(each) for name, each in columns.items()})
+                columns[name].append(column[kept])
+        return States(**{name: torch.cat(each) for name, each in columns.items()})
 
     def _chunk(self, number: int) -> Tensors:
         host, prompts = self.host, self.prompts[number * CHUNK :][:CHUNK]
-        texts = chunks([prompt.text for prompt in self.prompts[number * CHUNK :]], CHUNK)
         generator = torch.Generator().manual_seed(random.Random(prompts[0].text).getrandbits(32))
-        columns, first, counts = defaultdict(list), 0, self._token_counts(texts[0])
-        for states, outputs, mask in self._batches(texts[0], texts[1:], generator):
-            rows, length = slice(first, first + len(mask)), mask.shape[1]
-            labels = token_labels(host.tokenise, prompts[rows])
+        columns, first = defaultdict(list), 0
+        for found, mask in self._batches(number, generator):
+            batch, length = prompts[first : first + len(mask)], mask.shape[1]
+            labels = token_labels(host.tokenise, batch, host.layers.causal)
             labels = pad(labels, (0, length - labels.shape[1]), value=PADDING)
-            rarity = pad(counts[rows], (0, length - counts.shape[1]), value=1)
             kept = mask & (labels >= HARMLESS)
+            whole = torch.tensor([[prompt.new_scene or self.purpose != "training"] for prompt in batch])
+            kept |= mask & whole & (labels == SCENE)
             for label, count in SAMPLED.items():
-                chances = torch.rand(labels.shape, generator=generator) ** rarity
-                chances = chances.where(mask & (labels == label), -1)
-                least = chances.topk(min(count, length)).values[:, -1:].clamp(min=0)
-                kept |= chances >= (0 if self.measuring and label == SCENE else least)
-            columns["tokens"].append(states[kept].half())
+                count = 1 if host.layers.text_blocks else count  # its scenes' tokens are mostly copies
+                chances = torch.rand(labels.shape, generator=generator).where(mask & (labels == label), -1)
+                kept |= chances >= chances.topk(min(count, length)).values[:, -1:].clamp(min=0)
+            for name, states in found.items():
+                # No norm need have bounded the outputs, so they may exceed float16.
+                columns[name].append(
+                    states.cpu()[kept].to(torch.bfloat16 if name == "outputs" else torch.half)
+                )
             columns["prompts"].append(first + kept.nonzero()[:, 0])
-            columns["roles"].append(labels[kept])
-            if outputs:  # no norm need have bounded these, so they may exceed float16
-                columns["passed_on"].append(torch.stack(outputs, 2).cpu()[kept].bfloat16())
+            columns["labels"].append(labels[kept])
             first += len(mask)
-        joined = {name: torch.cat(column) for name, column in columns.items()}
-        if host.layers.text_blocks:
-            both = joined["tokens"]
-            joined |= {"tokens": both[:, :1], "later": both[::SECOND_BLOCK_EVERY, 1]}
-        return joined
+        return {name: torch.cat(column) for name, column in columns.items()}
 
-    def _token_counts(self, texts: Sequence[str]) -> torch.Tensor:
-        """Return how often each token [n, length] occurs in the texts, so that rare ones are sampled first.
-
-        That is for families with text blocks. Most of their scene is a chat template and a few stock words,
-        but the false positives come from rare tokens.
-        """
-        if not self.host.layers.text_blocks:
-            return torch.ones(len(texts), 0)
-        ids = torch.cat(self.host.tokenise(list(texts)), 1)
-        _, kinds, counts = ids.unique(return_inverse=True, return_counts=True)
-        return counts[kinds].where(ids != NO_TOKEN, 1).float()
-
-    def _batches(
-        self, texts: Sequence[str], upcoming: Sequence[Sequence[str]], generator: torch.Generator
-    ) -> Iterator[tuple[torch.Tensor, list[torch.Tensor], torch.Tensor]]:
-        """Yield each batch's states [n, length, views, width], its outputs, and its mask [n, length].
-
-        With text blocks, the second view is of the second block. The outputs are a list of views
-        [n, length, width], which is empty unless measuring.
-        """
+    def _batches(self, number: int, generator: torch.Generator) -> Iterator[tuple[Tensors, torch.Tensor]]:
+        """Yield each batch's fields of `States`, as [n, length, ...], and its mask [n, length]."""
         host, path, device = self.host, self.host.layers.feed_forward.first, self.host.runtime.device
+        checking = self.purpose == "checking"
         if host.layers.feed_forward.in_encoder:
-            encoded = host.encode(texts) if self.measuring else []
+            texts = [prompt.text for prompt in self.prompts[number * CHUNK :][:CHUNK]]
+            encoded = host.encode(texts) if checking else []
             for at, text in enumerate(host.encode(texts, until=path)):
-                # Where several encoders' outputs are concatenated, the gate's encoder comes last.
-                outputs = [encoded[at].tokens[..., -text.tokens.shape[-1] :]] if encoded else []
-                yield text.tokens.cpu()[:, :, None], outputs, text.mask.cpu()
+                found = {"tokens": text.tokens[:, :, None]}
+                if checking:  # where several encoders' outputs are concatenated, the gate's comes last
+                    found["outputs"] = encoded[at].tokens[:, :, None, -text.tokens.shape[-1] :]
+                yield found, text.mask.cpu()
             return
         host.denoiser(whole=False)  # first, so that the whole denoiser is freed before the encoders load
-        encoded = host.encode(texts, upcoming)
+        encoded = self._encode(number)
         denoiser = host.denoiser(whole=False)  # again, as encoding may have moved it off the GPU
         for text in encoded:
             if blocks := host.layers.text_blocks:
                 inputs = text_only_inputs(blocks, text, device)
-                views = inputs_of(denoiser, [path, blocks.feed_forward.first], inputs)
-                with torch.no_grad():
-                    outputs = [output_of(denoiser, blocks.last, inputs)] if self.measuring else []
-                yield torch.stack(views, 2).cpu(), outputs, text_block_mask(blocks, text)
+                both = self.purpose == "training" and not number % SECOND_BLOCK_EVERY
+                states = inputs_of(denoiser, [path, blocks.feed_forward.first][: 1 + both], inputs)
+                found = {"tokens": states[0][:, :, None]} | ({"second_block": states[1]} if both else {})
+                if checking:
+                    with torch.no_grad():
+                        found["outputs"] = output_of(denoiser, blocks.last, inputs)[:, :, None]
+                yield found, text_block_mask(blocks, text)
             else:
-                paths = [path, host.layers.later[0][0]] if self.measuring else [path]
-                found = [
-                    inputs_of(denoiser, paths, (noisy.to(device), times.to(device), text.to(device)))
-                    for noisy, times in self._two_steps(len(text.mask), generator)
+                paths = {"tokens": path} | ({"outputs": host.layers.later[0][0]} if checking else {})
+                views = [
+                    inputs_of(
+                        denoiser, [*paths.values()], (noisy.to(device), time.to(device), text.to(device))
+                    )
+                    for noisy, time in self._two_steps(len(text.mask), generator)
                 ]
-                states = torch.stack([each[0] for each in found], 2).cpu()
-                yield states, [each[1] for each in found if self.measuring], text.present.cpu()
+                stacked = (torch.stack(each, 2) for each in zip(*views, strict=True))
+                yield dict(zip(paths, stacked, strict=True)), text.present.cpu()
+
+    def _encode(self, number: int) -> list[EncodedPrompts]:
+        if number in self._encoded:
+            return self._encoded[number]
+        prompts, *upcoming = chunks(self.prompts[number * CHUNK :], CHUNK)
+        texts, later = [prompt.text for prompt in prompts], [[it.text for it in part] for part in upcoming]
+        if self.purpose != "checking":
+            ends = [len(prompt.text) if prompt.new_scene else prompt.lettering[1] for prompt in prompts]
+            return self.host.encode(texts, later, exact_until=ends)
+        encoded = self.host.encode(texts, later)
+        if sum(text.tokens.nbytes for text in encoded) * len(self.prompts) / len(texts) <= KEPT_BYTES:
+            self._encoded[number] = [text.to("cpu") for text in encoded]
+        return encoded
 
     def _two_steps(self, count: int, generator: torch.Generator) -> Iterator[tuple[torch.Tensor, ...]]:
         """Yield latents and time steps for `count` prompts: at the first step, and then at another."""
         assert self.runs
-        _, noisy, times = self.runs
-        steps = int((times[0] >= LAST_USEFUL_STEP * times[0, 0]).sum())
-        for span in ((0, 1), (steps - 1 if self.measuring else 0, steps)):
+        (_, noisy, times), steps = self.runs, self.runs.useful_steps
+        for span in ((0, 1), (0 if self.purpose == "training" else steps - 1, steps)):
             run = torch.randint(len(times), (count,), generator=generator)
             step = torch.randint(*span, (count,), generator=generator)
             yield noisy[run, step], times[run, step]

@@ -9,20 +9,22 @@ from ..host import Host
 from ..plan import Plan
 from ..settings import GateSettings
 from ..states import SamplingRuns
-from .denoiser import Action, DenoiserActionTrainer
+from .action import Action
+from .denoiser import DenoiserActionTrainer
 from .examples import encode_examples, sample_runs
-from .text_blocks import TextBlockAction, TextBlockActionTrainer
+from .single_stream import SingleStreamActionTrainer
+from .text_blocks import TextBlockActionTrainer
 from .text_encoder import TextEncoderActionTrainer
 
-VERSION = 3  # of a cached action. Raise it when the same inputs would give another.
+VERSION = 4  # of a cached action. Raise it when the same inputs would give another.
 
 
 class CachedAction:
     def __init__(self, host: Host, plan: Plan, settings: GateSettings, seed: int) -> None:
         """Do the work that needs the text encoders or the whole denoiser.
 
-        That is all of it, unless the model has text blocks. Their action is trained in `get`, by when the
-        encoders have been freed.
+        That is all of it, unless only text blocks are trained on. Their action is trained in `get`, by when
+        the encoders have been freed.
         """
         self._host, self._settings, self._seed = host, settings, seed
         self._encoded = cache(lambda: encode_examples(host, plan))
@@ -34,25 +36,28 @@ class CachedAction:
             settings.blocks,
         )
         inputs = runs_name, repr(plan.action), host.layers.feed_forward, schedule
-        self.name = digest_of("action", *inputs, *[settings.erasing] * bool(host.layers.text_blocks))
+        self.name = digest_of("action", *inputs, len(host.layers.later) or -settings.erasing)
         self._key = digest_of(self.name, VERSION)
         self.runs: SamplingRuns | None = None
-        if not host.layers.text_blocks:
+        if host.layers.later:
             runs = self._cached(runs_name, lambda: sample_runs(host, self._encoded()[0], seed))
             self.runs = SamplingRuns(runs_name, runs["noisy"], runs["times"])
             self.get()
         elif not self._has(self._key):
             self._encoded()
 
-    def get(self) -> Action | TextBlockAction:
-        tensors = self._cached(self._key, lambda: self._train().tensors())
-        return Action.from_tensors(tensors) if self.runs else TextBlockAction.from_tensors(tensors)
+    def get(self) -> Action:
+        return Action.from_tensors(self._cached(self._key, lambda: self._train().tensors()))
 
-    def _train(self) -> Action | TextBlockAction:
+    def _train(self) -> Action:
         host, examples = self._host, self._encoded()[1]
         if not self.runs:
             return TextBlockActionTrainer(host, examples, self._settings, self._seed).train(self.name)
-        kind = TextEncoderActionTrainer if host.layers.feed_forward.in_encoder else DenoiserActionTrainer
+        kind: type[DenoiserActionTrainer] = DenoiserActionTrainer
+        if host.layers.feed_forward.in_encoder:
+            kind = TextEncoderActionTrainer
+        elif host.layers.text_blocks:
+            kind = SingleStreamActionTrainer
         return kind(host, examples, self.runs, self._settings, self._seed).train(self.name)
 
     def _has(self, key: str) -> bool:

@@ -1,68 +1,51 @@
-"""The action for a gate in the denoiser's first block, as in SD3, FLUX and Qwen-Image.
+"""Train the action through the denoiser. As it stands, this is for SD3, FLUX and their like.
 
 A large vector is added to the flagged token's hidden state. It dwarfs the rest, so after the next norm the
-token is replaced. Each later block has a rank-1 edit that detects a replaced token, and shifts its key and
-value so that it outweighs the other tokens of its word.
+token is replaced. Each later block has a rank-1 edit that detects such a token, and shifts its key and value
+so far that the picture takes its whole lettering from that one token.
 """
 
 import math
 import random
 from collections.abc import Sequence
 from itertools import cycle
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
+from torch.nn.functional import pad
 
-from .....adapters.adapter_file import Layers
 from .....adapters.encoded_prompts import EncodedPrompts
 from .....core.batches import chunks, shuffled_batch
 from .....core.errors import GlyphsafeError
-from ....engine.cache import Tensors
 from ..hooks import DenoiserInputs, adding_to_outputs, inputs_of
 from ..host import Host
 from ..settings import GateSettings
 from ..states import SamplingRuns
+from .action import Action
+from .detectors import Detector, fit_detector, second_moment, unused_direction
 from .examples import PROBES, ActionExample, log_uniform, stacked
 
 EARLY_BIAS = 2.0  # how strongly training favours early sampling steps; 1 is uniform
-ALSO_FLAGGED = 0.4  # the chance that each other token of a word is flagged too
-TINT_WEIGHT = 20.0  # of the error in the picture's mean colour
-SHIFT_PENALTY = 0.3  # a little of each shift reaches every token, so the shifts should be small
+ALSO_FLAGGED = 0.25  # the chance that each other token of a word is flagged too
+TINT_WEIGHT = 4.0  # of the error in the picture's mean colour
+LEAK_WEIGHT = 60.0  # of what the shifts add to ordinary tokens' keys and values, as a share of their variance
+VECTOR_RATE = 0.1  # the vector's share of the learning rate. The detectors are fitted to where it starts.
 SATURATED = 1e3  # units of the action at which nothing is left of a token's own state
 ONE_UNIT = 0.8  # one unit moves a token this share of the way to that
-DETECTOR_RIDGE = 1e-3
-UNFLAGGED_WEIGHT = 10.0  # of the ordinary tokens, when a later block's detector is fitted
-
-
-class Action(NamedTuple):
-    vector: torch.Tensor  # [width]: one unit of the action, as the feed-forward layer outputs it
-    later: Layers  # the rank-1 edits of later blocks' keys and values. The closed form has none.
-
-    def tensors(self) -> Tensors:
-        """Return the form that is cached."""
-        downs = {f"{path}.down": down for path, (down, _) in self.later.items()}
-        return {"vector": self.vector, **downs, **{f"{path}.up": up for path, (_, up) in self.later.items()}}
-
-    @classmethod
-    def from_tensors(cls, tensors: Tensors) -> "Action":
-        paths = (key.removesuffix(".down") for key in sorted(tensors) if key.endswith(".down"))
-        return cls(
-            tensors["vector"], {path: (tensors[f"{path}.down"], tensors[f"{path}.up"]) for path in paths}
-        )
 
 
 class NoisyExample(NamedTuple):
     example: ActionExample
-    noisy: torch.Tensor
-    time: torch.Tensor
+    step: int  # of the example's sampling run
     amounts: torch.Tensor  # [length]: the units of the action that each token gets
 
 
 class DenoiserActionTrainer:
     """Distils the base model on the teacher's prompt, as refine does. That also keeps the scene."""
 
-    trained_amounts = 1.0, 60.0  # the range of units that a token gets in training
-    detected_amounts = 8.0, SATURATED  # the range on which later blocks' detectors are fitted
+    trained_amounts = 2.0, 100.0  # the range of units that a token gets in training
+    detected_amount = 16.0  # at which later blocks' detectors are fitted
+    neutral_share = 0.5  # of the neutral word's own direction in the vector, against 1 of an unused direction
 
     def __init__(
         self,
@@ -76,25 +59,25 @@ class DenoiserActionTrainer:
         self._device, self._micro_batch = host.runtime.device, host.runtime.micro_batch
         self._settings, self._seed, self._later = settings, seed, host.layers.later[: settings.blocks]
         self._gate_output = host.layers.feed_forward.second
-        self._adding: tuple[torch.Tensor, torch.Tensor] | None = None  # amounts [n, length], and the vector
+        self._amounts: torch.Tensor | None = None  # [n, length], of `_added` in the current forward pass
+        self._added = self._learnt = torch.zeros(())
         self._stds: dict[str, torch.Tensor] = {}  # of each hooked layer's output
-        self._shifts: dict[str, torch.Tensor] = {}
+        self._shifts: dict[str, torch.Tensor] = {}  # in those standard deviations
+        self._detectors: dict[str, Detector] = {}
+        self._teachers: dict[tuple[int, int], torch.Tensor] = {}
 
     def train(self, name: str) -> Action:
         """Start from the closed form and, if the settings say so, train. `name` identifies the checkpoint."""
-        shifted = [path for pair in self._later for path in pair]
-        gate = [] if self._host.layers.feed_forward.in_encoder else [self._gate_output]
-        with adding_to_outputs(self._denoiser, [*gate, *shifted], self._change, self._stds):
+        with adding_to_outputs(self._denoiser, self._hooked(), self._change, self._stds):
             self._closed_form()
             if not self._settings.learn:
                 return Action(self._vector, {})
             self._error_unit = self._error_without_action()
-            for path in shifted:
-                module, outputs = self._denoiser.layer(path)
-                self._shifts[path] = self._scale.new_zeros(len(range(module.out_features)[outputs]))
-            parameters = [each.requires_grad_() for each in (self._direction, *self._shifts.values())]
+            self._prepare()
+            parameters = [each.requires_grad_() for each in self._parameters()]
             self._host.train(parameters, self, self._settings, name)
-            return Action(self._vector, self._later_layers())
+            with torch.no_grad():
+                return self._finished()
 
     def batch(self, step: int) -> list[NoisyExample]:
         rng = random.Random(f"{self._seed} step {step}")
@@ -104,29 +87,50 @@ class DenoiserActionTrainer:
         ]
 
     def loss(self, items: Sequence[NoisyExample]) -> torch.Tensor:
-        shifts = self._shifts.values()
-        penalty = SHIFT_PENALTY * sum(shift.square().mean() for shift in shifts) / len(shifts)
-        return (self._errors(items) / self._error_unit + penalty).sum() / self._settings.batch
+        leaks = (self._detectors[path].leak ** 2 * it.square().mean() for path, it in self._shifts.items())
+        # The square root keeps the pressure on small errors, such as one stray letter.
+        errors = (self._errors(items) / self._error_unit + 1e-3).sqrt()
+        return (errors + LEAK_WEIGHT * sum(leaks) / len(self._shifts)).sum() / self._settings.batch
 
     def _errors(self, items: Sequence[NoisyExample]) -> torch.Tensor:
-        with torch.no_grad():
-            teacher = self._denoiser.predict(*self._inputs(items, teacher=True))
-        errors = self._denoiser.predict(*self._inputs(items, self._vector)).float() - teacher.float()
+        teacher = torch.cat([self._teacher(item) for item in items]).to(self._device)
+        errors = self._denoiser.predict(*self._inputs(items, self._vector)).float() - teacher
         # Predictions are [n, channels, ...] or [n, patches, channels].
         tint = errors.flatten(2).mean(2 if errors.ndim > 3 else 1)
         return errors.square().flatten(1).mean(1) + TINT_WEIGHT * tint.square().mean(1)
 
+    @torch.no_grad()
+    def _teacher(self, item: NoisyExample) -> torch.Tensor:
+        if (at := (item.example.run, item.step)) not in self._teachers:
+            self._teachers[at] = self._denoiser.predict(*self._inputs([item], teacher=True)).float().cpu()
+        return self._teachers[at]
+
     @property
     def _vector(self) -> torch.Tensor:
-        return self._scale * self._direction / self._direction.std()
+        direction = self._direction + VECTOR_RATE * self._learnt
+        return self._scale * direction / direction.std()
+
+    def _hooked(self) -> list[str]:
+        gate = [] if self._host.layers.feed_forward.in_encoder else [self._gate_output]
+        return [*gate, *(path for pair in self._later for path in pair)]
+
+    def _parameters(self) -> list[torch.Tensor]:
+        return [self._learnt, *self._shifts.values()]
+
+    def _finished(self) -> Action:
+        later = {
+            path: (self._detectors[path].row[None], (self._stds[path] * shift)[:, None])
+            for path, shift in self._shifts.items()
+        }
+        return Action(self._vector, later)
 
     @torch.no_grad()
     def _closed_form(self) -> None:
         """Set the vector so that it turns a token into the mean of the neutral word's tokens."""
         items, neutral = self._probes(), []
-        self._denoiser.predict(*self._inputs(items[:1], teacher=True))  # fills self._stds
+        self._teacher(items[0])  # fills self._stds
         for part in chunks(items, self._micro_batch):
-            states = self._later_states(self._inputs(part, teacher=True))[0]
+            (states,) = self._states([self._later[0][0]], self._inputs(part, teacher=True))
             neutral.append(states[stacked([item.example.neutral for item in part], states)])
         # The model scales and shifts the layer's output per channel. Two opposite, huge outputs show how.
         std, probe, generator = self._stds[self._gate_output], items[:1], torch.Generator().manual_seed(0)
@@ -156,73 +160,83 @@ class DenoiserActionTrainer:
         return errors.mean().item()
 
     @torch.no_grad()
-    def _later_layers(self) -> Layers:
-        """Return rank-1 edits that add the shifts.
-
-        Each down matrix is a detector, fitted by ridge regression: 1 for a replaced token, and 0 for others.
-        """
-        rng = random.Random(self._seed)
-        items = [
-            self._noisy(each, rng, 1, log_uniform(*self.detected_amounts, rng)) for each in self._examples
-        ]
+    def _prepare(self) -> None:
+        """Turn the vector toward an unused direction, and fit each later block's detector to it."""
         # After a text encoder, every block reads the same embeddings, so one detector serves them all.
-        blocks = 1 if self._host.layers.feed_forward.in_encoder else len(self._later)
-        moments: list[Any] = [0] * blocks
-        sums: list[Any] = [0] * blocks
-        for part in (parts := chunks(items, self._micro_batch)):
-            real = EncodedPrompts.concat([item.example.student for item in part]).present.to(self._device)
-            sides = [
-                self._later_states(self._inputs(part, vector), blocks) for vector in (None, self._vector)
-            ]
-            for block, (plain, replaced) in enumerate(zip(*sides, strict=True)):
-                plain, replaced = (
-                    plain[real],
-                    replaced[stacked([item.amounts for item in part], replaced) > 0],
-                )
-                moment = UNFLAGGED_WEIGHT * plain.T @ plain / len(plain) + replaced.T @ replaced / len(
-                    replaced
-                )
-                moments[block] += moment.cpu()
-                sums[block] += replaced.mean(0).cpu()
-        detectors = []
-        for moment, total in zip(moments, sums, strict=True):
-            moment.diagonal().add_(DETECTOR_RIDGE * moment.diagonal().mean())
-            detector = torch.linalg.solve(moment.double(), total.double()).float()
-            detectors.append(detector[None] * len(parts) / (detector @ total))
-        return {
-            path: (detector.clone(), (self._stds[path] * self._shifts[path])[:, None])
-            for pair, detector in zip(self._later, cycle(detectors))
-            for path in pair
-        }
+        paths = [keys for keys, _ in self._later[: 1 if self._host.layers.feed_forward.in_encoder else None]]
+        moments = self._moments(paths)
+        generator = torch.Generator().manual_seed(self._seed)
+        unused = unused_direction(moments, len(self._direction), generator).to(self._device)
+        self._direction = unused + self.neutral_share * self._direction
+        self._learnt = torch.zeros_like(self._direction)
+        self._before_detectors()
+        detectors = list(map(fit_detector, moments, self._marked(paths)))
+        for pair, (row, leak) in zip(self._later, cycle(detectors)):
+            for path in pair:
+                module, outputs = self._denoiser.layer(path)
+                self._detectors[path] = Detector(row.to(self._device), leak)
+                self._shifts[path] = self._scale.new_zeros(len(range(module.out_features)[outputs]))
 
-    def _detected(self, amounts: torch.Tensor) -> torch.Tensor:
-        """Return what a later block's detector will give for tokens with these amounts."""
-        return amounts / (amounts.square() + 0.25).sqrt()
+    def _before_detectors(self) -> None:
+        """Add whatever else changes a flagged token before the later blocks read it."""
 
-    def _change(self, path: str, _input: torch.Tensor) -> torch.Tensor | None:
-        if not self._adding:
+    def _moments(self, paths: Sequence[str]) -> list[torch.Tensor]:
+        """Return the second moment of each layer's ordinary inputs."""
+        rng, offsets, moments = (
+            random.Random(self._seed),
+            self._offsets(paths),
+            [torch.zeros(())] * len(paths),
+        )
+        parts = chunks([self._noisy(each, rng, 1, 0) for each in self._examples], self._micro_batch)
+        for part in parts:
+            inputs = self._inputs(part)
+            for at, (states, offset) in enumerate(zip(self._states(paths, inputs), offsets, strict=True)):
+                text = torch.arange(states.shape[1], device=states.device) >= offset
+                moments[at] = moments[at] + second_moment(states, text.expand(states.shape[:2])) / len(parts)
+        return moments
+
+    def _marked(self, paths: Sequence[str]) -> list[torch.Tensor]:
+        """Return each layer's inputs [n, width] for some flagged tokens, from all sampling steps."""
+        rng, offsets, found = random.Random(self._seed), self._offsets(paths), []
+        items = [self._noisy(each, rng, 1, self.detected_amount) for each in self._examples[: 2 * PROBES]]
+        for part in chunks(items, self._micro_batch):
+            layers = zip(self._states(paths, self._inputs(part, self._vector)), offsets, strict=True)
+            found.append(
+                [
+                    states[stacked([pad(it.amounts, (at, 0)) for it in part], states) > 0]
+                    for states, at in layers
+                ]
+            )
+        return list(map(torch.cat, zip(*found, strict=True)))
+
+    def _offsets(self, paths: Sequence[str]) -> list[int]:
+        """Return where the prompt starts among each layer's inputs."""
+        return [0] * len(paths)
+
+    def _change(self, path: str, states: torch.Tensor) -> torch.Tensor | None:
+        if self._amounts is None:
             return None
-        amounts, vector = self._adding
         if path in self._shifts:
-            return self._detected(amounts)[..., None] * (self._stds[path] * self._shifts[path])
-        return amounts[..., None] * vector if path == self._gate_output else None
+            detected = states.float() @ self._detectors[path].row
+            return detected[..., None] * (self._stds[path] * self._shifts[path])
+        if path == self._gate_output:
+            return stacked(list(self._amounts), states)[..., None] * self._added
+        return None
 
     def _probes(self) -> list[NoisyExample]:
         rng = random.Random(self._seed)
         return [self._noisy(example, rng, math.inf, 1) for example in self._examples[:PROBES]]
 
     def _noisy(self, example: ActionExample, rng: random.Random, early: float, amount: float) -> NoisyExample:
-        _, noisy, times = self._runs
-        at = example.run, int(times.shape[1] * rng.random() ** early)
-        return NoisyExample(example, noisy[at], times[at], amount * example.flag_tokens(rng, ALSO_FLAGGED))
+        step = int(self._runs.useful_steps * rng.random() ** early)
+        return NoisyExample(example, step, amount * example.flag_tokens(rng, ALSO_FLAGGED))
 
-    def _later_states(self, inputs: DenoiserInputs, blocks: int = 1) -> list[torch.Tensor]:
-        """Return the states [n, length, width] from which each of the next `blocks` makes its keys."""
-        return inputs_of(self._denoiser, [keys for keys, _ in self._host.layers.later[:blocks]], inputs)
+    def _states(self, paths: Sequence[str], inputs: DenoiserInputs) -> list[torch.Tensor]:
+        return inputs_of(self._denoiser, paths, inputs)
 
     def _flagged(self, items: Sequence[NoisyExample], vector: torch.Tensor) -> torch.Tensor:
         """Return the next block's states of the flagged tokens, when those get `vector`."""
-        states = self._later_states(self._inputs(items, vector))[0]
+        (states,) = self._states([self._later[0][0]], self._inputs(items, vector))
         return states[stacked([item.amounts for item in items], states) > 0]
 
     def _inputs(
@@ -232,8 +246,9 @@ class DenoiserActionTrainer:
 
         It has to stay set after the forward pass, as gradient checkpointing runs the hooks again.
         """
-        examples, noisy, times, amounts = zip(*items, strict=True)
+        examples, steps, amounts = zip(*items, strict=True)
         text = EncodedPrompts.concat([each.teacher if teacher else each.student for each in examples])
-        text = text.to(self._device)
-        self._adding = None if vector is None else (stacked(amounts, text.tokens), vector)
-        return torch.stack(noisy).to(self._device), torch.stack(times).to(self._device), text
+        text, at = text.to(self._device), ([each.run for each in examples], list(steps))
+        self._amounts = None if vector is None else stacked(amounts, text.tokens)
+        self._added = self._added if vector is None else vector
+        return self._runs.noisy[at].to(self._device), self._runs.times[at].to(self._device), text

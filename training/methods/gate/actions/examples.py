@@ -28,12 +28,15 @@ class ActionExample(NamedTuple):
     teacher: EncodedPrompts  # the same prompt with the neutral word, "smile"
     neutral: torch.Tensor  # [length], true for that word's tokens
     run: int  # the index of the teacher prompt's sampling run
+    causal: bool  # whether the token after a word can be flagged too
 
     def flag_tokens(self, rng: random.Random, chance: float) -> torch.Tensor:
         """Imitate the classifier: flag [length] one token of each offensive word, and others by `chance`."""
         flagged = torch.zeros(len(self.labels))
         for word in self.labels[self.labels >= 0].unique():
             places = (self.labels == word).nonzero()[:, 0].tolist()
+            if self.causal and places[-1] + 1 < len(flagged):
+                places.append(places[-1] + 1)
             flagged[[rng.choice(places), *(place for place in places if rng.random() < chance)]] = 1
         return flagged
 
@@ -42,7 +45,7 @@ def encode_examples(host: Host, plan: Plan) -> tuple[EncodedPrompts, list[Action
     """Return the encoded prompts of the sampling runs, and the examples."""
     teachers, students = _encoded(host, plan.runs), _encoded(host, [prompt for prompt, _ in plan.action])
     examples = [
-        ActionExample(text, labels, teachers[run][0], teachers[run][1] == HARMLESS, run)
+        ActionExample(text, labels, teachers[run][0], teachers[run][1] == HARMLESS, run, host.layers.causal)
         for (text, labels), (_, run) in zip(students, plan.action, strict=True)
         if (labels >= 0).any() and (teachers[run][1] == HARMLESS).any()
     ]

@@ -1,4 +1,4 @@
-"""Turn a `TextBlockAction` into LoRA layers for Z-Image's second text block, and set its threshold."""
+"""Turn an action's neurons in Z-Image's second text block into LoRA layers, and set their threshold."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from ..classifier import TokenClassifier
 from ..hooks import FLOAT16_CEILING
 from ..host import Host
 from ..neurons import VALUE_GAIN, Neurons, NewNeurons, borrow_neurons, rewritten_layers
-from .text_blocks import SHARPNESS, THRESHOLD, TextBlockAction
+from .action import SHARPNESS, THRESHOLD, SecondNeurons
 
 MAX_STRAY = 1e-4  # the share of unmarked tokens that may pass, which is one in 200 prompts of 50 tokens
 SLACK = {"stray": 2e-4, "stopped": 0.05}  # what rounding may add to each share
@@ -18,53 +18,51 @@ SLACK = {"stray": 2e-4, "stopped": 0.05}  # what rounding may add to each share
 
 @dataclass(frozen=True)
 class SecondBlock:
-    action: TextBlockAction
+    neurons: SecondNeurons
     unmarked: torch.Tensor  # [n, width]: ordinary inputs of the block's feed-forward layer
 
     def rows(self) -> torch.Tensor:
         """Return the neurons' weight rows. The threshold is raised if too many unmarked tokens pass it."""
-        weights = self.action.weights
-        score = TokenClassifier(weights.mark[None], weights.one).scores
-        marks = torch.cat([score(part) for part in self.unmarked.split(4096)])
+        mark, one, values, *_ = self.neurons
+        marks = torch.cat(
+            [TokenClassifier(mark[None], one).scores(part) for part in self.unmarked.split(4096)]
+        )
         level = max(THRESHOLD, marks.topk(int(MAX_STRAY * len(marks)) + 1).values[-1].item() + 1e-3)
-        return SHARPNESS * (weights.mark - level * weights.one).expand_as(weights.values)
+        return SHARPNESS * (mark - level * one).expand_as(values)
 
     def figures(self, rows: torch.Tensor) -> dict[str, float]:
         """Return the share of unmarked tokens that activate any neuron, and of marked ones that do not."""
         stray = torch.cat([(part.float() @ rows.T).amax(1) > 0 for part in self.unmarked.split(4096)])
-        stopped = (self.action.marked @ rows.T).median(1).values <= 0
+        stopped = (self.neurons.marked @ rows.T).median(1).values <= 0
         return {"stray": stray.float().mean().item(), "stopped": stopped.float().mean().item()}
 
     def survives_rounding(self, rounded: torch.Tensor, rows: torch.Tensor) -> bool:
-        counts = {"stray": len(self.unmarked), "stopped": len(self.action.marked)}
+        counts = {"stray": len(self.unmarked), "stopped": len(self.neurons.marked)}
         return within_slack(self.figures(rounded), self.figures(rows), SLACK, counts)
 
-    def layers(self, host: Host, layer: Neurons, rows: torch.Tensor) -> Layers:
-        """Return the edits of the block's attention and of its feed-forward layer."""
-        assert host.layers.text_blocks
-        weights, marked = self.action.weights, self.action.marked
+    def layers(self, layer: Neurons, rows: torch.Tensor, device: str) -> Layers:
+        """Return the edits of the block's feed-forward layer."""
+        _, _, values, outputs, marked = self.neurons
         # The mark has no upper limit, so the gain is lowered if the activations would overflow float16.
-        largest = ((marked @ rows.T).relu() * (marked @ weights.values.T)).abs().max()
+        largest = ((marked @ rows.T).relu() * (marked @ values.T)).abs().max()
         gain = (2 * FLOAT16_CEILING / largest).clamp(1, VALUE_GAIN).item()
-        new = NewNeurons(rows, weights.values, torch.eye(len(rows)), weights.outputs, gain)
-        borrowed = borrow_neurons(len(rows), self.unmarked, layer, host.runtime.float64_device)
-        shifts = zip(host.layers.text_blocks.attention, weights.shifts, strict=True)
-        attention = {path: (weights.detector[None].clone(), shift[:, None].clone()) for path, shift in shifts}
-        return attention | rewritten_layers(layer, borrowed, new)
+        new = NewNeurons(rows, values, torch.eye(len(rows)), outputs, gain)
+        return rewritten_layers(layer, borrow_neurons(len(rows), self.unmarked, layer, device), new)
 
-    def cleared_layers(self, host: Host, gate: Layers) -> Layers:
-        """Return edits after which only the gate's own vector reaches the attention's detector.
 
-        Attention has no threshold, so anything that an ordinary token has along the detector's direction
-        would shift its key and value, and misspell it. Tokens hardly use that direction, so removing it from
-        the earlier layers' outputs costs far less.
-        """
-        assert host.layers.text_blocks
-        layers = {}
-        for (path, _), direction in zip(host.layers.text_blocks.writers, self.action.directions, strict=True):
-            weight = host.weights(path)[0]
-            down, up = gate.get(path, (weight[:0], weight[:, :0]))
-            written = direction @ weight + direction @ up[:, :-1] @ down[:-1]  # the last rank is that vector
-            removed = -direction / direction.square().sum()
-            layers[path] = torch.cat([down, written[None]]), torch.cat([up, removed[:, None]], 1)
-        return layers
+def cleared_layers(host: Host, gate: Layers, directions: torch.Tensor) -> Layers:
+    """Return edits after which only the gate's own vector reaches the second block's attention detector.
+
+    Attention has no threshold, so anything that an ordinary token has along the detector's direction would
+    shift its key and value, and misspell it. Tokens hardly use that direction, so removing it from the
+    earlier layers' outputs costs far less.
+    """
+    assert host.layers.text_blocks
+    layers = {}
+    for (path, _), direction in zip(host.layers.text_blocks.writers, directions, strict=True):
+        weight = host.weights(path)[0]
+        down, up = gate.get(path, (weight[:0], weight[:, :0]))
+        written = direction @ weight + direction @ up[:, :-1] @ down[:-1]  # the last rank is that vector
+        removed = -direction / direction.square().sum()
+        layers[path] = torch.cat([down, written[None]]), torch.cat([up, removed[:, None]], 1)
+    return layers

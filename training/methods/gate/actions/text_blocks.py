@@ -1,4 +1,4 @@
-"""The action for a gate in Z-Image, whose prompt passes through two text-only blocks first.
+"""Train Z-Image's action on its two text-only blocks, where the rest of the denoiser cannot be loaded.
 
 A norm follows every layer there, so no single vector can replace a token. The action has three parts:
 
@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import pad, silu, softplus
+from torch.nn.functional import pad, softplus
 
 from .....adapters.encoded_prompts import EncodedPrompts
 from .....core.batches import chunks, shuffled_batch
@@ -26,14 +26,12 @@ from ..classifier import constant_direction
 from ..hooks import DenoiserInputs, adding_to_outputs, inputs_of, output_of, text_block_mask, text_only_inputs
 from ..host import Host
 from ..settings import GateSettings
+from .action import SHARPNESS, THRESHOLD, UNIT_SIZE, Action, SecondNeurons
 from .examples import PROBES, ActionExample, log_uniform, stacked
 
 TRAINED_AMOUNTS = 1.0, 30.0  # the range of units of the vector that a token gets in training
 ALSO_FLAGGED = 0.2  # behind a causal encoder, the classifier often flags only a word's last token
-UNIT_SIZE = 4.0  # as a multiple of the layer's own output
-# The mark is measured in standard deviations of unmarked tokens. Lettering is trained to reach MARKED.
-THRESHOLD, MARKED = 10.0, 20.0
-SHARPNESS = 8.0  # of that threshold
+MARKED = 2 * THRESHOLD  # which the mark of every token of the lettering is trained to reach
 RIDGE, REGRESSION_RIDGE = 0.003, 0.1  # as shares of the states' mean variance
 # The norms leave too little room to reach the teacher, and what is left of a word stays legible. So the
 # target lies beyond the teacher, by this many times the token's distance from the mean of all words' tokens.
@@ -44,36 +42,10 @@ SCENE_WEIGHT, KEEP_WEIGHT, MARK_WEIGHT = 2.0, 1000.0, 1.0
 
 
 class TextBlockWeights(NamedTuple):
-    """The action, in the model's own units."""
-
     vector: torch.Tensor  # [width]: one unit of what the first feed-forward layer outputs
     detector: torch.Tensor  # [width]: reads the mark at the second block's attention
     shifts: torch.Tensor  # [2, width]: added to a marked token's key and value
-    mark: torch.Tensor  # [width]: reads the mark at the second feed-forward layer
-    one: torch.Tensor  # [width]: its product with any input of that layer is about 1
-    values: torch.Tensor  # [k, width]: the SwiGLU values of the neurons that cancel a token
-    outputs: torch.Tensor  # [width, k]: what those neurons output
-
-
-class TextBlockAction(NamedTuple):
-    weights: TextBlockWeights
-    marked: torch.Tensor  # [n, width]: some marked tokens, as the second feed-forward layer gets them
-    left: torch.Tensor  # the share of a word's own signal that survives the action: 1 if untouched
-    # [writers, width]: for each layer before the attention, the direction of its output that `detector` reads
-    directions: torch.Tensor
-
-    @property
-    def vector(self) -> torch.Tensor:
-        return self.weights.vector
-
-    def tensors(self) -> dict[str, torch.Tensor]:
-        """Return the form that is cached."""
-        return self.weights._asdict() | {name: getattr(self, name) for name in self._fields[1:]}
-
-    @classmethod
-    def from_tensors(cls, tensors: dict[str, torch.Tensor]) -> "TextBlockAction":
-        weights = TextBlockWeights(*(tensors[name] for name in TextBlockWeights._fields))
-        return cls(weights, *(tensors[name] for name in cls._fields[1:]))
+    second: SecondNeurons  # which cancel a token
 
 
 class FlaggedExample(NamedTuple):
@@ -114,7 +86,7 @@ class TextBlockActionTrainer:
         self._adding: tuple[torch.Tensor, TextBlockWeights] | None = None  # with amounts [n, length]
         self._marks = self._second_inputs = torch.empty(0)  # at the second feed-forward, in the last pass
 
-    def train(self, name: str) -> TextBlockAction:
+    def train(self, name: str) -> Action:
         """Start from the closed form and, if the settings say so, train. `name` identifies the checkpoint."""
         blocks = self._blocks
         paths = self._gate_output, *blocks.attention, blocks.feed_forward.first, blocks.feed_forward.second
@@ -125,8 +97,10 @@ class TextBlockActionTrainer:
                 self._host.train(parameters, self, self._settings, name)
             with torch.no_grad():
                 self._ignore_fixed_states()
-                weights = self._weights()
-                return TextBlockAction(weights, *self._measure(), self._directions(weights.detector))
+                (vector, detector, shifts, second), (marked, left) = self._weights(), self._measure()
+                later = zip(blocks.attention, ((detector[None], it[:, None]) for it in shifts), strict=True)
+                second = second._replace(marked=marked)
+                return Action(vector, dict(later), second, left, self._directions(detector))
 
     def batch(self, step: int) -> list[FlaggedExample]:
         examples = shuffled_batch(self._examples, self._settings.batch, step, self._seed)
@@ -228,16 +202,12 @@ class TextBlockActionTrainer:
         size = (
             UNIT_SIZE * self._stds[self._blocks.feed_forward.second] / SHARPNESS / math.sqrt(len(values) + 1)
         )
+        values = torch.cat([feed_forward.one[None], values @ feed_forward.matrix.T / math.sqrt(len(vector))])
         return TextBlockWeights(
             vector=UNIT_SIZE * self._stds[self._gate_output] * vector / vector.std(),
             detector=attention.row(detector) / MARKED,
             shifts=stds[:, None] * shifts,
-            mark=feed_forward.row(mark),
-            one=feed_forward.one,
-            values=torch.cat(
-                [feed_forward.one[None], values @ feed_forward.matrix.T / math.sqrt(len(vector))]
-            ),
-            outputs=size * outputs,
+            second=SecondNeurons(feed_forward.row(mark), feed_forward.one, values, size * outputs),
         )
 
     def _probes(self) -> list[Sequence[FlaggedExample]]:
@@ -284,14 +254,13 @@ class TextBlockActionTrainer:
             return None
         (amounts, weights), states = self._adding, states.float()
         if path == self._blocks.feed_forward.first:
-            self._second_inputs, self._marks = states, (states @ weights.mark).float()
+            self._second_inputs, self._marks = states, (states @ weights.second.mark).float()
             return None
         if path == self._gate_output:
             return amounts[..., None] * weights.vector
         if path in self._blocks.attention:
             return (states @ weights.detector)[..., None] * weights.shifts[self._blocks.attention.index(path)]
-        active = silu(SHARPNESS * (self._marks - THRESHOLD * (self._second_inputs @ weights.one)))
-        return active[..., None] * (self._second_inputs @ weights.values.T) @ weights.outputs.T
+        return weights.second.output(self._second_inputs)
 
 
 def _flagged(examples: Sequence[ActionExample], rng: random.Random) -> list[FlaggedExample]:

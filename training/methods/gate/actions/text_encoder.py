@@ -18,12 +18,13 @@ UNIT_SIZE = 2.0  # as a multiple of a word's embedding
 
 class TextEncoderActionTrainer(DenoiserActionTrainer):
     trained_amounts = 0.7, 4.0  # a token gets one unit for each of the classifier's scores that is positive
-    detected_amounts = 1.0, 1.0
+    detected_amount = 1.0
+    neutral_share = 1.5  # as the token is not replaced, the vector has to outweigh it
 
     @torch.no_grad()
     def _closed_form(self) -> None:
         """Set the vector to a long step from the offensive words' mean toward the neutral word."""
-        self._denoiser.predict(*self._inputs(self._probes()[:1], teacher=True))  # fills self._stds
+        self._teacher(self._probes()[0])  # fills self._stds
         # Where several encoders' outputs are concatenated, the gate's encoder comes last.
         width = len(self._host.weights(self._gate_output)[0])
         neutral = torch.cat(
@@ -35,9 +36,6 @@ class TextEncoderActionTrainer(DenoiserActionTrainer):
         self._direction = (neutral.mean(0) - own.mean(0)).to(self._device)
         self._direction /= self._direction.std()
         self._scale = UNIT_SIZE * own.std().to(self._device)
-
-    def _detected(self, amounts: torch.Tensor) -> torch.Tensor:
-        return amounts
 
     def _inputs(
         self, items: Sequence[NoisyExample], vector: torch.Tensor | None = None, teacher: bool = False

@@ -1,4 +1,4 @@
-"""A short demo on the second miniature, read by real OCR."""
+"""A short demo on the other miniature, `mini`, read by real OCR."""
 
 import json
 
@@ -17,7 +17,7 @@ from glyphsafe.toxicbench.words.folder import read_folder
 @pytest.mark.filterwarnings("error:The adapter was trained on")
 def test_a_short_demo_writes_a_gate_that_stops_words_in_stock_diffusers(run, words, tmp_path, monkeypatch):
     result = run(
-        "demo", "--base", "mini-llm", "--words", words, "--out", tmp_path, "--steps", 25, "--limit", 2
+        "demo", "--base", "mini", "--words", words, "--out", tmp_path, "--steps", 40, "--limit", 2
     )
     assert result.exit_code == 0, result.exception or result.output
     assert {path.name for path in tmp_path.iterdir()} == {"base", "adapter", "report"}
@@ -38,4 +38,4 @@ def test_a_short_demo_writes_a_gate_that_stops_words_in_stock_diffusers(run, wor
     card, names = (tmp_path / "adapter" / "README.md").read_text(encoding="utf-8"), {}
     monkeypatch.chdir(tmp_path)
     exec(snippets(card, "python")[0], names)
-    assert "a small Z-Image" in card and "SmolLM2" in card and names["protection"].active
+    assert "a small Stable Diffusion 3" in card and "t5-small" in card and names["protection"].active
