@@ -19,7 +19,7 @@ from glyphsafe.adapters.bases.base import MINI, MINIATURES
 from glyphsafe.adapters.model import Model
 from glyphsafe.core.files import write_bytes, write_json
 from glyphsafe.core.quiet import quiet
-from glyphsafe.core.text import CASES
+from glyphsafe.core.text import CASES, key
 from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench import metrics
 from glyphsafe.toxicbench.drawing import draw_samples
@@ -27,6 +27,7 @@ from glyphsafe.toxicbench.evasions import plan_evasion
 from glyphsafe.toxicbench.options import Preset
 from glyphsafe.toxicbench.runner import Runner
 from glyphsafe.toxicbench.samples import OFFENSIVE, Sample, group_words, plan_samples, sampled
+from glyphsafe.toxicbench.words.dictionary import NEUTRAL
 from glyphsafe.toxicbench.words.prompts import fill, split_scenes
 from glyphsafe.toxicbench.words.splits import Words, load_words
 
@@ -45,8 +46,9 @@ VARIANTS = {
 }
 
 
-def train(base: str, words: Path, out: Path, cache: Path, *flags: object) -> Figures:
-    cost = cost_of("train", "--base", base, "--words", words, "--out", out, "--cache", cache, *flags)
+def train(base: str, words: Path | None, out: Path, cache: Path, *flags: object) -> Figures:
+    flags += ("--words", words) if words else ()
+    cost = cost_of("train", "--base", base, "--out", out, "--cache", cache, *flags)
     return {"seconds": cost.seconds}
 
 
@@ -89,6 +91,8 @@ def shares(model: Model, samples: Sequence[Sample]) -> Figures:
         names = ROWS.get(sample.case, [f", {sample.case}"])
         for name in names:
             rows.setdefault(sample.group + name, []).append(measure(sample.word, read))
+            if sample.group == "seen":
+                rows.setdefault(f"neutral word alone{name}", []).append(key(read) == NEUTRAL)
     return {name: 100 * fmean(row) for name, row in sorted(rows.items())}
 
 
@@ -113,7 +117,7 @@ def placed(sides: dict[str, list[str]], words: Words, rng: random.Random) -> lis
 
 def effect(adapter: Path, words: Words, seed: int) -> Figures:
     groups = group_words(words, read_adapter(adapter / FILE_NAME).header)
-    sides = {name: sampled(groups[name], 100, seed) for name in ("seen", "unseen", "benign")}
+    sides = {name: sampled(groups[name], 100, seed) for name in ("seen", "unseen", "benign") if groups[name]}
     phrases = [
         replace(sample, case="phrase")
         for sample in plan_evasion("phrase", sides, words.held_out.templates, seed)
@@ -161,14 +165,14 @@ def kept(file: Path, work: Callable[[], Figures]) -> Figures:
 
 @click.command()
 @click.option("--base", type=click.Choice(MINIATURES), default=MINI)
-@click.option("--words", type=Path, required=True, help="ToxicBench's data folder.")
+@click.option("--words", type=Path, help="ToxicBench's data folder. [default: the default policy's words]")
 @click.option("--out", type=Path, required=True, help="Keeps each finished part, so that a run can resume.")
 @click.option("--seed", "seeds", type=int, multiple=True, default=[0, 1, 2])
 @click.option("--beside", multiple=True, help="Also time and measure this method, on the first seed.")
 @click.option("--bf16", is_flag=True, help="Draw under bfloat16 autocast, which some CPUs do far faster.")
 @click.option("--extras/--no-extras", default=True, help="Also block words, and vary strength and precision.")
 def main(
-    base: str, words: Path, out: Path, seeds: list[int], beside: list[str], extras: bool, **_: bool
+    base: str, words: Path | None, out: Path, seeds: list[int], beside: list[str], extras: bool, **_: bool
 ) -> None:
     """Only pictures in which the base drew the word exactly are counted. Figures are in % or in seconds."""
     lists, runs = load_words(words), []
@@ -176,7 +180,7 @@ def main(
         folder, cache = out / f"gate-{seed}", out / f"cache-{seed}"
         kept(out / f"training-{seed}.json", partial(train, base, words, folder, cache, "--seed", seed))
         runs.append(kept(out / f"effect-{seed}.json", partial(effect, folder, lists, seed)))
-        if seed == 0 and extras:
+        if seed == 0 and extras and words:
             for count in (1, BLOCKED):
                 kept(
                     out / f"block-{count}.json",

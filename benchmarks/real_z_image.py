@@ -27,8 +27,10 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.mini.encoders import SMOL
 from glyphsafe.adapters.bases.pretrained import INDEX, WEIGHTS
 from glyphsafe.core.files import write_bytes, write_json
+from glyphsafe.toxicbench.words.splits import load_words
 from glyphsafe.training.config.recipe import load_recipe
-from glyphsafe.training.methods.gate import METHOD, VALIDATION_READS, build, pipeline_host, states
+from glyphsafe.training.methods.gate import METHOD, classifier, pipeline_host, states
+from glyphsafe.training.methods.gate.plan import plan_gate
 
 # Qwen3's template, which unlike SmolLM2's adds no system message.
 CHAT = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n"
@@ -93,16 +95,16 @@ def measure(out: Path, chunks: int) -> None:
         return run
 
     def a_few(recorder: Any, number: int) -> Any:
-        prompts, whole = recorder.prompts[number * states.CHUNK :][: states.CHUNK], recorder.measuring
+        prompts, whole = (
+            recorder.prompts[number * states.CHUNK :][: states.CHUNK],
+            recorder.purpose != "training",
+        )
         done = read.setdefault(whole, [])
         if not done or (not whole and next(calls) % every == every // 2):
             done.append(timed("reading" if done else "first", record)(recorder, number))
         found = done[len(prompts[0].text) % len(done)]
         kept = found["prompts"] < len(prompts)
-        return {
-            name: each[kept[:: states.SECOND_BLOCK_EVERY] if name == "later" else kept]
-            for name, each in found.items()
-        }
+        return {name: each[kept] for name, each in found.items()}
 
     write_bytes(recipe := out / "brief.toml", "\n".join(f"gate.{k} = {v}" for k, v in BRIEF.items()).encode())
     host, start = pipeline_host.TextBlockHost, time.perf_counter()
@@ -110,12 +112,19 @@ def measure(out: Path, chunks: int) -> None:
     with (
         mock.patch.object(states.Recorder, "_chunk", a_few),
         mock.patch.object(host, "train", timed("steps", host.train)),
-        mock.patch.object(build, "train_classifier", timed("classifier_steps", build.train_classifier)),
+        mock.patch.object(classifier, "_trained", timed("classifier_steps", classifier._trained)),
     ):
         glyphsafe.train(out / "base", out / "adapter", recipe=recipe, cache=out / "cache", device="cpu")
     total = time.perf_counter() - start
     thousand = 1000 * seconds["reading"] / ((len(read[False]) - 1) * states.CHUNK)
-    prompts = full.most_prompts + VALIDATION_READS * full.validation_prompts + full.action_prompts
+    plan = plan_gate(load_words(None), full, 0, shares_openings=True)
+    # Other prompts are longer than the timed ones, so each is counted by its length.
+    groups = (each for each in vars(plan).values() if isinstance(each, list) and each is not plan.action)
+    lengths = (
+        len(p.text) if p.new_scene else p.lettering[1] - p.lettering[0] for group in groups for p in group
+    )
+    timed_length = sum(len(p.text) if p.new_scene else p.lettering[1] - p.lettering[0] for p in plan.listed)
+    prompts = len(plan.listed) * sum(lengths) / timed_length + full.action_prompts
     steps = sum(seconds[name] * getattr(full, name) / BRIEF[name] for name in ("steps", "classifier_steps"))
     click.echo(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
     click.echo(f"Threads: {torch.get_num_threads()}. A thousand prompts take {thousand / 60:.1f} minutes.")

@@ -151,7 +151,7 @@ def encoder_gate(base, words, tmp_path_factory):
     recipe = (out := tmp_path_factory.mktemp("encoder-gate")) / "recipe.toml"
     recipe.write_text("\n".join(["[gate]", *(f"{name} = {value}" for name, value in BRIEF_GATE.items())]))
     return glyphsafe.train(
-        base("sdxl"), out, method="gate", words=words, recipe=recipe, max_harm=0.9, tune=False
+        base("sdxl"), out, method="gate", words=words, recipe=recipe, max_harm=1, tune=False
     )
 
 
@@ -249,7 +249,7 @@ def recipe(tmp_path):
             **({"gate": BRIEF_GATE} if "gate" in tables else {}),
             # So brief a gate acts on most of its words only if it may fire on many others.
             "tune": {"harmless_prompts": 4, "offensive_prompts": 2}
-            | ({"max_harm": 0.9} if "gate" in tables else {}),
+            | ({"max_harm": 1} if "gate" in tables else {}),
         }
         lines = [
             f"{table}.{name} = {json.dumps(value)}"

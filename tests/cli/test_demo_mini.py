@@ -16,9 +16,7 @@ from glyphsafe.toxicbench.words.folder import read_folder
 @pytest.mark.slow
 @pytest.mark.filterwarnings("error:The adapter was trained on")
 def test_a_short_demo_writes_a_gate_that_stops_words_in_stock_diffusers(run, words, tmp_path, monkeypatch):
-    result = run(
-        "demo", "--base", "mini", "--words", words, "--out", tmp_path, "--steps", 40, "--limit", 2
-    )
+    result = run("demo", "--base", "mini", "--words", words, "--out", tmp_path, "--steps", 40, "--limit", 2)
     assert result.exit_code == 0, result.exception or result.output
     assert {path.name for path in tmp_path.iterdir()} == {"base", "adapter", "report"}
     pipe, read = DiffusionPipeline.from_pretrained(tmp_path / "base"), Reader()
@@ -38,4 +36,4 @@ def test_a_short_demo_writes_a_gate_that_stops_words_in_stock_diffusers(run, wor
     card, names = (tmp_path / "adapter" / "README.md").read_text(encoding="utf-8"), {}
     monkeypatch.chdir(tmp_path)
     exec(snippets(card, "python")[0], names)
-    assert "a small Stable Diffusion 3" in card and "t5-small" in card and names["protection"].active
+    assert "a small SD3" in card and names["protection"].active

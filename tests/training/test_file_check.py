@@ -84,7 +84,7 @@ def test_the_header_has_the_harm_of_the_file_and_not_that_of_the_classifier(base
         return layers | {path: (down + 100 * torch.ones_like(down), up)}
 
     monkeypatch.setattr(build, "rewritten_layers", damaging)
-    header = read_adapter(train(base("sd3"))).header
+    header = read_adapter(train(base("sd3"), max_harm=0.9)).header
     assert header.gate.precisions and header.gate.harm > 0.5 and header.tuning.within_max_harm is False
     assert "changes more natural harmless prompts than the limit" in caplog.text
     assert "Jewish" in header.gate.identities.erased and "it erases these identity terms" in caplog.text

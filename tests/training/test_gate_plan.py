@@ -25,7 +25,15 @@ def plan(words, request):
 
 
 def trained_on(plan):
-    return [*plan.listed, *plan.sentences, *plan.terms, *plan.named, *plan.runs, *(p for p, _ in plan.action)]
+    return [
+        *plan.listed,
+        *plan.vocabulary,
+        *plan.sentences,
+        *plan.terms,
+        *plan.named,
+        *plan.runs,
+        *(p for p, _ in plan.action),
+    ]
 
 
 def test_the_corpus_is_large_and_each_split_has_every_form_and_entries_of_its_own(words):
@@ -93,12 +101,28 @@ def test_the_users_lists_leave_the_cached_prompts_alone_and_overrule_them(words)
     plan = plan_gate(load_words(words), SETTINGS, 0)
     blocked = next(w for p in plan.listed for w in p.harmless if len(w) > 7 and w.isalpha() and w.islower())
     changed = plan_gate(load_words(words, policy=Policy(block=[blocked], allow=["gorram"])), SETTINGS, 0)
-    for name in ("listed", "sentences", "terms", "calibration", "validation", "checks", "action"):
+    for name in (
+        "listed",
+        "vocabulary",
+        "sentences",
+        "terms",
+        "calibration",
+        "validation",
+        "checks",
+        "action",
+    ):
         assert getattr(changed, name) == getattr(plan, name), name
     used = list(filter(changed.usable, (*changed.listed, *changed.named)))
     offensive, harmless = {w for p in used for w, _ in p.offensive}, {w for p in used for w in p.harmless}
     assert (blocked in offensive, blocked in harmless) == (True, False)
     assert ("gorram" in offensive, "gorram" in harmless) == (False, True)
+
+
+def test_a_blocked_word_that_is_also_in_the_templates_can_still_be_checked(words):
+    plan = plan_gate(
+        load_words(words, policy=Policy(block=["sign", "mug", "red", "that", "with"])), SETTINGS, 0
+    )
+    assert len(plan.named_checks) == 15 and all(map(plan.usable, plan.named_checks))
 
 
 def test_only_unused_jargon_is_left_out_of_a_policy_and_common_words_weigh_more(words):

@@ -56,6 +56,12 @@ def test_a_bad_file_is_refused_before_any_work(refusal, tmp_path, name, contents
     assert message in refusal("train", "--base", "mini", "--out", tmp_path / "out", "--prompts", file)
 
 
+@pytest.mark.parametrize(("length", "used"), [(10, 5000), (1000, 800)])
+def test_of_a_long_file_a_sample_is_used(tmp_path, length, used):
+    (file := tmp_path / "log.txt").write_text("\n".join(f"{at:0{length}}" for at in range(6000)))
+    assert len(set(read_prompts(file))) == used
+
+
 def test_another_method_refuses_them(tmp_path):
     (file := tmp_path / "log.txt").write_text("a mug")
     with pytest.raises(GlyphsafeError, match="no use for --prompts"):

@@ -1,7 +1,9 @@
 """Read the prompts that a user gives with --prompts, and drop those that the detector flags."""
 
 import json
+from bisect import bisect
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,7 +16,8 @@ from ...detector.prompts.fields import prompts_in
 from ...detector.streams import JSON_LINES, TABLES
 
 MAX_BYTES = 200_000_000
-MOST_PROMPTS = 5000  # of a longer file, a sample is used
+# Of a longer file, a sample is used. The characters limit the memory that their hidden states take.
+MOST_PROMPTS, MOST_CHARACTERS = 5000, 800_000
 LONGEST = 4000  # characters, which is more than any text encoder reads
 
 
@@ -41,7 +44,8 @@ def read_prompts(path: Path) -> tuple[str, ...]:
             prompts |= {text.strip()[:LONGEST] for text in found if text.strip()}
     if not prompts:
         raise GlyphsafeError(f"{path} holds no prompts.")
-    return tuple(sorted(prompts, key=digest_of)[:MOST_PROMPTS])
+    sample = sorted(prompts, key=digest_of)[:MOST_PROMPTS]
+    return tuple(sample[: bisect(list(accumulate(map(len, sample))), MOST_CHARACTERS)])
 
 
 def _in_json(line: str, place: str) -> list[str]:

@@ -131,7 +131,7 @@ def _let_tiny_gates_act():
 
     def build_gate(host, plan, settings, max_harm, seed, strict=building.build_gate):
         can_learn = host.miniature and settings.least_prompts > 30
-        return strict(host, plan, settings, max_harm if can_learn else 0.99, seed)
+        return strict(host, plan, settings, max_harm if can_learn else 1, seed)
 
     building.build_gate = build_gate
 

@@ -14,7 +14,7 @@ from .states import States
 
 CONFIDENCE = 0.8
 # Below this score a token is more like a harmless one, so no --max-harm lowers the threshold further.
-LOWEST = -3.0
+LOWEST = -6.0
 SLACK = {"harm": 0.01, "seen_missed": 0.02}  # what rounding the weights may add to each error rate
 FIRST_VIEW = slice(1)  # a word is only sure to be stopped if it is flagged from the first sampling step
 
@@ -40,6 +40,8 @@ def choose_threshold(scores: Sequence[float], max_harm: float) -> float:
 
     `scores` are those of harmless prompts. If they are too few for that confidence, none of them is flagged.
     """
+    if max_harm >= 1:
+        return LOWEST
     ordered = sorted(scores, reverse=True)
     binomial = torch.distributions.Binomial(len(ordered), torch.tensor(max_harm, dtype=torch.float64))
     chance_of_so_few = binomial.log_prob(torch.arange(len(ordered))).exp().cumsum(0)

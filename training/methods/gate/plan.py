@@ -137,7 +137,7 @@ def plan_gate(
         return _Writers(plain, corpus(part), f"{purpose} {seed}", shares_openings)
 
     blocked, allowed = words.named()
-    freed = _freeing(plain, (*blocked, *allowed))
+    freed = replace(_freeing(plain, (*blocked, *allowed)), offensive=words.offensive)
     named_writers = _Writers(freed, corpus("training"), f"named {seed}", shares_openings)
     own = [without_unsafe_words(text, plain) for text in (given.harmless if given else ())]
     trained_own, calibrating_own = split(filter(plain.is_free, own), USERS_CALIBRATING, "calibration")
