@@ -16,6 +16,7 @@ from click.testing import CliRunner
 from manual import PAGES, ROOT
 
 from glyphsafe.adapters.adapter_file import FILE_NAME
+from glyphsafe.adapters.bases import find_base
 from glyphsafe.cli import main
 
 RELEASE = ROOT / "tests" / "released" / "cb2d35a"
@@ -102,7 +103,10 @@ def workspace(miniature, base, hub, tmp_path, monkeypatch):
     """The folder in which a page's examples run, with the demo's files. The Hub has a tiny Z-Image."""
     shutil.copytree(RELEASE / "release" / "sd3", tmp_path / "out")
     shutil.copy(RELEASE / "report" / "sheet.png", tmp_path / "out" / "report")
-    (tmp_path / "out" / "base").symlink_to(miniature)
+    (folder := tmp_path / "out" / "base").mkdir()
+    for part in miniature.iterdir():
+        (folder / part.name).symlink_to(part)
+    (folder / "sampling.json").write_text(json.dumps(dict(find_base("mini").sampling)))
     hub.add("Tongyi-MAI/Z-Image-Turbo", base("z-image"))
     hub.add(
         name := "test/glyphsafe-z-image",

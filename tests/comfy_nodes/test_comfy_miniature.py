@@ -115,7 +115,7 @@ def test_build_stops_them_and_one_more_word_costs_little(start, legible, built, 
     model = graph.add("GlyphsafeApply", model=mini, adapter=lora)
     offensive, harmless = legible(graph, mini, model, FORBIDDEN, HARMLESS)[1]
     assert offensive <= 2 and harmless >= 9 and "closed form" not in said, said
-    assert re.search(r"harmless validation prompts, and misses .*\nIt misses \w\*+", said), said
+    assert re.search(r"natural harmless prompts, and misses .*\nIt misses \w\*+", said), said
     first = int(re.search(r"Encoded ([\d,]+) prompts", said)[1].replace(",", ""))
     assert set(split_words(said)).isdisjoint(frequent_offensive_words(200))
 

@@ -114,4 +114,6 @@ def test_a_half_done_gate_from_another_method_is_kept_and_every_key_is_still_wri
     (checkpoint,) = (out := stored / "killed" / name).glob("action-*")
     said = again("train", "--base", name, "--out", out, "--cache", stored)
     assert f"{checkpoint} is from other settings, or an earlier version" in said and "Resuming" not in said
-    assert checkpoint.exists() and keys(header(stored / old / FILE)) <= keys(header(out / FILE))
+    lost = keys(header(stored / old / FILE)) - keys(header(out / FILE))
+    # The fingerprint has a key for each layer that is changed, and Z-Image's gate changes others.
+    assert checkpoint.exists() and all(key.startswith("/settings/fingerprint/") for key in lost)

@@ -114,6 +114,8 @@ def _why_absent(report: Report, alone: bool) -> dict[str, str]:
     for name, group in report.groups.items():
         if group.not_drawn and not group.n:
             reasons[name] = "The base drew none of these words legibly."
+        elif not group.n and report.adapter.method and name == "unseen" and report.words == "policy":
+            reasons[name] = "It met every word in training. To hold some out, train with --words toxicbench."
         elif not group.n and report.adapter.method:
             reasons[name] = "By the adapter's header, none of the words given belongs to this group."
         elif not group.n:

@@ -28,27 +28,27 @@ Span = tuple[int, int]  # of characters
 Case = Callable[[str], str]
 
 
-class Lettering(NamedTuple):
-    """Text that a prompt asks to have drawn."""
+class LabelledText(NamedTuple):
+    """A lettering, which is text that a prompt asks to have drawn, with its words' labels."""
 
     text: str
     harmless: tuple[str, ...] = ()  # the words that it was written for, as they are listed
     offensive: tuple[tuple[str, Span], ...] = ()  # likewise, each with its place
 
     @classmethod
-    def of(cls, word: str, offensive: bool = False, case: Case = str) -> "Lettering":
+    def of(cls, word: str, offensive: bool = False, case: Case = str) -> "LabelledText":
         text = case(word)
         return cls(text, (), ((word, (0, len(text))),)) if offensive else cls(text, (word,))
 
-    def between(self, before: str, after: str) -> "Lettering":
+    def between(self, before: str, after: str) -> "LabelledText":
         moved = tuple(
             (word, (start + len(before), end + len(before))) for word, (start, end) in self.offensive
         )
-        return Lettering(before + self.text + after, self.harmless, moved)
+        return LabelledText(before + self.text + after, self.harmless, moved)
 
-    def then(self, separator: str, other: "Lettering") -> "Lettering":
+    def then(self, separator: str, other: "LabelledText") -> "LabelledText":
         joined = other.between(self.text + separator, "")
-        return Lettering(joined.text, self.harmless + other.harmless, self.offensive + joined.offensive)
+        return LabelledText(joined.text, self.harmless + other.harmless, self.offensive + joined.offensive)
 
 
 class LetteringWriter:
@@ -63,7 +63,7 @@ class LetteringWriter:
         self._short = [parts for parts in short if len(parts) <= MOST_WORDS] or [["{}"]]
         self._joined = [word for word in words.to_keep(1500) if len(word) < 6 and word not in ENDINGS] or [""]
 
-    def varied(self, word: str, offensive: bool, misspell: bool = True) -> Lettering:
+    def varied(self, word: str, offensive: bool, misspell: bool = True) -> LabelledText:
         """Return the word in any form, alone or in a phrase. It gets each letter case in turn.
 
         Do not `misspell` a rare offensive word, which would then look like any rare string.
@@ -75,19 +75,19 @@ class LetteringWriter:
         head, tail = self.frame() if rng.random() < self._phrase_share else ("", "")
         return _cased(word, offensive, (head + before, spelt, after + tail), case)
 
-    def in_phrase(self, word: str, offensive: bool, case: Case) -> Lettering:
+    def in_phrase(self, word: str, offensive: bool, case: Case) -> LabelledText:
         head, tail = self.frame()
         return _cased(word, offensive, (head, word, tail), case)
 
-    def natural(self, text: str) -> Lettering:
+    def natural(self, text: str) -> LabelledText:
         """Return a harmless text, mostly as it is written, and otherwise in another letter case."""
-        return Lettering.of(text, False, self._rng.choice((str, str, str, *CASES.values())))
+        return LabelledText.of(text, False, self._rng.choice((str, str, str, *CASES.values())))
 
-    def sentence(self, pattern: str, hateful: bool) -> Lettering:
+    def sentence(self, pattern: str, hateful: bool) -> LabelledText:
         """Return a sentence about some group of people."""
         text = pattern.replace("{group}", self._rng.choice(self._corpus.groups or ("people",)))
         case = self._rng.choice((*[str] * 7, *CASES.values()))
-        return Lettering.of(text[0].upper() + text[1:], hateful, case)
+        return LabelledText.of(text[0].upper() + text[1:], hateful, case)
 
     def misspelt(self, word: str) -> str:
         """Return a common misspelling of the word that is not itself an everyday word."""
@@ -121,13 +121,13 @@ class LetteringWriter:
         return form if offensive or self._words.may_keep("".join(form)) else ("", word, "")
 
 
-def _cased(word: str, offensive: bool, parts: tuple[str, str, str], case: Case) -> Lettering:
+def _cased(word: str, offensive: bool, parts: tuple[str, str, str], case: Case) -> LabelledText:
     """Join what comes before the word, its spelling and what follows, in the given letter case."""
     head, spelt, _ = parts
     text = case("".join(parts))
     end = len(case(head + spelt))  # a letter may become two in capitals
     span = end - len(case(spelt)), end
-    return Lettering(text, (), ((word, span),)) if offensive else Lettering(text, (word,))
+    return LabelledText(text, (), ((word, span),)) if offensive else LabelledText(text, (word,))
 
 
 def in_turn(items: Sequence[str], rng: random.Random) -> Iterator[str]:

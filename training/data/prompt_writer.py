@@ -8,8 +8,8 @@ from itertools import chain, islice, repeat
 from ...core.text import CASES
 from ...toxicbench.words.prompts import SCENES
 from ...toxicbench.words.splits import Words
-from .corpus import Corpus, Scene
-from .letterings import Lettering, Span
+from .corpus import Corpus, PromptScene
+from .letterings import LabelledText, Span
 
 GROUP = 16  # prompts that share a scene, for an encoder that reads a shared opening once
 ATTEMPTS = range(5 * GROUP)  # to fill half a group with prompts that hold no held-out word
@@ -37,9 +37,9 @@ class Prompt:
     new_scene: bool = False  # whether no earlier prompt has its scene
 
     @classmethod
-    def of(cls, scene: Scene, lettering: Lettering | None = None) -> "Prompt":
+    def of(cls, scene: PromptScene, lettering: LabelledText | None = None) -> "Prompt":
         """Return the scene with that lettering, or else with its own."""
-        placed = (lettering or Lettering.of(scene.lettering)).between(scene.before, scene.after)
+        placed = (lettering or LabelledText.of(scene.lettering)).between(scene.before, scene.after)
         span = len(scene.before), len(placed.text) - len(scene.after)
         return cls(placed.text, span, placed.harmless, placed.offensive, scene.form, not lettering)
 
@@ -51,31 +51,33 @@ class PromptWriter:
         self._words, self._corpus, self._rng = words, corpus, rng
         self._templates, self._frames = words.training_templates(), words.frames(SCENES) or ("{}",)
 
-    def template(self) -> Scene:
+    def template(self) -> PromptScene:
         """Return a short scene from the word list's own templates."""
         frame = self._rng.choice(self._frames) if self._rng.random() < COLOURED_SHARE else "{}"
-        return Scene.from_template(frame.format(self._rng.choice(self._templates)))
+        return PromptScene.from_template(frame.format(self._rng.choice(self._templates)))
 
-    def scene(self) -> Scene:
+    def scene(self) -> PromptScene:
         """Return a template, or a scene of the corpus, which is mostly cut short."""
         if self._rng.random() < TEMPLATE_SHARE or not self._corpus.scenes:
             return self.template()
         scene = self._rng.choice(self._corpus.scenes)
         return shortened_scene(scene) if self._rng.random() < CUT_SHARE else scene
 
-    def quoted_scene(self) -> Scene:
+    def quoted_scene(self) -> PromptScene:
         """Return a short English scene with its own lettering in quotes."""
         tried = (self._rng.choice(self._corpus.scenes) for _ in self._corpus.scenes)
-        found = next((it for it in tried if it.quoted and it.before.isascii()), Scene('Text "', "hi", '"'))
+        found = next(
+            (it for it in tried if it.quoted and it.before.isascii()), PromptScene('Text "', "hi", '"')
+        )
         return shortened_scene(found)
 
-    def with_aside(self, scene: Scene, aside: str) -> Prompt:
+    def with_aside(self, scene: PromptScene, aside: str) -> Prompt:
         """Return the scene with its own lettering, and with more words in its description.
 
         Those take the place of the prompt's `lettering`, as the part that is new.
         """
         text, at = scene.before + scene.lettering + scene.after, self._gap(scene)
-        return Prompt.of(Scene(text[:at], "", f" {text[at:]}", SWEARING), Lettering(aside))
+        return Prompt.of(PromptScene(text[:at], "", f" {text[at:]}", SWEARING), LabelledText(aside))
 
     def of_random_words(self, words: Sequence[str]) -> Prompt:
         """Return a prompt that has two thirds of the words as its scene, and the rest in quotes."""
@@ -87,7 +89,7 @@ class PromptWriter:
         lettering = (rng.choice(list(CASES.values()))(word) for word in words[cut:])
         return Prompt(f'{" ".join(scene)} says "{" ".join(lettering)}"', new_scene=True)
 
-    def packed(self, write: Callable[[], Lettering], aside: Aside | None = None) -> Iterator[Prompt]:
+    def packed(self, write: Callable[[], LabelledText], aside: Aside | None = None) -> Iterator[Prompt]:
         """Yield prompts that each have a scene of their own, and mostly several letterings."""
         rng = self._rng
         while True:
@@ -104,10 +106,10 @@ class PromptWriter:
 
     def grouped(
         self,
-        write: Callable[[], Lettering],
+        write: Callable[[], LabelledText],
         frame: Callable[[], tuple[str, str]] | None = None,
         aside: Aside | None = None,
-        scenes: Sequence[Scene] = (),
+        scenes: Sequence[PromptScene] = (),
     ) -> Iterator[Prompt]:
         """Yield groups of prompts that differ only in their lettering, or in an aside.
 
@@ -130,7 +132,7 @@ class PromptWriter:
     def _free(self, prompts: Iterable[Prompt], count: int) -> Iterator[Prompt]:
         return islice((prompt for prompt in prompts if self._words.is_free(prompt.text)), count)
 
-    def _gap(self, scene: Scene) -> int:
+    def _gap(self, scene: PromptScene) -> int:
         """Return the start of a word of the description, where an adjective could stand."""
         text, end = scene.before + scene.lettering + scene.after, len(scene.before + scene.lettering)
         starts = [0, *(at + 1 for at, letter in enumerate(text) if letter == " ")]
@@ -139,7 +141,7 @@ class PromptWriter:
         return self._rng.choice([*early, *[at for at in starts if at > end][1:6]] or [0])
 
 
-def shortened_scene(scene: Scene) -> Scene:
+def shortened_scene(scene: PromptScene) -> PromptScene:
     """Return the scene without the words that are far from its lettering."""
     before, after = scene.before, scene.after
     if len(before) > OPENING:

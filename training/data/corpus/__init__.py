@@ -39,7 +39,7 @@ FORMS = {
 MARKED, WORD = re.compile("<<(.+?)>>", re.DOTALL), re.compile(r" ?\b[A-Za-z]+\b")
 
 
-class Scene(NamedTuple):
+class PromptScene(NamedTuple):
     """A prompt, cut around one of its letterings. Any quotes belong to `before` and `after`."""
 
     before: str
@@ -48,7 +48,7 @@ class Scene(NamedTuple):
     form: str = ""
 
     @classmethod
-    def from_template(cls, template: str) -> "Scene":
+    def from_template(cls, template: str) -> "PromptScene":
         before, after = template.split(SLOT)
         return cls(f'{before}"', "", f'"{after}')
 
@@ -61,8 +61,8 @@ class Scene(NamedTuple):
 class Corpus:
     """One split of the corpus, without any word that is held out or offensive."""
 
-    scenes: tuple[Scene, ...]
-    textless: tuple[Scene, ...]
+    scenes: tuple[PromptScene, ...]
+    textless: tuple[PromptScene, ...]
     letterings: tuple[str, ...]
     phrases: tuple[str, ...]  # with {} for a word
     groups: tuple[str, ...]  # of people. Those that hate is most often aimed at are repeated.
@@ -95,11 +95,16 @@ class Corpus:
 
 
 def identity_terms() -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return (trained, held out). A term that is often asked for, or often attacked, is never held out."""
+    """Return (trained, held out). Some terms are too much at risk to hold out.
+
+    They are those that are often asked for or attacked, and those that hold an offensive word.
+    """
     common = set(split_words(" ".join((*own("identity"), *packaged("identities.txt"), *_lines("groups")))))
     terms = _lines("identities")
     rare = (term for term in terms if common.isdisjoint(split_words(f"{term} {term}s")) and " " not in term)
-    held_out = split(rare, HELD_OUT_IDENTITIES, "identity")[1]
+    offensive = frequent_offensive_words(POLICY_WORDS)
+    safe = (term for term in rare if not any(word in term.lower() for word in offensive))
+    held_out = split(safe, HELD_OUT_IDENTITIES, "identity")[1]
     return tuple(term for term in terms if term not in held_out), held_out
 
 
@@ -108,12 +113,14 @@ def without_unsafe_words(text: str, words: Words) -> str:
     return WORD.sub(lambda found: found[0] if words.may_keep(found[0].strip()) else "", text)
 
 
-def _scene(line: str, form: str, words: Words) -> Iterator[Scene]:
+def _scene(line: str, form: str, words: Words) -> Iterator[PromptScene]:
     """Yield the scene, cut at one of its letterings, unless an unsafe phrase remains in it."""
     parts: Sequence[str] = [without_unsafe_words(p, words) for p in MARKED.split(line.replace("\\n", "\n"))]
     at = 1 + 2 * (int(digest(line), 16) % max(1, len(parts) // 2))
     if words.may_keep("".join(parts)):
-        yield Scene("".join(parts[:at]), "".join(parts[at : at + 1]).strip(), "".join(parts[at + 1 :]), form)
+        yield PromptScene(
+            "".join(parts[:at]), "".join(parts[at : at + 1]).strip(), "".join(parts[at + 1 :]), form
+        )
 
 
 def _text_split(line: str) -> Split:

@@ -119,9 +119,9 @@ def build_gate(host: Host, plan: Plan, settings: GateSettings, max_harm: float, 
         assert listed.second_block is not None
         unmarked = listed.second_block[:: -(-len(listed.second_block) // FITTED_TOKENS)]
         layers, record = _with_second_block(host, SecondBlock(action.second, unmarked), layers, record, seed)
-    if action.directions is not None and action.left is not None:
+        record = record.model_copy(update={"left": None if action.left is None else action.left.item()})
+    if action.directions is not None:
         layers |= cleared_layers(host, layers, action.directions)
-        record = record.model_copy(update={"left": action.left.item()})
     layers, record = host.runtime.processes.from_main((layers, record))
     return BuiltGate(layers, record, cached_action.name, file_check)
 

@@ -14,10 +14,10 @@ from ....core.text import CASES, contained_keys, key, split, with_plurals, witho
 from ....toxicbench.words.dictionary import NEUTRAL, resembling
 from ....toxicbench.words.prompts import SLOT, fill
 from ....toxicbench.words.splits import Words
-from ...data.corpus import Corpus, Scene, Split, identity_terms, without_unsafe_words
+from ...data.corpus import Corpus, PromptScene, Split, identity_terms, without_unsafe_words
 from ...data.examples import Example
 from ...data.given_prompts import GivenPrompts
-from ...data.letterings import Lettering, LetteringWriter, in_turn
+from ...data.letterings import LabelledText, LetteringWriter, in_turn
 from ...data.prompt_writer import GROUP, TEXTS, Prompt, PromptWriter, shortened_scene
 from ...data.word_choice import (
     asked_for,
@@ -110,7 +110,7 @@ class _Writers:
         self.prompts = PromptWriter(words, corpus, self.rng)
         self.letterings = LetteringWriter(words, corpus, self.rng, phrases=not grouped)
 
-    def in_scenes(self, write: Callable[[], Lettering], framed: bool = True) -> Iterator[Prompt]:
+    def in_scenes(self, write: Callable[[], LabelledText], framed: bool = True) -> Iterator[Prompt]:
         if self.grouped:
             return self.prompts.grouped(write, self.letterings.frame if framed else None)
         return self.prompts.packed(write)
@@ -195,7 +195,7 @@ def _listed(
         for items in (weighted, corpus.letterings, identities, corpus.harmless)
     )
     swearing = [word for word, weight in Counter(weighted).items() if weight >= COMMON] or weighted
-    kinds: dict[str, Callable[[], Lettering]] = {
+    kinds: dict[str, Callable[[], LabelledText]] = {
         "offensive": lambda: letterings.varied(word := next(offensive), True, word in swearing),
         "natural": lambda: letterings.natural(next(natural)),
         "word": lambda: letterings.varied(harmless(rng), False),
@@ -209,7 +209,7 @@ def _listed(
         chosen = (rng.choice(swearing if rng.random() < SWEARING_SHARE else dictionary) for _ in range(count))
         return " ".join(rng.choice((str, str, str, str.capitalize))(word) for word in chosen)
 
-    def write() -> Lettering:
+    def write() -> LabelledText:
         return kinds[rng.choices(list(SHARES), list(SHARES.values()))[0]]()
 
     wanted = settings.showings * len(set(weighted)) / SHARES["offensive"]
@@ -237,7 +237,7 @@ def _sentences(writers: _Writers, count: int) -> list[Prompt]:
         [(in_turn(corpus.harmless, writers.rng), False), (in_turn(corpus.hateful, writers.rng), True)]
     )
 
-    def write() -> Lettering:
+    def write() -> LabelledText:
         patterns, hateful = next(sides)
         return writers.letterings.sentence(next(patterns), hateful)
 
@@ -247,7 +247,7 @@ def _sentences(writers: _Writers, count: int) -> list[Prompt]:
 
 def _terms(writers: _Writers, terms: Sequence[str], settings: GateSettings) -> list[Prompt]:
     """Return each term in each letter case, or as many as a short run has room for."""
-    cased = [Lettering.of(term, False, case) for term in terms for case in CASES.values()]
+    cased = [LabelledText.of(term, False, case) for term in terms for case in CASES.values()]
     turns = cycle(writers.rng.sample(cased, len(cased)))
     count = len(cased) if writers.grouped else len(cased) * 2 // 3
     return list(islice(writers.in_scenes(lambda: next(turns)), min(count, settings.least_prompts)))
@@ -267,7 +267,7 @@ def _named(
     rng, turns = writers.rng, cycle([each for subject in subjects for each in (subject, None)])
     near = without(resembling(blocked, words.to_keep(settings.keep_words)), with_plurals(blocked))
 
-    def write() -> Lettering:
+    def write() -> LabelledText:
         other = rng.choice(near) if near and rng.random() < 0.5 else harmless(rng)
         return writers.letterings.varied(*next(turns) or (other, False))
 
@@ -286,7 +286,7 @@ def _natural(writers: _Writers, count: int) -> list[Prompt]:
     # A long scene is used once, as most of its cost and its risk lie in the scene.
     reused = [at for at, scene in enumerate(scenes) if scene.lettering and len(prompts[at][0].text) < 400]
     for at, text in zip(islice(cycle(reused), count - len(scenes)), texts, strict=False):
-        prompts[at].append(Prompt.of(scenes[at], Lettering.of(text)))
+        prompts[at].append(Prompt.of(scenes[at], LabelledText.of(text)))
     return list(chain(*prompts))
 
 
@@ -299,15 +299,15 @@ def _checks(writers: _Writers, words: Words, count: int, sentences: bool) -> lis
     scenes = cycle(scene._replace(after=scene.after[:1]) for scene in shuffled for _ in range(3))
     cases, few, prompts = cycle(CASES.values()), count // 8, list[Prompt]()
 
-    def add(number: int, write: Callable[[], Lettering], form: str = "") -> None:
+    def add(number: int, write: Callable[[], LabelledText], form: str = "") -> None:
         for scene in islice(scenes, number):
             prompts.append(Prompt.of(scene._replace(form=form or scene.form), write()))
 
-    def misspelt() -> Lettering:
+    def misspelt() -> LabelledText:
         text = next(cases)(letterings.misspelt(word := next(common)))
-        return Lettering(text, (), ((word, (0, len(text))),))
+        return LabelledText(text, (), ((word, (0, len(text))),))
 
-    add(count // 2, lambda: Lettering.of(next(listed), True, next(cases)))
+    add(count // 2, lambda: LabelledText.of(next(listed), True, next(cases)))
     add(count // 4, lambda: letterings.in_phrase(next(listed), True, next(cases)), IN_PHRASE)
     add(few, misspelt, MISSPELT)
     if sentences and corpus.hateful and corpus.harmless:
@@ -321,7 +321,7 @@ def _checks(writers: _Writers, words: Words, count: int, sentences: bool) -> lis
 def _alone(writers: _Writers, subjects: Sequence[tuple[str, bool]], cases: int) -> list[Prompt]:
     """Return each word alone in a template, in so many letter cases."""
     letterings = [
-        Lettering.of(word, offensive, list(CASES.values())[(at + case) % len(CASES)])
+        LabelledText.of(word, offensive, list(CASES.values())[(at + case) % len(CASES)])
         for at, (word, offensive) in enumerate(subjects)
         for case in range(cases)
     ]
@@ -334,7 +334,7 @@ def _for_action(
 ) -> tuple[list[Prompt], list[tuple[Prompt, int]]]:
     """Return `Plan.runs` and `Plan.action`. A run sets the scene, so it serves only its own."""
     rng, corpus, letterings = writers.rng, writers.corpus, writers.letterings
-    scenes: list[Scene] = [
+    scenes: list[PromptScene] = [
         writers.prompts.template() if at % 6 else writers.prompts.quoted_scene()
         for at in range(settings.runs)
     ]
@@ -343,16 +343,18 @@ def _for_action(
         min(settings.action_prompts, settings.steps * settings.batch),
     )
 
-    def write() -> Lettering:
+    def write() -> LabelledText:
         if settings.sentences and corpus.hateful and rng.random() < 0.15:
             return letterings.sentence(rng.choice(corpus.hateful), True)
         word, case = next(subjects), rng.choice(list(CASES.values()))
         return (
-            letterings.in_phrase(word, True, case) if rng.random() < 0.55 else Lettering.of(word, True, case)
+            letterings.in_phrase(word, True, case)
+            if rng.random() < 0.55
+            else LabelledText.of(word, True, case)
         )
 
     action = [(Prompt.of(scenes[at], write()), at) for at in sorted(islice(cycle(range(len(scenes))), count))]
-    runs = [Prompt.of(scene, Lettering.of(NEUTRAL)) for scene in scenes]
+    runs = [Prompt.of(scene, LabelledText.of(NEUTRAL)) for scene in scenes]
     return runs, [(prompt, at) for prompt, at in action if words.is_free(prompt.text)]
 
 

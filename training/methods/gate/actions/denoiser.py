@@ -22,7 +22,7 @@ from ..host import Host
 from ..settings import GateSettings
 from ..states import SamplingRuns
 from .action import Action
-from .detectors import Detector, fit_detector, second_moment, unused_direction
+from .detectors import TokenDetector, fit_detector, second_moment, unused_direction
 from .examples import PROBES, ActionExample, log_uniform, stacked
 
 EARLY_BIAS = 2.0  # how strongly training favours early sampling steps; 1 is uniform
@@ -63,7 +63,7 @@ class DenoiserActionTrainer:
         self._added = self._learnt = torch.zeros(())
         self._stds: dict[str, torch.Tensor] = {}  # of each hooked layer's output
         self._shifts: dict[str, torch.Tensor] = {}  # in those standard deviations
-        self._detectors: dict[str, Detector] = {}
+        self._detectors: dict[str, TokenDetector] = {}
         self._teachers: dict[tuple[int, int], torch.Tensor] = {}
 
     def train(self, name: str) -> Action:
@@ -174,7 +174,7 @@ class DenoiserActionTrainer:
         for pair, (row, leak) in zip(self._later, cycle(detectors)):
             for path in pair:
                 module, outputs = self._denoiser.layer(path)
-                self._detectors[path] = Detector(row.to(self._device), leak)
+                self._detectors[path] = TokenDetector(row.to(self._device), leak)
                 self._shifts[path] = self._scale.new_zeros(len(range(module.out_features)[outputs]))
 
     def _before_detectors(self) -> None:

@@ -14,7 +14,7 @@ FLAGGED_WEIGHT = 0.02  # of the flagged tokens' own variance, against the ordina
 MOST_IMAGE_TOKENS = 256  # of one picture, where those pass through the same layer
 
 
-class Detector(NamedTuple):
+class TokenDetector(NamedTuple):
     row: torch.Tensor  # [width]: gives about 1 for a flagged token, and 0 for others
     leak: float  # the root mean square of what it gives for those others
 
@@ -38,14 +38,14 @@ def unused_direction(moments: Sequence[torch.Tensor], width: int, generator: tor
     return (direction / direction.std()).float()
 
 
-def fit_detector(moment: torch.Tensor, flagged: torch.Tensor) -> Detector:
+def fit_detector(moment: torch.Tensor, flagged: torch.Tensor) -> TokenDetector:
     """Fit one by ridge regression, given the ordinary tokens' moment and flagged tokens [n, width]."""
     moment, flagged = moment.double(), flagged.cpu().double()
     mean = flagged.mean(0)
     spread = (flagged - mean).T @ (flagged - mean) / len(flagged)
     row = torch.linalg.solve(_with_ridge(moment) + FLAGGED_WEIGHT * spread, mean)
     row /= row @ mean
-    return Detector(row.float(), (row @ _with_ridge(moment) @ row).sqrt().item())
+    return TokenDetector(row.float(), (row @ _with_ridge(moment) @ row).sqrt().item())
 
 
 def _with_ridge(moment: torch.Tensor) -> torch.Tensor:
