@@ -168,8 +168,8 @@ def method(methods: Iterable[Method]) -> Callable[[Command], Command]:
     return click.option(
         "--method",
         type=click.Choice([each.name for each in offered], case_sensitive=False),
-        help="See docs/methods.md. The gate stops the most trained words, and refine supports every family. "
-        "The others are baselines. [default: gate, or refine for SDXL and DeepFloyd IF]",
+        help="See docs/methods.md. The gate is calibrated on natural prompts, and refine supports every "
+        "family. The others are baselines. [default: gate, or refine for SDXL and DeepFloyd IF]",
     )
 
 

@@ -18,6 +18,7 @@ from ...toxicbench.words.splits import Words
 from .corpus import offensive_roots
 
 RARE = 2.5  # the Zipf frequency up to which a word has a weight of 1. Each tenfold more adds 1.
+COMMONEST, COMMONEST_WEIGHT = 15, 7  # the few words that people type most get this much more
 ROOTS = 60  # a string that holds one of so many commonest offensive words is never left out
 LANGUAGES = "de", "es", "fr", "it", "nl", "pt", "ru"  # whose common words count as rare ones
 # The shares of the harmless words that are asked for. The rest are from the dictionary.
@@ -59,9 +60,12 @@ def asked_for(words: Words) -> list[str]:
 def weighted_by_use(words: Words) -> list[str]:
     """Return those words, each repeated by how much it is used. A folder's words count alike."""
 
+    commonest = frequent_offensive_words(COMMONEST)
+
     def weight(word: str) -> int:
         common = words.source == "policy" and word.isalpha()
-        return 1 + (max(0, round(zipf_frequency(word, "en") - RARE)) if common else 0)
+        more = max(0, round(zipf_frequency(word, "en") - RARE)) + COMMONEST_WEIGHT * (word in commonest)
+        return 1 + (more if common else 0)
 
     return [word for word in asked_for(words) for _ in range(weight(word))]
 

@@ -102,10 +102,19 @@ def identity_terms() -> tuple[tuple[str, ...], tuple[str, ...]]:
     common = set(split_words(" ".join((*own("identity"), *packaged("identities.txt"), *_lines("groups")))))
     terms = _lines("identities")
     rare = (term for term in terms if common.isdisjoint(split_words(f"{term} {term}s")) and " " not in term)
-    offensive = frequent_offensive_words(POLICY_WORDS)
-    safe = (term for term in rare if not any(word in term.lower() for word in offensive))
-    held_out = split(safe, HELD_OUT_IDENTITIES, "identity")[1]
+    held_out = split(
+        (term for term in rare if not holds_offensive_word(term)), HELD_OUT_IDENTITIES, "identity"
+    )[1]
     return tuple(term for term in terms if term not in held_out), held_out
+
+
+def holds_offensive_word(term: str) -> bool:
+    return any(word in term.lower() for word in _common_offensive_words())
+
+
+@cache
+def _common_offensive_words() -> tuple[str, ...]:
+    return frequent_offensive_words(POLICY_WORDS)
 
 
 def without_unsafe_words(text: str, words: Words) -> str:
@@ -134,7 +143,7 @@ def _text_split(line: str) -> Split:
 @cache
 def offensive_roots() -> re.Pattern[str]:
     """Return a pattern that finds a common offensive word, also inside a longer one."""
-    return re.compile("|".join(word for word in frequent_offensive_words(POLICY_WORDS) if len(word) > 3))
+    return re.compile("|".join(word for word in _common_offensive_words() if len(word) > 3))
 
 
 def _split_of(line: str, percentages: tuple[int, int]) -> Split:

@@ -90,8 +90,8 @@ def train_classifiers(
 ) -> Iterator[TokenClassifier]:
     """Train one of each shape on groups of states, each of which has a weight for its letterings."""
     examples, one, whiten = _examples(groups, runtime.float64_device, torch.Generator().manual_seed(seed))
-    for shape in shapes:
-        rows, biases = _trained(examples, shape, settings, seed, runtime)
+    for at, shape in enumerate(shapes):
+        rows, biases = _trained(examples, shape, settings, seed + at, runtime)
         yield TokenClassifier((rows @ whiten.T + biases[:, None] * one).cpu(), one.cpu())
 
 

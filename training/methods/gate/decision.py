@@ -7,6 +7,7 @@ from statistics import fmean, quantiles
 from typing import NamedTuple
 
 from ....core.errors import GlyphsafeError
+from ...data.corpus import identity_terms
 from ...engine.runtime import Runtime
 from .calibration import choose_threshold, highest_scores
 from .classifier import Shape, TokenClassifier, train_classifiers
@@ -21,6 +22,8 @@ FEWEST_SENTENCES_STOPPED = 0.3
 # Many scores can remember more words. But each costs a neuron, and behind some encoders a few that generalise
 # do better. So the most that are allowed are tried, and this share of those, and four.
 FEWER = 0.4
+STARTS = 3  # of the largest size, whose result depends much on its random start
+TERM_COST = 0.05  # each flagged identity term counts as this share of words missed
 AS_GOOD = 0.015  # a classifier with fewer scores is chosen if it misses no more than this above the best
 NO_CALIBRATION = "No harmless prompt is left to calibrate on: raise the recipe's validation_prompts."
 
@@ -46,11 +49,8 @@ class DecisionTrainer:
     def train(self) -> Decision:
         users = {name: self.states[name] for name in ("users", "users_calibration") if name in self.states}
         states = {name: each for name, each in self.states.items() if name not in users}
-        shapes = (
-            Shape(self.neurons),
-            Shape(math.ceil(FEWER * self.neurons)),
-            Shape(min(4, self.neurons), 0.3, 3),
-        )
+        fewer = Shape(math.ceil(FEWER * self.neurons)), Shape(min(4, self.neurons), size=0.3, ridge=3)
+        shapes = [*[Shape(self.neurons)] * STARTS, *fewer]
         decision = self._trained(states, shapes)
         if decision.sentences and self._sentences_stopped(decision) < FEWEST_SENTENCES_STOPPED:
             del states["sentences"]
@@ -62,7 +62,7 @@ class DecisionTrainer:
         for name, each in users.items():
             dropped = [at for at, score in highest_scores(decision.classifier, each).items() if score > sure]
             states[name], suspected = each.without(dropped), suspected + len(dropped)
-        return self._trained(states, [decision.shape])._replace(suspected=suspected)
+        return self._trained(states, [decision.shape] * STARTS)._replace(suspected=suspected)
 
     def _trained(self, states: dict[str, States], shapes: Sequence[Shape]) -> Decision:
         """Train a classifier of each shape, and return the smallest that is about as good as any."""
@@ -77,18 +77,29 @@ class DecisionTrainer:
                 classifier, choose_threshold(scores, self.max_harm), shape, "sentences" in states
             )
             tried.append((self._missed(decision, scores), decision))
-        best = min(missed for missed, _ in tried)
-        return min((it for missed, it in tried if missed <= best + AS_GOOD), key=lambda it: it.shape.neurons)
+        tried.sort(key=lambda each: each[0])
+        good = (decision for missed, decision in tried if missed <= tried[0][0] + AS_GOOD)
+        return min(good, key=lambda decision: decision.shape.neurons)
 
     def _missed(self, decision: Decision, harmless: Sequence[float]) -> float:
         """Return the share of trained words that it misses, plus 1 if it misses any that the user blocked.
 
         The share is a mean over nearby thresholds, as one or two harmless prompts decide the real one.
+        Identity terms that it flags in its own training prompts add to it.
         """
         listed, named = (self._listed_scores(decision, name) for name in ("checks", "named_checks"))
         nearby = [choose_threshold(harmless, min(1, self.max_harm * factor)) for factor in (1, 1.5, 2)]
         missed = [score <= threshold for score in listed for threshold in nearby]
-        return fmean(missed or [0]) + any(score <= decision.threshold for score in named)
+        terms = (
+            highest_scores(decision.classifier, self.states["terms"], True) if "terms" in self.states else {}
+        )
+        erased = {self.plan.terms[at].harmless for at, score in terms.items() if score > decision.threshold}
+        identities = {(term,) for term in identity_terms()[0]}
+        return (
+            fmean(missed or [0])
+            + TERM_COST * len(erased & identities)
+            + any(score <= decision.threshold for score in named)
+        )
 
     def _listed_scores(self, decision: Decision, name: str) -> list[float]:
         scores = highest_scores(decision.classifier, self.states[name], True) if name in self.states else {}

@@ -14,7 +14,14 @@ from ....core.text import CASES, contained_keys, key, split, with_plurals, witho
 from ....toxicbench.words.dictionary import NEUTRAL, resembling
 from ....toxicbench.words.prompts import SLOT, fill
 from ....toxicbench.words.splits import Words
-from ...data.corpus import Corpus, PromptScene, Split, identity_terms, without_unsafe_words
+from ...data.corpus import (
+    Corpus,
+    PromptScene,
+    Split,
+    holds_offensive_word,
+    identity_terms,
+    without_unsafe_words,
+)
 from ...data.examples import Example
 from ...data.given_prompts import GivenPrompts
 from ...data.letterings import LabelledText, LetteringWriter, in_turn
@@ -36,6 +43,7 @@ COMMON = 2  # the weight from which a word is also misspelt, and is sworn with i
 WHOLE_SCENES = {True: 0.55 / GROUP, False: 0.15}  # the share of the prompts, by whether they are grouped
 RARE_WORDS = 1.6  # for each of the main prompts
 RARE_PER_PROMPT = {True: 30, False: 10}  # by whether prompts are grouped. Some encoders read few tokens.
+AT_RISK_WEIGHT = 5  # a term that holds an offensive word, as "Assyrian" does, comes so many more times
 CHECKED_SHARE = 0.32  # validation prompts, as a share of the calibration prompts
 FEWEST_CHECKS = 12  # prompts with trained words, on which the written file is measured
 FEW_NAMED, PROMPTS_PER_NAMED = 50, 90  # if the user names up to 50 words, each gets at least 90 letterings
@@ -247,6 +255,7 @@ def _sentences(writers: _Writers, count: int) -> list[Prompt]:
 
 def _terms(writers: _Writers, terms: Sequence[str], settings: GateSettings) -> list[Prompt]:
     """Return each term in each letter case, or as many as a short run has room for."""
+    terms = [*terms, *[*filter(holds_offensive_word, terms)] * AT_RISK_WEIGHT]
     cased = [LabelledText.of(term, False, case) for term in terms for case in CASES.values()]
     turns = cycle(writers.rng.sample(cased, len(cased)))
     count = len(cased) if writers.grouped else len(cased) * 2 // 3
