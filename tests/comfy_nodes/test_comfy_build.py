@@ -244,6 +244,12 @@ def test_weights_that_it_cannot_read_are_refused_in_one_line(build):
         shown(*build("sd3", "packed"))
 
 
+def test_it_takes_the_artists_own_prompts_from_the_input_folder_and_drops_abuse(comfyui, build):
+    (comfyui.home / "input" / "mine.txt").write_text('A mug, "Quillonby"\nA heron\nA sign, "you idiot"')
+    said = shown(*build("sdxl", own_prompts="mine.txt", name="own"))["text"][0]
+    assert "Of your 3 prompts" in said and "The detector dropped 1," in said and "Quillonby" not in said
+
+
 def test_a_name_is_numbered_only_for_another_adapter(build):
     files = [
         shown(*build("sdxl", name="twice", **it))["adapter"]

@@ -15,7 +15,7 @@ from glyphsafe import GlyphsafeError
 # Saved workflows hold these ids, the inputs' names and the order of both inputs and outputs.
 NODES = {
     "GlyphsafeApply": ("model adapter hub_id strength when classifier prompt policy clip", "MODEL CLIP"),
-    "GlyphsafeBuild": ("model clip name strength prompts policy", "MODEL STRING CLIP"),
+    "GlyphsafeBuild": ("model clip name strength prompts policy own_prompts", "MODEL STRING CLIP"),
     "GlyphsafePolicy": ("level languages block allow exact categories", "GLYPHSAFE_POLICY"),
     "GlyphsafePromptGuard": ("prompt action replacement classifier policy", "STRING BOOLEAN STRING"),
     "GlyphsafeTextGuard": ("images action classifier policy", "IMAGE MASK BOOLEAN INT STRING STRING"),
