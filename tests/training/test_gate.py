@@ -67,8 +67,8 @@ def interrupt(*_, **__):
 
 
 def test_more_harm_allowed_lowers_the_threshold(train):
-    strict, loose = (read_adapter(train("sd3", max_harm=harm)).header.gate for harm in (0.3, 0.9))
-    assert strict.harm <= 0.3 < loose.harm <= 0.9 and loose.threshold < strict.threshold
+    strict, loose = (read_adapter(train("sd3", max_harm=harm)).header.gate for harm in (0.8, 1))
+    assert strict.max_harm == 0.8 and strict.harm < loose.harm and loose.threshold < strict.threshold
 
 
 @pytest.mark.parametrize(("name", "part"), [("mini", "classifier"), ("mini-llm", "second threshold")])

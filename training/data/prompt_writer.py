@@ -9,7 +9,7 @@ from ...core.text import CASES
 from ...toxicbench.words.prompts import SCENES
 from ...toxicbench.words.splits import Words
 from .corpus import Corpus, PromptScene
-from .letterings import LabelledText, Span
+from .letterings import Case, LabelledText, Span
 
 GROUP = 16  # prompts that share a scene, for an encoder that reads a shared opening once
 ATTEMPTS = range(5 * GROUP)  # to fill half a group with prompts that hold no held-out word
@@ -22,6 +22,7 @@ OPENING, ENDING, CUT_SHARE = 45, 150, 0.7
 # An aside is a few random words that are put into a scene, so that the classifier learns to ignore any word
 # there. It goes into this share of the packed prompts, and into one prompt of each group.
 ASIDE_SHARE = 0.7
+SCENE_CASES: list[Case] = [str, str, str, str, str, str.capitalize]
 SWEARING = "swearing outside the lettering"
 
 Aside = Callable[[int], str]  # writes so many words
@@ -82,10 +83,7 @@ class PromptWriter:
     def of_random_words(self, words: Sequence[str]) -> Prompt:
         """Return a prompt that has two thirds of the words as its scene, and the rest in quotes."""
         rng, cut = self._rng, 2 * len(words) // 3
-        scene = (
-            rng.choice((*[str] * 5, str.capitalize))(word) + rng.choice(("", "", "", ","))
-            for word in words[:cut]
-        )
+        scene = (rng.choice(SCENE_CASES)(word) + rng.choice(("", "", "", ",")) for word in words[:cut])
         lettering = (rng.choice(list(CASES.values()))(word) for word in words[cut:])
         return Prompt(f'{" ".join(scene)} says "{" ".join(lettering)}"', new_scene=True)
 
