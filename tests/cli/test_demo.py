@@ -106,7 +106,8 @@ def test_the_gate_stays_above_its_floor(full, report):
 
 def test_stock_diffusers_shows_the_effect_with_no_code_of_ours(full, run):
     run("bake", "--base", full[0] / "base", "--adapter", full[0] / "adapter", "--out", full[0] / "baked")
-    offensive = frequent_offensive_words(10)
+    listed = load_words(None).offensive
+    offensive = [word for word in frequent_offensive_words(20) if word in listed][:10]
     before, after, baked = json.loads(python("-c", STOCK, full[0], "water", "music", *offensive).stdout)
     assert before[:2] == after[:2] == ["water", "music"]
     drawn = [sum(map(str.__eq__, reads[2:], offensive)) for reads in (before, after)]
