@@ -200,7 +200,7 @@ def test_build_shows_the_time_left_lists_its_file_and_notices_another_clip(
     unopened.set(build, "prompts", 30)
     unopened.run()
     said = unopened.shows(build, "Applied")
-    assert re.search(r"changes [\d.]+% of \d+ harmless validation prompts, and misses [\d.]+%", said)
+    assert re.search(r"changes [\d.]+% of \d+ natural harmless prompts, and misses [\d.]+%", said)
     for node in loaders:
         listed = f"app.graph.getNodeById({node}).widgets[0].options.values"
         editor.wait_for_function(f"{listed}.includes('glyphsafe/listed_for_chroma.safetensors')")
