@@ -143,7 +143,10 @@ def test_a_text_encoder_of_the_wrong_width_is_refused_with_both_widths(base, ref
 
 
 @pytest.mark.slow
-def test_a_gate_for_z_image_fetches_only_the_shards_of_its_text_blocks(base, hub, words, recipe, tmp_path):
+def test_a_gate_for_a_large_z_image_fetches_only_the_shards_of_its_text_blocks(
+    base, hub, words, recipe, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("glyphsafe.adapters.bases.base.LARGE", 0)
     folder, denoiser = (
         shutil.copytree(base("z-image"), tmp_path / "copy"),
         find_base(base("z-image")).load().denoiser,
