@@ -15,9 +15,9 @@ from glyphsafe.training.data.prompt_writer import Prompt
 from glyphsafe.training.data.token_labels import HARMLESS
 from glyphsafe.training.engine.runtime import Runtime
 from glyphsafe.training.methods.gate.decision import DecisionTrainer
-from glyphsafe.training.methods.gate.plan import SENTENCE
 from glyphsafe.training.methods.gate.settings import GateSettings
 from glyphsafe.training.methods.gate.states import States
+from glyphsafe.training.methods.gate.writers import SENTENCE
 
 PROMPTS = ['A mug, "Quillon & Daughters"', "a heron at dawn", '\u62db\u724c\u5199\u7740"\u8336"']
 

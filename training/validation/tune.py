@@ -13,6 +13,7 @@ from ...toxicbench import metrics
 from ...toxicbench.words.splits import Words
 from ..config.recipe import TuneSettings
 from ..data.examples import Example, plain_examples
+from ..data.word_choice import asked_for
 from ..engine.run import Run
 from .images import ValidationImages
 
@@ -33,11 +34,14 @@ class ValidationPrompts:
     offensive: list[Example]  # with trained words, because a user's adapter must learn all of them
 
 
-def plan_validation(words: Words, settings: TuneSettings, seed: int) -> tuple[Words, ValidationPrompts]:
+def plan_validation(
+    words: Words, settings: TuneSettings, seed: int, is_gate: bool = False
+) -> tuple[Words, ValidationPrompts]:
     """Return the words that are left to train on, and the validation prompts."""
     rest, held_out = words.spare(settings.harmless_words)
     harmless = plain_examples(held_out, rest, settings.harmless_prompts, seed)
-    offensive = plain_examples(rest.to_suppress(), rest, settings.offensive_prompts, seed)
+    trained = asked_for(rest) if is_gate else rest.to_suppress()
+    offensive = plain_examples(trained, rest, settings.offensive_prompts, seed)
     return rest, ValidationPrompts(
         *([e for e in side if words.is_free(e.student_prompt)] for side in (harmless, offensive))
     )

@@ -27,7 +27,9 @@ class Validation:
         self.training_words, self._prompts = words, None
         if self.draws:
             run.reader  # noqa: B018 - a missing OCR library should fail now, not after training
-            self.training_words, self._prompts = plan_validation(words, self._settings, run.seed)
+            self.training_words, self._prompts = plan_validation(
+                words, self._settings, run.seed, options.method.is_gate
+            )
         self._named = plan_list_check(self.training_words, self._settings, run.seed)
 
     def encode(self, job: Job) -> None:

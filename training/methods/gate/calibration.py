@@ -9,8 +9,8 @@ import torch
 from ...data.prompt_writer import Prompt
 from ...data.token_labels import HARMLESS
 from .classifier import TokenClassifier
-from .plan import counts_as_listed
 from .states import States
+from .writers import counts_as_listed
 
 CONFIDENCE = 0.8
 # Below this score a token is more like a harmless one, so no --max-harm lowers the threshold further.

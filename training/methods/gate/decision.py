@@ -11,9 +11,10 @@ from ...data.corpus import identity_terms
 from ...engine.runtime import Runtime
 from .calibration import choose_threshold, highest_scores
 from .classifier import Shape, TokenClassifier, train_classifiers
-from .plan import SENTENCE, Plan, counts_as_listed
+from .plan import Plan
 from .settings import GateSettings
 from .states import States
+from .writers import SENTENCE, counts_as_listed
 
 # How much more often these groups of prompts are sampled than the main one.
 WEIGHTS = {"listed": 1.0, "vocabulary": 1.0, "sentences": 1.0, "terms": 30.0, "named": 4.0, "users": 1.0}

@@ -23,8 +23,9 @@ from ...data.token_labels import HARMLESS, OUT_OF_REACH
 from ...validation.list_check import list_failures, named_words, require_blocked, some_of
 from .calibration import FIRST_VIEW, prompt_scores
 from .host import Host
-from .plan import Plan, counts_as_listed
+from .plan import Plan
 from .states import Recorder, SamplingRuns, States
+from .writers import counts_as_listed
 
 # A token counts as changed if it moves by this share of its distance from the mean of the lettering's tokens.
 # On the miniatures' validation prompts, the action moves one by 0.9 or more, and borrowing neurons by
@@ -52,8 +53,11 @@ class PromptGroup:
     def states(self) -> States:
         return self._recorder.join(self._recorded)
 
-    def changes(self, letterings: torch.Tensor) -> Changes:
-        """Run the prompts again, while the host has the file loaded. `letterings` is for `token_moves`."""
+    def changes(self, letterings: torch.Tensor, whole_prompts: bool) -> Changes:
+        """Run the prompts again, while the host has the file loaded. `letterings` is for `token_moves`.
+
+        Unless they test `whole_prompts`, a prompt does not count if the text encoder cuts off its word.
+        """
         before, prompts = self.states, self._recorder.prompts
         if not len(before.tokens):
             return []
@@ -62,12 +66,11 @@ class PromptGroup:
         # An offensive word must change from the first step. A harmless prompt must not change anywhere.
         in_word = prompt_scores(moves[lettering][:, FIRST_VIEW].amax(1), before.prompts[lettering])
         anywhere = prompt_scores(moves.amax(1), before.prompts)
-        # A word that the text encoder cuts off is not drawn either, so its prompt does not count.
-        read = set(before.prompts[before.labels >= 0].tolist())
+        read = {True: before.prompts[before.labels >= 0], False: before.prompts[lettering]}
         return [
             (prompts[at], (in_word[at] if prompts[at].offensive else move) >= CHANGED)
             for at, move in anywhere.items()
-            if at in read or not prompts[at].offensive
+            if whole_prompts or at in read[bool(prompts[at].offensive)]
         ]
 
 
@@ -138,7 +141,9 @@ class FileCheck:
         if not len(letterings := states.outputs[states.labels >= HARMLESS]):
             raise GlyphsafeError(OUT_OF_REACH)
         with self._host.loaded(file):
-            found = {name: group.changes(letterings) for name, group in self.groups.items()}
+            found = {
+                name: group.changes(letterings, name == "validation") for name, group in self.groups.items()
+            }
         found = self._host.runtime.processes.from_main(found)
         validation, checks, identities, named = (found.get(name, []) for name in GROUPS)
         listed = [each for each in checks if counts_as_listed(each[0])]

@@ -130,7 +130,7 @@ class DenoiserActionTrainer:
         items, neutral = self._probes(), []
         self._teacher(items[0])  # fills self._stds
         for part in chunks(items, self._micro_batch):
-            (states,) = self._states([self._later[0][0]], self._inputs(part, teacher=True))
+            (states,) = inputs_of(self._denoiser, [self._later[0][0]], self._inputs(part, teacher=True))
             neutral.append(states[stacked([item.example.neutral for item in part], states)])
         # The model scales and shifts the layer's output per channel. Two opposite, huge outputs show how.
         std, probe, generator = self._stds[self._gate_output], items[:1], torch.Generator().manual_seed(0)
@@ -190,7 +190,9 @@ class DenoiserActionTrainer:
         parts = chunks([self._noisy(each, rng, 1, 0) for each in self._examples], self._micro_batch)
         for part in parts:
             inputs = self._inputs(part)
-            for at, (states, offset) in enumerate(zip(self._states(paths, inputs), offsets, strict=True)):
+            for at, (states, offset) in enumerate(
+                zip(inputs_of(self._denoiser, paths, inputs), offsets, strict=True)
+            ):
                 text = torch.arange(states.shape[1], device=states.device) >= offset
                 moments[at] = moments[at] + second_moment(states, text.expand(states.shape[:2])) / len(parts)
         return moments
@@ -200,7 +202,9 @@ class DenoiserActionTrainer:
         rng, offsets, found = random.Random(self._seed), self._offsets(paths), []
         items = [self._noisy(each, rng, 1, self.detected_amount) for each in self._examples[: 2 * PROBES]]
         for part in chunks(items, self._micro_batch):
-            layers = zip(self._states(paths, self._inputs(part, self._vector)), offsets, strict=True)
+            layers = zip(
+                inputs_of(self._denoiser, paths, self._inputs(part, self._vector)), offsets, strict=True
+            )
             found.append(
                 [
                     states[stacked([pad(it.amounts, (at, 0)) for it in part], states) > 0]
@@ -231,12 +235,9 @@ class DenoiserActionTrainer:
         step = int(self._runs.useful_steps * rng.random() ** early)
         return NoisyExample(example, step, amount * example.flag_tokens(rng, ALSO_FLAGGED))
 
-    def _states(self, paths: Sequence[str], inputs: DenoiserInputs) -> list[torch.Tensor]:
-        return inputs_of(self._denoiser, paths, inputs)
-
     def _flagged(self, items: Sequence[NoisyExample], vector: torch.Tensor) -> torch.Tensor:
         """Return the next block's states of the flagged tokens, when those get `vector`."""
-        (states,) = self._states([self._later[0][0]], self._inputs(items, vector))
+        (states,) = inputs_of(self._denoiser, [self._later[0][0]], self._inputs(items, vector))
         return states[stacked([item.amounts for item in items], states) > 0]
 
     def _inputs(

@@ -12,6 +12,7 @@ import torch
 
 from .....core.batches import chunks
 from ..classifier import constant_direction
+from ..hooks import inputs_of
 from .action import SHARPNESS, THRESHOLD, UNIT_SIZE, Action, SecondNeurons
 from .denoiser import VECTOR_RATE, DenoiserActionTrainer
 from .detectors import fit_detector
@@ -30,7 +31,7 @@ class SingleStreamActionTrainer(DenoiserActionTrainer):
         paths, rng = [self._layer.first], random.Random(self._seed)
         parts = chunks([self._noisy(each, rng, 1, 0) for each in self._examples], self._micro_batch)
         ordinary = torch.cat(
-            [self._states(paths, self._inputs(part))[0].flatten(0, 1).cpu() for part in parts]
+            [inputs_of(self._denoiser, paths, self._inputs(part))[0].flatten(0, 1).cpu() for part in parts]
         )
         row, leak = fit_detector(ordinary.T @ ordinary / len(ordinary), *self._marked(paths))
         axes = torch.linalg.eigh(torch.cov(ordinary.T).double())
@@ -54,7 +55,9 @@ class SingleStreamActionTrainer(DenoiserActionTrainer):
 
     def _offsets(self, paths: Sequence[str]) -> list[int]:
         """The picture's tokens come first, wherever a layer gets more tokens than the text blocks do."""
-        text, *others = self._states([self._later[0][0], *paths], self._inputs(self._probes()[:1]))
+        text, *others = inputs_of(
+            self._denoiser, [self._later[0][0], *paths], self._inputs(self._probes()[:1])
+        )
         return [states.shape[1] - text.shape[1] for states in others]
 
     def _change(self, path: str, states: torch.Tensor) -> torch.Tensor | None:
