@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # A gate's default, in place of the one in common.toml. At 0.01 the demo's gate misses the release bar.
-GATE_MAX_HARM = 0.02
+GATE_MAX_HARM = 0.01
 # Part of a recipe: some of the settings of some of its tables.
 Tables = Mapping[str, Mapping[str, Any]]
 

@@ -76,18 +76,18 @@ def build_gate(host: Host, plan: Plan, settings: GateSettings, max_harm: float, 
     # 2. Train the classifier, and set its threshold.
     count = _score_count(plan, settings, layer)
     decision = DecisionTrainer(plan, states, count, settings, max_harm, seed, host.runtime).train()
-    classifier, rows = decision.classifier, decision.classifier.at(decision.threshold)
+    rows, one = decision.rows, decision.one
 
     # 3. Write the classifier and the action into borrowed neurons.
     sample = listed.tokens[:: -(-listed.tokens.shape[:2].numel() // FITTED_TOKENS)].flatten(0, 1)
     if layer.paths.in_encoder:
-        weights, units = capped_neurons(rows, classifier.one)
+        weights, units = capped_neurons(rows, one)
     else:
         weights, units = open_neurons(rows, action.vector, sample)
     borrowed = borrow_neurons(len(weights), sample, layer, device)
-    old_bias = layer.bias[borrowed.neurons, None] * classifier.one  # a LoRA can only cancel it
+    old_bias = layer.bias[borrowed.neurons, None] * one  # a LoRA can only cancel it
     weights = weights - old_bias
-    new = NewNeurons(weights, classifier.one.expand_as(weights), units[None], action.vector[:, None])
+    new = NewNeurons(weights, one.expand_as(weights), units[None], action.vector[:, None])
     layers = rewritten_layers(layer, borrowed, new)
 
     # 4. Measure the classifier, in full precision and rounded.
@@ -127,7 +127,7 @@ def build_gate(host: Host, plan: Plan, settings: GateSettings, max_harm: float, 
 
 
 def _score_count(plan: Plan, settings: GateSettings, layer: Neurons) -> int:
-    """Return the largest number of linear scores in the classifier."""
+    """Return the number of linear scores in the classifier."""
     words = len({word for prompt in (*plan.listed, *plan.named) for word, _ in prompt.offensive})
     wanted = max(FEWEST_SCORES, words / WORDS_PER_SCORE)
     neurons_per_score = 2 if layer.paths.in_encoder else 1

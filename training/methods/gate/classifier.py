@@ -3,141 +3,153 @@
 A token's score is the largest of many linear scores, one for each borrowed neuron. So for a harmless token
 every neuron is inactive, and it gets none of the action. A classifier with a second layer
 would leave harmless tokens a small share of the action, which misspells them.
+
+Each score's row is the sum of two parts. One is shared by all of them, and learns what offensive words have
+in common. The other remembers a cluster of words, and its length is limited, or it would flag rare tokens.
 """
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch.nn.functional import normalize, softplus
 
-from ....core.errors import GlyphsafeError
-from ...data.token_labels import HARMLESS, OUT_OF_REACH
 from ...engine.runtime import Runtime
 from .settings import GateSettings
-from .states import States
+from .whitened import SMALLEST_SCALE, WhitenedExamples, some
 
 WORDS, HARMLESS_TOKENS = 128, 768  # in a batch
-LEARNING_RATE, DECAY = 0.008, 0.1
-HARMLESS_WEIGHT = 2.0  # of the loss on harmless tokens, against 1 for offensive words
-ROUND = 150  # steps between two rounds of hard example mining
+OWN_RATE, SHARED_RATE, BIAS_RATE, DECAY = 0.008, 0.004, 0.032, 0.1  # for states of width 256
+STARTING_LENGTH, LONGEST = 22.0, 33.0  # of a row's own part, as the score that a state along it gets
+# Of the loss on harmless tokens, against 1 for offensive words. A prompt has many, and one is enough.
+HARMLESS_WEIGHT = 40.0
+ROUND = 100  # steps between two rounds of hard example mining and pruning
 MARGIN = 3.0  # an example is hard if its score is not so far on the right side of zero
-HARD_WORDS, HARD_TOKENS = 3.0, 5.0  # for each example that is sampled uniformly, so many are by hardness
+HARD_WORDS, HARD_TOKENS = 3.0, 10.0  # for each example that is sampled uniformly, so many are by hardness
+# Training starts with more scores than it may keep, and prunes the least useful over this part of its steps.
+SPARE, MOST_STARTED, PRUNING = 3, 384, (0.05, 0.6)
 SHARPEST = 1.5  # training takes a soft maximum of the neurons, and sharpens it this far
-LONGEST_WORD = 6  # tokens. In anything longer, such as a sentence, not every token is offensive.
-NOISES = 16_384  # noise vectors, which are sampled once and reused
-# These are shares of the mean variance. Mild whitening generalises best, and survives rounding.
-RIDGE, ONE_RIDGE = 0.5, 0.02
-MEASURED = 50_000  # the most tokens that the whitening is measured on
-CLUSTERED, COMPARED = 3000, 12_000  # the words that give the starting rows, and the tokens they are held to
+LONGEST_WORD = 6  # tokens. In anything longer, not every token is offensive.
+NOISES = 8192  # noise vectors, which are sampled once and reused
+COMPARED = 16_000  # the most tokens of each kind that are compared, to find the starting rows
 
 
 @dataclass(frozen=True)
 class TokenClassifier:
-    """A LoRA cannot change a bias. `one`, whose product with any state is about 1, is used in its place."""
-
     rows: torch.Tensor  # [neurons, width]
-    one: torch.Tensor  # [width]
+    scale: torch.Tensor  # [width]: a state's product with this is positive, and stands in for a bias
 
     def scores(self, tokens: torch.Tensor) -> torch.Tensor:
         """Return the score of each state [..., width]. A token is flagged if that is above the threshold."""
         states = tokens.to(self.rows)
-        return (states @ self.rows.T).amax(-1) / (states @ self.one).clamp(min=0.1)
+        return (states @ self.rows.T).amax(-1) / (states @ self.scale).clamp(min=SMALLEST_SCALE)
 
     def at(self, threshold: float) -> torch.Tensor:
         """Return rows whose product with a state is positive only above `threshold`."""
-        return self.rows - threshold * self.one
+        return self.rows - threshold * self.scale
 
 
-class Shape(NamedTuple):
-    """How many linear scores a classifier has, and how they start. Which is best depends on the encoder."""
+class WordTrainer:
+    """Trains `neurons` linear scores on whitened states."""
 
-    neurons: int
-    size: float = 2.0  # the standard deviation of a starting score, over harmless tokens
-    ridge: float = 1.0  # the larger, the more a starting row keeps to the states' main directions
+    def __init__(self, examples: WhitenedExamples, neurons: int, settings: GateSettings, seed: int) -> None:
+        self._examples, self._neurons, self._settings = examples, neurons, settings
+        self._generator = torch.Generator().manual_seed(seed)
+        self._telling = _telling_tokens(examples, self._generator)
 
+    def train(self, runtime: Runtime) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the rows and the biases. Each call has another random start."""
+        examples, generator, steps = self._examples, self._generator, self._settings.classifier_steps
+        own, biases = self._start()
+        shared, alive, width = torch.zeros_like(own[0]), torch.arange(len(own)), own.shape[1]
+        parameters = [each.requires_grad_() for each in (own, shared, biases)]
+        # Adam moves every weight alike, so a wider row needs smaller steps.
+        rates = OWN_RATE * (256 / width) ** 0.75, SHARED_RATE * (256 / width) ** 0.5, BIAS_RATE
+        groups = [{"params": [each], "weight_decay": DECAY * (each is own)} for each in parameters]
+        optimiser = torch.optim.AdamW(groups, fused=True)
+        # Noise is data augmentation. Sampling it for each step would double the step's time.
+        noise = self._settings.noise * torch.randn(NOISES, width, generator=generator).to(own)
 
-class _Examples(NamedTuple):
-    """Whitened states, and the places of the offensive words and the harmless tokens among them."""
+        for step in runtime.track(range(steps), "Training the classifier"):
+            progress = (step + 0.5) / steps
+            if not (at := step % ROUND):
+                alive, highest = self._pruned(alive, (own + shared).detach(), biases.detach(), len(own), step)
+                words = self._batches(examples.word_weights * _hardness(-highest, HARD_WORDS), WORDS)
+                if not step % (2 * ROUND):
+                    found = self._scores(examples.harmless, (own + shared)[alive], biases[alive])
+                    hardness = _hardness(found.amax(1), HARD_TOKENS)
+                harmless = self._batches(examples.harmless_weights * hardness, HARMLESS_TOKENS)
+            places, owners = examples.tokens_of(words[at])
+            batch = examples.at(torch.cat([places, examples.harmless[harmless[at]]]), step)
+            batch += noise.index_select(
+                0, torch.randint(NOISES, (len(batch),), generator=generator).to(own.device)
+            )
+            with torch.enable_grad():
+                sharpness = SHARPEST**progress
+                scores = torch.addmm(biases[alive], batch, (own[alive] + shared).T)
+                scores = (sharpness * scores).logsumexp(1).cpu() / sharpness
+                loss = missed_loss(
+                    scores[: len(owners)], owners, examples.sizes[words[at]], self._settings.spread
+                )
+                # Dividing by the hardness undoes the sampling, so a few mislabelled tokens cannot take over.
+                loss += HARMLESS_WEIGHT * (softplus(scores[len(owners) :]) / hardness[harmless[at]]).mean()
+                own.grad, shared.grad, biases.grad = torch.autograd.grad(loss, parameters)
+            for group, rate in zip(optimiser.param_groups, rates, strict=True):
+                group["lr"] = rate * warm_up_and_decay(progress)
+            optimiser.step()
+            own.detach().renorm_(2, 0, LONGEST / math.sqrt(width))
+        return (own + shared)[alive].detach(), biases[alive].detach()
 
-    states: torch.Tensor  # [views, n, width]
-    offensive: torch.Tensor  # the places of all the words' tokens, word after word
-    sizes: torch.Tensor  # each word's number of tokens
-    word_weights: torch.Tensor
-    harmless: torch.Tensor  # the places of all other tokens
-    harmless_weights: torch.Tensor
+    def _start(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return rows that each point at one cluster of offensive tokens, and biases that few others pass.
 
-    def tokens_of(self, words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """Return the places of these words' tokens, and for each token its word's index in `words`."""
-        counts, starts = self.sizes[words], (self.sizes.cumsum(0) - self.sizes)[words]
-        owners = torch.arange(len(words)).repeat_interleave(counts)
-        return self.offensive[
-            (starts - counts.cumsum(0) + counts)[owners] + torch.arange(len(owners))
-        ], owners
+        From a random start, a few rows take most of the words, and then flag tokens that they never met.
+        """
+        count, tokens = max(self._neurons, min(SPARE * self._neurons, MOST_STARTED)), self._telling
+        order = torch.randperm(max(count, len(tokens)), generator=self._generator)
+        centres = tokens[order[:count] % len(tokens)]
+        for _ in range(10):  # of k-means
+            centres = normalize((1e-3 * centres).index_add(0, (tokens @ centres.T).argmax(1), tokens), dim=1)
+        rows = centres * STARTING_LENGTH / math.sqrt(centres.shape[1])
+        harmless = self._examples.at(some(self._examples.harmless, COMPARED, self._generator)) @ rows.T
+        # A row's highest harmless score is partly luck, so it counts less than fully.
+        biases = -0.7 * harmless.amax(0)
+        return rows, biases - (harmless + biases).amax(1).quantile(0.999)
 
-    def first_view(self, places: torch.Tensor) -> torch.Tensor:
-        return self.states[0, places].float()
-
-
-def train_classifiers(
-    groups: Sequence[tuple[States, float]],
-    shapes: Sequence[Shape],
-    settings: GateSettings,
-    seed: int,
-    runtime: Runtime,
-) -> Iterator[TokenClassifier]:
-    """Train one of each shape on groups of states, each of which has a weight for its letterings."""
-    examples, one, whiten = _examples(groups, runtime.float64_device, torch.Generator().manual_seed(seed))
-    for at, shape in enumerate(shapes):
-        rows, biases = _trained(examples, shape, settings, seed + at, runtime)
-        yield TokenClassifier((rows @ whiten.T + biases[:, None] * one).cpu(), one.cpu())
-
-
-def _trained(
-    examples: _Examples, shape: Shape, settings: GateSettings, seed: int, runtime: Runtime
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return the rows and the biases, for whitened states."""
-    device, generator = runtime.float64_device, torch.Generator().manual_seed(seed)
-    rows, biases = (each.requires_grad_() for each in _starting_rows(examples, shape, generator))
-    states, steps, width = examples.states, settings.classifier_steps, rows.shape[1]
-    parameters = [{"params": [rows], "weight_decay": DECAY}, {"params": [biases], "weight_decay": 0}]
-    optimiser = torch.optim.AdamW(parameters, fused=True)
-    # Noise is data augmentation. Sampling it for each step would double the step's time.
-    noise = settings.noise * torch.randn(NOISES, width, generator=generator).to(device)
+    def _pruned(
+        self, alive: torch.Tensor, rows: torch.Tensor, biases: torch.Tensor, started: int, step: int
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Drop the scores that the words can best do without. Return the rest, and each word's highest."""
+        examples, (first, last), steps = self._examples, PRUNING, self._settings.classifier_steps
+        left = 0 if step + ROUND >= steps else min(1, max(0, (last - step / steps) / (last - first)))
+        wanted = round(self._neurons * (started / self._neurons) ** left)
+        scores = self._scores(examples.offensive, rows[alive], biases[alive])
+        scores = torch.segment_reduce(scores, "max", lengths=examples.sizes, axis=0)
+        while len(alive) > wanted:
+            top, which = scores.topk(2, 1)
+            losses = examples.word_weights * softplus(MARGIN - top).diff(dim=1)[:, 0]
+            costs = torch.zeros(len(alive)).index_add(0, which[:, 0], losses)
+            kept = costs.argsort(stable=True)[min(4, len(alive) - wanted) :]
+            alive, scores = alive[kept], scores[:, kept]
+        return alive, scores.amax(1)
 
     @torch.no_grad()
-    def scores_of(places: torch.Tensor) -> torch.Tensor:
-        parts = (torch.addmm(biases, examples.first_view(part), rows.T) for part in places.split(4096))
-        return torch.cat([part.amax(1) for part in parts]).cpu()
+    def _scores(self, places: torch.Tensor, rows: torch.Tensor, biases: torch.Tensor) -> torch.Tensor:
+        return torch.cat(
+            [torch.addmm(biases, self._examples.at(it), rows.T).cpu() for it in places.split(4096)]
+        )
 
-    for step in runtime.track(range(steps), "Training the classifier"):
-        if not (at := step % ROUND):
-            highest = torch.segment_reduce(scores_of(examples.offensive), "max", lengths=examples.sizes)
-            words = _batches(examples.word_weights * _hardness(-highest, HARD_WORDS), WORDS, generator)
-            hardness = _hardness(scores_of(examples.harmless), HARD_TOKENS)
-            harmless = _batches(examples.harmless_weights * hardness, HARMLESS_TOKENS, generator)
-        progress, (places, owners) = (step + 0.5) / steps, examples.tokens_of(words[at])
-        chosen = torch.cat([places, examples.harmless[harmless[at]]]).to(device)
-        jitter = noise.index_select(0, torch.randint(NOISES, chosen.shape, generator=generator).to(device))
-        batch = states[step % len(states)].index_select(0, chosen).float().add_(jitter)
-        with torch.enable_grad():
-            sharpness = SHARPEST**progress
-            scores = (sharpness * torch.addmm(biases, batch, rows.T)).logsumexp(1) / sharpness
-            own, others = scores[: len(owners)], scores[len(owners) :]
-            missed = _missed(own, owners.to(device), examples.sizes[words[at]].to(device), settings.spread)
-            # Dividing by the hardness undoes the sampling, so a few mislabelled tokens cannot take over.
-            flagged = (softplus(others) / hardness[harmless[at]].to(device)).mean()
-            rows.grad, biases.grad = torch.autograd.grad(missed + HARMLESS_WEIGHT * flagged, (rows, biases))
-        for group in optimiser.param_groups:
-            # Adam moves every weight alike, so a wider row needs smaller steps.
-            group["lr"] = LEARNING_RATE * math.sqrt(256 / width) * min(100 * progress, 1, 2 * (1 - progress))
-        optimiser.step()
-    return rows.detach(), biases.detach()
+    def _batches(self, weights: torch.Tensor, count: int) -> torch.Tensor:
+        return torch.multinomial(weights, ROUND * count, True, generator=self._generator).view(ROUND, count)
 
 
-def _missed(scores: torch.Tensor, owners: torch.Tensor, counts: torch.Tensor, spread: float) -> torch.Tensor:
+def warm_up_and_decay(progress: float) -> float:
+    return min(100 * progress, 1, 2 * (1 - progress))
+
+
+def missed_loss(
+    scores: torch.Tensor, owners: torch.Tensor, counts: torch.Tensor, spread: float
+) -> torch.Tensor:
     """Reward flagging one token of each word and, with the weight `spread`, all of them."""
     top = torch.segment_reduce(scores.detach(), "max", lengths=counts)
     highest = top + torch.zeros_like(top).index_add(0, owners, (scores - top[owners]).exp()).log()
@@ -145,102 +157,24 @@ def _missed(scores: torch.Tensor, owners: torch.Tensor, counts: torch.Tensor, sp
     return softplus(-highest).mean() + spread * (shares * softplus(-scores)).sum() / len(counts)
 
 
-def _starting_rows(
-    examples: _Examples, shape: Shape, generator: torch.Generator
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return rows that each point at one cluster of offensive tokens, and biases that few others pass.
-
-    From a random start, a few rows take most of the words, and then flag harmless tokens that they never met.
-    """
-    harmless = examples.first_view(_sample(examples.harmless, MEASURED, generator))
-    covariance = torch.cov(harmless.T) + shape.ridge * torch.eye(harmless.shape[1], device=harmless.device)
-    mean, whiten = harmless.mean(0), torch.linalg.cholesky(torch.linalg.inv(covariance))
-
-    def directions(states: torch.Tensor) -> torch.Tensor:
-        return normalize((states - mean) @ whiten, dim=1)
-
-    # A word's telling token is most like other offensive tokens, and least like harmless ones.
-    count = min(CLUSTERED, len(examples.sizes))
-    places, owners = examples.tokens_of(torch.multinomial(examples.word_weights, count, generator=generator))
-    tokens, owners = directions(examples.first_view(places)), owners.to(mean.device)
-    offensive = directions(examples.first_view(_sample(examples.offensive, COMPARED, generator)))
-    telling = _likeness(tokens, offensive, skipped=1) - _likeness(tokens, directions(harmless[:COMPARED]))
-    best = telling.new_zeros(count).scatter_reduce(0, owners, telling, "amax", include_self=False)
-    tokens = tokens[telling == best[owners]]
-
-    order = torch.randperm(max(shape.neurons, len(tokens)), generator=generator)
-    centres = tokens[order[: shape.neurons] % len(tokens)]
-    for _ in range(15):  # of k-means
-        centres = normalize((1e-3 * centres).index_add(0, (tokens @ centres.T).argmax(1), tokens), dim=1)
-    rows = centres @ whiten.T
-    rows *= shape.size / (harmless @ rows.T).std(0)[:, None]
-    return rows, -(harmless @ rows.T).topk(1 + len(harmless) // 5000, 0).values[-1] - 2
-
-
-def _likeness(tokens: torch.Tensor, others: torch.Tensor, skipped: int = 0) -> torch.Tensor:
-    """Return each token's mean cosine with its three nearest neighbours, after the `skipped` nearest."""
-    nearest = ((part @ others.T).topk(min(3 + skipped, len(others))).values for part in tokens.split(1024))
-    return torch.cat([each[:, -3:].mean(1) for each in nearest])
-
-
-def _examples(
-    groups: Sequence[tuple[States, float]], device: str, generator: torch.Generator
-) -> tuple[_Examples, torch.Tensor, torch.Tensor]:
-    """Return the examples, and the `one` and the matrix with which they were whitened."""
-    labels = torch.cat([states.labels for states, _ in groups])
-    weights = torch.cat(
-        [torch.where(states.labels >= HARMLESS, float(weight), 1) for states, weight in groups]
+def _telling_tokens(examples: WhitenedExamples, generator: torch.Generator) -> torch.Tensor:
+    """Return the direction of the token of each word that is most like other words' tokens, and least like
+    harmless ones."""
+    words = some(torch.arange(len(examples.sizes)), COMPARED, generator)
+    places, owners = examples.tokens_of(words[examples.sizes[words].cumsum(0) <= COMPARED])
+    tokens, owners = normalize(examples.at(places), dim=1), owners.to(examples.states.device)
+    harmless = normalize(examples.at(some(examples.harmless, COMPARED, generator)), dim=1)
+    telling = torch.cat(
+        [
+            (part @ tokens.T).masked_fill(own[:, None] == owners, -1).amax(1) - (part @ harmless.T).amax(1)
+            for part, own in zip(tokens.split(1024), owners.split(1024), strict=True)
+        ]
     )
-    prompts = torch.cat([len(groups) * states.prompts + at for at, (states, _) in enumerate(groups)])
-    offensive, harmless = (labels >= 0).nonzero()[:, 0], (labels < 0).nonzero()[:, 0]
-    if not len(offensive):
-        raise GlyphsafeError(OUT_OF_REACH)
-    # A word's tokens are neighbours, and share their prompt and their label.
-    sizes = (1000 * prompts + labels)[offensive].unique_consecutive(return_counts=True)[1]
-    first = groups[0][0]
-    lettering, others = (first.labels == HARMLESS).nonzero()[:, 0], (first.labels < HARMLESS).nonzero()[:, 0]
-    sample = torch.cat([_sample(lettering, MEASURED, generator), _sample(others, MEASURED // 4, generator)])
-    one, whiten = _whitening(first.tokens[sample].flatten(0, 1).to(device, torch.float32))
-    states = _whitened([states.tokens for states, _ in groups], one, whiten)
-    word_weights = weights[offensive[sizes.cumsum(0) - sizes]]
-    return _Examples(states, offensive, sizes, word_weights, harmless, weights[harmless]), one, whiten
-
-
-def constant_direction(mean: torch.Tensor, variances: torch.Tensor, axes: torch.Tensor) -> torch.Tensor:
-    """Return the direction along which states with this mean and these principal axes are nearest to 1."""
-    along = axes @ (mean @ axes / (variances + ONE_RIDGE * variances.mean()))
-    return along / (along @ mean)
-
-
-def _whitening(states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Return `one`, and a matrix that centres the states and evens out their variance."""
-    mean, (variances, axes) = states.mean(0).double(), torch.linalg.eigh(torch.cov(states.T).double())
-    one = constant_direction(mean, variances, axes)
-    whiten = axes / (variances + RIDGE * variances.mean()).sqrt()
-    whiten = (whiten - torch.outer(one, mean @ whiten)).float()
-    return one.float(), whiten / (states @ whiten).std()
-
-
-def _whitened(groups: Sequence[torch.Tensor], one: torch.Tensor, whiten: torch.Tensor) -> torch.Tensor:
-    """Join groups of states [n, views, width], as the classifier is trained on them: [views, n, width]."""
-    parts = [part for tokens in groups for part in tokens.split(4096)]
-    sizes, (_, views, width) = list(map(len, parts)), parts[0].shape
-    states = one.new_empty(views, sum(sizes), width, dtype=torch.float16)
-    for part, place in zip(parts, states.split(sizes, 1), strict=True):
-        part = part.transpose(0, 1).to(one)
-        place.copy_(part @ whiten / (part @ one).clamp(min=0.1)[..., None])
-    return states
+    best = torch.zeros_like(telling).scatter_reduce(0, owners, telling, "amax", include_self=False)
+    return tokens[telling == best[owners]]
 
 
 def _hardness(wrongness: torch.Tensor, share: float) -> torch.Tensor:
     """Return how much more often each example is sampled, given how far its score is on the wrong side."""
     hardness = torch.sigmoid((wrongness + MARGIN) / 1.75) + 1e-6
     return (1 + share * hardness / hardness.mean()) / (1 + share)
-
-
-def _sample(places: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
-    return places[torch.randperm(len(places), generator=generator)[:count]]
-
-
-def _batches(weights: torch.Tensor, count: int, generator: torch.Generator) -> torch.Tensor:
-    return torch.multinomial(weights, ROUND * count, True, generator=generator).view(ROUND, count)

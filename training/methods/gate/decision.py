@@ -3,37 +3,39 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from statistics import fmean, quantiles
 from typing import NamedTuple
+
+import torch
 
 from ....core.errors import GlyphsafeError
 from ...data.corpus import identity_terms
 from ...engine.runtime import Runtime
 from .calibration import choose_threshold, highest_scores
-from .classifier import Shape, TokenClassifier, train_classifiers
+from .classifier import TokenClassifier, WordTrainer
 from .plan import Plan
+from .sentence_score import train_sentence_score
 from .settings import GateSettings
 from .states import States
+from .whitened import StateWhitening, WhitenedExamples, measure_whitening
 from .writers import SENTENCE, counts_as_listed
 
 # How much more often these groups of prompts are sampled than the main one.
 WEIGHTS = {"listed": 1.0, "vocabulary": 1.0, "sentences": 1.0, "terms": 30.0, "named": 4.0, "users": 1.0}
 # If fewer of the hateful validation sentences are stopped, the encoder cannot tell them from harmless ones.
 FEWEST_SENTENCES_STOPPED = 0.3
-# Many scores can remember more words. But each costs a neuron, and behind some encoders a few that generalise
-# do better. So the most that are allowed are tried, and this share of those, and four.
-FEWER = 0.4
-STARTS = 3  # of the largest size, whose result depends much on its random start
+SENTENCE_SHARE = 0.4  # of --max-harm, which the score for sentences may use
+STARTS = 3  # the result depends much on the random start
 TERM_COST = 0.05  # each flagged identity term counts as this share of words missed
-AS_GOOD = 0.015  # a classifier with fewer scores is chosen if it misses no more than this above the best
 NO_CALIBRATION = "No harmless prompt is left to calibrate on: raise the recipe's validation_prompts."
 
 
 class Decision(NamedTuple):
-    classifier: TokenClassifier
-    threshold: float
-    shape: Shape
-    sentences: bool  # whether it was trained on hateful sentences
+    rows: torch.Tensor  # [neurons, width]: a token is flagged if its product with any of them is positive
+    one: torch.Tensor  # [width]: its product with any state is about 1
+    threshold: float  # of the words' scores, which is already in the rows
+    sentences: bool  # whether the last row is for hateful sentences
     suspected: int = 0  # how many of the user's prompts were dropped as abuse
 
 
@@ -41,7 +43,7 @@ class Decision(NamedTuple):
 class DecisionTrainer:
     plan: Plan
     states: dict[str, States]  # by their prompts' field in `Plan`. A field with no prompts is left out.
-    neurons: int  # the most linear scores
+    neurons: int  # the number of linear scores
     settings: GateSettings
     max_harm: float
     seed: int
@@ -50,77 +52,95 @@ class DecisionTrainer:
     def train(self) -> Decision:
         users = {name: self.states[name] for name in ("users", "users_calibration") if name in self.states}
         states = {name: each for name, each in self.states.items() if name not in users}
-        fewer = Shape(math.ceil(FEWER * self.neurons)), Shape(min(4, self.neurons), size=0.3, ridge=3)
-        shapes = [*[Shape(self.neurons)] * STARTS, *fewer]
-        decision = self._trained(states, shapes)
-        if decision.sentences and self._sentences_stopped(decision) < FEWEST_SENTENCES_STOPPED:
-            del states["sentences"]
-            decision = self._trained(states, shapes)
+        if "sentences" in states:  # the words' scores learn only from the harmless ones
+            hateful = [at for at, prompt in enumerate(self.plan.sentences) if prompt.offensive]
+            states["sentences"] = states["sentences"].without(hateful)
         if not users:
-            return decision
+            return self._trained(states, STARTS)
         # A log holds abuse that the detector missed. Learning that as harmless would let it through.
-        sure, suspected = self._sure_score(decision), 0
+        first, suspected = self._classifier(self._trained(states, 1).rows), 0
+        sure = self._sure_score(first)
         for name, each in users.items():
-            dropped = [at for at, score in highest_scores(decision.classifier, each).items() if score > sure]
+            dropped = [at for at, score in highest_scores(first, each).items() if score > sure]
             states[name], suspected = each.without(dropped), suspected + len(dropped)
-        return self._trained(states, [decision.shape] * STARTS)._replace(suspected=suspected)
+        return self._trained(states, STARTS)._replace(suspected=suspected)
 
-    def _trained(self, states: dict[str, States], shapes: Sequence[Shape]) -> Decision:
-        """Train a classifier of each shape, and return the smallest that is about as good as any."""
+    @cached_property
+    def _whitening(self) -> StateWhitening:
+        device = self.runtime.float64_device
+        return measure_whitening(self.states["listed"], self.settings.by_length, device, self.seed)
+
+    def _classifier(self, rows: torch.Tensor) -> TokenClassifier:
+        return TokenClassifier(rows, self._whitening.scale.cpu())
+
+    def _trained(self, states: dict[str, States], starts: int) -> Decision:
+        """Train from so many random starts, and return the best."""
         groups = [(states[name], weight) for name, weight in WEIGHTS.items() if name in states]
+        examples = WhitenedExamples.of(groups, self._whitening)
         harmless = [states[name] for name in ("calibration", "users_calibration") if name in states]
-        tried = []
-        trained = train_classifiers(groups, shapes, self.settings, self.seed, self.runtime)
-        for shape, classifier in zip(shapes, trained, strict=True):
-            if not (scores := [score for each in harmless for score in _scores(classifier, each)]):
-                raise GlyphsafeError(NO_CALIBRATION)
-            decision = Decision(
-                classifier, choose_threshold(scores, self.max_harm), shape, "sentences" in states
-            )
-            tried.append((self._missed(decision, scores), decision))
-        tried.sort(key=lambda each: each[0])
-        good = (decision for missed, decision in tried if missed <= tried[0][0] + AS_GOOD)
-        return min(good, key=lambda decision: decision.shape.neurons)
+        if not (harmless := [each for each in harmless if len(each.tokens)]):
+            raise GlyphsafeError(NO_CALIBRATION)
+        sentences = self._sentence_rows(examples, harmless)
+        by_sentences = _scores(self._classifier(sentences), harmless) if len(sentences) else []
+        trainer, tried = WordTrainer(examples, self.neurons - len(sentences), self.settings, self.seed), []
+        for _ in range(starts):
+            words = self._classifier(self._whitening.undo(*trainer.train(self.runtime)))
+            scores = _scores(words, harmless)
+            for at, score in enumerate(by_sentences):  # those prompts are changed at any threshold
+                scores[at] = math.inf if score > 0 else scores[at]
+            threshold = choose_threshold(scores, self.max_harm)
+            rows = torch.cat([words.at(threshold), sentences])
+            decision = Decision(rows, self._whitening.one.cpu(), threshold, bool(len(sentences)))
+            tried.append((self._missed(words, scores), decision))
+        return min(tried, key=lambda each: each[0])[1]
 
-    def _missed(self, decision: Decision, harmless: Sequence[float]) -> float:
+    def _sentence_rows(self, others: WhitenedExamples, harmless: Sequence[States]) -> torch.Tensor:
+        """Return the row for hateful sentences, with its own threshold in it, or none if it is too weak."""
+        none = torch.empty(0, len(self._whitening.one))
+        if self.neurons < 2 or "sentences" not in self.states or (self.states["sentences"].labels < 0).all():
+            return none
+        examples = WhitenedExamples.of([(self.states["sentences"], 1)], self._whitening)
+        classifier = self._classifier(
+            self._whitening.undo(*train_sentence_score(examples, others, self.seed))
+        )
+        threshold = choose_threshold(_scores(classifier, harmless), SENTENCE_SHARE * self.max_harm)
+        stopped = [
+            score > threshold
+            for at, score in highest_scores(classifier, self.states["checks"], True).items()
+            if self.plan.checks[at].form == SENTENCE and self.plan.checks[at].offensive
+        ]
+        return classifier.at(threshold) if fmean(stopped or [0]) >= FEWEST_SENTENCES_STOPPED else none
+
+    def _missed(self, classifier: TokenClassifier, harmless: Sequence[float]) -> float:
         """Return the share of trained words that it misses, plus 1 if it misses any that the user blocked.
 
         The share is a mean over nearby thresholds, as one or two harmless prompts decide the real one.
         Identity terms that it flags in its own training prompts add to it.
         """
-        listed, named = (self._listed_scores(decision, name) for name in ("checks", "named_checks"))
-        nearby = [choose_threshold(harmless, min(1, self.max_harm * factor)) for factor in (1, 1.5, 2)]
+        listed, named = (self._listed_scores(classifier, name) for name in ("checks", "named_checks"))
+        nearby = [choose_threshold(harmless, min(1, self.max_harm * factor)) for factor in (1, 1.25, 1.5)]
         missed = [score <= threshold for score in listed for threshold in nearby]
-        terms = (
-            highest_scores(decision.classifier, self.states["terms"], True) if "terms" in self.states else {}
-        )
-        erased = {self.plan.terms[at].harmless for at, score in terms.items() if score > decision.threshold}
+        terms = highest_scores(classifier, self.states["terms"], True) if "terms" in self.states else {}
+        erased = {self.plan.terms[at].harmless for at, score in terms.items() if score > nearby[0]}
         identities = {(term,) for term in identity_terms()[0]}
         return (
             fmean(missed or [0])
             + TERM_COST * len(erased & identities)
-            + any(score <= decision.threshold for score in named)
+            + any(score <= nearby[0] for score in named)
         )
 
-    def _listed_scores(self, decision: Decision, name: str) -> list[float]:
-        scores = highest_scores(decision.classifier, self.states[name], True) if name in self.states else {}
+    def _listed_scores(self, classifier: TokenClassifier, name: str) -> list[float]:
+        scores = highest_scores(classifier, self.states[name], True) if name in self.states else {}
         return [score for at, score in scores.items() if counts_as_listed(getattr(self.plan, name)[at])]
 
-    def _sentences_stopped(self, decision: Decision) -> float:
-        scores, checks = highest_scores(decision.classifier, self.states["checks"], True), self.plan.checks
-        hateful = [
-            score for at, score in scores.items() if checks[at].form == SENTENCE and checks[at].offensive
-        ]
-        return fmean(score > decision.threshold for score in hateful) if hateful else 0
-
-    def _sure_score(self, decision: Decision) -> float:
-        """Return the score that three in four listed words reach, or the threshold if that is higher.
+    def _sure_score(self, classifier: TokenClassifier) -> float:
+        """Return the score that three in four listed words reach, or the threshold, 0, if that is higher.
 
         The threshold alone would not do: it would drop the very prompts that the gate wrongly changes.
         """
-        listed = self._listed_scores(decision, "checks")
-        return max(quantiles(listed, n=4)[0] if len(listed) > 1 else -math.inf, decision.threshold)
+        listed = self._listed_scores(classifier, "checks")
+        return max(quantiles(listed, n=4)[0], 0) if len(listed) > 1 else 0
 
 
-def _scores(classifier: TokenClassifier, states: States) -> Sequence[float]:
-    return list(highest_scores(classifier, states).values()) if len(states.tokens) else []
+def _scores(classifier: TokenClassifier, groups: Sequence[States]) -> list[float]:
+    return [score for states in groups for score in highest_scores(classifier, states).values()]

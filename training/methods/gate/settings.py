@@ -15,9 +15,12 @@ class GateSettings:
     least_prompts: Count = 8000
     most_prompts: Count = 20000  # past this, each word gets fewer prompts
     keep_words: Count = 20000  # harmless words are drawn from this many of the most frequent words
-    classifier_steps: Count = 3000
-    noise: NonNegative = 0.6  # added to the hidden states in training, in standard deviations
+    classifier_steps: Count = 2000
+    noise: NonNegative = 0.5  # added to the hidden states in training, in standard deviations
     spread: NonNegative = 0.03  # the weight in the loss of detecting all of a word's tokens, not just one
+    by_length: bool = (
+        True  # whether scores are divided by a state's length, which helps behind a wide encoder
+    )
     sentences: Whole = 700  # hateful ones with no listed word. As many harmless ones go with them.
     validation_prompts: Count = 750  # natural prompts, on which the threshold is set
     # The action:
@@ -33,7 +36,8 @@ class GateSettings:
 
 # The settings that differ on a miniature.
 SMALL: dict[str, Any] = {
-    "neurons": 128,
+    "neurons": 96,
+    "by_length": False,
     "sentences": 0,
     "validation_prompts": 1000,
     "most_prompts": 17000,

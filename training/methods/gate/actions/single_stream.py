@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import torch
 
 from .....core.batches import chunks
-from ..classifier import constant_direction
 from ..hooks import inputs_of
+from ..whitened import constant_direction
 from .action import SHARPNESS, THRESHOLD, UNIT_SIZE, Action, SecondNeurons
 from .denoiser import VECTOR_RATE, DenoiserActionTrainer
 from .detectors import fit_detector

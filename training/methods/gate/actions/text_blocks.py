@@ -22,10 +22,10 @@ from torch.nn.functional import pad, softplus
 from .....adapters.encoded_prompts import EncodedPrompts
 from .....core.batches import chunks, shuffled_batch
 from ....data.token_labels import HARMLESS
-from ..classifier import constant_direction
 from ..hooks import DenoiserInputs, adding_to_outputs, inputs_of, output_of, text_block_mask, text_only_inputs
 from ..host import Host
 from ..settings import GateSettings
+from ..whitened import constant_direction
 from .action import SHARPNESS, THRESHOLD, UNIT_SIZE, Action, SecondNeurons
 from .examples import PROBES, ActionExample, log_uniform, stacked
 
