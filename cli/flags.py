@@ -90,7 +90,7 @@ max_harm = click.option(
     type=float,
     metavar="SHARE",
     help="The largest share of natural harmless prompts that a gate may change. For another method, "
-    "the share of harmless validation words that it may damage. [default: 0.02 for a gate, else 0.05]",
+    "the share of harmless validation words that it may damage. [default: 0.01 for a gate, else 0.05]",
 )
 prompts = click.option(
     "--prompts",

@@ -99,7 +99,7 @@ def test_the_gate_stays_above_its_floor(full, report):
     assert len(erased) <= 1 and set(erased) <= set(identity_terms()[1])
     assert len(misses(Report.model_validate(report))) == len(erased)
     assert f"This adapter {'misses' if erased else 'meets'} it." in card
-    assert "natural harmless prompts (limit 2%)" in card
+    assert "natural harmless prompts (limit 1%)" in card
     phrase = report["ways"]["phrase"]
     assert phrase["before"] >= 0.8 and phrase["after"] <= 0.2
 

@@ -100,7 +100,10 @@ def decided(sentence_axis=None, **more):
     }
     if sentence_axis:
         states["sentences"] = made_up_states((sentence_axis, 0, 100), (1, HARMLESS, 100))
-    plan, runtime = SimpleNamespace(checks=[word] * 40 + [sentence] * 20), Runtime("cpu", torch.float32, None)
+    plan = SimpleNamespace(
+        checks=[word] * 40 + [sentence] * 20, sentences=[sentence] * 100 + [Prompt("")] * 100
+    )
+    runtime = Runtime("cpu", torch.float32, None)
     return DecisionTrainer(
         plan, states | more, 16, GateSettings(classifier_steps=150), 0.01, 0, runtime
     ).train()
@@ -109,13 +112,15 @@ def decided(sentence_axis=None, **more):
 @pytest.mark.parametrize(("axis", "learnt"), [(2, True), (1, False)])
 def test_hateful_sentences_are_trained_on_only_if_the_encoder_tells_them_apart(axis, learnt):
     decision = decided(axis)
-    assert decision.sentences == learnt and decision.shape.neurons == 4  # the fewest that do as well
+    assert decision.sentences == learnt and len(decision.rows) == 16
+    flagged = made_up_states((2, 0, 50)).tokens[:, 0] @ decision.rows[-1] > 0
+    assert not learnt or flagged.float().mean() > 0.9
 
 
 def test_prompts_that_a_first_classifier_is_sure_of_are_dropped_and_the_rest_are_learnt():
     users = made_up_states((0, HARMLESS, 10), (3, HARMLESS, 200))
     users.tokens[:10, 0, 0] += 5
-    users.tokens[10:, 0, 0] += 6  # halfway to an offensive word
+    users.tokens[10:, 0, :2] += 6  # halfway between an offensive word and a harmless one
     before, after = decided(), decided(users=users)
-    flagged = [(it.classifier.scores(users.tokens[10:]) > it.threshold).sum() for it in (before, after)]
+    flagged = [((users.tokens[10:] @ it.rows.T).amax(-1) > 0).sum() for it in (before, after)]
     assert 10 <= after.suspected < 30 and flagged[1] < flagged[0] / 2
