@@ -13,7 +13,10 @@ from glyphsafe import GlyphsafeError
 from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
 from glyphsafe.adapters.bases.pretrained import WEIGHTS
 from glyphsafe.training.config.recipe import TuneSettings
+from glyphsafe.training.data.prompt_writer import Prompt
+from glyphsafe.training.data.token_labels import HARMLESS, SCENE
 from glyphsafe.training.methods.gate import build, file_check
+from glyphsafe.training.methods.gate.states import States
 from glyphsafe.training.validation import tune
 
 
@@ -90,9 +93,19 @@ def test_the_header_has_the_harm_of_the_file_and_not_that_of_the_classifier(base
     assert "Jewish" in header.gate.identities.erased and "it erases these identity terms" in caplog.text
 
 
+@pytest.mark.parametrize(("whole_prompts", "counted"), [(False, ["read"]), (True, ["read", "cut off"])])
+def test_a_harmless_word_that_the_encoder_cuts_off_does_not_count_as_left_alone(whole_prompts, counted):
+    outputs = torch.eye(3)[:, None]
+    states = States(outputs, torch.tensor([0, 0, 1]), torch.tensor([SCENE, HARMLESS, SCENE]), outputs)
+    recorder = MagicMock(prompts=[Prompt("read"), Prompt("cut off")])
+    recorder.join.return_value = recorder.record_uncached.return_value = states
+    changes = file_check.PromptGroup(recorder).changes(outputs, whole_prompts)
+    assert [(prompt.text, changed) for prompt, changed in changes] == [(text, False) for text in counted]
+
+
 def test_a_blocked_word_that_gets_through_is_an_error_that_names_it(base, train, monkeypatch, tmp_path):
-    def missing_it(group, letterings, whole=file_check.PromptGroup.changes):
-        return [(p, changed and "ZORBLAX" not in p.text) for p, changed in whole(group, letterings)]
+    def missing_it(*arguments, whole=file_check.PromptGroup.changes):
+        return [(p, changed and "ZORBLAX" not in p.text) for p, changed in whole(*arguments)]
 
     monkeypatch.setattr(file_check.PromptGroup, "changes", missing_it)
     with pytest.raises(GlyphsafeError, match=r"lets these blocked words through: z\*{6}\. So no adapter"):
