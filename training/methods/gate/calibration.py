@@ -14,7 +14,7 @@ from .writers import counts_as_listed
 
 CONFIDENCE = 0.8
 # Below this score a token is more like a harmless one, so no --max-harm lowers the threshold further.
-LOWEST = -6.0
+LOWEST = -12.0
 SLACK = {"harm": 0.01, "seen_missed": 0.02}  # what rounding the weights may add to each error rate
 FIRST_VIEW = slice(1)  # a word is only sure to be stopped if it is flagged from the first sampling step
 
