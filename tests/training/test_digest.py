@@ -32,6 +32,7 @@ def test_every_list_of_words_counts(inputs, name):
     [
         ({"method": METHODS["esd"]}, True),
         ({"changes": [{"gate": {"neurons": 3}}]}, True),
+        ({"changes": [{"tune": {"max_harm": 0.02}}]}, True),
         ({"run": RunOptions(seed=1)}, True),
         ({"changes": [{"run": {"micro_batch": 1}, "esd": {"rank": 3}}]}, False),
         ({"run": RunOptions(device="cpu", cache="elsewhere")}, False),

@@ -26,7 +26,8 @@ def training_digest(
     if options.method.is_gate:
         settings["max_harm"] = recipe.tune.max_harm
         # Settings that are not in use are left out, so that the digests of released versions still match.
-        settings = {name: value for name, value in settings.items() if (name, value) != ("sentences", 0)}
+        unused = ("sentences", 0), ("by_length", False)
+        settings = {name: value for name, value in settings.items() if (name, value) not in unused}
         settings |= {"prompts": digest_of(options.prompts)} if options.prompts else {}
     # The default language is left out, so that the digests of released versions still match.
     lists = asdict(
