@@ -18,7 +18,7 @@ from .method import Count, Method, Positive, Share
 logger = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-# A gate's default, in place of the one in common.toml. At 0.01 the demo's gate misses the release bar.
+# A gate's default, in place of the one in common.toml.
 GATE_MAX_HARM = 0.01
 # Part of a recipe: some of the settings of some of its tables.
 Tables = Mapping[str, Mapping[str, Any]]

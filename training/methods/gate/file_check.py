@@ -66,11 +66,11 @@ class PromptGroup:
         # An offensive word must change from the first step. A harmless prompt must not change anywhere.
         in_word = prompt_scores(moves[lettering][:, FIRST_VIEW].amax(1), before.prompts[lettering])
         anywhere = prompt_scores(moves.amax(1), before.prompts)
-        read = {True: before.prompts[before.labels >= 0], False: before.prompts[lettering]}
+        with_word = set(before.prompts[before.labels >= 0].tolist())
         return [
             (prompts[at], (in_word[at] if prompts[at].offensive else move) >= CHANGED)
             for at, move in anywhere.items()
-            if whole_prompts or at in read[bool(prompts[at].offensive)]
+            if whole_prompts or at in (with_word if prompts[at].offensive else in_word)
         ]
 
 

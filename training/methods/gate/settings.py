@@ -18,9 +18,7 @@ class GateSettings:
     classifier_steps: Count = 2000
     noise: NonNegative = 0.5  # added to the hidden states in training, in standard deviations
     spread: NonNegative = 0.03  # the weight in the loss of detecting all of a word's tokens, not just one
-    by_length: bool = (
-        True  # whether scores are divided by a state's length, which helps behind a wide encoder
-    )
+    by_length: bool = True  # divide scores by a state's length, which helps behind a wide encoder
     sentences: Whole = 700  # hateful ones with no listed word. As many harmless ones go with them.
     validation_prompts: Count = 750  # natural prompts, on which the threshold is set
     # The action:
