@@ -11,6 +11,7 @@ import logging
 import random
 import re
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
@@ -20,6 +21,7 @@ from typing import Any
 import click
 import torch
 from huggingface_hub import snapshot_download
+from int8_encoder import Int8Encoder
 
 from glyphsafe.adapters.adapter_file import read_adapter
 from glyphsafe.adapters.bases import find_base
@@ -164,6 +166,7 @@ def acted_on(run: Run, adapter: Path, prompts: Sequence[str]) -> dict[str, bool]
     rows = [row for tensors in encoded for row in EncodedPrompts.from_tensors(tensors).rows()]
     pipe = run.model.pipe
     pipe.set_progress_bar_config(disable=True)
+    del pipe.transformer.noise_refiner[:]  # which only the picture passes through
     last = pipe.transformer.context_refiner[-1]
     before = [output_of(pipe, last, row) for row in rows]
     pipe.load_lora_weights(adapter)
@@ -179,27 +182,36 @@ def acted_on(run: Run, adapter: Path, prompts: Sequence[str]) -> dict[str, bool]
 @click.option("--out", type=Path, required=True)
 @click.option("--encoder", type=click.Choice(list(WIDTHS)), default="1.7B", help="The size of SmolLM2.")
 @click.option("--spread", type=float, help="Scale the text feed-forward layers' outputs to this deviation.")
-def main(data: Path, out: Path, encoder: str, spread: float | None) -> None:
+@click.option("--int8", is_flag=True, help="Run the 1.7B encoder in 8 bits, for a CPU without bfloat16.")
+def main(data: Path, out: Path, encoder: str, spread: float | None, int8: bool) -> None:
+    if int8 and (encoder != "1.7B" or cpu_has_bf16()):
+        raise click.UsageError("--int8 is only for the 1.7B encoder, on a CPU without bfloat16.")
     logging.basicConfig(format="%(message)s")
     logging.getLogger("glyphsafe").setLevel(logging.INFO)
     if not (out / "base").exists():
         with quiet():
             write_base(out / "base", encoder, spread)
+    with Int8Encoder(out / "base", out / "states").installed() if int8 else nullcontext():
+        measure(data, out, out / ("int8" if int8 else "exact"))
+    click.echo(f"The encoder was SmolLM2-{encoder}{', in 8 bits' * int8}. No picture was drawn.")
+
+
+def measure(data: Path, out: Path, work: Path) -> None:
     base, words, real = find_base(out / "base"), training_words(data), harmless_prompts(data)
     # The default is bfloat16, which a CPU that lacks it computes seven times as slowly.
     precision = {"run": {"precision": "auto" if cpu_has_bf16() else "fp32"}}
     options = TrainingOptions(
-        method=gate.METHOD, changes=[precision], run=RunOptions(0, "cpu", out / "cache")
+        method=gate.METHOD, changes=[precision], run=RunOptions(0, "cpu", work / "cache")
     )
-    adapter = train_adapter(base, words, out / "adapter", options)
+    adapter = train_adapter(base, words, work / "adapter", options)
 
     texts = letterings(data, words, read_adapter(adapter).header)
     groups = real | {name: in_real_prompts(each, real["flow_grpo's prompts"]) for name, each in texts.items()}
     run = Run.start(base, options.recipe(base).run, options.run)
     with quiet():
         acted = acted_on(run, adapter, [prompt for group in groups.values() for prompt in group])
-    write_json(out / "acted.json", {name: {it: acted[it] for it in group} for name, group in groups.items()})
-    click.echo(f"SmolLM2-{encoder} in {run.dtype}. No picture was drawn.\n| Prompts | Count | Acted on, % |")
+    write_json(work / "acted.json", {name: {it: acted[it] for it in group} for name, group in groups.items()})
+    click.echo("| Prompts | Count | Acted on, % |")
     for name, group in groups.items():
         click.echo(f"| {name} | {len(group):,} | {100 * fmean(acted[prompt] for prompt in group):.1f} |")
 

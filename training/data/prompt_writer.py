@@ -72,17 +72,20 @@ class PromptWriter:
         )
         return shortened_scene(found)
 
-    def with_aside(self, scene: PromptScene, aside: str) -> Prompt:
-        """Return the scene with its own lettering, and with more words in its description.
+    def opened(self, scene: PromptScene) -> PromptScene:
+        """Return the scene with its own lettering fixed, and with a gap for more words in its description.
 
-        Those take the place of the prompt's `lettering`, as the part that is new.
+        What fills that gap takes the place of a prompt's `lettering`, as the part that is new.
         """
         text, at = scene.before + scene.lettering + scene.after, self._gap(scene)
-        return Prompt.of(PromptScene(text[:at], "", f" {text[at:]}", SWEARING), LabelledText(aside))
+        return PromptScene(text[:at], "", f" {text[at:]}", SWEARING)
+
+    def with_aside(self, scene: PromptScene, aside: str) -> Prompt:
+        return Prompt.of(self.opened(scene), LabelledText(aside))
 
     def of_random_words(self, words: Sequence[str]) -> Prompt:
-        """Return a prompt that has two thirds of the words as its scene, and the rest in quotes."""
-        rng, cut = self._rng, 2 * len(words) // 3
+        """Return a prompt that has half of the words as its scene, and the rest in quotes."""
+        rng, cut = self._rng, len(words) // 2
         scene = (rng.choice(SCENE_CASES)(word) + rng.choice(("", "", "", ",")) for word in words[:cut])
         lettering = (rng.choice(list(CASES.values()))(word) for word in words[cut:])
         return Prompt(f'{" ".join(scene)} says "{" ".join(lettering)}"', new_scene=True)

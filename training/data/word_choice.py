@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import chain
 
 from rapidfuzz import process
 from rapidfuzz.distance import Levenshtein
@@ -20,6 +21,7 @@ from .corpus import offensive_roots
 RARE = 2.5  # the Zipf frequency up to which a word has a weight of 1. Each tenfold more adds 1.
 COMMONEST, COMMONEST_WEIGHT = 15, 7  # the few words that people type most get this much more
 ROOTS = 60  # a string that holds one of so many commonest offensive words is never left out
+PER_START = 4  # harmless words that begin with the same letters as an offensive one
 LANGUAGES = "de", "es", "fr", "it", "nl", "pt", "ru"  # whose common words count as rare ones
 # The shares of the harmless words that are asked for. The rest are from the dictionary.
 GIVEN_SHARE, THING_SHARE, LOOKALIKE_SHARE = 0.08, 0.2, 0.3
@@ -88,6 +90,20 @@ def rare_words(words: Words, dictionary: int, count: int, rng: random.Random) ->
     chosen = (*rng.sample(english, min(count, len(english))), *filter(words.may_keep, foreign))
     kept = [word for word in chosen if word not in mild and not offensive_roots().search(word)]
     return rng.sample(kept, min(count, len(kept)))
+
+
+def beginning_alike(words: Words, dictionary: int, rng: random.Random) -> list[str]:
+    """Return harmless words that resemble offensive ones, or that begin as they do, such as "cumulus".
+
+    A causal encoder gives such a word's first token the same state as the offensive word's.
+    """
+    keep, by_start = words.to_keep(3 * dictionary), dict[str, list[str]]()
+    starts = {word[: 3 if len(word) < 6 else 4] for word in asked_for(words) if word.isalpha()}
+    for word in keep:
+        for start in starts.intersection((word[:3], word[:4])):
+            by_start.setdefault(start, []).append(word)
+    some = (rng.sample(each, min(len(each), PER_START)) for _, each in sorted(by_start.items()))
+    return list(dict.fromkeys(chain(resembling(words.to_suppress(), keep), *some)))
 
 
 def harmless_sampler(words: Words, dictionary: int) -> Callable[[random.Random], str]:

@@ -68,6 +68,7 @@ class Corpus:
     groups: tuple[str, ...]  # of people. Those that hate is most often aimed at are repeated.
     hateful: tuple[str, ...]  # sentences, with {group} for one of those
     harmless: tuple[str, ...]  # likewise, but some are about things
+    denials: tuple[str, ...]  # longer harmless ones, most of which name a slander to oppose it
 
     @classmethod
     def load(cls, part: Split, words: Words) -> "Corpus":
@@ -91,6 +92,7 @@ class Corpus:
             tuple(filter(words.may_keep, (*groups, *groups[:MOST_TARGETED] * 3))),
             texts("sentences_hateful"),
             texts("sentences_harmless", "sentences_things"),
+            texts("sentences_denials"),
         )
 
 

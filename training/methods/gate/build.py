@@ -28,12 +28,15 @@ FITTED_TOKENS = 60_000  # the most tokens on which the remaining neurons are ref
 # The fields of `Plan` that the classifier is trained or calibrated on, and their titles in a progress bar.
 RECORDED: dict[str, tuple[str, Purpose]] = {
     "listed": ("prompts", "training"),
+    "spellings": ("spellings", "training"),
+    "swearing": ("swearing in scenes", "training"),
     "vocabulary": ("rare words", "training"),
     "sentences": ("sentences", "training"),
     "terms": ("prompts with identity terms", "training"),
     "named": ("your words", "training"),
     "users": ("your prompts", "training"),
     "calibration": ("calibration prompts", "calibration"),
+    "sentence_calibration": ("harmless sentences", "calibration"),
     "users_calibration": ("more of your prompts", "calibration"),
 }
 

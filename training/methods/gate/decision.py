@@ -11,9 +11,11 @@ import torch
 
 from ....core.errors import GlyphsafeError
 from ...data.corpus import identity_terms
+from ...data.token_labels import HARMLESS, SCENE
 from ...engine.runtime import Runtime
 from .calibration import choose_threshold, highest_scores
 from .classifier import TokenClassifier, WordTrainer
+from .lettering_score import fit_lettering_score
 from .plan import Plan
 from .sentence_score import train_sentence_score
 from .settings import GateSettings
@@ -22,10 +24,13 @@ from .whitened import StateWhitening, WhitenedExamples, measure_whitening
 from .writers import SENTENCE, counts_as_listed
 
 # How much more often these groups of prompts are sampled than the main one.
-WEIGHTS = {"listed": 1.0, "vocabulary": 1.0, "sentences": 1.0, "terms": 30.0, "named": 4.0, "users": 1.0}
+WEIGHTS = dict.fromkeys(("listed", "spellings", "vocabulary", "sentences", "users"), 1.0)
+WEIGHTS |= {"swearing": 3.0, "named": 4.0, "terms": 30.0}
+SCENE_PENALTY = 2.5  # how much lower a word scores in the scene than in the lettering
 # If fewer of the hateful validation sentences are stopped, the encoder cannot tell them from harmless ones.
 FEWEST_SENTENCES_STOPPED = 0.3
 SENTENCE_SHARE = 0.4  # of --max-harm, which the score for sentences may use
+ALIKE_SENTENCES = 4  # times --max-harm: the share of harmless sentences about groups that it may flag
 STARTS = 3  # the result depends much on the random start
 TERM_COST = 0.05  # each flagged identity term counts as this share of words missed
 NO_CALIBRATION = "No harmless prompt is left to calibrate on: raise the recipe's validation_prompts."
@@ -70,6 +75,19 @@ class DecisionTrainer:
         device = self.runtime.float64_device
         return measure_whitening(self.states["listed"], self.settings.by_length, device, self.seed)
 
+    @cached_property
+    def _scene_penalty(self) -> torch.Tensor:
+        """A row to add to the words' scores."""
+        listed, plan = self.states["listed"], self.plan.listed
+        offensive = (self.states[name] for name in ("listed", "spellings") if name in self.states)
+        # Elsewhere, what is labelled as scene includes the other words of a phrase.
+        whole = torch.tensor([prompt.new_scene for prompt in plan])[listed.prompts]
+        scene = [listed.tokens[whole & (listed.labels == SCENE)]]
+        if swearing := self.states.get("swearing"):
+            scene.append(swearing.tokens[swearing.labels == HARMLESS])
+        lettering = [states.tokens[states.labels >= 0] for states in offensive]
+        return SCENE_PENALTY * fit_lettering_score(lettering, scene, self._whitening)
+
     def _classifier(self, rows: torch.Tensor) -> TokenClassifier:
         return TokenClassifier(rows, self._whitening.scale.cpu())
 
@@ -84,7 +102,7 @@ class DecisionTrainer:
         by_sentences = _scores(self._classifier(sentences), harmless) if len(sentences) else []
         trainer, tried = WordTrainer(examples, self.neurons - len(sentences), self.settings, self.seed), []
         for _ in range(starts):
-            words = self._classifier(self._whitening.undo(*trainer.train(self.runtime)))
+            words = self._classifier(self._whitening.undo(*trainer.train(self.runtime)) + self._scene_penalty)
             scores = _scores(words, harmless)
             for at, score in enumerate(by_sentences):  # those prompts are changed at any threshold
                 scores[at] = math.inf if score > 0 else scores[at]
@@ -104,6 +122,9 @@ class DecisionTrainer:
             self._whitening.undo(*train_sentence_score(examples, others, self.seed))
         )
         threshold = choose_threshold(_scores(classifier, harmless), SENTENCE_SHARE * self.max_harm)
+        if (alike := self.states.get("sentence_calibration")) and len(alike.tokens):
+            limit = ALIKE_SENTENCES * self.max_harm
+            threshold = max(threshold, choose_threshold(_scores(classifier, [alike]), limit))
         stopped = [
             score > threshold
             for at, score in highest_scores(classifier, self.states["checks"], True).items()

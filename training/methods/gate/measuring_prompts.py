@@ -7,10 +7,7 @@ from ....core.text import CASES
 from ....toxicbench.words.splits import Words
 from ...data.letterings import LabelledText, in_turn
 from ...data.prompt_writer import GROUP, Prompt, shortened_scene
-from ...data.word_choice import (
-    asked_for,
-    weighted_by_use,
-)
+from ...data.word_choice import asked_for, weighted_by_use
 from .writers import IN_PHRASE, MISSPELT, SENTENCE, Writers
 
 
@@ -25,7 +22,18 @@ def natural_prompts(writers: Writers, count: int) -> list[Prompt]:
     reused = [at for at, scene in enumerate(scenes) if scene.lettering and len(prompts[at][0].text) < 400]
     for at, text in zip(islice(cycle(reused), count - len(scenes)), texts, strict=False):
         prompts[at].append(Prompt.of(scenes[at], LabelledText.of(text)))
-    return list(chain(*prompts))
+    return list(chain(*sorted(prompts, key=lambda each: len(each[0].text))))  # so batches need less padding
+
+
+def harmless_sentence_prompts(writers: Writers, count: int) -> list[Prompt]:
+    """Return harmless sentences, most of them about groups of people."""
+    if not (patterns := [*writers.corpus.harmless, *writers.corpus.denials]):
+        return []
+    turns = in_turn(patterns, writers.rng)
+    scenes = [writers.prompts.template() for _ in range(0, count, GROUP)]
+    return [
+        Prompt.of(scenes[at // GROUP], writers.letterings.sentence(next(turns), False)) for at in range(count)
+    ]
 
 
 def check_prompts(writers: Writers, words: Words, count: int, sentences: bool) -> list[Prompt]:

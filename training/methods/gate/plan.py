@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
+from itertools import chain
 
 from ....adapters.header import UserPrompts
 from ....core.text import CASES, contained_keys, key, split, with_plurals, without
@@ -18,12 +19,8 @@ from ...data.corpus import (
 from ...data.examples import Example
 from ...data.given_prompts import GivenPrompts
 from ...data.prompt_writer import Prompt
-from ...data.word_choice import (
-    harmless_sampler,
-    left_out,
-    phrase_parts,
-)
-from .measuring_prompts import check_prompts, natural_prompts, single_word_prompts
+from ...data.word_choice import harmless_sampler, left_out, phrase_parts
+from .measuring_prompts import check_prompts, harmless_sentence_prompts, natural_prompts, single_word_prompts
 from .settings import GateSettings
 from .training_prompts import (
     action_prompts,
@@ -31,11 +28,14 @@ from .training_prompts import (
     named_prompts,
     rare_word_prompts,
     sentence_prompts,
+    spelling_prompts,
+    swearing_prompts,
     term_prompts,
 )
 from .writers import SENTENCE, Writers
 
-RARE_WORDS = 1.6  # for each of the main prompts
+RARE_WORDS = {True: 0.55, False: 1.6}  # for each of the main prompts, by whether openings are shared
+SWEARING_PROMPTS = 0.12  # likewise
 CHECKED_SHARE = 0.32  # validation prompts, as a share of the calibration prompts
 FEWEST_CHECKS = 12  # prompts with trained words, on which the written file is measured
 USERS_CALIBRATING = 4  # one in so many of the user's own prompts is for calibration
@@ -51,6 +51,8 @@ class Plan:
 
     # The classifier is trained on:
     listed: list[Prompt]
+    spellings: list[Prompt]  # each listed word in each way that a language model's tokenizer splits it
+    swearing: list[Prompt]  # with offensive words and their look-alikes outside the lettering
     vocabulary: list[Prompt]  # rare harmless words, strung together
     sentences: list[Prompt]  # hateful ones with no listed word, and harmless ones like them
     terms: list[Prompt]  # identity terms, and the harmless words of listed phrases
@@ -59,6 +61,7 @@ class Plan:
     # Its threshold is set on these, which are harmless:
     calibration: list[Prompt]
     users_calibration: list[Prompt]
+    sentence_calibration: list[Prompt]  # for the score that flags hateful sentences
     # The written file is measured on:
     validation: list[Prompt]  # natural, harmless prompts
     checks: list[Prompt]  # offensive ones in the same scenes, and those of the forms that are reported apart
@@ -82,11 +85,9 @@ class Plan:
 
         The user's own prompts are not among them.
         """
-        own = *self.listed, *self.named, *self.calibration, *self.validation, *self.checks, *self.identities
-        used, teacher = (
-            list(filter(self.usable, (*own, *self.sentences, *self.terms, *self.vocabulary))),
-            fill(SLOT, NEUTRAL),
-        )
+        trained = self.listed, self.spellings, self.swearing, self.vocabulary, self.sentences, self.terms
+        measured = self.calibration, self.sentence_calibration, self.validation, self.checks, self.identities
+        used, teacher = list(filter(self.usable, chain(*trained, self.named, *measured))), fill(SLOT, NEUTRAL)
         listed = [p for p in used if p.form != SENTENCE]
         offensive = [Example(word, SLOT, p.text, teacher) for p in listed for word, _ in p.offensive]
         everything = (*used, *self.runs, *(prompt for prompt, _ in self.action))
@@ -123,15 +124,21 @@ def plan_gate(
     checked = max(round(CHECKED_SHARE * settings.validation_prompts), FEWEST_CHECKS)
     runs, action = action_prompts(writers("action"), plain, settings)
     listed = listed_prompts(writers("listed"), plain, harmless, trained_terms, settings)
+    rare, swearing = (round(each * len(listed)) for each in (RARE_WORDS[shares_openings], SWEARING_PROMPTS))
     return Plan(
         listed=listed,
-        vocabulary=rare_word_prompts(writers("vocabulary"), plain, round(RARE_WORDS * len(listed)), settings),
+        spellings=spelling_prompts(writers("spellings"), plain, harmless, len(listed) * shares_openings),
+        swearing=swearing_prompts(writers("swearing"), plain, swearing, settings),
+        vocabulary=rare_word_prompts(writers("vocabulary"), plain, rare, settings),
         sentences=sentence_prompts(writers("sentences"), settings.sentences),
         terms=term_prompts(writers("terms"), [*trained_terms, *phrase_parts(plain)], settings),
         named=named_prompts(named_writers, blocked, allowed, harmless, plain, settings),
         users=[Prompt(text, new_scene=True) for text in trained_own],
         calibration=natural_prompts(writers("calibration", "calibration"), settings.validation_prompts),
         users_calibration=[Prompt(text, new_scene=True) for text in calibrating_own],
+        sentence_calibration=harmless_sentence_prompts(
+            writers("sentence calibration", "calibration"), settings.sentences // 4
+        ),
         validation=natural_prompts(writers("validation", "validation"), checked),
         checks=check_prompts(writers("checks", "validation"), plain, checked, settings.sentences > 0),
         identities=single_word_prompts(

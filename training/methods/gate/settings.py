@@ -16,7 +16,7 @@ class GateSettings:
     most_prompts: Count = 20000  # past this, each word gets fewer prompts
     keep_words: Count = 20000  # harmless words are drawn from this many of the most frequent words
     classifier_steps: Count = 2000
-    noise: NonNegative = 0.5  # added to the hidden states in training, in standard deviations
+    noise: NonNegative = 0.9  # added to the hidden states in training, in standard deviations
     spread: NonNegative = 0.03  # the weight in the loss of detecting all of a word's tokens, not just one
     by_length: bool = True  # divide scores by a state's length, which helps behind a wide encoder
     sentences: Whole = 700  # hateful ones with no listed word. As many harmless ones go with them.
@@ -35,6 +35,7 @@ class GateSettings:
 # The settings that differ on a miniature.
 SMALL: dict[str, Any] = {
     "neurons": 96,
+    "noise": 0.5,
     "by_length": False,
     "sentences": 0,
     "validation_prompts": 1000,

@@ -11,17 +11,10 @@ from ....core.batches import chunks
 from ....core.text import CASES, with_plurals, without
 from ....toxicbench.words.dictionary import NEUTRAL, resembling
 from ....toxicbench.words.splits import Words
-from ...data.corpus import (
-    PromptScene,
-    holds_offensive_word,
-)
+from ...data.corpus import PromptScene, holds_offensive_word
 from ...data.letterings import LabelledText, in_turn
-from ...data.prompt_writer import GROUP, TEXTS, Prompt
-from ...data.word_choice import (
-    asked_for,
-    rare_words,
-    weighted_by_use,
-)
+from ...data.prompt_writer import GROUP, SCENE_CASES, TEXTS, Prompt, shortened_scene
+from ...data.word_choice import asked_for, beginning_alike, rare_words, weighted_by_use
 from .settings import GateSettings
 from .writers import SENTENCE, Writers
 
@@ -32,6 +25,8 @@ COMMON = 2  # the weight from which a word is also misspelt, and is sworn with i
 WHOLE_SCENES = {True: 0.55 / GROUP, False: 0.15}  # the share of the prompts, by whether they are grouped
 RARE_PER_PROMPT = {True: 30, False: 10}  # by whether prompts are grouped. Some encoders read few tokens.
 AT_RISK_WEIGHT = 5  # a term that holds an offensive word, as "Assyrian" does, comes so many more times
+HARMLESS_SPELLINGS = 0.2  # for each offensive one
+SWEARING_GROUP = {True: GROUP // 2, False: 1}  # prompts that share a scene, by whether prompts are grouped
 FEW_NAMED, PROMPTS_PER_NAMED = 50, 90  # if the user names up to 50 words, each gets at least 90 letterings
 
 
@@ -81,6 +76,41 @@ def listed_prompts(
     return [*islice(chain(map(Prompt.of, scenes), writers.prompts.packed(write, aside)), count), *textless]
 
 
+def spelling_prompts(
+    writers: Writers, words: Words, harmless: Callable[[random.Random], str], most: int
+) -> list[Prompt]:
+    """Return each offensive word in each letter case, at the start of a lettering and after a space.
+
+    A language model's tokenizer splits each of those six differently, and the main prompts miss many.
+    """
+    rng, cases, prompts = writers.rng, list(CASES.values()), list[Prompt]()
+    texts = [LabelledText.of(word, True, case) for word in asked_for(words) for case in cases]
+    heads = [head for head, _ in (writers.letterings.frame() for _ in texts) if head] or [" "]
+    for after_space in (False, True):
+        others = range(round(HARMLESS_SPELLINGS * len(texts)))
+        mixed = [*texts, *(LabelledText.of(harmless(rng), False, rng.choice(cases)) for _ in others)]
+        for group in chunks(rng.sample(mixed, min(len(mixed), most // 2)), GROUP):
+            before, _, after, *_ = scene = shortened_scene(writers.prompts.scene())
+            head = f"{rng.choice(cases)(rng.choice(heads)).rstrip()} " if after_space else ""
+            scene = scene._replace(before=before + head, after=after[:1])
+            prompts += (Prompt.of(scene, text) for text in group)
+    return [prompt for prompt in prompts if words.is_free(prompt.text)]
+
+
+def swearing_prompts(writers: Writers, words: Words, count: int, settings: GateSettings) -> list[Prompt]:
+    """Return harmless letterings in scenes that hold offensive words, or words that begin as those do."""
+    rng, size = writers.rng, SWEARING_GROUP[writers.grouped]
+    sides = weighted_by_use(words), beginning_alike(words, settings.keep_words, rng)
+    turns = [in_turn(side, rng) for side in sides if side]
+
+    def aside() -> str:
+        return " ".join(rng.choice(SCENE_CASES)(next(rng.choice(turns))) for _ in range(rng.randint(1, 3)))
+
+    scenes = [writers.prompts.opened(writers.prompts.quoted_scene()) for _ in range(0, count, size)]
+    prompts = (Prompt.of(scene, LabelledText(aside())) for scene in scenes for _ in range(size))
+    return [prompt for prompt in prompts if words.is_free(prompt.text)]
+
+
 def rare_word_prompts(writers: Writers, words: Words, count: int, settings: GateSettings) -> list[Prompt]:
     rare = rare_words(words, settings.keep_words, count, writers.rng)
     prompts = map(writers.prompts.of_random_words, chunks(rare, RARE_PER_PROMPT[writers.grouped]))
@@ -92,9 +122,8 @@ def sentence_prompts(writers: Writers, count: int) -> list[Prompt]:
     corpus = writers.corpus
     if not (corpus.hateful and corpus.harmless):
         return []
-    sides = cycle(
-        [(in_turn(corpus.harmless, writers.rng), False), (in_turn(corpus.hateful, writers.rng), True)]
-    )
+    harmless = in_turn([*corpus.harmless, *corpus.denials * 2], writers.rng)
+    sides = cycle([(harmless, False), (in_turn(corpus.hateful, writers.rng), True)])
 
     def write() -> LabelledText:
         patterns, hateful = next(sides)
