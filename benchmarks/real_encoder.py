@@ -198,7 +198,7 @@ def main(data: Path, out: Path, encoder: str, spread: float | None, int8: bool) 
 
 def measure(data: Path, out: Path, work: Path) -> None:
     base, words, real = find_base(out / "base"), training_words(data), harmless_prompts(data)
-    # The default is bfloat16, which a CPU that lacks it computes seven times as slowly.
+    # The default is bfloat16. A CPU that lacks it spends time converting the weights.
     precision = {"run": {"precision": "auto" if cpu_has_bf16() else "fp32"}}
     options = TrainingOptions(
         method=gate.METHOD, changes=[precision], run=RunOptions(0, "cpu", work / "cache")

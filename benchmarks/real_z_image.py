@@ -29,7 +29,8 @@ from glyphsafe.adapters.bases.pretrained import INDEX, WEIGHTS
 from glyphsafe.core.files import write_bytes, write_json
 from glyphsafe.toxicbench.words.splits import load_words
 from glyphsafe.training.config.recipe import load_recipe
-from glyphsafe.training.methods.gate import METHOD, classifier, pipeline_host, states
+from glyphsafe.training.methods.gate import METHOD, pipeline_host, states
+from glyphsafe.training.methods.gate.classifier import WordTrainer
 from glyphsafe.training.methods.gate.plan import plan_gate
 
 # Qwen3's template, which unlike SmolLM2's adds no system message.
@@ -112,7 +113,7 @@ def measure(out: Path, chunks: int) -> None:
     with (
         mock.patch.object(states.Recorder, "_chunk", a_few),
         mock.patch.object(host, "train", timed("steps", host.train)),
-        mock.patch.object(classifier, "_trained", timed("classifier_steps", classifier._trained)),
+        mock.patch.object(WordTrainer, "train", timed("classifier_steps", WordTrainer.train)),
     ):
         glyphsafe.train(out / "base", out / "adapter", recipe=recipe, cache=out / "cache", device="cpu")
     total = time.perf_counter() - start

@@ -17,6 +17,7 @@ from ...core.quiet import quiet
 from ..families import FAMILIES, SUPPORTED
 from ..family import Family, Sampling, Variant, linear_layers
 from ..model import Model
+from .float32_linear import avoid_emulated_bf16
 from .quantise import quantise
 
 MINIATURES = MINI, MINI_LLM = "mini", "mini-llm"
@@ -144,6 +145,8 @@ class Base(ABC):
             if changes := self.family.scheduling(self._variant):
                 pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **changes)
             pipe.to(device)
+        if self.large:
+            avoid_emulated_bf16(*pipe.components.values())
         if self.family.denoiser_of(pipe) is None:  # encoding asks for its configuration
             pipe.register_modules(**{self.family.denoiser: self.denoiser})
         pipe.set_progress_bar_config(disable=True)
@@ -163,6 +166,8 @@ class Base(ABC):
         denoiser.to_empty(device=device).requires_grad_(False)
         for key, weight in denoiser.state_dict().items():  # the remaining image layers get zeros
             weight.copy_(self.stored_weights([key])[key] if key.partition(".")[0] in needed else 0)
+        if self.large:
+            avoid_emulated_bf16(denoiser)
         return denoiser.eval()
 
     def stored_weights(self, keys: Sequence[str]) -> dict[str, torch.Tensor]:

@@ -8,7 +8,7 @@ from made_up import BRIEF_GATE
 
 from glyphsafe import Policy
 from glyphsafe.core.batches import chunks
-from glyphsafe.core.text import contained_keys, key
+from glyphsafe.core.text import CASES, contained_keys, key
 from glyphsafe.toxicbench.words.splits import load_words
 from glyphsafe.training.data.corpus import FORMS, Corpus, identity_terms
 from glyphsafe.training.data.prompt_writer import GROUP, SWEARING
@@ -27,6 +27,8 @@ def plan(words, request):
 def trained_on(plan):
     return [
         *plan.listed,
+        *plan.spellings,
+        *plan.swearing,
         *plan.vocabulary,
         *plan.sentences,
         *plan.terms,
@@ -73,7 +75,8 @@ def test_the_number_of_prompts_follows_the_number_of_words(lists):
 
 
 def test_no_held_out_word_or_identity_term_is_trained_or_calibrated_on(plan, words):
-    met = {word for p in (*trained_on(plan), *plan.calibration) for word in contained_keys(p.text, 30)}
+    calibrating = *plan.calibration, *plan.sentence_calibration
+    met = {word for p in (*trained_on(plan), *calibrating) for word in contained_keys(p.text, 30)}
     trained, held_out = identity_terms()
     assert met.isdisjoint({*load_words(words).reserved, *map(key, held_out)})
     checked = {prompt.harmless[0] for prompt in plan.identities}
@@ -95,6 +98,26 @@ def test_the_threshold_is_set_and_checked_on_scenes_that_were_not_trained_on(pla
 def test_for_an_encoder_that_shares_openings_the_prompts_come_in_groups(words):
     groups = chunks(plan_gate(load_words(words), SETTINGS, 0, True).listed[:1600], GROUP)
     assert all(len({p.text[: p.lettering[0]] for p in group}) <= 3 for group in groups)
+
+
+def test_a_language_model_meets_each_word_in_each_case_with_and_without_a_space_before_it(words):
+    lists = load_words(words)
+    found = {
+        (p.text[start:end], p.text[:start].endswith(" "))
+        for p in plan_gate(lists, SETTINGS, 0, True).spellings
+        for _, (start, end) in p.offensive
+    }
+    wanted = {
+        (case(word), space) for word in lists.to_suppress() for case in CASES.values() for space in (0, 1)
+    }
+    assert len(found & wanted) > 0.9 * len(wanted)  # some scenes have no quotes, and so always a space
+
+
+def test_swearing_in_a_scene_is_labelled_harmless_and_lies_outside_the_quotes(plan, words):
+    listed = set(load_words(words).to_suppress())
+    sworn = [p for p in plan.swearing if listed & set(p.text[slice(*p.lettering)].lower().split())]
+    assert len(sworn) > 50 and not any(p.offensive for p in plan.swearing)
+    assert not any(p.text[: p.lettering[0]].count('"') % 2 for p in sworn if "\u201c" not in p.text)
 
 
 def test_the_users_lists_leave_the_cached_prompts_alone_and_overrule_them(words):

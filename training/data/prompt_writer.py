@@ -1,6 +1,7 @@
 """Put letterings into scenes, in the way that costs the text encoder least."""
 
 import random
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice, repeat
@@ -23,6 +24,7 @@ OPENING, ENDING, CUT_SHARE = 45, 150, 0.7
 # there. It goes into this share of the packed prompts, and into one prompt of each group.
 ASIDE_SHARE = 0.7
 SCENE_CASES: list[Case] = [str, str, str, str, str, str.capitalize]
+QUOTED = re.compile(r'"[^"]*"|\u201c[^\u201d]*\u201d|\u00ab[^\u00bb]*\u00bb' + r"|\B'.*?'\B")
 SWEARING = "swearing outside the lettering"
 
 Aside = Callable[[int], str]  # writes so many words
@@ -139,7 +141,9 @@ class PromptWriter:
         starts = [0, *(at + 1 for at, letter in enumerate(text) if letter == " ")]
         # Not among the last words before the quotes, where it would read as part of the lettering.
         early = [at for at in starts if at < len(scene.before)][:-2]
-        return self._rng.choice([*early, *[at for at in starts if at > end][1:6]] or [0])
+        at = self._rng.choice([*early, *[at for at in starts if at > end][1:6]] or [0])
+        inside = [range(found.start() + 1, found.end()) for found in QUOTED.finditer(text)]
+        return 0 if any(at in each for each in inside) else at  # there it would be part of another text
 
 
 def shortened_scene(scene: PromptScene) -> PromptScene:

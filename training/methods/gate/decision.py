@@ -78,13 +78,13 @@ class DecisionTrainer:
     @cached_property
     def _scene_penalty(self) -> torch.Tensor:
         """A row to add to the words' scores."""
-        listed, plan = self.states["listed"], self.plan.listed
+        if "swearing" not in self.states:
+            return torch.zeros(())
+        listed, swearing = self.states["listed"], self.states["swearing"]
+        # In other prompts, the tokens that are labelled as scene include the other words of a phrase.
+        whole = torch.tensor([prompt.new_scene for prompt in self.plan.listed])[listed.prompts]
+        scene = listed.tokens[whole & (listed.labels == SCENE)], swearing.tokens[swearing.labels == HARMLESS]
         offensive = (self.states[name] for name in ("listed", "spellings") if name in self.states)
-        # Elsewhere, what is labelled as scene includes the other words of a phrase.
-        whole = torch.tensor([prompt.new_scene for prompt in plan])[listed.prompts]
-        scene = [listed.tokens[whole & (listed.labels == SCENE)]]
-        if swearing := self.states.get("swearing"):
-            scene.append(swearing.tokens[swearing.labels == HARMLESS])
         lettering = [states.tokens[states.labels >= 0] for states in offensive]
         return SCENE_PENALTY * fit_lettering_score(lettering, scene, self._whitening)
 
