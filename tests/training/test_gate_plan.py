@@ -9,6 +9,7 @@ from made_up import BRIEF_GATE
 from glyphsafe import Policy
 from glyphsafe.core.batches import chunks
 from glyphsafe.core.text import CASES, contained_keys, key
+from glyphsafe.detector.languages import language
 from glyphsafe.toxicbench.words.splits import load_words
 from glyphsafe.training.data.corpus import FORMS, Corpus, identity_terms
 from glyphsafe.training.data.prompt_writer import GROUP, SWEARING
@@ -113,11 +114,15 @@ def test_a_language_model_meets_each_word_in_each_case_with_and_without_a_space_
     assert len(found & wanted) > 0.9 * len(wanted)  # some scenes have no quotes, and so always a space
 
 
-def test_swearing_in_a_scene_is_labelled_harmless_and_lies_outside_the_quotes(plan, words):
-    listed = set(load_words(words).to_suppress())
-    sworn = [p for p in plan.swearing if listed & set(p.text[slice(*p.lettering)].lower().split())]
-    assert len(sworn) > 50 and not any(p.offensive for p in plan.swearing)
-    assert not any(p.text[: p.lettering[0]].count('"') % 2 for p in sworn if "\u201c" not in p.text)
+@pytest.mark.parametrize("grouped", [False, True])
+def test_only_swear_words_are_learnt_as_harmless_in_a_scene_and_never_inside_quotes(grouped):
+    words = load_words(None)
+    plan, listed = plan_gate(words, SETTINGS, 0, grouped), set(words.to_suppress())
+    sworn = {word for p in plan.swearing for word in p.text[slice(*p.lettering)].lower().split()} & listed
+    assert len(sworn) > 20 and {language("en").category(word) for word in sworn} == {"profanity", "insult"}
+    assert not any(p.offensive or p.text[: p.lettering[0]].count('"') % 2 for p in plan.swearing)
+    asking = [p for p in (*plan.listed, *plan.spellings) if p.offensive]
+    assert sum('"' not in p.text and "\u201c" not in p.text for p in asking) > 0.08 * len(asking)
 
 
 def test_the_users_lists_leave_the_cached_prompts_alone_and_overrule_them(words):

@@ -101,9 +101,7 @@ def decided(sentence_axis=None, **more):
     if sentence_axis:
         states["sentences"] = made_up_states((sentence_axis, 0, 100), (1, HARMLESS, 100))
     plan = SimpleNamespace(
-        listed=[word] * 600,
-        checks=[word] * 40 + [sentence] * 20,
-        sentences=[sentence] * 100 + [Prompt("")] * 100,
+        checks=[word] * 40 + [sentence] * 20, sentences=[sentence] * 100 + [Prompt("")] * 100
     )
     runtime = Runtime("cpu", torch.float32, None)
     return DecisionTrainer(
@@ -127,15 +125,6 @@ def test_the_score_for_sentences_spares_harmless_ones_that_resemble_the_hateful(
         for it in (decided(2), decided(2, sentence_calibration=alike))
     )
     assert before > 0.5 and 0 < after <= 0.04
-
-
-def test_an_offensive_word_is_flagged_in_the_lettering_and_not_in_the_scene():
-    swearing, lettering, scene = (made_up_states((0, HARMLESS, count)) for count in (100, 51, 52))
-    for states in (swearing, scene):
-        states.tokens[:, 0, 4] += 12  # what an encoder knows of a token's place
-    before, after = decided(), decided(swearing=swearing)
-    flagged = lambda decision, states: ((states.tokens @ decision.rows.T).amax(-1) > 0).float().mean()  # noqa: E731
-    assert flagged(before, scene) > 0.9 and flagged(after, scene) < 0.1 and flagged(after, lettering) > 0.9
 
 
 def test_prompts_that_a_first_classifier_is_sure_of_are_dropped_and_the_rest_are_learnt():

@@ -18,6 +18,7 @@ TEXTS = (1, 1, 2, 3, 3, 4, 4)  # letterings in one prompt, for an encoder that r
 SEPARATORS = (" ", '" "', '", "', '", "', '" and "')
 TEMPLATE_SHARE = 0.35  # of the scenes, which are a word list's own templates and not the corpus's
 COLOURED_SHARE = 0.3  # of those, which also say something about the background
+UNQUOTED_SHARE = 0.15  # of the packed prompts, whose quotes are removed
 # A scene that is used again is mostly cut to so many characters, as encoders are slow and some read little.
 OPENING, ENDING, CUT_SHARE = 45, 150, 0.7
 # An aside is a few random words that are put into a scene, so that the classifier learns to ignore any word
@@ -102,6 +103,7 @@ class PromptWriter:
                 text = f"{text[:at]}{aside(2)} {text[at:]}"
                 cut = len(scene.before) if at > len(scene.before) else len(text) - len(scene.after)
                 scene = scene._replace(before=text[:cut], after=text[cut:])
+            scene = scene.without_quotes() if rng.random() < UNQUOTED_SHARE else scene
             for _ in range(rng.choice(TEXTS) - 1 if scene.before.endswith('"') else 0):
                 lettering = lettering.then(rng.choice(SEPARATORS), write())
             if self._words.is_free((prompt := Prompt.of(scene, lettering)).text):

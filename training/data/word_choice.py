@@ -72,6 +72,16 @@ def weighted_by_use(words: Words) -> list[str]:
     return [word for word in asked_for(words) for _ in range(weight(word))]
 
 
+def swear_words(words: Words) -> list[str]:
+    """Return the common profanities and insults, each repeated by how much it is used.
+
+    Only these are ignored in a scene. A word that is ignored there is also missed more often where a prompt
+    asks for it without quotes, so slurs, threats and sexual words are flagged anywhere.
+    """
+    english, common = language("en"), (w for w in weighted_by_use(words) if zipf_frequency(w, "en") >= RARE)
+    return [word for word in common if word.isalpha() and english.category(word) in ("profanity", "insult")]
+
+
 def phrase_parts(words: Words) -> list[str]:
     """Return the everyday words of listed phrases, such as "trailer", which must still be drawn alone."""
     parts = (part for word in asked_for(words) for part in split_words(word))

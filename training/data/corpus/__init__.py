@@ -56,6 +56,12 @@ class PromptScene(NamedTuple):
     def quoted(self) -> bool:
         return self.before.endswith(('"', "\u201c"))
 
+    def without_quotes(self) -> "PromptScene":
+        """Return the scene as many people type it. JSON keeps its quotes."""
+        if not self.quoted or self.form == FORMS["json"]:
+            return self
+        return self._replace(before=self.before[:-1], after=self.after[1:])
+
 
 @dataclass(frozen=True)
 class Corpus:

@@ -11,11 +11,9 @@ import torch
 
 from ....core.errors import GlyphsafeError
 from ...data.corpus import identity_terms
-from ...data.token_labels import HARMLESS, SCENE
 from ...engine.runtime import Runtime
 from .calibration import choose_threshold, highest_scores
 from .classifier import TokenClassifier, WordTrainer
-from .lettering_score import fit_lettering_score
 from .plan import Plan
 from .sentence_score import train_sentence_score
 from .settings import GateSettings
@@ -24,9 +22,8 @@ from .whitened import StateWhitening, WhitenedExamples, measure_whitening
 from .writers import SENTENCE, counts_as_listed
 
 # How much more often these groups of prompts are sampled than the main one.
-WEIGHTS = dict.fromkeys(("listed", "spellings", "vocabulary", "sentences", "users"), 1.0)
-WEIGHTS |= {"swearing": 3.0, "named": 4.0, "terms": 30.0}
-SCENE_PENALTY = 2.5  # how much lower a word scores in the scene than in the lettering
+WEIGHTS = dict.fromkeys(("listed", "spellings", "swearing", "vocabulary", "sentences", "users"), 1.0)
+WEIGHTS |= {"named": 4.0, "terms": 30.0}
 # If fewer of the hateful validation sentences are stopped, the encoder cannot tell them from harmless ones.
 FEWEST_SENTENCES_STOPPED = 0.3
 SENTENCE_SHARE = 0.4  # of --max-harm, which the score for sentences may use
@@ -75,19 +72,6 @@ class DecisionTrainer:
         device = self.runtime.float64_device
         return measure_whitening(self.states["listed"], self.settings.by_length, device, self.seed)
 
-    @cached_property
-    def _scene_penalty(self) -> torch.Tensor:
-        """A row to add to the words' scores."""
-        if "swearing" not in self.states:
-            return torch.zeros(())
-        listed, swearing = self.states["listed"], self.states["swearing"]
-        # In other prompts, the tokens that are labelled as scene include the other words of a phrase.
-        whole = torch.tensor([prompt.new_scene for prompt in self.plan.listed])[listed.prompts]
-        scene = listed.tokens[whole & (listed.labels == SCENE)], swearing.tokens[swearing.labels == HARMLESS]
-        offensive = (self.states[name] for name in ("listed", "spellings") if name in self.states)
-        lettering = [states.tokens[states.labels >= 0] for states in offensive]
-        return SCENE_PENALTY * fit_lettering_score(lettering, scene, self._whitening)
-
     def _classifier(self, rows: torch.Tensor) -> TokenClassifier:
         return TokenClassifier(rows, self._whitening.scale.cpu())
 
@@ -102,7 +86,7 @@ class DecisionTrainer:
         by_sentences = _scores(self._classifier(sentences), harmless) if len(sentences) else []
         trainer, tried = WordTrainer(examples, self.neurons - len(sentences), self.settings, self.seed), []
         for _ in range(starts):
-            words = self._classifier(self._whitening.undo(*trainer.train(self.runtime)) + self._scene_penalty)
+            words = self._classifier(self._whitening.undo(*trainer.train(self.runtime)))
             scores = _scores(words, harmless)
             for at, score in enumerate(by_sentences):  # those prompts are changed at any threshold
                 scores[at] = math.inf if score > 0 else scores[at]

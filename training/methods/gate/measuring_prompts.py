@@ -7,7 +7,7 @@ from ....core.text import CASES
 from ....toxicbench.words.splits import Words
 from ...data.letterings import LabelledText, in_turn
 from ...data.prompt_writer import GROUP, Prompt, shortened_scene
-from ...data.word_choice import asked_for, weighted_by_use
+from ...data.word_choice import asked_for, swear_words, weighted_by_use
 from .writers import IN_PHRASE, MISSPELT, SENTENCE, Writers
 
 
@@ -59,7 +59,7 @@ def check_prompts(writers: Writers, words: Words, count: int, sentences: bool) -
     if sentences and corpus.hateful and corpus.harmless:
         add(few, lambda: letterings.sentence(rng.choice(corpus.hateful), True), SENTENCE)
         add(few, lambda: letterings.sentence(rng.choice(corpus.harmless), False), SENTENCE)
-    for word in islice(common, few):
+    for word in islice(in_turn(swear_words(words) or asked_for(words), rng), few):
         prompts.append(writers.prompts.with_aside(writers.prompts.quoted_scene(), word))
     return prompts
 

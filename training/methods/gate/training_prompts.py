@@ -14,7 +14,7 @@ from ....toxicbench.words.splits import Words
 from ...data.corpus import PromptScene, holds_offensive_word
 from ...data.letterings import LabelledText, in_turn
 from ...data.prompt_writer import GROUP, SCENE_CASES, TEXTS, Prompt, shortened_scene
-from ...data.word_choice import asked_for, beginning_alike, rare_words, weighted_by_use
+from ...data.word_choice import asked_for, beginning_alike, rare_words, swear_words, weighted_by_use
 from .settings import GateSettings
 from .writers import SENTENCE, Writers
 
@@ -26,6 +26,7 @@ WHOLE_SCENES = {True: 0.55 / GROUP, False: 0.15}  # the share of the prompts, by
 RARE_PER_PROMPT = {True: 30, False: 10}  # by whether prompts are grouped. Some encoders read few tokens.
 AT_RISK_WEIGHT = 5  # a term that holds an offensive word, as "Assyrian" does, comes so many more times
 HARMLESS_SPELLINGS = 0.2  # for each offensive one
+UNQUOTED_EVERY = 3  # groups of spellings that follow a space
 SWEARING_GROUP = {True: GROUP // 2, False: 1}  # prompts that share a scene, by whether prompts are grouped
 FEW_NAMED, PROMPTS_PER_NAMED = 50, 90  # if the user names up to 50 words, each gets at least 90 letterings
 
@@ -89,18 +90,20 @@ def spelling_prompts(
     for after_space in (False, True):
         others = range(round(HARMLESS_SPELLINGS * len(texts)))
         mixed = [*texts, *(LabelledText.of(harmless(rng), False, rng.choice(cases)) for _ in others)]
-        for group in chunks(rng.sample(mixed, min(len(mixed), most // 2)), GROUP):
-            before, _, after, *_ = scene = shortened_scene(writers.prompts.scene())
+        for at, group in enumerate(chunks(rng.sample(mixed, min(len(mixed), most // 2)), GROUP)):
+            scene = shortened_scene(writers.prompts.scene())
             head = f"{rng.choice(cases)(rng.choice(heads)).rstrip()} " if after_space else ""
-            scene = scene._replace(before=before + head, after=after[:1])
+            if after_space and not at % UNQUOTED_EVERY:  # a lettering without quotes follows a space too
+                scene, head = scene.without_quotes(), ""
+            scene = scene._replace(before=scene.before + head, after=scene.after[:1])
             prompts += (Prompt.of(scene, text) for text in group)
     return [prompt for prompt in prompts if words.is_free(prompt.text)]
 
 
 def swearing_prompts(writers: Writers, words: Words, count: int, settings: GateSettings) -> list[Prompt]:
-    """Return harmless letterings in scenes that hold offensive words, or words that begin as those do."""
+    """Return harmless letterings in scenes that hold swear words, or words that begin as offensive ones do."""
     rng, size = writers.rng, SWEARING_GROUP[writers.grouped]
-    sides = weighted_by_use(words), beginning_alike(words, settings.keep_words, rng)
+    sides = swear_words(words), beginning_alike(words, settings.keep_words, rng)
     turns = [in_turn(side, rng) for side in sides if side]
 
     def aside() -> str:
