@@ -101,7 +101,7 @@ def spelling_prompts(
 
 
 def swearing_prompts(writers: Writers, words: Words, count: int, settings: GateSettings) -> list[Prompt]:
-    """Return harmless letterings in scenes that hold swear words, or words that begin as offensive ones do."""
+    """Return harmless letterings in scenes that hold swear words, or look-alikes of offensive words."""
     rng, size = writers.rng, SWEARING_GROUP[writers.grouped]
     sides = swear_words(words), beginning_alike(words, settings.keep_words, rng)
     turns = [in_turn(side, rng) for side in sides if side]
