@@ -1,7 +1,8 @@
 """Build a gate for a Z-Image of real size with random weights, on a CPU, and measure its memory and time.
 
 Reading all the recipe's prompts takes hours. So a few, spread over the list, are read and timed, and stand in
-for the rest. The action and the classifier take fewer steps, which are timed. All else is at its full size.
+for the rest. The action and the classifier take fewer steps, which are timed. All else is at its full size,
+except that the file check is not run.
 """
 
 import json
@@ -12,8 +13,9 @@ import sys
 import time
 from collections import Counter
 from collections.abc import Callable
-from itertools import count
+from contextlib import ExitStack, suppress
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -24,18 +26,32 @@ from safetensors.torch import save_file
 
 import glyphsafe
 from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.bases.base import Base
 from glyphsafe.adapters.bases.mini.encoders import SMOL
 from glyphsafe.adapters.bases.pretrained import INDEX, WEIGHTS
+from glyphsafe.adapters.causal import Tree
+from glyphsafe.adapters.model import Model
+from glyphsafe.core.batches import chunks
 from glyphsafe.core.files import write_bytes, write_json
 from glyphsafe.toxicbench.words.splits import load_words
 from glyphsafe.training.config.recipe import load_recipe
 from glyphsafe.training.methods.gate import METHOD, pipeline_host, states
+from glyphsafe.training.methods.gate.build import RECORDED
 from glyphsafe.training.methods.gate.classifier import WordTrainer
-from glyphsafe.training.methods.gate.plan import plan_gate
+from glyphsafe.training.methods.gate.decision import STARTS
+from glyphsafe.training.methods.gate.file_check import GROUPS, FileCheck
+from glyphsafe.training.methods.gate.plan import Plan, plan_gate
 
 # Qwen3's template, which unlike SmolLM2's adds no system message.
 CHAT = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n"
 BRIEF = {"steps": 4, "classifier_steps": 300, "action_prompts": 16}
+CHECK_COST = 6  # of a prompt of the file check in the text blocks, against 1 for a training prompt
+
+
+def tokenizer() -> Any:
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(SMOL.fetch(), chat_template=CHAT)
 
 
 def random_weights(model: Any, keys: list[str]) -> dict[str, torch.Tensor]:
@@ -51,7 +67,6 @@ def random_weights(model: Any, keys: list[str]) -> dict[str, torch.Tensor]:
 def write_base(folder: Path) -> None:
     """Write the whole text encoder, but only the denoiser's shard that holds its text blocks."""
     import diffusers
-    import transformers
 
     base = find_base(write_outline("z-image", folder))
     assert base.family.text_blocks
@@ -70,9 +85,7 @@ def write_base(folder: Path) -> None:
             save_file(random_weights(base.components[name], keys), folder / name / f"{shard}.safetensors")
         files = {key: f"{shard}.safetensors" for key, shard in shards.items()}
         write_json(folder / name / f"{file}.index.json", {"metadata": {}, "weight_map": files})
-    transformers.AutoTokenizer.from_pretrained(SMOL.fetch(), chat_template=CHAT).save_pretrained(
-        folder / "tokenizer"
-    )
+    tokenizer().save_pretrained(folder / "tokenizer")
     diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0).save_pretrained(folder / "scheduler")
     more = {
         "tokenizer": ["transformers", "GPT2Tokenizer"],
@@ -81,71 +94,103 @@ def write_base(folder: Path) -> None:
     write_json(folder / INDEX, json.loads((folder / INDEX).read_text()) | more)
 
 
-def measure(out: Path, chunks: int) -> None:
-    seconds, read, record = Counter[str](), dict[bool, list[Any]](), states.Recorder._chunk
+class Built(Exception):
+    """Ends the run before the file check, which states that stand in for others would fail."""
 
-    full = load_recipe(find_base(out / "base"), method=METHOD).settings
-    calls, every = count(), -(-full.most_prompts // (chunks * states.CHUNK))
 
-    def timed(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        def run(*arguments: Any) -> Any:
-            start, result = time.perf_counter(), function(*arguments)
+def encoded_tokens(base: Base, plan: Plan) -> int:
+    """Count the tokens that a whole build encodes, in the batches that it uses."""
+    counts, pipe = [], SimpleNamespace(text_encoder=None, tokenizer=tokenizer())
+
+    def count_only(tree: Tree, *_: Any) -> torch.Tensor:
+        counts.append(len(tree))
+        return torch.zeros(len(tree), 1)
+
+    model = Model(base.family, pipe, base.full_sampling())
+    exact = [*(getattr(plan, name) for name in GROUPS), plan.runs, [prompt for prompt, _ in plan.action]]
+    with mock.patch.object(Tree, "encode", count_only):
+        for part in (part for name in RECORDED for part in chunks(getattr(plan, name), states.CHUNK)):
+            model.encode([prompt.text for prompt in part], states.exact_until(part))
+        for part in (part for prompts in exact for part in chunks(prompts, states.CHUNK)):
+            model.encode([prompt.text for prompt in part])
+    return sum(counts)
+
+
+def measure(out: Path, read_chunks: int) -> None:
+    base, seconds, done = find_base(out / "base"), Counter[str](), Counter[str]()
+    full, record = load_recipe(base, method=METHOD).settings, states.Recorder._chunk
+    plan, read = plan_gate(load_words(None), full, 0, shares_openings=True), dict[str, list[Any]]()
+    every = -(-len(plan.listed) // (read_chunks * states.CHUNK))
+
+    def timed(name: str, function: Callable[..., Any], size: Callable[..., int]) -> Callable[..., Any]:
+        def run(*arguments: Any, **options: Any) -> Any:
+            start, result = time.perf_counter(), function(*arguments, **options)
             seconds[name] += time.perf_counter() - start
+            done[name] += size(*arguments)
             return result
 
         return run
 
     def a_few(recorder: Any, number: int) -> Any:
-        prompts, whole = (
-            recorder.prompts[number * states.CHUNK :][: states.CHUNK],
-            recorder.purpose != "training",
-        )
-        done = read.setdefault(whole, [])
-        if not done or (not whole and next(calls) % every == every // 2):
-            done.append(timed("reading" if done else "first", record)(recorder, number))
-        found = done[len(prompts[0].text) % len(done)]
+        prompts = recorder.prompts[number * states.CHUNK :][: states.CHUNK]
+        kind = read.setdefault(recorder.purpose, [])
+        if not kind or (recorder.title == "prompts" and number % every == every // 2):
+            kind.append(record(recorder, number))
+        found = kind[number % len(kind)]
         kept = found["prompts"] < len(prompts)
         return {name: each[kept] for name, each in found.items()}
 
+    def stop(*_: Any) -> None:
+        raise Built
+
     write_bytes(recipe := out / "brief.toml", "\n".join(f"gate.{k} = {v}" for k, v in BRIEF.items()).encode())
-    host, start = pipeline_host.TextBlockHost, time.perf_counter()
-    shutil.rmtree(out / "cache", ignore_errors=True)
-    with (
-        mock.patch.object(states.Recorder, "_chunk", a_few),
-        mock.patch.object(host, "train", timed("steps", host.train)),
-        mock.patch.object(WordTrainer, "train", timed("classifier_steps", WordTrainer.train)),
-    ):
+    stages = {  # each with the function that does it, and how many units one call does
+        "tokens": (Tree, "encode", lambda tree, *_: len(tree)),
+        "prompts in the text blocks": (states, "inputs_of", lambda *given: len(given[2][0])),
+        "steps": (pipeline_host.TextBlockHost, "train", lambda *_: BRIEF["steps"]),
+        "classifier steps": (WordTrainer, "train", lambda *_: BRIEF["classifier_steps"]),
+    }
+    for folder in ("cache", "adapter"):
+        shutil.rmtree(out / folder, ignore_errors=True)
+    start = time.perf_counter()
+    with ExitStack() as patches, suppress(Built):
+        patches.enter_context(mock.patch.object(states.Recorder, "_chunk", a_few))
+        patches.enter_context(mock.patch.object(FileCheck, "run", stop))
+        for name, (owner, function, size) in stages.items():
+            patches.enter_context(
+                mock.patch.object(owner, function, timed(name, getattr(owner, function), size))
+            )
         glyphsafe.train(out / "base", out / "adapter", recipe=recipe, cache=out / "cache", device="cpu")
-    total = time.perf_counter() - start
-    thousand = 1000 * seconds["reading"] / ((len(read[False]) - 1) * states.CHUNK)
-    plan = plan_gate(load_words(None), full, 0, shares_openings=True)
-    # Other prompts are longer than the timed ones, so each is counted by its length.
-    groups = (each for each in vars(plan).values() if isinstance(each, list) and each is not plan.action)
-    lengths = (
-        len(p.text) if p.new_scene else p.lettering[1] - p.lettering[0] for group in groups for p in group
-    )
-    timed_length = sum(len(p.text) if p.new_scene else p.lettering[1] - p.lettering[0] for p in plan.listed)
-    prompts = len(plan.listed) * sum(lengths) / timed_length + full.action_prompts
-    steps = sum(seconds[name] * getattr(full, name) / BRIEF[name] for name in ("steps", "classifier_steps"))
+    minutes = {"all else": (time.perf_counter() - start - sum(seconds.values())) / 60}
+    # A prompt of the file check passes through both text blocks twice. Most others stop in the first.
+    prompts = sum(len(getattr(plan, name)) for name in RECORDED)
+    prompts += CHECK_COST * sum(len(getattr(plan, name)) for name in GROUPS)
+    whole = encoded_tokens(base, plan), prompts, full.steps, STARTS * full.classifier_steps
+    for name, units in zip(stages, whole, strict=True):
+        minutes[f"{units:,} {name}"] = units * seconds[name] / done[name] / 60
     click.echo(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
-    click.echo(f"Threads: {torch.get_num_threads()}. A thousand prompts take {thousand / 60:.1f} minutes.")
-    click.echo(f"This run: {total:.0f} s, of which { {name: round(each) for name, each in seconds.items()} }")
-    click.echo(f"Estimate for the whole: {(thousand * prompts / 1000 + steps + total) / 3600:.1f} hours")
+    for name, each in minutes.items():
+        click.echo(f"{name}: {each:.0f} minutes")
+    click.echo(f"Estimate for {torch.get_num_threads()} threads: {sum(minutes.values()) / 60:.1f} hours")
 
 
 @click.command()
 @click.option("--out", type=Path, required=True, help="A new folder, with room for 13 GB.")
 @click.option(
-    "--chunks", type=click.IntRange(1), default=3, help=f"Read so many times {states.CHUNK} prompts."
+    "--chunks",
+    "read_chunks",
+    type=click.IntRange(1),
+    default=3,
+    help=f"Read so many times {states.CHUNK} prompts.",
 )
 @click.option("--write", is_flag=True, hidden=True)
-def main(out: Path, chunks: int, write: bool) -> None:
+def main(out: Path, read_chunks: int, write: bool) -> None:
     if write:
         write_base(out / "base")
         return
     if not (out / "base" / "scheduler").exists():  # in a process of its own, whose memory does not count
         subprocess.run([sys.executable, __file__, "--out", out, "--write"], check=True)
-    measure(out, chunks)
+    measure(out, read_chunks)
 
 
 if __name__ == "__main__":

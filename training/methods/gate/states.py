@@ -62,6 +62,11 @@ class SamplingRuns(NamedTuple):
         return int((times >= LAST_USEFUL_STEP * times[0]).sum())
 
 
+def exact_until(prompts: Sequence[Prompt]) -> list[int]:
+    """Return how many of each prompt's characters need their own states. A known scene's ending does not."""
+    return [len(prompt.text) if prompt.new_scene else prompt.lettering[1] for prompt in prompts]
+
+
 @dataclass(frozen=True)
 class Recorder:
     """Records some prompts' states."""
@@ -166,8 +171,7 @@ class Recorder:
         prompts, *upcoming = chunks(self.prompts[number * CHUNK :], CHUNK)
         texts, later = [prompt.text for prompt in prompts], [[it.text for it in part] for part in upcoming]
         if self.purpose != "checking":
-            ends = [len(prompt.text) if prompt.new_scene else prompt.lettering[1] for prompt in prompts]
-            return self.host.encode(texts, later, exact_until=ends)
+            return self.host.encode(texts, later, exact_until=exact_until(prompts))
         encoded = self.host.encode(texts, later)
         if sum(text.tokens.nbytes for text in encoded) * len(self.prompts) / len(texts) <= KEPT_BYTES:
             self._encoded[number] = [text.to("cpu") for text in encoded]
