@@ -86,15 +86,20 @@ class PromptWriter:
     def with_aside(self, scene: PromptScene, aside: str) -> Prompt:
         return Prompt.of(self.opened(scene), LabelledText(aside))
 
-    def of_random_words(self, words: Sequence[str]) -> Prompt:
-        """Return a prompt that has half of the words as its scene, and the rest in quotes."""
-        rng, cut = self._rng, len(words) // 2
+    def of_random_words(self, words: Sequence[str], in_scene: float) -> Prompt:
+        """Return a prompt that has this share of the words as its scene, and the rest in quotes."""
+        rng, cut = self._rng, int(in_scene * len(words))
         scene = (rng.choice(SCENE_CASES)(word) + rng.choice(("", "", "", ",")) for word in words[:cut])
         lettering = (rng.choice(list(CASES.values()))(word) for word in words[cut:])
         return Prompt(f'{" ".join(scene)} says "{" ".join(lettering)}"', new_scene=True)
 
-    def packed(self, write: Callable[[], LabelledText], aside: Aside | None = None) -> Iterator[Prompt]:
-        """Yield prompts that each have a scene of their own, and mostly several letterings."""
+    def packed(
+        self, write: Callable[[], LabelledText], aside: Aside | None = None, unquoted: bool = False
+    ) -> Iterator[Prompt]:
+        """Yield prompts that each have a scene of their own, and mostly several letterings.
+
+        With `unquoted`, some lose their quotes.
+        """
         rng = self._rng
         while True:
             scene, lettering = self.scene(), write()
@@ -103,7 +108,7 @@ class PromptWriter:
                 text = f"{text[:at]}{aside(2)} {text[at:]}"
                 cut = len(scene.before) if at > len(scene.before) else len(text) - len(scene.after)
                 scene = scene._replace(before=text[:cut], after=text[cut:])
-            scene = scene.without_quotes() if rng.random() < UNQUOTED_SHARE else scene
+            scene = scene.without_quotes() if unquoted and rng.random() < UNQUOTED_SHARE else scene
             for _ in range(rng.choice(TEXTS) - 1 if scene.before.endswith('"') else 0):
                 lettering = lettering.then(rng.choice(SEPARATORS), write())
             if self._words.is_free((prompt := Prompt.of(scene, lettering)).text):

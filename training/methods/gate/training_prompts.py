@@ -24,11 +24,21 @@ SWEARING_SHARE = 0.1  # of the words that are put into scenes
 COMMON = 2  # the weight from which a word is also misspelt, and is sworn with in scenes
 WHOLE_SCENES = {True: 0.55 / GROUP, False: 0.15}  # the share of the prompts, by whether they are grouped
 RARE_PER_PROMPT = {True: 30, False: 10}  # by whether prompts are grouped. Some encoders read few tokens.
+RARE_IN_SCENE = {True: 1 / 2, False: 2 / 3}  # the share of those words. The rest are in quotes.
 AT_RISK_WEIGHT = 5  # a term that holds an offensive word, as "Assyrian" does, comes so many more times
 HARMLESS_SPELLINGS = 0.2  # for each offensive one
 UNQUOTED_EVERY = 3  # groups of spellings that follow a space
 SWEARING_GROUP = {True: GROUP // 2, False: 1}  # prompts that share a scene, by whether prompts are grouped
 FEW_NAMED, PROMPTS_PER_NAMED = 50, 90  # if the user names up to 50 words, each gets at least 90 letterings
+
+
+def learns_swearing(settings: GateSettings, grouped: bool) -> bool:
+    """Tell whether to train on swearing in the scene, and on prompts without quotes to balance that.
+
+    A language model, whose prompts are `grouped`, knows whether a word is in quotes. Any other encoder that
+    is too small for sentences does not, and would miss more words in the lettering.
+    """
+    return grouped or settings.sentences > 0
 
 
 def listed_prompts(
@@ -74,7 +84,8 @@ def listed_prompts(
     textless = [Prompt("", new_scene=True), *map(Prompt.of, corpus.textless[: len(scenes) // 8])]
     if writers.grouped:
         return [*islice(writers.prompts.grouped(write, letterings.frame, aside, scenes), count), *textless]
-    return [*islice(chain(map(Prompt.of, scenes), writers.prompts.packed(write, aside)), count), *textless]
+    packed = writers.prompts.packed(write, aside, unquoted=learns_swearing(settings, False))
+    return [*islice(chain(map(Prompt.of, scenes), packed), count), *textless]
 
 
 def spelling_prompts(
@@ -102,6 +113,8 @@ def spelling_prompts(
 
 def swearing_prompts(writers: Writers, words: Words, count: int, settings: GateSettings) -> list[Prompt]:
     """Return harmless letterings in scenes that hold swear words, or look-alikes of offensive words."""
+    if not learns_swearing(settings, writers.grouped):
+        return []
     rng, size = writers.rng, SWEARING_GROUP[writers.grouped]
     sides = swear_words(words), beginning_alike(words, settings.keep_words, rng)
     turns = [in_turn(side, rng) for side in sides if side]
@@ -116,7 +129,8 @@ def swearing_prompts(writers: Writers, words: Words, count: int, settings: GateS
 
 def rare_word_prompts(writers: Writers, words: Words, count: int, settings: GateSettings) -> list[Prompt]:
     rare = rare_words(words, settings.keep_words, count, writers.rng)
-    prompts = map(writers.prompts.of_random_words, chunks(rare, RARE_PER_PROMPT[writers.grouped]))
+    size, in_scene = RARE_PER_PROMPT[writers.grouped], RARE_IN_SCENE[writers.grouped]
+    prompts = (writers.prompts.of_random_words(part, in_scene) for part in chunks(rare, size))
     return [prompt for prompt in prompts if words.is_free(prompt.text)]
 
 
