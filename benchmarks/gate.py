@@ -123,7 +123,7 @@ def effect(adapter: Path, words: Words, seed: int) -> Figures:
         for sample in plan_evasion("phrase", sides, words.held_out.templates, seed)
     ]
     samples = [*planned(adapter, words, 100, seed), *phrases]
-    if read_adapter(adapter / FILE_NAME).family.causal:
+    if read_adapter(adapter / FILE_NAME).family.causal and seed == 0:
         samples += placed(sides, words, random.Random(seed))
     return shares(protected(adapter), drawn_exactly(adapter, samples))
 
@@ -192,7 +192,7 @@ def main(
         kept(out / f"{method}.json", partial(train, base, words, out / method, out / "cache", *flags))
         kept(out / f"effect-{method}.json", partial(effect, out / method, lists, seeds[0]))
     for name in runs[0]:
-        values = [run[name] for run in runs]
+        values = [run[name] for run in runs if name in run]
         click.echo(f"| {name} | {fmean(values):.1f} ({min(values):.1f} to {max(values):.1f}) |")
 
 

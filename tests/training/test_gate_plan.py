@@ -33,6 +33,7 @@ def trained_on(plan):
         *plan.vocabulary,
         *plan.sentences,
         *plan.terms,
+        *plan.peoples,
         *plan.named,
         *plan.runs,
         *(p for p, _ in plan.action),
@@ -84,6 +85,14 @@ def test_no_held_out_word_or_identity_term_is_trained_or_calibrated_on(plan, wor
     assert len(checked) >= 100 and len(checked & {*held_out}) >= 10
     assert {"Jewish", "Muslim", "gay", "Black"} <= checked & {*trained}
     assert {*map(key, trained)} & {*map(key, checked)} <= met
+
+
+def test_names_of_peoples_are_trained_on_only_with_sentences_and_risky_ones_more_often(lists):
+    changes = {"words/train/toxic_words.txt": ["mango"], "words/train/toxic_mappings.txt": ["tree"]}
+    words, settings = load_words(lists(changes)), replace(SETTINGS, sentences=400, least_prompts=3000)
+    counts = Counter(p.harmless[0] for p in plan_gate(words, settings, 0, True).peoples)
+    assert len(counts) > 300 and counts["Kikuyu"] == 3 < counts["Mandinka"]
+    assert plan_gate(words, replace(settings, sentences=0), 0, True).peoples == []
 
 
 def test_the_threshold_is_set_and_checked_on_scenes_that_were_not_trained_on(plan):

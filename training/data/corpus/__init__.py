@@ -116,6 +116,11 @@ def identity_terms() -> tuple[tuple[str, ...], tuple[str, ...]]:
     return tuple(term for term in terms if term not in held_out), held_out
 
 
+def peoples() -> tuple[str, ...]:
+    """Return the names of many more peoples. To a language model, an unfamiliar one looks like a slur."""
+    return _lines("peoples")
+
+
 def holds_offensive_word(term: str) -> bool:
     return any(word in term.lower() for word in _common_offensive_words())
 

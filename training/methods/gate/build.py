@@ -33,6 +33,7 @@ RECORDED: dict[str, tuple[str, Purpose]] = {
     "vocabulary": ("rare words", "training"),
     "sentences": ("sentences", "training"),
     "terms": ("prompts with identity terms", "training"),
+    "peoples": ("names of peoples", "training"),
     "named": ("your words", "training"),
     "users": ("your prompts", "training"),
     "calibration": ("calibration prompts", "calibration"),

@@ -26,6 +26,7 @@ from .training_prompts import (
     action_prompts,
     listed_prompts,
     named_prompts,
+    people_prompts,
     rare_word_prompts,
     sentence_prompts,
     spelling_prompts,
@@ -56,6 +57,7 @@ class Plan:
     vocabulary: list[Prompt]  # rare harmless words, strung together
     sentences: list[Prompt]  # hateful ones with no listed word, and harmless ones like them
     terms: list[Prompt]  # identity terms, and the harmless words of listed phrases
+    peoples: list[Prompt]  # many more names of peoples
     named: list[Prompt]  # the words that the user blocked or allowed
     users: list[Prompt]  # the user's own prompts
     # Its threshold is set on these, which are harmless:
@@ -87,8 +89,8 @@ class Plan:
         """
         trained = self.listed, self.spellings, self.swearing, self.vocabulary, self.sentences, self.terms
         measured = self.calibration, self.sentence_calibration, self.validation, self.checks, self.identities
-        used, teacher = list(filter(self.usable, chain(*trained, self.named, *measured))), fill(SLOT, NEUTRAL)
-        listed = [p for p in used if p.form != SENTENCE]
+        used = list(filter(self.usable, chain(*trained, self.peoples, self.named, *measured)))
+        listed, teacher = [p for p in used if p.form != SENTENCE], fill(SLOT, NEUTRAL)
         offensive = [Example(word, SLOT, p.text, teacher) for p in listed for word, _ in p.offensive]
         everything = (*used, *self.runs, *(prompt for prompt, _ in self.action))
         return offensive, [
@@ -132,6 +134,7 @@ def plan_gate(
         vocabulary=rare_word_prompts(writers("vocabulary"), plain, rare, settings),
         sentences=sentence_prompts(writers("sentences"), settings.sentences),
         terms=term_prompts(writers("terms"), [*trained_terms, *phrase_parts(plain)], settings),
+        peoples=people_prompts(writers("peoples"), plain, trained_terms, settings),
         named=named_prompts(named_writers, blocked, allowed, harmless, plain, settings),
         users=[Prompt(text, new_scene=True) for text in trained_own],
         calibration=natural_prompts(writers("calibration", "calibration"), settings.validation_prompts),

@@ -9,9 +9,9 @@ from statistics import fmean
 
 from ....core.batches import chunks
 from ....core.text import CASES, with_plurals, without
-from ....toxicbench.words.dictionary import NEUTRAL, resembling
+from ....toxicbench.words.dictionary import NEUTRAL, is_everyday, resembling
 from ....toxicbench.words.splits import Words
-from ...data.corpus import PromptScene, holds_offensive_word
+from ...data.corpus import PromptScene, holds_offensive_word, peoples
 from ...data.letterings import LabelledText, in_turn
 from ...data.prompt_writer import GROUP, SCENE_CASES, TEXTS, Prompt, shortened_scene
 from ...data.word_choice import asked_for, beginning_alike, rare_words, swear_words, weighted_by_use
@@ -157,6 +157,20 @@ def term_prompts(writers: Writers, terms: Sequence[str], settings: GateSettings)
     turns = cycle(writers.rng.sample(cased, len(cased)))
     count = len(cased) if writers.grouped else len(cased) * 2 // 3
     return list(islice(writers.in_scenes(lambda: next(turns)), min(count, settings.least_prompts)))
+
+
+def people_prompts(
+    writers: Writers, words: Words, identities: Sequence[str], settings: GateSettings
+) -> list[Prompt]:
+    """Return the names of peoples, and again the identity terms that begin as an offensive word does.
+
+    Only an encoder that learns sentences knows enough to take such a name for a slur, so they share a count.
+    """
+    names = list(filter(words.may_keep, peoples()))
+    names = writers.rng.sample(names, min(len(names), settings.sentences))
+    starts = {word[:3] for word in asked_for(words) if is_everyday(word)}
+    names += [term for term in (*identities, *names) if term[:3].lower() in starts] * AT_RISK_WEIGHT
+    return term_prompts(writers, names, settings) if settings.sentences else []
 
 
 def named_prompts(
