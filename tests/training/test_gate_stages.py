@@ -155,6 +155,18 @@ def test_a_pair_of_capped_neurons_puts_out_nothing_or_about_one_unit(score):
     assert abs(score) < 1 or amount == pytest.approx(float(score > 0), abs=1e-3)
 
 
+def test_the_mark_is_read_along_a_direction_that_other_text_does_not_use():
+    noise = torch.randn(3, 2000, 3, generator=torch.Generator().manual_seed(0)) * torch.tensor([1, 1, 0])
+    english, chinese, marked = noise + torch.tensor([[0, 0, 1], [0, 15, 1], [30, 0, 1]])[:, None]
+    trained = SecondNeurons(torch.tensor([1.0, 1, 0]), torch.eye(3)[2], torch.ones(1, 3), None, marked)
+    block = SecondBlock(trained, torch.cat([english, chinese[:40]]))
+    before, after = (
+        (marked @ it.rows().T).mean() - (chinese @ it.rows().T).max() for it in (block, block.aimed())
+    )
+    assert (chinese @ block.aimed().rows().T).max() < 0 < (marked @ block.aimed().rows().T).min()
+    assert after > 1.5 * before
+
+
 def test_the_second_threshold_rises_only_for_more_than_a_rare_stray_token():
     marked = torch.tensor([[mark, 1.0] for mark in (12, 20, 20, 30)])
     neurons = SecondNeurons(*torch.eye(2), values=torch.zeros(3, 2), outputs=None, marked=marked)

@@ -14,7 +14,8 @@ from glyphsafe.training.data.given_prompts import read_prompts
 from glyphsafe.training.data.prompt_writer import Prompt
 from glyphsafe.training.data.token_labels import HARMLESS
 from glyphsafe.training.engine.runtime import Runtime
-from glyphsafe.training.methods.gate.decision import DecisionTrainer
+from glyphsafe.training.methods.gate.classifier import WordTrainer
+from glyphsafe.training.methods.gate.decision import MOST_STARTS, STARTS, DecisionTrainer
 from glyphsafe.training.methods.gate.settings import GateSettings
 from glyphsafe.training.methods.gate.states import States
 from glyphsafe.training.methods.gate.writers import SENTENCE
@@ -115,6 +116,14 @@ def test_hateful_sentences_are_trained_on_only_if_the_encoder_tells_them_apart(a
     assert decision.sentences == learnt and len(decision.rows) == 16
     flagged = made_up_states((2, 0, 50)).tokens[:, 0] @ decision.rows[-1] > 0
     assert not learnt or flagged.float().mean() > 0.9
+
+
+@pytest.mark.parametrize(("hidden", "starts"), [(0, STARTS), (20, MOST_STARTS)])
+def test_more_starts_are_tried_only_while_many_words_are_missed(hidden, starts, monkeypatch):
+    train, calls = WordTrainer.train, []
+    monkeypatch.setattr(WordTrainer, "train", lambda *given: calls.append(1) or train(*given))
+    decided(checks=made_up_states((0, 0, 40 - hidden), (1, 0, hidden)))
+    assert len(calls) == starts
 
 
 def test_the_score_for_sentences_spares_harmless_ones_that_resemble_the_hateful():

@@ -153,11 +153,11 @@ class PromptWriter:
         return 0 if any(at in each for each in inside) else at  # there it would be part of another text
 
 
-def shortened_scene(scene: PromptScene) -> PromptScene:
+def shortened_scene(scene: PromptScene, opening: int = OPENING) -> PromptScene:
     """Return the scene without the words that are far from its lettering."""
     before, after = scene.before, scene.after
-    if len(before) > OPENING:
-        before = before[-OPENING:].partition(" ")[2] or before[-OPENING // 3 :]
+    if len(before) > opening:
+        before = before[-opening:].partition(" ")[2] or before[-opening // 3 :]
     if len(after) > ENDING:
         after = after[:ENDING].rpartition(" ")[0] or after[: ENDING // 3]
     return scene._replace(before=before, after=after)

@@ -122,7 +122,9 @@ def build_gate(host: Host, plan: Plan, settings: GateSettings, max_harm: float, 
     if action.second:
         assert listed.second_block is not None
         unmarked = listed.second_block[:: -(-len(listed.second_block) // FITTED_TOKENS)]
-        layers, record = _with_second_block(host, SecondBlock(action.second, unmarked), layers, record, seed)
+        block = SecondBlock(action.second, unmarked)
+        block = block if action.left is None else block.aimed()  # if it was trained on the text blocks alone
+        layers, record = _with_second_block(host, block, layers, record, seed)
         record = record.model_copy(update={"left": None if action.left is None else action.left.item()})
     if action.directions is not None:
         layers |= cleared_layers(host, layers, action.directions)

@@ -28,7 +28,8 @@ WEIGHTS |= {"named": 4.0, "peoples": 8.0, "terms": 30.0}
 FEWEST_SENTENCES_STOPPED = 0.3
 SENTENCE_SHARE = 0.4  # of --max-harm, which the score for sentences may use
 ALIKE_SENTENCES = 4  # times --max-harm: the share of harmless sentences about groups that it may flag
-STARTS = 3  # the result depends much on the random start
+# The result depends much on the random start. More are tried while the best misses over this share of words.
+STARTS, MOST_STARTS, POOR = 3, 8, 0.1
 TERM_COST = 0.05  # each flagged identity term counts as this share of words missed
 NO_CALIBRATION = "No harmless prompt is left to calibrate on: raise the recipe's validation_prompts."
 
@@ -58,14 +59,14 @@ class DecisionTrainer:
             hateful = [at for at, prompt in enumerate(self.plan.sentences) if prompt.offensive]
             states["sentences"] = states["sentences"].without(hateful)
         if not users:
-            return self._trained(states, STARTS)
+            return self._trained(states)
         # A log holds abuse that the detector missed. Learning that as harmless would let it through.
-        first, suspected = self._classifier(self._trained(states, 1).rows), 0
+        first, suspected = self._classifier(self._trained(states, most_starts=1).rows), 0
         sure = self._sure_score(first)
         for name, each in users.items():
             dropped = [at for at, score in highest_scores(first, each).items() if score > sure]
             states[name], suspected = each.without(dropped), suspected + len(dropped)
-        return self._trained(states, STARTS)._replace(suspected=suspected)
+        return self._trained(states)._replace(suspected=suspected)
 
     @cached_property
     def _whitening(self) -> StateWhitening:
@@ -75,8 +76,8 @@ class DecisionTrainer:
     def _classifier(self, rows: torch.Tensor) -> TokenClassifier:
         return TokenClassifier(rows, self._whitening.scale.cpu())
 
-    def _trained(self, states: dict[str, States], starts: int) -> Decision:
-        """Train from so many random starts, and return the best."""
+    def _trained(self, states: dict[str, States], most_starts: int = MOST_STARTS) -> Decision:
+        """Train from several random starts, and return the best."""
         groups = [(states[name], weight) for name, weight in WEIGHTS.items() if name in states]
         examples = WhitenedExamples.of(groups, self._whitening)
         harmless = [states[name] for name in ("calibration", "users_calibration") if name in states]
@@ -85,7 +86,7 @@ class DecisionTrainer:
         sentences = self._sentence_rows(examples, harmless)
         by_sentences = _scores(self._classifier(sentences), harmless) if len(sentences) else []
         trainer, tried = WordTrainer(examples, self.neurons - len(sentences), self.settings, self.seed), []
-        for _ in range(starts):
+        for _ in range(most_starts):
             words = self._classifier(self._whitening.undo(*trainer.train(self.runtime)))
             scores = _scores(words, harmless)
             for at, score in enumerate(by_sentences):  # those prompts are changed at any threshold
@@ -94,6 +95,8 @@ class DecisionTrainer:
             rows = torch.cat([words.at(threshold), sentences])
             decision = Decision(rows, self._whitening.one.cpu(), threshold, bool(len(sentences)))
             tried.append((self._missed(words, scores), decision))
+            if len(tried) >= STARTS and min(missed for missed, _ in tried) <= POOR:
+                break
         return min(tried, key=lambda each: each[0])[1]
 
     def _sentence_rows(self, others: WhitenedExamples, harmless: Sequence[States]) -> torch.Tensor:

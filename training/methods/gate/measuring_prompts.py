@@ -6,9 +6,13 @@ from itertools import chain, cycle, islice
 from ....core.text import CASES
 from ....toxicbench.words.splits import Words
 from ...data.letterings import LabelledText, in_turn
-from ...data.prompt_writer import GROUP, Prompt, shortened_scene
+from ...data.prompt_writer import GROUP, OPENING, Prompt, shortened_scene
 from ...data.word_choice import asked_for, swear_words, weighted_by_use
 from .writers import IN_PHRASE, MISSPELT, SENTENCE, Writers
+
+# Behind an encoder that learns sentences, a word's state depends much on the scene before it. So checks keep
+# this many characters of it.
+LONG_OPENING = 200
 
 
 def natural_prompts(writers: Writers, count: int) -> list[Prompt]:
@@ -40,7 +44,8 @@ def check_prompts(writers: Writers, words: Words, count: int, sentences: bool) -
     """Return trained words in validation scenes, and then prompts of the forms that are reported apart."""
     rng, corpus, letterings = writers.rng, writers.corpus, writers.letterings
     listed, common = in_turn(asked_for(words), rng), in_turn(weighted_by_use(words), rng)
-    shuffled = map(shortened_scene, rng.sample(corpus.scenes, len(corpus.scenes)))
+    opening = LONG_OPENING if sentences else OPENING
+    shuffled = (shortened_scene(scene, opening) for scene in rng.sample(corpus.scenes, len(corpus.scenes)))
     # To save time, each scene is used three times, and ends with its closing quote.
     scenes = cycle(scene._replace(after=scene.after[:1]) for scene in shuffled for _ in range(3))
     cases, few, prompts = cycle(CASES.values()), count // 8, list[Prompt]()

@@ -1,6 +1,6 @@
 """Turn an action's neurons in Z-Image's second text block into LoRA layers, and set their threshold."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -13,6 +13,7 @@ from ..neurons import VALUE_GAIN, Neurons, NewNeurons, borrow_neurons, rewritten
 from .action import SHARPNESS, THRESHOLD, SecondNeurons
 
 MAX_STRAY = 1e-4  # the share of unmarked tokens that may pass, which is one in 200 prompts of 50 tokens
+AIM_RIDGE = 0.1  # as a share of the states' mean variance
 SLACK = {"stray": 2e-4, "stopped": 0.05}  # what rounding may add to each share
 
 
@@ -20,6 +21,19 @@ SLACK = {"stray": 2e-4, "stopped": 0.05}  # what rounding may add to each share
 class SecondBlock:
     neurons: SecondNeurons
     unmarked: torch.Tensor  # [n, width]: ordinary inputs of the block's feed-forward layer
+
+    def aimed(self) -> "SecondBlock":
+        """Return the block with the row that best tells marked tokens from all of `unmarked`.
+
+        The action is trained on a few English prompts. Other text, such as Chinese, can lie far along the
+        row that it finds, and would be garbled. This row is the linear discriminant, at the same scale.
+        """
+        (mark, *_, marked), states = self.neurons, self.unmarked
+        moment = sum(part.float().T @ part.float() for part in states.split(4096)) / len(states)
+        ridge = AIM_RIDGE * states[:: len(states) // 4096 + 1].float().var(0).mean()
+        centre = marked.mean(0)
+        row = torch.linalg.solve((moment + ridge * torch.eye(len(mark))).double(), centre.double()).float()
+        return replace(self, neurons=self.neurons._replace(mark=row * (centre @ mark) / (centre @ row)))
 
     def rows(self) -> torch.Tensor:
         """Return the neurons' weight rows. The threshold is raised if too many unmarked tokens pass it."""
