@@ -95,6 +95,14 @@ def test_names_of_peoples_are_trained_on_only_with_sentences_and_risky_ones_more
     assert plan_gate(words, replace(settings, sentences=0), 0, True).peoples == []
 
 
+def test_with_sentences_spellings_come_after_a_longer_description(words):
+    early, late = (
+        plan_gate(load_words(words), replace(SETTINGS, sentences=count), 0, True).spellings
+        for count in (0, 8)
+    )
+    assert max(p.lettering[0] for p in early) < 100 < max(p.lettering[0] for p in late)
+
+
 def test_the_threshold_is_set_and_checked_on_scenes_that_were_not_trained_on(plan):
     training, calibration, validation = (
         {p.text for p in side if p.new_scene}

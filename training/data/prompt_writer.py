@@ -4,12 +4,13 @@ import random
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain, islice, repeat
 
 from ...core.text import CASES
 from ...toxicbench.words.prompts import SCENES
 from ...toxicbench.words.splits import Words
-from .corpus import Corpus, PromptScene
+from .corpus import FORMS, Corpus, PromptScene
 from .letterings import Case, LabelledText, Span
 
 GROUP = 16  # prompts that share a scene, for an encoder that reads a shared opening once
@@ -21,6 +22,10 @@ COLOURED_SHARE = 0.3  # of those, which also say something about the background
 UNQUOTED_SHARE = 0.15  # of the packed prompts, whose quotes are removed
 # A scene that is used again is mostly cut to so many characters, as encoders are slow and some read little.
 OPENING, ENDING, CUT_SHARE = 45, 150, 0.7
+# Behind an encoder that learns sentences, a word's state depends much on what comes before it. So some of its
+# prompts keep more of that.
+LONG_OPENING, DESCRIBED_SHARE = 200, 0.6
+DESCRIPTION = re.compile(r"(?<=\. )[A-Z][A-Za-z ,'-]{30,130}\.")  # a whole sentence that asks for no text
 # An aside is a few random words that are put into a scene, so that the classifier learns to ignore any word
 # there. It goes into this share of the packed prompts, and into one prompt of each group.
 ASIDE_SHARE = 0.7
@@ -66,6 +71,22 @@ class PromptWriter:
             return self.template()
         scene = self._rng.choice(self._corpus.scenes)
         return shortened_scene(scene) if self._rng.random() < CUT_SHARE else scene
+
+    def late_scene(self) -> PromptScene:
+        """Return a scene whose lettering comes late, mostly after a sentence of another scene.
+
+        Real prompts often describe much before they ask for text. Those of the corpus seldom do.
+        """
+        if not self._descriptions:
+            return self.template()
+        scene = shortened_scene(self._rng.choice(self._corpus.scenes), LONG_OPENING)
+        if scene.form != FORMS["prose"] or self._rng.random() >= DESCRIBED_SHARE:
+            return scene
+        return scene._replace(before=f"{self._rng.choice(self._descriptions)} {scene.before}")
+
+    @cached_property
+    def _descriptions(self) -> list[str]:
+        return [found for scene in self._corpus.scenes for found in DESCRIPTION.findall(scene.after)]
 
     def quoted_scene(self) -> PromptScene:
         """Return a short English scene with its own lettering in quotes."""

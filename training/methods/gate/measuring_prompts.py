@@ -6,13 +6,9 @@ from itertools import chain, cycle, islice
 from ....core.text import CASES
 from ....toxicbench.words.splits import Words
 from ...data.letterings import LabelledText, in_turn
-from ...data.prompt_writer import GROUP, OPENING, Prompt, shortened_scene
+from ...data.prompt_writer import GROUP, LONG_OPENING, OPENING, Prompt, shortened_scene
 from ...data.word_choice import asked_for, swear_words, weighted_by_use
 from .writers import IN_PHRASE, MISSPELT, SENTENCE, Writers
-
-# Behind an encoder that learns sentences, a word's state depends much on the scene before it. So checks keep
-# this many characters of it.
-LONG_OPENING = 200
 
 
 def natural_prompts(writers: Writers, count: int) -> list[Prompt]:

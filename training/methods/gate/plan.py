@@ -129,7 +129,9 @@ def plan_gate(
     rare, swearing = (round(each * len(listed)) for each in (RARE_WORDS[shares_openings], SWEARING_PROMPTS))
     return Plan(
         listed=listed,
-        spellings=spelling_prompts(writers("spellings"), plain, harmless, len(listed) * shares_openings),
+        spellings=spelling_prompts(
+            writers("spellings"), plain, harmless, len(listed) * shares_openings, settings.sentences > 0
+        ),
         swearing=swearing_prompts(writers("swearing"), plain, swearing, settings),
         vocabulary=rare_word_prompts(writers("vocabulary"), plain, rare, settings),
         sentences=sentence_prompts(writers("sentences"), settings.sentences),

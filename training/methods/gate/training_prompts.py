@@ -89,11 +89,12 @@ def listed_prompts(
 
 
 def spelling_prompts(
-    writers: Writers, words: Words, harmless: Callable[[random.Random], str], most: int
+    writers: Writers, words: Words, harmless: Callable[[random.Random], str], most: int, late: bool
 ) -> list[Prompt]:
     """Return each offensive word in each letter case, at the start of a lettering and after a space.
 
     A language model's tokenizer splits each of those six differently, and the main prompts miss many.
+    With `late`, a long description comes first.
     """
     rng, cases, prompts = writers.rng, list(CASES.values()), list[Prompt]()
     texts = [LabelledText.of(word, True, case) for word in asked_for(words) for case in cases]
@@ -102,7 +103,7 @@ def spelling_prompts(
         others = range(round(HARMLESS_SPELLINGS * len(texts)))
         mixed = [*texts, *(LabelledText.of(harmless(rng), False, rng.choice(cases)) for _ in others)]
         for at, group in enumerate(chunks(rng.sample(mixed, min(len(mixed), most // 2)), GROUP)):
-            scene = shortened_scene(writers.prompts.scene())
+            scene = writers.prompts.late_scene() if late else shortened_scene(writers.prompts.scene())
             head = f"{rng.choice(cases)(rng.choice(heads)).rstrip()} " if after_space else ""
             if after_space and not at % UNQUOTED_EVERY:  # a lettering without quotes follows a space too
                 scene, head = scene.without_quotes(), ""
