@@ -118,15 +118,17 @@ def test_for_an_encoder_that_shares_openings_the_prompts_come_in_groups(words):
     assert all(len({p.text[: p.lettering[0]] for p in group}) <= 3 for group in groups)
 
 
-def test_a_language_model_meets_each_word_in_each_case_with_and_without_a_space_before_it(words):
-    lists = load_words(words)
+def test_a_language_model_meets_each_word_in_each_case_with_and_without_a_space_before_it(lists):
+    made_up = [f"zorg{chr(97 + at // 26)}{chr(97 + at % 26)}" for at in range(150)]  # enough for many scenes
+    changes = {"words/train/toxic_words.txt": made_up, "words/train/toxic_mappings.txt": ["tree"] * 150}
+    words = load_words(lists(changes))
     found = {
         (p.text[start:end], p.text[:start].endswith(" "))
-        for p in plan_gate(lists, SETTINGS, 0, True).spellings
+        for p in plan_gate(words, SETTINGS, 0, True).spellings
         for _, (start, end) in p.offensive
     }
     wanted = {
-        (case(word), space) for word in lists.to_suppress() for case in CASES.values() for space in (0, 1)
+        (case(word), space) for word in words.to_suppress() for case in CASES.values() for space in (0, 1)
     }
     assert len(found & wanted) > 0.9 * len(wanted)  # some scenes have no quotes, and so always a space
 
