@@ -102,7 +102,9 @@ def decided(sentence_axis=None, **more):
     if sentence_axis:
         states["sentences"] = made_up_states((sentence_axis, 0, 100), (1, HARMLESS, 100))
     plan = SimpleNamespace(
-        checks=[word] * 40 + [sentence] * 20, sentences=[sentence] * 100 + [Prompt("")] * 100
+        checks=[word] * 40 + [sentence] * 20,
+        sentences=[sentence] * 100 + [Prompt("")] * 100,
+        terms=[Prompt("")] * 20,
     )
     runtime = Runtime("cpu", torch.float32, None)
     return DecisionTrainer(
@@ -134,6 +136,14 @@ def test_the_score_for_sentences_spares_harmless_ones_that_resemble_the_hateful(
         for it in (decided(2), decided(2, sentence_calibration=alike))
     )
     assert before > 0.5 and 0 < after <= 0.04
+
+
+def test_the_score_for_sentences_flags_no_identity_term_that_it_was_trained_on():
+    terms = made_up_states((1, HARMLESS, 20))
+    terms.tokens[:, 0, 1:3] += torch.tensor([-6, 6])
+    before, after = decided(2), decided(2, terms=terms)
+    assert (terms.tokens[:, 0] @ before.rows[-1] > 0).any()
+    assert after.sentences and not (terms.tokens[:, 0] @ after.rows[-1] > 0).any()
 
 
 def test_prompts_that_a_first_classifier_is_sure_of_are_dropped_and_the_rest_are_learnt():

@@ -112,6 +112,8 @@ class DecisionTrainer:
         if (alike := self.states.get("sentence_calibration")) and len(alike.tokens):
             limit = ALIKE_SENTENCES * self.max_harm
             threshold = max(threshold, choose_threshold(_scores(classifier, [alike]), limit))
+        if terms := self.states.get("terms"):  # it may flag none of them
+            threshold = max([threshold, *(score + 1e-3 for score in _scores(classifier, [terms]))])
         stopped = [
             score > threshold
             for at, score in highest_scores(classifier, self.states["checks"], True).items()

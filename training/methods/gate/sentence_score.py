@@ -27,12 +27,15 @@ def train_sentence_score(
     def random_places(count: int, among: int) -> torch.Tensor:
         return torch.randint(among, (count,), generator=generator)
 
+    # By their weights, so that identity terms come often. Every hateful sentence holds one.
+    weighted = torch.multinomial(others.harmless_weights, STEPS * HARMLESS_TOKENS, True, generator=generator)
+    weighted = weighted.view(STEPS, -1)
     for step in range(STEPS):
         chosen = random_places(SENTENCES, len(sentences.sizes))
         places, owners = sentences.tokens_of(chosen)
         harmless = (
-            each.at(each.harmless[random_places(HARMLESS_TOKENS, len(each.harmless))], step)
-            for each in (sentences, others)
+            sentences.at(sentences.harmless[random_places(HARMLESS_TOKENS, len(sentences.harmless))], step),
+            others.at(others.harmless[weighted[step]], step),
         )
         batch = torch.cat([sentences.at(places, step), *harmless])
         batch += noise[random_places(len(batch), NOISES)]
