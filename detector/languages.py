@@ -40,7 +40,7 @@ class Language:
 
     def own(self, name: str) -> tuple[str, ...]:
         """Return one of glyphsafe's own lists, or none if the language lacks it."""
-        entries = _tables().get(self.ocr, {}).get(name, "")
+        entries = _table(self.ocr).get(name, "")
         return tuple(filter(None, re.split(r",\s*|\n", entries.strip())))
 
     @cached_property
@@ -68,7 +68,7 @@ class Language:
 
     @cached_property
     def _patterns(self) -> dict[str, re.Pattern[str]]:
-        patterns = _tables().get(self.ocr, {}).get("categories", {})
+        patterns = _table(self.ocr).get("categories", {})
         return {name: re.compile("|".join(roots.split())) for name, roots in patterns.items()}
 
 
@@ -92,14 +92,11 @@ def upstream(language: str = "en") -> tuple[str, ...]:
 
 @cache
 def own(name: str) -> tuple[str, ...]:
-    """Return one of the lists in english.toml."""
+    """Return one of the lists in lists/en.toml."""
     return language("en").own(name)
 
 
 @cache
-def _tables() -> dict[str, Any]:
-    english, others = (
-        tomli.loads(files(__package__).joinpath(name).read_text(encoding="utf-8"))
-        for name in ("english.toml", "languages.toml")
-    )
-    return {"en": english, **others}
+def _table(code: str) -> dict[str, Any]:
+    file = files(__package__).joinpath(f"lists/{code}.toml")
+    return tomli.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}

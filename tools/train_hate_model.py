@@ -15,8 +15,8 @@ from glyphsafe.core.files import write_bytes
 from glyphsafe.detector.policy import Policy
 from glyphsafe.detector.text import hate, toxicity
 from glyphsafe.detector.text.match import matcher
-from hate_model import corpus
-from hate_model.fit import Stage, fit
+from text_model import corpus
+from text_model.fit import Stage, fit
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 REPEATED = 7000  # examples of the first stage that the second repeats

@@ -7,8 +7,8 @@ import transformers
 from safetensors.torch import save_file
 
 from glyphsafe.detector.text import hate
-from hate_model import corpus
-from hate_model.fit import Stage, fit
+from text_model import corpus
+from text_model.fit import Stage, fit
 
 
 def test_every_pattern_is_filled_and_no_near_copy_of_a_test_case_is_kept():

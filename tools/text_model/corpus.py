@@ -87,7 +87,7 @@ def _filled(rng: random.Random, name: str, it: str = "") -> str:
 
 @cache
 def _slots() -> dict[str, list[str]]:
-    tables = tomli.loads(files(__package__).joinpath("phrases.toml").read_text(encoding="utf-8"))
+    tables = tomli.loads(files(__package__).joinpath("examples/en.toml").read_text(encoding="utf-8"))
     return {
         name: re.split("[;\n]", text.strip()) for name, text in (tables["slots"] | tables["patterns"]).items()
     }
