@@ -50,6 +50,12 @@ def test_the_closed_form_needs_no_backward_pass(train, monkeypatch):
     assert tuple(trained.layers) == tuple(trained.family.feed_forward.paths)
 
 
+@pytest.mark.parametrize("native", [False, True])
+def test_states_are_recorded_on_a_cpu_with_bfloat16_and_without(train, monkeypatch, native):
+    monkeypatch.setattr(pipeline_host, "cpu_has_bf16", lambda: native)
+    assert all(up.any() for _, up in read_adapter(train("sd3", gate={"learn": False})).layers.values())
+
+
 def test_a_killed_run_and_a_warm_cache_give_the_same_bytes(train, monkeypatch, capsys, caplog, tmp_path):
     caplog.set_level("INFO", "glyphsafe")
     whole = train("sd3", "whole").read_bytes()

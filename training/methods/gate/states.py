@@ -126,7 +126,8 @@ class Recorder:
             columns["prompts"].append(first + kept.nonzero()[:, 0])
             columns["labels"].append(labels[kept])
             first += len(mask)
-        return {name: torch.cat(column) for name, column in columns.items()}
+        with torch.autocast("cpu", enabled=False):  # a host may have it on, and it cannot join float16
+            return {name: torch.cat(column) for name, column in columns.items()}
 
     def _batches(self, number: int, generator: torch.Generator) -> Iterator[tuple[Tensors, torch.Tensor]]:
         """Yield each batch's fields of `States`, as [n, length, ...], and its mask [n, length]."""
