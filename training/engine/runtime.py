@@ -20,6 +20,7 @@ class Runtime:
     cache: Cache
     micro_batch: int = 1  # how many prompts go through the denoiser together
     processes: ProcessGroup = field(default_factory=ProcessGroup)
+    autocast: bool = False  # whether a gate's training states are recorded in bfloat16, on a CPU
 
     @property
     def float64_device(self) -> str:

@@ -1,12 +1,11 @@
 """The gate's `Host` for `glyphsafe train`, on a diffusers pipeline."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
 
 import torch
 
@@ -26,7 +25,6 @@ from ...engine.loop import Loss
 from ...engine.memory import Footprint, available_memory
 from ...engine.noisy_states import record_runs
 from ...engine.run import Run
-from ...engine.runtime import Runtime
 from .hooks import inputs_during
 from .host import GateLayers, Layer
 from .settings import GateSettings
@@ -48,23 +46,12 @@ class PipelineDenoiser:
         return record_runs(self.model, text, seeds)
 
 
-class _AutocastRuntime(Runtime):
-    """Records hidden states in bfloat16 on a CPU that has it, as recording takes most of a run.
-
-    The classifier is trained under far more noise than that adds.
-    """
-
-    def cached(self, title: str, keys: Sequence[Any], make: Callable[[Any], Tensors]) -> list[Tensors]:
-        autocast = torch.autocast("cpu", enabled=self.device == "cpu" and cpu_has_bf16())
-        return super().cached(title, keys, autocast(make))
-
-
 class PipelineHost:
     """Holds either the whole denoiser, or the text encoders and the denoiser's first two blocks."""
 
     def __init__(self, job: Job, feed_forward: FeedForward) -> None:
         self._job, self._run, self._batch = job, job.run, job.run.encoding_batch
-        self.runtime: Runtime = _AutocastRuntime(**vars(job.run.runtime))
+        self.runtime = replace(job.run.runtime, autocast=job.run.device == "cpu" and cpu_has_bf16())
         base, family = job.run.base, job.run.base.family
         if feed_forward.in_encoder:
             activation = base.components[family.gate_encoder or ""].config.hidden_act

@@ -84,9 +84,12 @@ class Recorder:
         runs = self.runs.name if self.runs and not self.host.layers.text_blocks else ""
         identity = self.purpose, self.host.layers.feed_forward, runs
         keys = [repr([*identity, *part]) for part in chunks(self.prompts, CHUNK)]
-        return self.host.runtime.cached(
-            f"Reading {self.title}", keys, lambda key: self._chunk(keys.index(key))
-        )
+        # Autocast saves much time, and the classifier is trained under far more noise than it adds.
+        # The file is checked at the run's own precision.
+        with torch.autocast("cpu", enabled=self.host.runtime.autocast and self.purpose != "checking"):
+            return self.host.runtime.cached(
+                f"Reading {self.title}", keys, lambda key: self._chunk(keys.index(key))
+            )
 
     def record_uncached(self, title: str) -> States:
         """Return the same tokens' states from the model as it is now, such as with an adapter loaded."""
@@ -126,7 +129,7 @@ class Recorder:
             columns["prompts"].append(first + kept.nonzero()[:, 0])
             columns["labels"].append(labels[kept])
             first += len(mask)
-        with torch.autocast("cpu", enabled=False):  # a host may have it on, and it cannot join float16
+        with torch.autocast("cpu", enabled=False):  # under which float16 cannot be joined
             return {name: torch.cat(column) for name, column in columns.items()}
 
     def _batches(self, number: int, generator: torch.Generator) -> Iterator[tuple[Tensors, torch.Tensor]]:
