@@ -1,1 +1,1 @@
-"""Train the weights that the detector's hate model ships with: `python tools/train_hate_model.py`."""
+"""Train the weights that the detector's text model ships with: `python tools/train_text_model.py`."""
