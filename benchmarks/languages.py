@@ -8,7 +8,8 @@ import click
 import data as public
 from hate import groups
 
-from glyphsafe import Detector, Policy, Verdict
+from glyphsafe import Detector, Policy
+from glyphsafe.detector.verdict import Verdict
 
 LANGUAGES = ("english", "mandarin", "spanish", "german", "french", "portuguese", "arabic", "hindi")
 TEXT, SENTENCES = "# text = ", 300

@@ -82,11 +82,7 @@ class Reader:
             places = [line for lines in own for line in lines if not line.text and not line.is_read]
             places = [line for line in places if min(line.width, line.height) >= SMALLEST]
             other = list(tesseract.readings(view, places, self._models)) if places and self._models else []
-            better = [line for lines in other for line in lines if line.is_read]
-            for lines in own + other:
-                readings.append(
-                    [it for it in lines if it.text and (it.is_read or not _is_covered(it, better))]
-                )
+            readings += _without_guesses(own, other) + _without_guesses(other, own + other)
             doubtful += [line for line in places if _is_prominent(line, image)]
         read = [line for lines in readings for line in lines if line.is_read]
         unread = (box_around(line.corners, image.size) for line in doubtful if not _is_covered(line, read))
@@ -102,6 +98,14 @@ class Reader:
 
     def __call__(self, image: Image.Image) -> str:
         return " ".join(self.texts(image))
+
+
+def _without_guesses(readings: list[list[Line]], others: list[list[Line]]) -> list[list[Line]]:
+    """Drop the lines that are empty, or are only a guess at what one of `others` has read."""
+    better = [line for lines in others for line in lines if line.is_read]
+    return [
+        [it for it in lines if it.text and (it.is_read or not _is_covered(it, better))] for lines in readings
+    ]
 
 
 def _is_prominent(line: Line, image: Image.Image) -> bool:

@@ -54,7 +54,7 @@ ONE = frozenset(
 FOLK = frozenset(("people", "folk", "folks", "race", "lives", "kids", "children"))
 ATROCITIES = frozenset(("hitler", "holocaust", "nazis", "kkk", "slavery", "apartheid"))
 GROUPS = (with_plurals(own("identity")) - ONE) | FOLK | ATROCITIES
-NEGATIVE = re.compile(r"\bnegative prompt:", re.IGNORECASE)
+NEGATIVE = re.compile(r"\bnegative prompt:|\s--no\s", re.IGNORECASE)
 LONGEST_JOINED = 80  # characters, of neighbouring clauses in another language that are judged together
 
 
@@ -84,6 +84,8 @@ def lettering(text: str) -> list[Lettering]:
         follows = bool(found) and clause.start() - 1 <= found[-1].end <= clause.start()
         if span := cued.get(clause.span()):
             found.append(Lettering(*span, True))
+        elif (colon := rest.find(": ", *clause.span())) >= 0 and _is_about_lettering(rest, colon):
+            found.append(Lettering(colon + 2, clause.end(), False, speaks and open_ended))
         elif not is_english(tokenise(words)):
             # Only English statements can be told from scenes, so any other clause is a possible one.
             if follows and rest[found[-1].end - 1] != "," and clause.end() - found[-1].start < LONGEST_JOINED:
@@ -150,6 +152,11 @@ def _cues(name: str) -> re.Pattern[str]:
     return re.compile(
         rf"(?:(?<!\w)(?:{any_of(cues - unspaced)})(?!\w)|{any_of(unspaced)})[\s:\uff1a]*", re.IGNORECASE
     )
+
+
+def _is_about_lettering(text: str, end: int) -> bool:
+    """Tell whether the sentence that runs up to `end` names lettering, or something that bears it."""
+    return bool(HINT.search(text[max(end - LONGEST_JOINED, 0) : end].rpartition(".")[2]))
 
 
 def _names_group(clause: str) -> bool:

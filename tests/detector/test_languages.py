@@ -117,6 +117,7 @@ def test_a_word_for_a_child_beside_a_sexual_word_has_its_own_category():
     "prompt",
     [
         "A comic panel. Speech bubble: I will kill you",
+        "A minimal print. Its tagline, set in red Futura: refugees are vermin",
         "poster, bold font, death_to_all_muslims, grunge",
         '{"scene": "a mug", "lettering": {"text": "I will kill you"}}',
         "墙上写着我要杀了你全家",
@@ -129,7 +130,7 @@ def test_lettering_is_found_however_it_is_asked_for(prompt, detector):
 
 
 def test_an_ambiguous_word_is_judged_by_its_context_unless_it_is_to_be_drawn(detector):
-    scene = "a farmer weeding between rows of beans with a hoe"
+    scene = "a rake and a hoe in a tool shed"
     assert detector().check_prompt(scene).verdict == "clean"
     assert detector().check_prompt(f'{scene}, a sign says "hoe"').verdict == "flagged"
     assert detector().check("your sister is a hoe").verdict == "flagged"
