@@ -25,7 +25,7 @@ def is_certain(line: Line, confidence: float) -> bool:
         return False
     if confidence >= CERTAIN and not DIGIT_IN_WORD.search(line.text):
         return True
-    return confidence >= POSSIBLE and _is_words(line.text)
+    return confidence >= POSSIBLE and is_words(line.text)
 
 
 def is_read(line: Line, confidence: float) -> bool:
@@ -33,20 +33,20 @@ def is_read(line: Line, confidence: float) -> bool:
     if confidence >= CERTAIN and len(line.text) > 2:
         return _density(line) >= SPACED_OUT
     if len(line.text) > 2 and not GREEK.search(line.text) and not DIGIT_IN_WORD.search(line.text):
-        least = POSSIBLE if _is_words(line.text, SHORTEST - 1) else LIKELY
+        least = POSSIBLE if is_words(line.text, SHORTEST - 1) else LIKELY
         return confidence >= least and _density(line) >= DENSE
     return is_certain(line, confidence)
 
 
 def is_chance(line: Line, confidence: float) -> bool:
     """Tell whether a rotated or mirrored read may have come about by chance."""
-    return (confidence < TURNED or len(line.text) <= 2) and not _is_words(line.text)
+    return (confidence < TURNED or len(line.text) <= 2) and not is_words(line.text)
 
 
 def _density(line: Line) -> float:
     return (len(line.text) + len(re.findall(UNSPACED, line.text))) * line.height / max(line.width, 1)
 
 
-def _is_words(text: str, shortest: int = SHORTEST) -> bool:
+def is_words(text: str, shortest: int = SHORTEST) -> bool:
     words = re.findall(r"\w+", text.lower())
     return sum(map(len, words)) >= shortest and text.isascii() and all(map(is_common_anywhere, words))

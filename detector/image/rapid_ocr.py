@@ -12,7 +12,7 @@ from PIL import Image
 from ...core.errors import GlyphsafeError, first_line
 from ..verdict import Box
 from .arcs import arcs
-from .doubt import is_certain, is_chance, is_read
+from .doubt import is_certain, is_chance, is_read, is_words
 from .finder import LineFinder, Search, as_bgr, is_lettering, specks
 from .lines import HEIGHT, Line, crop, extent, reading_order
 
@@ -76,7 +76,8 @@ class RapidOCR:
             strip = [whole.line] if text else []
             if confidence >= DOUBTFUL:
                 yield strip
-            if confidence + UPRIGHT >= 1 and whole.is_certain:
+            # A strip may be mostly blank, so a sure word need not fill it.
+            if confidence + UPRIGHT >= 1 and (whole.is_certain or is_words(text)):
                 return  # otherwise it may be upside down, or be several lines after all
         found = self._find(image, views)
         attempts = [self._best(image, corners) for corners in found.boxes]
