@@ -1,1 +1,0 @@
-"""Train the weights that the detector's text model ships with: `python tools/train_text_model.py`."""
