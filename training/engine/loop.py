@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...core.batches import chunks
 from ...core.errors import GlyphsafeError
@@ -16,6 +17,8 @@ from .checkpoint import capture, read_checkpoint, restore, write_checkpoint
 from .runtime import Runtime
 
 logger = logging.getLogger(__name__)
+# Without cuDNN's, the default on an H100: its backward pass gives NaN for FLUX and Chroma, or crashes.
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 WARM_UP = 0.03  # the share of the steps over which the learning rate rises. It then falls to 0.
 
 
@@ -82,7 +85,7 @@ class TrainingLoop:
         total = torch.zeros(sum(sizes), device=runtime.device)
         micro_batch = min(runtime.micro_batch, math.ceil(len(batch) / runtime.processes.size))
         for part in runtime.processes.shard(chunks(batch, micro_batch)):
-            with torch.enable_grad(), self.precision():
+            with torch.enable_grad(), sdpa_kernel(ATTENTION_KERNELS), self.precision():
                 loss = objective.loss(part)
                 gradients = torch.autograd.grad(loss, parameters, materialize_grads=True)
             total += torch.cat([tensor.detach().flatten() for tensor in (loss, *gradients)])
