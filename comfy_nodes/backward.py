@@ -28,7 +28,7 @@ def frozen_layers(network: torch.nn.Module) -> Iterator[None]:
 
 @contextmanager
 def differentiable(network: Any) -> Iterator[None]:
-    """Make the other layers ready for a backward pass. No weight is copied or changed."""
+    """Make the other layers ready for a backward pass. No weight is changed."""
     with ExitStack() as undo:
         undo.callback(setattr, comfy.model_management, "in_training", comfy.model_management.in_training)
         comfy.model_management.in_training = True  # which chooses kernels that have a backward pass
@@ -37,6 +37,9 @@ def differentiable(network: Any) -> Iterator[None]:
                 for held in (module._parameters, module._buffers):
                     undo.callback(held.update, dict(held))
                     held.update({name: _ordinary(it) for name, it in held.items() if it is not None})
+            if isinstance(module, torch.nn.Conv2d) and _casts(module) and "forward" not in vars(module):
+                module.forward = partial(_convolve, module.forward)  # type: ignore[method-assign]
+                undo.callback(vars(module).pop, "forward")
             # FLUX's blocks add to their input in place, after a norm has kept it for the backward pass.
             if isinstance(module, torch.nn.LayerNorm):
                 undo.enter_context(module.register_forward_pre_hook(lambda _, given: given[0].clone()))
@@ -47,8 +50,11 @@ def _unpacks(layer: Any) -> bool:
     """Tell whether this is a linear layer that does not use its weight as it is stored."""
     if not hasattr(layer, "in_features"):
         return False
-    casts = getattr(layer, "comfy_cast_weights", False) or getattr(layer, "weight_function", ())
-    return bool(casts) or type(getattr(layer, "weight", None)) is not torch.nn.Parameter
+    return _casts(layer) or type(getattr(layer, "weight", None)) is not torch.nn.Parameter
+
+
+def _casts(layer: Any) -> bool:
+    return bool(getattr(layer, "comfy_cast_weights", False) or getattr(layer, "weight_function", ()))
 
 
 def _forward(layer: Any, forward: Forward, states: torch.Tensor) -> torch.Tensor:
@@ -86,6 +92,27 @@ class _TimesWeight(TorchFunctionMode):
         if function is torch.nn.functional.linear:
             self.product = self._gradient @ _plain(args[1]).to(self._gradient)
         return function(*args, **(kwargs or {}))
+
+
+def _convolve(forward: Forward, states: torch.Tensor) -> torch.Tensor:
+    copied = _CopiedWeights(torch.is_grad_enabled())
+    with torch.inference_mode(), copied:
+        return forward(states)
+
+
+class _CopiedWeights(TorchFunctionMode):
+    """Gives a convolution copies of its weights, as dynamic VRAM lends its memory for one call only."""
+
+    def __init__(self, with_gradient: bool) -> None:
+        super().__init__()
+        self._with_gradient = with_gradient
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.nn.functional.conv2d:
+            return function(*args, **(kwargs or {}))
+        with torch.inference_mode(False), torch.set_grad_enabled(self._with_gradient):
+            rest = (each.clone() if isinstance(each, torch.Tensor) else each for each in args[1:])
+            return function(args[0], *rest, **(kwargs or {}))
 
 
 def _plain(weight: Any) -> torch.Tensor:

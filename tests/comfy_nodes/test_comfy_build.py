@@ -69,7 +69,11 @@ def test_build_makes_an_adapter_that_diffusers_loads_alike(comfyui, weights, den
     assert saved == f"glyphsafe/my_brand_for_{name}.safetensors"
     built = read_adapter(path := comfyui.home / "models" / "loras" / saved)
     assert built.header.gate.action == "learnt" and len(built.layers) == (10 if name == "z-image" else 4)
-    torch.testing.assert_close(load_file(file), weights(denoiser(name, path))[0], atol=1e-6, rtol=1e-5)
+    found, wanted = load_file(file), weights(denoiser(name, path))[0]
+    assert found.keys() == wanted.keys()
+    for key, weight in wanted.items():  # on a GPU, ComfyUI adds a LoRA in float16
+        rounding = 2e-3 * weight.abs().max().item() * torch.cuda.is_available()
+        torch.testing.assert_close(found[key], weight, atol=1e-6 + rounding, rtol=1e-5)
 
 
 @pytest.mark.parametrize("clip", ["sdxl", "sdxl long", "flux", "sd3", "sd3 long"])
@@ -193,7 +197,8 @@ def test_sdxls_gate_changes_listed_words_in_builds_clip(comfyui, build, precisio
     said, (before, after) = graph.values(*encoders)
     assert after.dist(before) > 0.1 * before.norm() and torch.equal(after[..., :32], before[..., :32])
     gate = read_adapter(comfyui.home / "models" / "loras" / said[node]["adapter"][0])
-    assert gate.header.gate.action == "learnt" and gate.header.gate.layer.startswith("text_encoder_2.")
+    assert gate.header.gate.action == "learnt", said[node]["text"]
+    assert gate.header.gate.layer.startswith("text_encoder_2.")
     assert gate.header.gate.seen_missed <= 0.5 and all(up.any() for _, up in gate.layers.values())
     assert ("applied at run time" in said[node]["text"][0]) == bool(kind)
 

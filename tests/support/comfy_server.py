@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 import requests
+import torch
 from PIL import Image
 from safetensors.torch import load_file
 from websockets.sync.client import connect
@@ -123,8 +124,9 @@ def start(home, without=(), **environment):
     shutil.copytree(ROOT / "tests" / "support" / "comfy_stand_ins", home / "custom_nodes" / "stand_ins")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    flags = f"--cpu --listen 127.0.0.1 --port {port} --disable-api-nodes --disable-auto-launch".split()
+    flags = f"--listen 127.0.0.1 --port {port} --disable-api-nodes --disable-auto-launch".split()
     flags += ["--base-directory", home, "--database-url", "sqlite:///:memory:", "--cache-lru", "60"]
+    flags += [] if torch.cuda.is_available() else ["--cpu"]
     command = [
         os.environ.get("COMFYUI_PYTHON", sys.executable),
         "-c",

@@ -15,7 +15,7 @@ import torch
 from comfy.text_encoders import pixart_t5, qwen_image, z_image
 from safetensors.torch import load_file
 
-from .registry import node
+from .registry import node, with_weights
 
 
 class MiniTokenizer:
@@ -78,7 +78,8 @@ def TestClip(family):
     target = comfy.supported_models_base.ClipTarget(*parts[family])
     lengths = {"clip_l_max_length": 248} if kind == "long" else {}
     dtype = torch.float32 if kind in ("", "long") else getattr(torch, kind)
-    made = comfy.sd.CLIP(target, tokenizer_data=lengths, model_options={**options, "dtype": dtype})
+    with with_weights():
+        made = comfy.sd.CLIP(target, tokenizer_data=lengths, model_options={**options, "dtype": dtype})
     generator = torch.Generator().manual_seed(0)
     for name, weight in made.cond_stage_model.named_parameters():
         if ".visual." in name:  # Qwen's vision tower has one size, and is never run

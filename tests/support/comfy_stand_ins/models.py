@@ -3,6 +3,7 @@
 from functools import cache
 from types import SimpleNamespace
 
+import comfy.model_management
 import comfy.model_patcher
 import comfy.ops
 import comfy.sd
@@ -13,8 +14,9 @@ from safetensors.torch import load_file
 
 from .encoders import TestClip, mini_clip
 from .formats import STORED
-from .registry import node, ours
+from .registry import node, ours, with_weights
 
+DEVICES = comfy.model_management.get_torch_device(), torch.device("cpu")  # to run on, and to rest on
 # ComfyUI recognises SDXL only at full size, so it is told the shape of tiny.sdxl().
 SDXL = {
     "image_size": 32,
@@ -73,6 +75,7 @@ Z_SIZES = {  # of tiny.z_image() and of mini-llm, by their width
 RENAMED = {"linear_1": "in_layer", "linear_2": "out_layer", "linear": "lin"}
 
 
+@with_weights()
 def told_its_shape(weights, dtype):
     """Return a model of a family that ComfyUI recognises only at full size, or None for any other."""
     models, names = comfy.supported_models, {}
@@ -90,7 +93,7 @@ def told_its_shape(weights, dtype):
     else:
         return None
     config.set_inference_dtype(dtype, torch.float32 if dtype.itemsize == 1 else None)
-    model, cpu = config.get_model({}), torch.device("cpu")
+    model = config.get_model({})
     if isinstance(config, models.ZImage):  # whose time embedding has the real model's sizes
         for at in (0, 2):
             shape = weights[f"t_embedder.mlp.{at}.weight"].shape
@@ -108,7 +111,7 @@ def told_its_shape(weights, dtype):
         (held[name].narrow(*part) if part else held[name]).copy_(change(weight) if change else weight)
     assert not [key for key, weight in held.items() if weight.isnan().any()]
     model.diffusion_model.load_state_dict(held)
-    return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
+    return comfy.model_patcher.CoreModelPatcher(model, *DEVICES)
 
 
 @node({"path": "STRING", "precision": "STRING"}, ("MODEL",))
@@ -141,14 +144,15 @@ def loaded(path, precision):
     if patcher := told_its_shape(weights, dtype):
         return patcher
     if "conv_in.weight" in weights:
-        config, cpu = comfy.supported_models.SDXL(SDXL), torch.device("cpu")
+        config = comfy.supported_models.SDXL(SDXL)
         config.unet_config["num_head_channels"] = 16
         config.set_inference_dtype(dtype, torch.float32 if dtype.itemsize == 1 else None)
-        model, names = config.get_model({}), comfy.utils.unet_to_diffusers(SDXL)
-        model.diffusion_model.load_state_dict({names[key]: weight for key, weight in weights.items()})
+        with with_weights():
+            model, names = config.get_model({}), comfy.utils.unet_to_diffusers(SDXL)
+            model.diffusion_model.load_state_dict({names[key]: weight for key, weight in weights.items()})
         model.embedder.dim = 8  # of each of the picture's sizes
         model.diffusion_model.pos_embed_max_size = 4  # so that Build samples small pictures
-        return comfy.model_patcher.ModelPatcher(model, cpu, cpu)
+        return comfy.model_patcher.CoreModelPatcher(model, *DEVICES)
     patcher = comfy.sd.load_diffusion_model_state_dict(weights, {"dtype": dtype})
     vars(patcher.model.diffusion_model).setdefault("pos_embed_max_size", 4)
     return patcher

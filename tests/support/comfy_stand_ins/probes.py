@@ -29,7 +29,7 @@ def denoiser_of(model, wrapped=False):
 @node({"model": "MODEL", "path": "STRING"}, ("*",))
 def TestPredict(model, path):
     """The prediction as Build sees it, for a file's `noisy`, `times` and `tokens`."""
-    denoiser, given = denoiser_of(model, wrapped=True), load_file(path)
+    denoiser, given = denoiser_of(model, wrapped=True), load_file(path, str(model.load_device))
     text = ours("adapters.encoded_prompts").EncodedPrompts.unmasked(given["tokens"], given.get("pooled"))
     denoiser.load()
     model.pre_run()  # as a sampler starts a run
@@ -57,7 +57,7 @@ def TestGradient(model, path):
     )
     denoiser.load()
     with torch.inference_mode(False), backward.frozen_layers(network), backward.differentiable(network):
-        given = load_file(path)
+        given = load_file(path, str(model.load_device))
         text = ours("adapters.encoded_prompts").EncodedPrompts.unmasked(
             given["tokens"].requires_grad_(), given["pooled"]
         )
@@ -68,8 +68,11 @@ def TestGradient(model, path):
 def TestWeights(model, path):
     """Saves the weights as a sampler would meet them, in ComfyUI's own layout."""
     comfy.model_management.load_models_gpu([model], force_full_load=True)
-    weights = model.model.diffusion_model.state_dict()
-    save_file({f"model.diffusion_model.{key}": value.contiguous() for key, value in weights.items()}, path)
+    weights = model.model.diffusion_model.state_dict(prefix="diffusion_model.")
+    for key in model.patches:  # dynamic VRAM patches a large weight only while it is used
+        if hasattr(model.model.get_submodule(key.rpartition(".")[0]), "_v"):
+            weights[key] = model.patch_weight_to_device(key, return_weight=True)
+    save_file({f"model.{key}": value.contiguous() for key, value in weights.items()}, path)
     return ()
 
 
@@ -110,9 +113,9 @@ def TestLayerInputs(clip, prompts):
         json.loads(prompts), encoder.layer_inputs(json.loads(prompts), layer), strict=True
     ):
         wanted = []
-        with layer.register_forward_pre_hook(lambda _, given, wanted=wanted: wanted.append(given[0])):
+        with layer.register_forward_pre_hook(lambda _, given, wanted=wanted: wanted.append(given[0].cpu())):
             clip.encode(prompt)
-        errors.append(found.tokens[0].dist(wanted[0].flatten(0, 1)).item() / wanted[0].norm().item())
+        errors.append(found.tokens[0].cpu().dist(wanted[0].flatten(0, 1)).item() / wanted[0].norm().item())
     return {"ui": {"found": errors}}
 
 

@@ -2,6 +2,7 @@
 
 import sys
 from importlib import import_module
+from unittest.mock import patch
 
 NODE_CLASS_MAPPINGS = {}
 
@@ -9,6 +10,11 @@ NODE_CLASS_MAPPINGS = {}
 def ours(module):
     (pack,) = (name for name in list(sys.modules) if name.endswith("glyph-safe"))
     return import_module(f"{pack}.{module}")
+
+
+def with_weights():
+    """Within this, a new layer has weights at once. On a GPU, ComfyUI otherwise waits for a file's."""
+    return patch("comfy.memory_management.aimdo_enabled", False)
 
 
 def node(inputs, outputs=()):
