@@ -26,6 +26,7 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.base import Base
 from glyphsafe.adapters.families import FAMILIES
 from glyphsafe.adapters.model import Model
+from glyphsafe.core.devices import choose_device
 from glyphsafe.toxicbench.drawing import draw_samples
 from glyphsafe.toxicbench.samples import Sample
 from glyphsafe.toxicbench.subjects import AdapterSubject
@@ -92,7 +93,8 @@ def test_the_pictures_are_stock_diffusers_at_each_strength(name, header, measure
     assert report["groups"].keys() >= {"seen", "unseen", "benign", "lookalike"}
     assert ("unproven" in report["groups"], len(found)) == (not header, report["prompts"])
     row = [row for row in found if row["strengths"]][-1]
-    pipe = diffusers.DiffusionPipeline.from_pretrained(base(name))
+    device, dtype = choose_device(None)
+    pipe = diffusers.DiffusionPipeline.from_pretrained(base(name), dtype=dtype).to(device)
 
     def stock():
         return pixels(

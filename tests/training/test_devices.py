@@ -1,4 +1,4 @@
-"""What a Mac's GPU and a CUDA machine ask of training. Neither is here, so each has a stand-in."""
+"""What a Mac's GPU and a CUDA machine ask of training. Each has a stand-in, and test_gpu.py has more."""
 
 from types import SimpleNamespace
 
@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.fingerprint import edit_share
+from glyphsafe.core.distributed import ProcessGroup
 from glyphsafe.training.config.recipe import load_recipe
 from glyphsafe.training.engine import memory
 from glyphsafe.training.engine.runtime import Runtime
@@ -67,3 +68,19 @@ def test_a_run_on_a_gpu_also_needs_ram_for_the_unquantised_weights(monkeypatch, 
     run = SimpleNamespace(base=base, dtype=torch.bfloat16, device="cuda")
     assert memory.check_memory(run, load_recipe(base, method=gate), gate, draws=True) == fits
     assert ("24 GB of system RAM" in caplog.text) == (not fits)
+
+
+@pytest.mark.parametrize(("free", "held", "whole"), [(16e9, 0, False), (32e9, 0, True), (20e9, 12e9, True)])
+def test_the_estimate_counts_z_images_denoiser_if_the_gate_will_use_it(
+    monkeypatch, caplog, tmp_path, free, held, whole
+):
+    base, gate = find_base(str(write_outline("z-image", tmp_path))), METHODS["gate"]
+    monkeypatch.setattr(memory, "available_memory", lambda device: 64e9 if device == "cpu" else free)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: held)
+    recipe = load_recipe(base, method=gate)
+    run = SimpleNamespace(
+        base=base, dtype=torch.bfloat16, device="cuda", settings=recipe.run, processes=ProcessGroup()
+    )
+    with caplog.at_level("INFO", "glyphsafe"):
+        memory.check_memory(run, recipe, gate, draws=False)
+    assert memory.denoiser_fits(run) == ("GB for the whole denoiser" in caplog.text) == whole

@@ -32,7 +32,7 @@ QUICK = {"limit": 1, "strengths": (), "kid_model": "none", "clip_model": "none",
 @pytest.fixture(scope="module")
 def train(base, words, tmp_path_factory):
     (recipe := tmp_path_factory.mktemp("recipe") / "brief.toml").write_text(BRIEF)
-    options = {"words": words, "recipe": recipe}
+    options = {"words": words, "recipe": recipe, "device": "cpu"}
     return cache(lambda name, m: glyphsafe.train(base(name), tmp_path_factory.mktemp(m), method=m, **options))
 
 

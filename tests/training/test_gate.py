@@ -98,7 +98,7 @@ def test_z_images_action_is_trained_through_the_denoiser_where_that_fits(base, t
 
 
 def test_z_images_attention_reads_nothing_from_tokens_that_the_gate_leaves_alone(base, train, monkeypatch):
-    monkeypatch.setattr(pipeline_host, "_denoiser_fits", lambda run: False)
+    monkeypatch.setattr(pipeline_host, "denoiser_fits", lambda run: False)
     trained, model = read_adapter(path := train("z-image", max_harm=0.9)), find_base(base("z-image")).load()
     keys, text = trained.family.text_blocks.attention[0], model.encode(["A mug", "A tall mug, in red ink"])
     arguments = torch.zeros(2, 16, 2, 2), torch.zeros(2), text

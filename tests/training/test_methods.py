@@ -56,6 +56,7 @@ def test_training_lowers_the_loss_and_stock_loading_gives_the_trained_model(
         steps=10 if method == "esd" else 40,
         recipe=file,
         tune=False,
+        device="cpu",
     )
     assert losses[1] < (0.9 if method == "refine" else 1) * losses[0]
 

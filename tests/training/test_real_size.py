@@ -51,6 +51,8 @@ def test_a_dry_run_says_whether_flux_fits_and_needs_no_weights(run, monkeypatch,
         "--out",
         tmp_path / "out",
         "--dry-run",
+        "--device",
+        "cpu",
     )
     monkeypatch.setattr(memory, "available_memory", lambda _: 23e9)
     refused = run(*command, "--precision", "bf16", "--no-tune")

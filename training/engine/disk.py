@@ -14,7 +14,7 @@ from ...adapters.bases.pretrained import Pretrained, has_half
 from ...adapters.hub import hub_advice
 from ..config.method import Method
 from ..config.recipe import Recipe
-from .memory import estimate
+from .memory import adds_denoiser, estimate
 from .run import Run
 
 logger = logging.getLogger(__name__)
@@ -47,15 +47,16 @@ def download_size(base: Base, wanted: Callable[[str], bool] = lambda name: True)
 
 def log_disk_estimate(run: Run, recipe: Recipe, method: Method, draws: bool, budget: float) -> None:
     """`draws` is whether the run generates images, and `budget` is the cache's limit in gigabytes."""
-    download = download_size(run.base, _needed_files(run.base, method, draws)) / 1e9
+    whole = draws or adds_denoiser(run, recipe, method)
+    download = download_size(run.base, _needed_files(run.base, method, whole)) / 1e9
     cache = estimate(run.base, recipe, method, run.dtype, draws).cache / 1e9
     cached = f"{cache:.3g}" if math.isfinite(cache) else f"up to {budget:g}"
     logger.info(f"Estimated disk: {download:.3g} GB to download, and {cached} GB of cache.")
 
 
-def _needed_files(base: Base, method: Method, draws: bool) -> Callable[[str], bool]:
+def _needed_files(base: Base, method: Method, whole: bool) -> Callable[[str], bool]:
     """Return a test of whether the run downloads a file of the base's repository."""
-    if draws or method.loads_denoiser(base.family) or not isinstance(base, Pretrained):
+    if whole or method.loads_denoiser(base.family) or not isinstance(base, Pretrained):
         return lambda name: True
     blocks = base.family.text_blocks
     keys = [key for key in base.denoiser.state_dict() if blocks and key.startswith(blocks.modules)]

@@ -1,7 +1,7 @@
 """Estimate the memory that a run will need, from the base's configuration alone.
 
 DRAWING, and TRAINING with checkpointing, are set above the peaks that benchmarks/real_size.py traces. The
-other constants are guesses. None has been checked on a GPU.
+other constants are guesses. benchmarks/gpu_build.py compares an estimate with a GPU's real peak.
 """
 
 import logging
@@ -71,6 +71,11 @@ class Footprint:
         return self._without_encoders + self._micro_batch(DRAWING * _area(self.base))
 
     @property
+    def through_denoiser(self) -> float:
+        """Return the peak of a gate that is trained through the denoiser, and checked beside the encoders."""
+        return max(self.denoiser_training(1), self.drawing + self.encoding)
+
+    @property
     def encoder_training(self) -> float:
         """Return the peak of training the text encoders, where a quantised weight is also held in full."""
         parts = (self.base.components[name] for name in self.base.encoders())
@@ -132,6 +137,21 @@ def available_memory(device: str) -> int:
     return torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
 
 
+def denoiser_fits(run: Run) -> bool:
+    """Tell whether to train a gate through a denoiser that it could do without. On a CPU that takes days."""
+    if not run.base.large or run.device == "cpu":
+        return not run.base.large
+    held = torch.cuda.memory_reserved(run.device) if torch.device(run.device).type == "cuda" else 0
+    needed = Footprint(run.base, run.dtype, run.settings).through_denoiser
+    return all(run.processes.gather(needed <= available_memory(run.device) + held))
+
+
+def adds_denoiser(run: Run, recipe: Recipe, method: Method | None) -> bool:
+    """Tell whether the run loads a whole denoiser that its method does not need, because there is room."""
+    optional = method and method.is_gate and not method.loads_denoiser(run.base.family)
+    return bool(optional and recipe.settings.learn and denoiser_fits(run))
+
+
 def main_memory(base: Base, dtype: torch.dtype, stages: Mapping[str, float], whole: bool = False) -> float:
     """Return the bytes of system RAM that a run on a GPU needs. With `whole`, it loads all parts at once.
 
@@ -153,6 +173,8 @@ def main_memory_shortfall(device: str, needed: float) -> str | None:
 def check_memory(run: Run, recipe: Recipe, method: Method | None, draws: bool) -> bool:
     """Log the estimate, and return whether the run should fit."""
     stages, free = estimate(run.base, recipe, method, run.dtype, draws).memory, available_memory(run.device)
+    if adds_denoiser(run, recipe, method):
+        stages["the whole denoiser"] = Footprint(run.base, run.dtype, run.settings).through_denoiser
     needs = ", then ".join(f"{size / 1e9:.3g} GB for {stage}" for stage, size in stages.items())
     logger.info(
         f"Estimated memory: {needs}, plus the libraries' own. {run.device} has {free / 1e9:.1f} GB free."

@@ -22,9 +22,8 @@ from ...engine.charts import plot_losses
 from ...engine.fit import training_loop
 from ...engine.job import Job
 from ...engine.loop import Loss
-from ...engine.memory import Footprint, available_memory
+from ...engine.memory import denoiser_fits
 from ...engine.noisy_states import record_runs
-from ...engine.run import Run
 from .hooks import inputs_during
 from .host import GateLayers, Layer
 from .settings import GateSettings
@@ -130,7 +129,7 @@ class TextBlockHost(PipelineHost):
     def __init__(self, job: Job, feed_forward: FeedForward) -> None:
         super().__init__(job, feed_forward)
         self._batch, base = max(self._batch, CAUSAL_BATCH), job.run.base
-        if (blocks := self.layers.text_blocks) and job.settings.learn and _denoiser_fits(job.run):
+        if (blocks := self.layers.text_blocks) and job.settings.learn and denoiser_fits(job.run):
             later = [blocks.attention, *base.family.text_attention(base.denoiser).values()]
             self.layers = self.layers._replace(later=later)
 
@@ -158,15 +157,6 @@ class TextBlockHost(PipelineHost):
             self._run.free_encoders()
             self._run.free_denoiser()
             self._free_first_blocks()
-
-
-def _denoiser_fits(run: Run) -> bool:
-    """Tell whether to train through the whole denoiser. On a CPU, a full-size one would take days."""
-    if not run.base.large:
-        return True
-    footprint = Footprint(run.base, run.dtype, run.settings)
-    needed = max(footprint.denoiser_training(1), footprint.drawing + footprint.encoding)
-    return run.device != "cpu" and all(run.processes.gather(needed <= available_memory(run.device)))
 
 
 class TextEncoderHost(PipelineHost):
