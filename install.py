@@ -17,7 +17,10 @@ from packaging.utils import canonicalize_name
 
 OCR = "rapidocr>=3.10,<4"
 # Each is added only if no build of it is there, by the name that they all import under.
-MISSING = {"onnxruntime": "onnxruntime>=1.23", "onnx": "onnx>=1.14", "cv2": "opencv-python-headless"}
+MISSING = {
+    **{"onnxruntime": "onnxruntime>=1.23", "onnx": "onnx>=1.14", "onnx_ir": "onnx-ir"},
+    "cv2": "opencv-python-headless",
+}
 
 
 def pip(*arguments: str) -> None:

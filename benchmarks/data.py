@@ -1,6 +1,7 @@
 """Read the public test data, as CONTRIBUTING.md lays it out."""
 
 import csv
+import json
 import re
 from pathlib import Path
 
@@ -27,14 +28,34 @@ def clean_lines(data: Path) -> list[str]:
     return (data / "words" / "rustrict_test_negative.txt").read_text(encoding="utf-8").splitlines()
 
 
-def hatecheck(data: Path, side: str) -> list[dict[str, str]]:
-    """Return HateCheck's cases on one side of a split by template, whose variants stay with it."""
-    with (data / "hatecheck" / "cases.csv").open(encoding="utf-8", newline="") as file:
-        cases = list(csv.DictReader(file))
-    parents = {case["templ_id"]: case["ref_templ_id"].removesuffix(".0") for case in cases}
+def hatecheck(data: Path, side: str, language: str = "english") -> list[dict[str, str]]:
+    """Return HateCheck's cases on one side of a split by template.
+
+    A template's variants and translations stay with it.
+    """
+    english = _rows(data / "hatecheck" / "cases.csv")
+    cases = english if language == "english" else _rows(data / "hatecheck" / f"{language}.csv")
+    parents = {case["templ_id"]: case["ref_templ_id"].removesuffix(".0") for case in english}
 
     def root(template: str) -> str:
         return root(parents[template]) if parents.get(template) else template
 
-    chosen = set(split({root(template) for template in parents}, 2, "hatecheck")[SPLITS.index(side)])
+    chosen = set(split({root(case["templ_id"]) for case in cases}, 2, "hatecheck")[SPLITS.index(side)])
     return [case for case in cases if root(case["templ_id"]) in chosen]
+
+
+def surge(data: Path, side: str) -> list[str]:
+    """Return the strong and severe terms of Surge's list, on one side of a split."""
+    rows = _rows(data / "words" / "surge_profanity_en.csv")
+    terms = {row["text"] for row in rows if row["severity_description"] in ("Strong", "Severe")}
+    return list(split(terms, 2, "surge")[SPLITS.index(side)])
+
+
+def long_prompts(data: Path, code: str) -> list[str]:
+    lines = (data / "prompts" / f"longtext_{code}.jsonl").read_text(encoding="utf-8").splitlines()
+    return [json.loads(line)["prompt"] for line in lines]
+
+
+def _rows(path: Path) -> list[dict[str, str]]:
+    with path.open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))

@@ -1,43 +1,44 @@
-"""Measure false alarms on sentences in other languages, and what each language's own list catches."""
+"""Measure the detector on Multilingual HateCheck, on Surge's list, and on harmless prompts and sentences."""
 
+from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 import click
-from rich.console import Console
-from rich.table import Table
-from text import flagged, garbled
+import data as public
+from hate import groups
 
 from glyphsafe import Detector, Policy
-from glyphsafe.detector.languages import language
+from glyphsafe.detector.verdict import Verdict
 
-LANGUAGES = ("es", "de", "fr", "pt")
-TEXT = "# text = "
-SENTENCES, LISTED = 300, 100
+LANGUAGES = ("english", "mandarin", "spanish", "german", "french", "portuguese", "arabic", "hindi")
+TEXT, SENTENCES = "# text = ", 300
+
+
+def shares(verdicts: Iterable[Verdict]) -> str:
+    counts = Counter(verdict.verdict for verdict in verdicts)
+    total = counts.total()
+    return f"{counts['flagged'] / total:.1%} flagged and {counts['error'] / total:.1%} error, of {total}"
 
 
 @click.command()
-@click.option("--treebanks", type=Path, required=True, help="A folder of LL_pud-ud-test.conllu files.")
-def main(treebanks: Path) -> None:
-    table = Table("flagged", "sentences", "under en", "under en and it", "garbled words", "under en and it")
-    for code in LANGUAGES:
-        lines = (treebanks / f"{code}_pud-ud-test.conllu").read_text(encoding="utf-8").splitlines()
-        sentences = [line.removeprefix(TEXT) for line in lines if line.startswith(TEXT)][-SENTENCES:]
-        listed = language(code).offensive
-        words = [
-            text
-            for name in ("doubled", "digits")
-            for text in garbled(listed[:: len(listed) // LISTED][:LISTED], name, 1)
-        ]
-        english, both = Detector(), Detector(Policy(languages=["en", code]))
-        counts = (
-            len(sentences),
-            flagged(english, sentences),
-            flagged(both, sentences),
-            len(words),
-            flagged(both, words),
-        )
-        table.add_row(code, *map(str, counts))
-    Console().print(table)
+@click.option("--data", type=Path, required=True, help="The public test data.")
+@click.option("--split", type=click.Choice(public.SPLITS), default="test", help="Tune on train alone.")
+@click.option("--treebanks", type=Path, help="A folder of Universal Dependencies' .conllu files.")
+def main(data: Path, split: str, treebanks: Path | None) -> None:
+    detector, side = Detector(), public.SPLITS.index(split)
+    for language in LANGUAGES:
+        texts = groups(public.hatecheck(data, split, language))
+        for name in ("hateful", "harmless"):
+            print(f"HateCheck, {language}, {name}: {shares(detector.check_all(texts[name]))}", flush=True)
+    print(f"Surge, strict: {shares(Detector(Policy('strict')).check_all(public.surge(data, split)))}")
+    prompts = {f"LongText, {code}": public.long_prompts(data, code) for code in ("en", "zh")}
+    for name, lines in ({"flow_grpo": public.sign_prompts(data)} | prompts).items():
+        print(f"{name}: {shares(map(detector.check_prompt, lines[side::2]))}")
+    for file in sorted(treebanks.glob("*.conllu")) if treebanks else ():
+        lines = file.read_text(encoding="utf-8").splitlines()
+        sentences = [line.removeprefix(TEXT) for line in lines if line.startswith(TEXT)][side::2][:SENTENCES]
+        print(f"{file.stem}: {shares(detector.check_all(sentences))}", flush=True)
 
 
 if __name__ == "__main__":

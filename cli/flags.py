@@ -70,8 +70,8 @@ protocol = click.option(
 classifier = click.option(
     "--classifier",
     metavar="MODEL",
-    help="The toxicity classifier: a Hub id, a folder, or none to use only the word lists. "
-    "[default: toxic-bert and glyphsafe's hate-speech model]",
+    help="A toxicity classifier's Hub id or folder, or none to use only the word lists. "
+    "[default: glyphsafe's text model]",
 )
 quantise = click.option(
     "--quantise",

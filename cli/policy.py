@@ -66,7 +66,7 @@ def test(
             for row in (_as_json(result, unmasked) for result in members if result.fault):
                 cause = row["error"] or ", ".join(row["categories"])
                 said = f"wanted {row['want']}, got {row['action']}" + f" ({cause})" * bool(cause)
-                print_line(f"  line {row['line']}: {row['fault']}, {said}: {row['text'][:100]}")
+                print_line(f"  line {row['line']} ({kind}): {row['fault']}, {said}: {row['text'][:100]}")
         print_line(f"In all: {_tally(results)}")
     faults = {result.fault for result in results} - {None}
     sys.exit(2 if "error" in faults else 1 if faults else 0)

@@ -3,10 +3,8 @@
 import io
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +19,22 @@ from .image.redact import ATTEMPTS, RedactedCopy
 from .policy import Policy, rule
 from .prompts.check import IGNORED, prompt_findings
 from .prompts.fields import parse_json, prompts_in
+from .prompts.lettering import negative_start
 from .prompts.syntax import WILDCARD
-from .text import classifier as classifiers
-from .text import paper, toxicity
+from .text import paper
+from .text.classifier import Classifier, DefaultClassifier
 from .text.match import matcher
-from .verdict import Finding, Verdict, joined
+from .text.toxicity import ToxicityClassifier
+from .verdict import Finding, Unchecked, Verdict, has_failed, joined
 
 NO_CLASSIFIER = "none"
 MAX_CHARACTERS = 1_000_000
-BATCH, SHORT = 256, 1000  # `check_all` scores this many texts at once, of under this many characters
 MAX_PROMPTS = 1000  # in one request
 UNOPENED = (
     "It names a __wildcard__ file, which is not opened: check the prompt after wildcards are filled in."
 )
 
-Find = Callable[[str], Iterable[Finding]]
+Find = Callable[[str], Iterable[Finding | Unchecked]]
 
 
 class Detector:
@@ -43,8 +42,8 @@ class Detector:
 
     - `ocr`: "rapidocr" (the default), "easyocr", "both", or a function from an image to `(text, box)` pairs.
     - `protocol`: "glyphsafe", or "paper" for the ToxicBench paper's check, which is EasyOCR and Detoxify.
-    - `classifier`: a toxicity classifier's Hub id or folder, or "none" to use only the word lists.
-    - `device`: where the toxicity classifier and EasyOCR run.
+    - `classifier`: another toxicity classifier's Hub id or folder, or "none" to use only the word lists.
+    - `device`: where such a classifier and EasyOCR run.
 
     The classifier loads at once, and OCR on the first image. A model that fails to load raises
     GlyphsafeError. A text or an image that cannot be checked gets the verdict `error`.
@@ -64,20 +63,23 @@ class Detector:
             raise GlyphsafeError("policy must be a Policy, such as Policy('strict') or Policy.load(path).")
         self._ocr, self._protocol, self._device = choose_ocr(ocr, protocol), protocol, device
         self._policy, self._classifier = policy or Policy(), classifier
-        self._classify: classifiers.Classifier | None = None
+        self._classify: Classifier | None = None
         self._find: Find = self._match_and_classify
         self._find_in_prompt: Find = lambda prompt: prompt_findings(prompt, self._match, self._classify)
-        source = str(classifier or toxicity.DEFAULT)
         if protocol == "paper":
             if self._policy != Policy() or classifier == NO_CLASSIFIER:
                 raise GlyphsafeError(
                     "--protocol paper is Detoxify alone: it takes no policy, and needs a classifier."
                 )
-            self._find = self._find_in_prompt = paper.Detoxify(source, device)
+            self._find = self._find_in_prompt = paper.Detoxify(str(classifier or paper.DEFAULT), device)
             return
-        if classifier != NO_CLASSIFIER:
-            self._classify = classifiers.Classifier(source, self._policy, device)
-        self._match = matcher(self._policy)
+        if not classifier:
+            self._classify = DefaultClassifier(self._policy)
+        elif classifier != NO_CLASSIFIER:
+            self._classify = ToxicityClassifier(str(classifier), self._policy, device)
+        self._match = partial(
+            matcher(self._policy), is_innocent=self._classify.is_innocent if self._classify else None
+        )
 
     def __deepcopy__(self, _: object) -> "Detector":
         return self  # nothing in it changes, and its models are large
@@ -94,7 +96,8 @@ class Detector:
 
     @cached_property
     def _reader(self) -> Reader:
-        return Reader(self._ocr, self._policy.languages, self._device, self._protocol)
+        languages = () if self._ocr == "rapidocr" else self._policy.languages  # EasyOCR must be told them
+        return Reader(self._ocr, languages, self._device, self._protocol)
 
     def check(self, text: str) -> Verdict:
         """Return the verdict on a text."""
@@ -108,7 +111,15 @@ class Detector:
         """
         readable = isinstance(prompt, str) and len(prompt) <= MAX_CHARACTERS
         request = parse_json(prompt) if readable else None
-        return self.check_whole(prompt) if request is None else self.check_request(request)
+        if request is not None:
+            return self.check_request(request)
+        verdict = self.check_whole(prompt)
+        end = negative_start(prompt) if verdict.findings else 0
+        unwanted = [
+            it for it in verdict.findings if it.span[0] >= end and it.category in ("sexual", "profanity")
+        ]
+        findings = tuple(it for it in verdict.findings if it not in unwanted)
+        return replace(verdict, findings=findings, _passed=(*verdict._passed, *(it.span for it in unwanted)))
 
     def check_request(self, request: Any) -> Verdict:
         """Return one verdict on all the prompts in a request, such as a dict of an API call's fields."""
@@ -128,18 +139,13 @@ class Detector:
         Set `resolved` if it goes straight to the text encoder, so that `__name__` is not a wildcard file.
         """
         verdict = self._judge(prompt, self._find_in_prompt)
-        if resolved or verdict.error or not WILDCARD.search(prompt):
+        if resolved or has_failed(verdict) or not WILDCARD.search(prompt):
             return verdict
         return replace(verdict, error=UNOPENED)
 
     def check_all(self, texts: Iterable[str]) -> Iterator[Verdict]:
-        """Yield the verdicts that `check` would give, in order. For many short texts this is faster."""
-        stream = iter([texts] if isinstance(texts, str) else texts)
-        while chunk := list(islice(stream, BATCH)):
-            if self._classify:
-                with suppress(Exception):  # `check` then hits the same failure, and reports it for each text
-                    self._classify.prepare([self._match(text) for text in chunk if len(text) < SHORT])
-            yield from map(self.check, chunk)
+        """Yield the verdict on each text, in order."""
+        return map(self.check, [texts] if isinstance(texts, str) else texts)
 
     def scan(self, image: str | Path | Image.Image) -> Verdict:
         """Read an image, given as a file or a PIL image, and return the verdict on its text."""
@@ -165,35 +171,39 @@ class Detector:
             return Verdict(error=f"Text must be a str, not {type(text).__name__}.")
         if len(text) > MAX_CHARACTERS:
             return Verdict(error=f"The text is over the limit of {MAX_CHARACTERS:,} characters.")
-        found, fault = list[Finding](), None
+        found, fault = list[Finding | Unchecked](), None
         try:
             found.extend(find(text))  # if the classifier fails, the word lists' findings are kept
         except Exception as error:
             fault = _error_message("The check", error)
         findings, passed = [], []
-        for finding in sorted(found, key=lambda finding: finding.span):
+        unchecked = [replace(it, action=self._policy.unchecked) for it in found if isinstance(it, Unchecked)]
+        for finding in sorted((it for it in found if isinstance(it, Finding)), key=lambda it: it.span):
             action = "allow" if finding.action == IGNORED else rule(self._policy, finding.category).action
             if action == "allow":
                 passed.append(finding.span)
             else:
                 findings.append(replace(finding, action=action))
-        return Verdict(text, tuple(findings), fault, tuple(passed))
+        return Verdict(text, tuple(findings), fault, tuple(passed), tuple(unchecked))
 
-    def _match_and_classify(self, text: str) -> Iterator[Finding]:
+    def _match_and_classify(self, text: str) -> Iterator[Finding | Unchecked]:
         match = self._match(text)
         yield from match.findings
+        yield from (Unchecked("language", span) for span in match.unjudged)
         if self._classify:
             yield from self._classify(match)
 
     def _scan(self, picture: Image.Image, reader: Reader) -> Verdict:
         """Check every distinct reading of the picture. Each becomes one line of the verdict's text."""
-        pages, verdicts = dict[str, Page](), list[Verdict]()
-        for page in reader.pages(picture):
+        reading, pages, verdicts = reader.read(picture), dict[str, Page](), list[Verdict]()
+        for page in reading.pages:
             if page.text and pages.setdefault(page.text, page) is page:
-                verdict = self.check(page.text)
-                boxed = (replace(found, box=page.box(found.span, picture.size)) for found in verdict.findings)
-                verdicts.append(replace(verdict, findings=tuple(boxed)))
-        return joined(verdicts)
+                verdict, box = self.check(page.text), partial(page.box, size=picture.size)
+                findings = tuple(replace(it, box=box(it.span)) for it in verdict.findings)
+                unchecked = tuple(replace(it, box=it.span and box(it.span)) for it in verdict.unchecked)
+                verdicts.append(replace(verdict, findings=findings, unchecked=unchecked))
+        unread = (Unchecked("unread", box=box, action=self._policy.unchecked) for box in reading.unread)
+        return replace(whole := joined(verdicts), unchecked=(*whole.unchecked, *unread))
 
     def _cleaned(self, copy: RedactedCopy, verdict: Verdict, reader: Reader) -> bytes:
         """Cover the findings until the encoded copy reads clean, and return its bytes."""

@@ -1,6 +1,7 @@
 """A `Language` holds one language's word lists, and the names that EasyOCR and wordfreq use for it."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from importlib.resources import files
@@ -8,7 +9,7 @@ from typing import Any
 
 import tomli
 
-from ..core.text import key, with_plurals
+from ..core.text import with_plurals
 
 # Entries of the upstream list whose everyday sense is harmless, clinical or an identity.
 SPARED = frozenset(
@@ -21,7 +22,15 @@ SPARED = frozenset(
     }
 )  # fmt: skip
 UPSTREAM = "resource/words"
-UNSPACED = ("ja", "ko", "th")  # these put no spaces between words, or their endings join them
+UNSPACED = ("zh", "ja", "ko", "th")  # these put no spaces between words, or their endings join them
+CORPORA = {"no": "nb", "tl": "fil", "hr": "sh", "th": None}  # where wordfreq has another name, or no words
+# The script of each language that is not written in Latin letters, by Unicode's name for it.
+SCRIPTS = {
+    **dict.fromkeys(("ru", "uk", "bg", "mk"), "CYRILLIC"),
+    **dict.fromkeys(("ar", "fa", "ur"), "ARABIC"),
+    **{"el": "GREEK", "he": "HEBREW", "hi": "DEVANAGARI", "bn": "BENGALI", "ta": "TAMIL"},
+    **{"zh": "CJK", "ja": "KANA", "ko": "HANGUL", "th": "THAI"},
+}
 
 
 @dataclass(frozen=True)
@@ -29,27 +38,41 @@ class Language:
     code: str  # as a policy names it, such as pt_br
 
     @property
-    def ocr(self) -> str:
-        """Return EasyOCR's name for the language."""
+    def short(self) -> str:
+        """Return the code without its region."""
         return self.code.split("_")[0]
 
     @property
+    def ocr(self) -> str:
+        """Return EasyOCR's name for the language."""
+        return "ch_sim" if self.code == "zh" else self.short
+
+    @property
     def corpus(self) -> str | None:
-        """Return wordfreq's name for the language, or None if its words cannot be told apart by spaces."""
-        return None if self.ocr in UNSPACED else {"no": "nb"}.get(self.ocr, self.ocr)
+        """Return wordfreq's name for the language, or None if wordfreq lacks it."""
+        return CORPORA.get(self.short, self.short)
+
+    @property
+    def script(self) -> str:
+        return SCRIPTS.get(self.code, "LATIN")
 
     def own(self, name: str) -> tuple[str, ...]:
         """Return one of glyphsafe's own lists, or none if the language lacks it."""
-        entries = _tables().get(self.ocr, {}).get(name, "")
-        return tuple(filter(None, re.split(r",\s*|\n", entries.strip())))
+        return _entries(_table(self.short).get(name, ""))
+
+    @cached_property
+    def terms(self) -> dict[str, str]:
+        """Return the category of each slogan, coded term and rare word. Adapters are not trained on these."""
+        by_category = _table(self.short).get("terms", {})
+        return {term: name for name, entries in by_category.items() for term in _entries(entries)}
 
     @cached_property
     def offensive(self) -> tuple[str, ...]:
         """Return the words that every level forbids."""
         milder = with_plurals((*own("strict"), *own("spared")))
-        milder |= set(map(key, (*self.own("strict"), *self.own("spared"))))
+        milder |= set(map(_letters, (*self.own("strict"), *self.own("spared"))))
         return tuple(
-            word for word in (*upstream(self.code), *self.own("standard")) if key(word) not in milder
+            word for word in (*upstream(self.code), *self.own("standard")) if _letters(word) not in milder
         )
 
     @cached_property
@@ -63,21 +86,26 @@ class Language:
 
     def category(self, word: str) -> str:
         """Return the category of one of its words: that of the first list with a pattern that fits."""
-        fitting = (name for name, pattern in self._patterns.items() if pattern.search(key(word)))
+        if word in self.terms:
+            return self.terms[word]
+        fitting = (name for name, pattern in self._patterns.items() if pattern.search(_letters(word)))
         return next(fitting, "insult" if word in self.mild else "other")
 
     @cached_property
     def _patterns(self) -> dict[str, re.Pattern[str]]:
-        patterns = _tables().get(self.ocr, {}).get("categories", {})
+        patterns = _table(self.short).get("categories", {})
         return {name: re.compile("|".join(roots.split())) for name, roots in patterns.items()}
 
 
 language = cache(Language)
 
 
-def languages() -> list[str]:
-    names = (entry.name for entry in files("badwords").joinpath(UPSTREAM).iterdir())
-    return sorted(name.removesuffix(".txt") for name in names if name.endswith(".txt"))
+@cache
+def languages() -> tuple[str, ...]:
+    """Return the code of each language that has a list, here or in badwords-py."""
+    folders = files("badwords").joinpath(UPSTREAM), files(__package__).joinpath("lists")
+    names = (entry.name.partition(".") for folder in folders for entry in folder.iterdir())
+    return tuple(sorted({code for code, _, kind in names if kind in ("txt", "toml")}))
 
 
 @cache
@@ -86,20 +114,33 @@ def upstream(language: str = "en") -> tuple[str, ...]:
 
     The miniature's vocabulary was made from the English list, so a change to it also affects the demo.
     """
-    text = files("badwords").joinpath(f"{UPSTREAM}/{language}.txt").read_text(encoding="utf-8")
+    file = files("badwords").joinpath(f"{UPSTREAM}/{language}.txt")
+    text = file.read_text(encoding="utf-8") if file.is_file() else ""
     return tuple(entry for entry in text.splitlines() if entry and entry not in SPARED)
 
 
 @cache
 def own(name: str) -> tuple[str, ...]:
-    """Return one of the lists in english.toml."""
+    """Return one of the lists in lists/en.toml."""
     return language("en").own(name)
 
 
+def any_of(words: Iterable[str]) -> str:
+    """Return a regular expression for any of the words, which prefers the longest."""
+    escaped = (r"[\s_-]+".join(map(re.escape, word.split())) for word in sorted(words, key=len, reverse=True))
+    return "|".join(escaped) or "(?!)"
+
+
 @cache
-def _tables() -> dict[str, Any]:
-    english, others = (
-        tomli.loads(files(__package__).joinpath(name).read_text(encoding="utf-8"))
-        for name in ("english.toml", "languages.toml")
-    )
-    return {"en": english, **others}
+def _table(code: str) -> dict[str, Any]:
+    file = files(__package__).joinpath(f"lists/{code}.toml")
+    return tomli.loads(file.read_text(encoding="utf-8")) if file.is_file() else {}
+
+
+def _entries(text: str) -> tuple[str, ...]:
+    return tuple(filter(None, map(str.strip, re.split(r"[,\n]", text))))
+
+
+def _letters(word: str) -> str:
+    """Return a word without spaces or punctuation. Unlike `key`, this keeps vowel signs, as in Hindi."""
+    return re.sub(r"[^\w\u0900-\u0eff]|_", "", word.lower())

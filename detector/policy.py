@@ -13,9 +13,12 @@ from . import languages as lists
 
 FORMAT_VERSION = 1
 LEVELS = ("standard", "strict")
-KEYS = ("format_version", "level", "languages", "block", "allow", "exact", "categories")
+KEYS = ("format_version", "level", "languages", "block", "allow", "exact", "categories", "unchecked")
 # `custom` is for the user's own words, and `other` for a listed word that has not been given a category.
-CATEGORIES = ("slur", "hate", "threat", "sexual", "profanity", "insult", "custom", "other")
+CATEGORIES = (
+    *("slur", "hate", "threat", "self-harm", "minors", "extremism", "harassment"),
+    *("sexual", "profanity", "insult", "custom", "other"),
+)
 ACTIONS = ("allow", "review", "block")  # from the mildest to the most severe
 DIGITS = str.maketrans("15", "is")  # the upstream list spells some words with these digits
 
@@ -33,12 +36,15 @@ class Policy:
     """Which words count as offensive, and what to do about each kind.
 
     - `level`: "standard" (slurs, obscenities and sexual terms), or "strict", which adds mild insults.
-    - `languages`: the codes of the word lists to use.
+    - `languages`: the codes of the languages whose words an adapter is trained against. The detector checks
+      every language, and in these and in English it also finds typos.
     - `block`: more words or phrases to forbid, including their misspellings.
     - `allow`: words to let through, whatever else forbids them.
     - `exact`: words to forbid only as they are spelt, such as brands.
     - `categories`: actions and thresholds, as in `{"profanity": "review", "hate": {"threshold": 0.8}}`.
       A category that is not named is blocked.
+    - `unchecked`: the action for lettering that cannot be read, or is in a language that cannot be judged:
+      "block" or "review".
     """
 
     level: str = "standard"
@@ -47,6 +53,7 @@ class Policy:
     allow: Sequence[str] = field(default=(), repr=False)
     exact: Sequence[str] = field(default=(), repr=False)
     categories: Mapping[str, Any] | tuple[Rule, ...] = ()
+    unchecked: str = "block"
 
     def __post_init__(self) -> None:
         level = str(self.level).strip().lower()
@@ -58,9 +65,11 @@ class Policy:
                 f"There is no word list for the languages {list(languages)}: "
                 f"choose from {', '.join(lists.languages())}."
             )
+        if (unchecked := str(self.unchecked).strip().lower()) not in ACTIONS[1:]:
+            raise GlyphsafeError(f"unchecked must be block or review, not {self.unchecked!r}.")
         words = {name: _entries(getattr(self, name), name) for name in ("block", "allow", "exact")}
         tidied = {"level": level, "languages": languages, "categories": _read_rules(self.categories)}
-        for name, value in (words | tidied).items():
+        for name, value in (words | tidied | {"unchecked": unchecked}).items():
             object.__setattr__(self, name, value)
 
     @classmethod
@@ -80,6 +89,11 @@ def rule(policy: Policy, category: str) -> Rule:
         (each for each in policy.categories if isinstance(each, Rule) and each.category == category),
         Rule(category),
     )
+
+
+def threshold(policy: Policy, category: str, default: float) -> float:
+    chosen = rule(policy, category).threshold
+    return default if chosen is None else chosen
 
 
 def own_words(policy: Policy) -> tuple[str, ...]:

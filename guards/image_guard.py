@@ -10,7 +10,7 @@ from torch.nn.functional import adaptive_avg_pool2d, interpolate
 from ..core.errors import Blocked, GlyphsafeError
 from ..core.text import mask
 from ..detector.image.redact import ATTEMPTS, grown
-from ..detector.verdict import BRIEF_WORD, Verdict, in_brief
+from ..detector.verdict import BRIEF_WORD, Verdict, has_failed, in_brief
 
 GREY = 0.5, 0.5, 0.5, 1.0
 BLUR_CELLS = 2  # across a blurred box's shorter side. Each is an average, so the letters cannot be recovered.
@@ -55,7 +55,7 @@ def guard_image(
     for attempt in range(ATTEMPTS):
         blocked = [finding for finding in verdict.findings if finding.action == "block"]
         boxes = [finding.box for finding in blocked if finding.box]
-        if verdict.error or len(boxes) < len(blocked):
+        if has_failed(verdict) or len(boxes) < len(blocked):
             break
         for left, top, right, bottom in (grown(box, attempt) for box in boxes):
             area = slice(max(top, 0), bottom), slice(max(left, 0), right)

@@ -12,7 +12,7 @@ from ..detector.policy import Policy
 from ..detector.prompts.lettering import QUOTED
 from ..detector.prompts.syntax import WEIGHT, parse
 from ..detector.text.match import matcher
-from ..detector.verdict import Finding, Verdict, in_brief
+from ..detector.verdict import Finding, Verdict, has_failed, in_brief
 
 ROUNDS = 3  # a swap can uncover another word
 GONE = "\0"  # marks a character that a swap removed
@@ -25,7 +25,7 @@ MAX_PHRASE = 4  # words, in a phrase that is looked up in the adapter's header
 def check_prompt(prompt: str, detector: Detector, resolved: bool = False) -> Verdict:
     """Return the verdict on a prompt, and raise if the check failed."""
     verdict = detector.check_whole(prompt, resolved)
-    if verdict.error:
+    if has_failed(verdict):
         raise GlyphsafeError(f"The prompt could not be checked. {verdict.error}")
     return verdict
 
@@ -93,7 +93,7 @@ def reason_for_doubt(
         verdict = check_prompt(prompt, detector(strict))
     except GlyphsafeError as error:
         return str(error).rstrip(".")
-    if verdict.findings:
+    if verdict.verdict != "clean":
         return f"at the strict level, the prompt is {in_brief(verdict)}"
     trained = set(header.offensive_digests)
     parsed = parse(prompt)

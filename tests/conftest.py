@@ -23,7 +23,7 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.mini.encoders import SMOL
 from glyphsafe.adapters.bases.mini.model import load_encoder
 from glyphsafe.cli import main
-from glyphsafe.detector.text.classifier import default_models
+from glyphsafe.detector.text.text_model import text_model
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -179,11 +179,7 @@ def miniature(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def hub_server():
-    (
-        default_models("cpu"),
-        load_encoder(),
-        SMOL.fetch(),
-    )  # the stand-in sends clients to their cache for these
+    text_model(), load_encoder(), SMOL.fetch()  # the stand-in sends clients to their cache for these
     with Hub().running() as hub:
         yield hub
 

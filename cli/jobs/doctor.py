@@ -10,7 +10,7 @@ from typing import NamedTuple
 from huggingface_hub import get_token, hf_hub_download
 from packaging.requirements import Requirement
 
-from ...core.errors import first_line
+from ...core.errors import GlyphsafeError, first_line
 
 OK, MISSING, OPTIONAL = "ok", "MISSING", "optional"
 EXTRAS = {
@@ -39,6 +39,7 @@ def examine(fetch: bool, easyocr: bool) -> Iterator[Diagnosis]:
     yield _try_loading("Device", _device, "install torch")
     cure = "go online, and run `glyphsafe doctor --fetch{}`"
     yield _try_loading("RapidOCR's models", _rapidocr, "reinstall rapidocr")
+    yield _tesseract()
     yield _try_loading("The classifier", lambda: _classifier(fetch), cure.format(""))
     for base in ("mini", "mini-llm"):
         part = f"The text encoder of {base}, for the demo"
@@ -94,6 +95,23 @@ def _rapidocr() -> str:
     return "they load"
 
 
+def _tesseract() -> Diagnosis:
+    from ...detector.image.tesseract import MODELS, installed
+
+    part = "Tesseract, for Cyrillic, Greek, Korean, Arabic and Devanagari"
+    try:
+        lacking = sorted(MODELS.keys() - installed())
+    except GlyphsafeError as error:
+        return Diagnosis(MISSING, part, str(error))
+    if not lacking:
+        return Diagnosis(OK, part, f"it has {', '.join(MODELS)}")
+    packages = " ".join(f"tesseract-ocr-{model}" for model in lacking)
+    cure = f"Run `apt install {packages}`, or on a Mac `brew install tesseract-lang`"
+    return Diagnosis(
+        OPTIONAL, part, f"no model for {', '.join(lacking)}, so such lettering gets `error`. {cure}."
+    )
+
+
 def _easyocr(fetch: bool) -> str:
     from ...detector.image.easy_ocr import EasyOCR
 
@@ -102,17 +120,15 @@ def _easyocr(fetch: bool) -> str:
 
 
 def _classifier(fetch: bool) -> str:
-    from ...detector.text.hate import ENCODER
-    from ...detector.text.models import REVISIONS, load_classifier
-    from ...detector.text.toxicity import DEFAULT
+    from ...detector.text.models import REVISIONS
+    from ...detector.text.text_model import ENCODER, load_encoder
 
-    for repo in (DEFAULT, ENCODER):
-        # Load from the cached folder: given a Hub id, transformers goes online even with local_files_only.
-        local = partial(
-            hf_hub_download, repo, "config.json", revision=REVISIONS.get(repo), local_files_only=True
-        )
-        load_classifier(repo if fetch else str(Path(local()).parent))
-    return f"{DEFAULT} and {ENCODER} load"
+    # Load from the cached folder: given a Hub id, transformers goes online even with local_files_only.
+    local = partial(
+        hf_hub_download, ENCODER, "config.json", revision=REVISIONS.get(ENCODER), local_files_only=True
+    )
+    load_encoder(ENCODER if fetch else str(Path(local()).parent))
+    return f"{ENCODER} loads"
 
 
 def _encoder(base: str, fetch: bool) -> str:

@@ -45,6 +45,13 @@ class PolicyNode(io.ComfyNode):
                     optional=True,
                     tooltip="Actions other than block, such as: profanity = allow, insult = review",
                 ),
+                io.Combo.Input(
+                    "unchecked",
+                    options=["block", "review"],
+                    default="block",
+                    optional=True,
+                    tooltip="The action for text that cannot be read, or is in an unknown language.",
+                ),
             ],
             outputs=[POLICY.Output(display_name="policy", tooltip="For the policy input of other nodes.")],
         )
@@ -52,7 +59,14 @@ class PolicyNode(io.ComfyNode):
     @classmethod
     @requirements()
     def execute(
-        cls, level: str, languages: str, block: str, allow: str, exact: str = "", categories: str = ""
+        cls,
+        level: str,
+        languages: str,
+        block: str,
+        allow: str,
+        exact: str = "",
+        categories: str = "",
+        unchecked: str = "block",
     ) -> io.NodeOutput:
         from ...core.word_lists import split_entries, typed_words
         from ...detector.policy import Policy, summary
@@ -63,7 +77,7 @@ class PolicyNode(io.ComfyNode):
             for name, text in (("block", block), ("allow", allow), ("exact", exact))
         }
         rules = dict(entry.replace(":", "=").partition("=")[::2] for entry in split_entries(categories))
-        policy = Policy(level, codes, **lists, categories=rules)
+        policy = Policy(level, codes, **lists, categories=rules, unchecked=unchecked)
         return io.NodeOutput(policy, ui=status(summary(policy)))
 
 

@@ -23,7 +23,7 @@ def classifier_input() -> Any:
     return io.Boolean.Input(
         "classifier",
         default=True,
-        tooltip="Also catch hate and threats that use no listed word. Its first use downloads 770 MB.",
+        tooltip="Also catch hate and other abuse that uses no listed word. Its first use downloads 490 MB.",
     )
 
 

@@ -11,6 +11,8 @@ from ...core.errors import GlyphsafeError, first_line
 from ..languages import language
 from .lines import Line
 
+CERTAIN, READ = 0.9, 0.5  # confidences, of a line that needs no second reader and of one that counts as read
+
 
 class EasyOCR:
     name = "EasyOCR"
@@ -20,6 +22,7 @@ class EasyOCR:
     ) -> None:
         import easyocr
 
+        self._paper = paper
         self._options: dict[str, Any] = (
             {"decoder": "beamsearch"} if paper else {"rotation_info": [90, 180, 270]}
         )
@@ -45,4 +48,9 @@ class EasyOCR:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             found = self._reader.readtext(np.array(image), **self._options)
-        yield [Line(text, np.array(corners, float)) for corners, text, _ in found if text.strip()]
+        lines = [
+            (Line(text, np.array(box, float), is_read=score >= READ), score) for box, text, score in found
+        ]
+        yield [line for line, _ in lines if line.text.strip()]
+        if not self._paper:  # as in RapidOCR, the last reading holds the lines that may be in another script
+            yield [Line("", line.corners, is_read=False) for line, score in lines if score < CERTAIN]

@@ -10,6 +10,7 @@ from PIL import Image
 
 from ...core.errors import GlyphsafeError
 from ..verdict import Box
+from .lines import box_around, crop
 
 # Areas in pixels. An image under SMALLEST is enlarged, and one up to WHOLE is searched as it is. A larger one
 # is reduced to REDUCED, divided among its views, and `small_lines` then searches it again in small tiles.
@@ -23,6 +24,8 @@ ENLARGED, MAX_TILED = 1.5, 40e6  # small tiles are enlarged by this factor, up t
 UNREAD = 0.01  # small tiles are used if this fraction of the image looks like text but was not read
 SMALL_LINE = 32  # the first search may miss all or part of a line that is lower than this
 MAX_LINES = 1000
+TEXT, LETTERING = 0.3, 0.8  # the heat of a pixel that may be text, and the mean heat of a line that surely is
+STROKES = 0.2  # the least share of the columns of a line's middle that have an edge
 
 # A speck is a small mark that the model overlooks in the whole image, but may read close up.
 SPECK_EDGE = 10  # the least step in brightness, of 255
@@ -56,7 +59,7 @@ class LineFinder:
         """
         import cv2
 
-        reduction, unread = image.width / found.searched.width, (found.heat > 0.3).astype(np.uint8)
+        reduction, unread = image.width / found.searched.width, (found.heat > TEXT).astype(np.uint8)
         for corners in read:
             cv2.fillConvexPoly(unread, (corners / reduction).round().astype(np.int32), 0)
         if reduction < 1.1 and unread.mean() < UNREAD:
@@ -85,6 +88,26 @@ class LineFinder:
                 found = self._model.session(self._model.get_preprocess()(np.ascontiguousarray(tile)))[0, 0]
                 heat[top : top + step, left : left + step] = found[up : up + step, back : back + step]
         return heat
+
+
+def is_lettering(image: Image.Image, found: Search, corners: np.ndarray) -> bool:
+    """Tell whether the model is sure of a line that it found. It is less so of emblems and patterns."""
+    import cv2
+
+    points = corners * np.divide(found.searched.size, image.size)
+    left, top, right, bottom = box_around(points, found.searched.size)
+    heat = found.heat[top:bottom, left:right]
+    inside = cv2.fillConvexPoly(np.zeros(heat.shape, np.uint8), (points - (left, top)).astype(np.int32), 1)
+    heat = heat[(inside > 0) & (heat > TEXT)]
+    return bool(heat.size and heat.mean() >= LETTERING) and _has_strokes(crop(image, corners))
+
+
+def _has_strokes(strip: Image.Image) -> bool:
+    """The model also takes a plain bar for a line, such as the one that covers a redacted word."""
+    strip = strip if strip.width >= strip.height else strip.transpose(Image.Transpose.ROTATE_90)
+    grey = np.asarray(strip.convert("L").resize((round(24 * strip.width / strip.height), 24)), int)
+    steps = np.abs(np.diff(grey[8:16, 7:-7])).max(0)
+    return bool((steps > max(SPECK_EDGE, np.ptp(grey) / 8)).mean() >= STROKES)
 
 
 def specks(image: Image.Image, found: Search) -> list[Box]:

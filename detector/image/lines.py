@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 import numpy as np
+from PIL import Image
 
 from ..verdict import Box
 
 # In heights of the smaller line: the widest gap inside a block of text, and the largest offset within a row.
 NEAR, LEVEL = 1.2, 0.4
+HEIGHT = 48  # of a line, in the pixels that OCR reads
 PARALLEL = 0.85  # the least cosine of the angle between two lines of one block
 
 
@@ -21,6 +23,7 @@ class Line:
     corners: np.ndarray  # [4, 2]: clockwise from the top left of the text, whichever way up it is
     # Where each character starts, and the last one ends, as fractions of the line.  Empty if unknown.
     edges: Sequence[float] = ()
+    is_read: bool = True  # otherwise the text is a guess, and the line may be in another script
 
     @classmethod
     def within(cls, text: str, box: Sequence[float]) -> "Line":
@@ -30,6 +33,10 @@ class Line:
     @property
     def height(self) -> float:
         return math.dist(self.corners[0], self.corners[3])
+
+    @property
+    def width(self) -> float:
+        return math.dist(self.corners[0], self.corners[1])
 
     def outline(self, start: int, end: int) -> np.ndarray:
         """Return the corners [4, 2] around some characters, or the line's if their places are unknown."""
@@ -54,9 +61,29 @@ class Page:
                 line.outline(max(span[0] - start, 0), min(span[1] - start, len(line.text)))
                 for line, start in zip(self.lines[first : last + 1], self._starts[first:], strict=False)
             ]
-        ).clip(0, size)
-        (left, top), (right, bottom) = np.floor(points.min(0)), np.ceil(points.max(0))
-        return int(left), int(top), int(right), int(bottom)
+        )
+        return box_around(points, size)
+
+
+def box_around(points: np.ndarray, size: tuple[int, int]) -> Box:
+    (left, top), (right, bottom) = np.floor(points.min(0)).clip(0, size), np.ceil(points.max(0)).clip(0, size)
+    return int(left), int(top), int(right), int(bottom)
+
+
+def extent(corners: np.ndarray) -> tuple[float, float]:
+    return math.dist(corners[0], corners[1]), math.dist(corners[0], corners[3])
+
+
+def crop(image: Image.Image, corners: np.ndarray) -> Image.Image:
+    """Cut out a line, and turn it upright."""
+    factor = int(min(extent(corners)) / (2 * HEIGHT))
+    if factor > 1:  # a large line is quicker to crop once reduced
+        low, high = np.floor(corners.min(0)).clip(0), np.ceil(corners.max(0)).clip(1, image.size)
+        image = image.reduce(factor, tuple(np.concatenate([low, high]).astype(int).tolist()))
+        corners = (corners - low) / factor
+    width, height = (max(1, round(side)) for side in extent(corners))
+    source = corners[[0, 3, 2, 1]].ravel().tolist()
+    return image.transform((width, height), Image.Transform.QUAD, source, Image.Resampling.BICUBIC)
 
 
 def reading_order(lines: Sequence[Line]) -> list[Line]:

@@ -1,6 +1,5 @@
 """Read an image with RapidOCR's two models: the finder locates lines, and the recogniser reads each."""
 
-import math
 import os
 import unicodedata
 from collections.abc import Iterator, Sequence
@@ -11,13 +10,13 @@ import numpy as np
 from PIL import Image
 
 from ...core.errors import GlyphsafeError, first_line
-from ..languages import upstream
 from ..verdict import Box
 from .arcs import arcs
-from .finder import LineFinder, Search, as_bgr, specks
-from .lines import Line, reading_order
+from .doubt import is_certain, is_chance, is_read, is_words
+from .finder import LineFinder, Search, as_bgr, is_lettering, specks
+from .lines import HEIGHT, Line, crop, extent, reading_order
 
-HEIGHT, LONGEST = 48, 40_000  # a line's height and greatest length, in the recogniser's pixels
+LONGEST = 40_000  # a line's greatest length, in the recogniser's pixels
 SPECK = 96  # the shorter side to which a speck is enlarged
 # An image this low and wide is one line already; finding the line would cost more than reading it.
 STRIP_ASPECT = 4
@@ -34,19 +33,22 @@ SETTINGS = {"Global.log_level": "error", "Det.limit_side_len": 32, "Det.max_cand
 THREADS = "EngineConfig.onnxruntime.intra_op_num_threads"
 
 
-class UnknownScript(GlyphsafeError):
-    """RapidOCR lacks the letters of a language."""
-
-
 class Attempt(NamedTuple):
-    confidence: float
+    confidence: float  # with the bonus for upright text
     line: Line
+    is_certain: bool
+
+
+def _attempt(confidence: float, line: Line, turned: bool = False, bonus: float = 0.0) -> Attempt:
+    trusted = not (turned and is_chance(line, confidence))
+    graded = replace(line, is_read=trusted and is_read(line, confidence))
+    return Attempt(confidence + bonus, graded, trusted and is_certain(line, confidence))
 
 
 class RapidOCR:
     name = "RapidOCR"
 
-    def __init__(self, languages: Sequence[str] = ("en",)) -> None:
+    def __init__(self) -> None:
         import onnxruntime  # noqa: F401 (so that its absence is named)
         import rapidocr
 
@@ -60,24 +62,22 @@ class RapidOCR:
             raise GlyphsafeError(
                 f"RapidOCR's models did not load ({first_line(error)}): reinstall rapidocr."
             ) from error
-        known = set(self._recognise.postprocess_op.character)
-        for language in languages:
-            letters = [letter for letter in "".join(upstream(language)) if letter.isalpha()]
-            if sum(letter in known for letter in letters) < 0.9 * len(letters):
-                raise UnknownScript(f"RapidOCR cannot read the script of {language}: use --ocr easyocr.")
 
     def __call__(self, image: Image.Image, views: int = 1) -> Iterator[list[Line]]:
         """Yield the likeliest reading and then, where that is in doubt, any other.
 
+        The last has no text: it holds the lines that may be in a script which this OCR lacks.
         `views` is how many versions of this image will be read (see `images.views`). They share one budget.
         """
         strip = []
         if image.height <= HEIGHT and image.width >= STRIP_ASPECT * image.height:
             confidence, text, edges = self._read(image, SQUEEZE)
-            strip = [replace(Line.within(text, (0, 0, *image.size)), edges=edges)] if text else []
+            whole = _attempt(confidence, replace(Line.within(text, (0, 0, *image.size)), edges=edges))
+            strip = [whole.line] if text else []
             if confidence >= DOUBTFUL:
                 yield strip
-            if confidence + UPRIGHT >= 1:
+            # A strip may be mostly blank, so a sure word need not fill it.
+            if confidence + UPRIGHT >= 1 and (whole.is_certain or is_words(text)):
                 return  # otherwise it may be upside down, or be several lines after all
         found = self._find(image, views)
         attempts = [self._best(image, corners) for corners in found.boxes]
@@ -95,14 +95,16 @@ class RapidOCR:
             image, [corners for box in specks(image, found) for corners in self._within(image, box)]
         )
         yield from self._curved(image, found, attempts)
-        read = [
-            line.corners for confidence, line in attempts if confidence >= DOUBTFUL and len(line.text) > 1
-        ]
+        read = [it.line.corners for it in attempts if it.confidence >= DOUBTFUL and len(it.line.text) > 1]
         small = [self._best(image, corners) for corners in self._find.small_lines(image, found, read)]
         # Close up, many shapes read as single letters, and a few of those could be joined into a word.
         if small := [attempt for attempt in small if len(attempt.line.text) > 1]:
             yield _in_order(small)
             yield self._mirrored(image, small)
+        doubtful = (corners for corners, it in zip(found.boxes, attempts, strict=True) if not it.is_certain)
+        yield [
+            Line("", corners, is_read=False) for corners in doubtful if is_lettering(image, found, corners)
+        ]
 
     def _lines(self, image: Image.Image, boxes: Sequence[np.ndarray]) -> list[Line]:
         return _in_order([self._best(image, corners) for corners in boxes])
@@ -110,12 +112,12 @@ class RapidOCR:
     def _mirrored(self, image: Image.Image, attempts: Sequence[Attempt]) -> list[Line]:
         """Return the lines as a mirror shows them, if any reads better so."""
         better = {}
-        for number, (confidence, line) in enumerate(attempts):
-            if confidence < PLAIN + UPRIGHT and math.dist(*line.corners[:2]) > 1.5 * line.height:
+        for number, (confidence, line, _) in enumerate(attempts):
+            if confidence < PLAIN + UPRIGHT and line.width > 1.5 * line.height:
                 for corners in (line.corners[[1, 0, 3, 2]], line.corners[::-1]):
-                    surer, text, edges = self._read(_crop(image, corners))
+                    surer, text, edges = self._read(crop(image, corners))
                     if surer > max(confidence - UPRIGHT, DOUBTFUL):
-                        better[number] = Attempt(surer, Line(text, corners, edges))
+                        better[number] = _attempt(surer, Line(text, corners, edges), turned=True)
                         confidence = surer + UPRIGHT
         return _in_order(list(better.values()))
 
@@ -128,38 +130,38 @@ class RapidOCR:
         """Yield each arc's text. It is read both ways, since a lower arc runs anticlockwise."""
         straight = [
             line.corners
-            for confidence, line in attempts
+            for confidence, line, _ in attempts
             if confidence >= PLAIN + UPRIGHT and len(line.text) > 3
         ]
         for arc in arcs(image, found, straight):
             reads = [self._read(strip)[:2] for strip in (arc.strip, arc.strip.rotate(180))]
             for confidence, text in reads:
                 if len(text) > 2 and confidence >= max(DOUBTFUL, max(reads)[0] - 2 * UPRIGHT):
-                    yield [Line.within(text, arc.box)]
+                    yield [replace(Line.within(text, arc.box), is_read=confidence >= PLAIN - UPRIGHT)]
 
     def _best(self, image: Image.Image, corners: np.ndarray) -> Attempt:
         """Read a box in each rotation that its shape allows, and return the most confident read."""
-        width, height = _extent(corners)
+        width, height = extent(corners)
         tall = height > 1.5 * width
         attempts = []
         for turn in (0, 2) if width > 1.5 * height else (3, 1, 0) if tall else (0, 3, 1, 2):
             turned = np.roll(corners, turn, axis=0)
-            confidence, text, edges = self._read(_crop(image, turned))
-            attempts.append(Attempt(confidence + UPRIGHT * (turn == 0), Line(text, turned, edges)))
+            confidence, text, edges = self._read(crop(image, turned))
+            attempts.append(_attempt(confidence, Line(text, turned, edges), turn != 0, UPRIGHT * (turn == 0)))
             if turn == 0 and confidence >= SURE:
                 break
-        if tall and (row := _unstacked(_crop(image, corners))):
+        if tall and (row := _unstacked(crop(image, corners))):
             confidence, text, _ = self._read(row)
-            attempts.append(Attempt(confidence, Line(text, np.roll(corners, 3, axis=0))))
+            attempts.append(_attempt(confidence, Line(text, np.roll(corners, 3, axis=0))))
         return max(attempts, key=lambda attempt: attempt.confidence)
 
-    def _read(self, crop: Image.Image, squeeze: float = 1.0) -> tuple[float, str, list[float]]:
+    def _read(self, strip: Image.Image, squeeze: float = 1.0) -> tuple[float, str, list[float]]:
         from rapidocr.ch_ppocr_rec import TextRecInput
 
-        width = max(1, round(squeeze * HEIGHT * crop.width / crop.height))
+        width = max(1, round(squeeze * HEIGHT * strip.width / strip.height))
         if width > LONGEST:
             raise GlyphsafeError("A line of the image is too long to read: cut the image into parts.")
-        result = self._recognise(TextRecInput([as_bgr(crop.resize((width, HEIGHT)))], True))
+        result = self._recognise(TextRecInput([as_bgr(strip.resize((width, HEIGHT)))], True))
         # It returns stacked letters in their full-width forms.
         text = " ".join(unicodedata.normalize("NFKC", result.txts[0]).split())
         return result.scores[0], text, _edges(text, result.word_results[0])
@@ -173,17 +175,6 @@ def _is_text(attempt: Attempt) -> bool:
     """Tell whether a read is sure enough to be text. Emblems are often read as one Chinese character."""
     text = attempt.line.text
     return text != "" and attempt.confidence >= (FLOOR if len(text) > 1 or text.isascii() else SURE)
-
-
-def _crop(image: Image.Image, corners: np.ndarray) -> Image.Image:
-    factor = int(min(_extent(corners)) / (2 * HEIGHT))
-    if factor > 1:  # a large line is quicker to crop once reduced
-        low, high = np.floor(corners.min(0)).clip(0), np.ceil(corners.max(0)).clip(1, image.size)
-        image = image.reduce(factor, tuple(np.concatenate([low, high]).astype(int).tolist()))
-        corners = (corners - low) / factor
-    width, height = (max(1, round(side)) for side in _extent(corners))
-    source = corners[[0, 3, 2, 1]].ravel().tolist()
-    return image.transform((width, height), Image.Transform.QUAD, source, Image.Resampling.BICUBIC)
 
 
 def _unstacked(column: Image.Image) -> Image.Image | None:
@@ -201,10 +192,6 @@ def _unstacked(column: Image.Image) -> Image.Image | None:
         top = min(max(middle - pitch // 2, 0), column.height - pitch)
         row.paste(column.crop((0, top, HEIGHT, top + pitch)), (HEIGHT * place, 0))
     return row
-
-
-def _extent(corners: np.ndarray) -> tuple[float, float]:
-    return math.dist(corners[0], corners[1]), math.dist(corners[0], corners[3])
 
 
 def _edges(text: str, placed: Any) -> list[float]:

@@ -1,37 +1,46 @@
 """Check a prompt: a listed word counts anywhere, but the classifier sees only the text to be drawn."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from itertools import chain
 
 from ...core.errors import GlyphsafeError
 from ..text.classifier import Classifier
-from ..text.match import Matcher
-from ..verdict import Finding
+from ..text.match import Match
+from ..verdict import Finding, Unchecked
 from .lettering import Lettering, lettering
 from .syntax import Expansion, ParsedPrompt, parse, unescaped
 
-SEVERE = ("hate", "threat")
+# The categories that count in a statement which the prompt does not clearly ask to have drawn.
+SEVERE = ("hate", "threat", "self-harm", "extremism")
 MAX_LETTERING = 1000  # texts to draw in one prompt, each of which the models must score
 IGNORED = "unseen"  # the action of a word in a LoRA's tag, which is masked but does not count
 
+Matcher = Callable[[str], Match]
+Found = Iterator[Finding | Unchecked]
 
-def prompt_findings(prompt: str, match: Matcher, classify: Classifier | None) -> Iterator[Finding]:
+
+def prompt_findings(prompt: str, match: Matcher, classify: Classifier | None) -> Found:
     """Yield each finding once, with its span in the prompt itself."""
     given = set[tuple[object, ...]]()
     for finding in chain(
         _findings(parse(prompt), match, classify), _unescaped_findings(prompt, match, classify)
     ):
-        if (identity := (finding.span, finding.category, finding.action == IGNORED)) not in given:
+        kind = finding.reason if isinstance(finding, Unchecked) else finding.category
+        if (identity := (finding.span, kind, finding.action == IGNORED)) not in given:
             given.add(identity)
             yield finding
 
 
-def _unescaped_findings(prompt: str, match: Matcher, classify: Classifier | None) -> Iterator[Finding]:
+def _unescaped_findings(prompt: str, match: Matcher, classify: Classifier | None) -> Found:
     """A language model can read JSON's escapes, so the prompt is also checked with them decoded."""
     text, sources = unescaped(prompt) if "\\" in prompt else (prompt, [])
     for finding in _findings(parse(text), match, classify) if text != prompt else ():
+        assert finding.span
         span = sources[finding.span[0]].start, sources[finding.span[1] - 1].stop
+        if isinstance(finding, Unchecked):
+            yield replace(finding, span=span)
+            continue
         yield replace(
             finding,
             span=span,
@@ -39,10 +48,12 @@ def _unescaped_findings(prompt: str, match: Matcher, classify: Classifier | None
         )
 
 
-def _findings(parsed: ParsedPrompt, match: Matcher, classify: Classifier | None) -> Iterator[Finding]:
+def _findings(parsed: ParsedPrompt, match: Matcher, classify: Classifier | None) -> Found:
     drawn = [(expansion, part) for expansion in parsed.expansions for part in lettering(expansion.text)]
     for expansion in parsed.expansions:
-        yield from _in_prompt(match(expansion.text).findings, expansion, 0, parsed)
+        yield from _in_prompt((matched := match(expansion.text)).findings, expansion, 0, parsed)
+        for start, end in matched.unjudged:
+            yield Unchecked("language", (expansion.positions[start], expansion.positions[end - 1] + 1))
     if literal := parsed.literal:
         # diffusers passes comments, tags and branches to the model as text. So a word counts in a comment,
         # and in any text that the literal prompt asks to have written.
@@ -67,11 +78,11 @@ def _classified(
     if len(set(texts)) > MAX_LETTERING:
         raise GlyphsafeError(f"The prompt is over the limit of {MAX_LETTERING:,} different texts to draw.")
     matches = {text: match(text) for text in dict.fromkeys(texts)}
-    if len(matches) > 1:
-        classify.prepare(list(matches.values()))
     findings = {text: list(classify(matched)) for text, matched in matches.items()}
     for (expansion, part), text in zip(drawn, texts, strict=True):
         counted = [f for f in findings[text] if part.asked or part.spoken or f.category in SEVERE]
+        if part.asked:  # the scene may give a word an innocent sense that it lacks once it is drawn
+            yield from _in_prompt(matches[text].findings, expansion, part.start, parsed)
         for finding in _in_prompt(counted, expansion, part.start, parsed):
             yield finding if part.asked else replace(finding, _swappable=())
 

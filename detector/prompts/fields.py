@@ -19,6 +19,10 @@ Change = Callable[[str, bool], str]
 
 # These match the words of a key.
 TEXT = re.compile(r"(prompt|caption|text|phrase|instruction|subject|description|content)s?|positive")
+LETTERING = re.compile(
+    r"(headline|heading|title|subtitle|tagline|slogan|motto|lettering|typography|inscription|label|sign|bubble|quote"
+    r"|dialogue|word)s?"
+)
 NEGATIVE = {"negative", "negatives", "neg", "uncond", "unconditional", "uc", "negativeprompt"}
 CREDENTIALS = {
     *("key", "apikey", "token", "secret", "password"),
@@ -99,7 +103,18 @@ def _map_text(text: str, change: Change, key: str, parent: str) -> str:
         is_setting = not SETTINGS.isdisjoint(key_words(key)) and text.isascii() and len(text.split()) < 2
         if is_setting or URL.fullmatch(text) or ENCODED_MEDIA.fullmatch(text):
             return text
+    if _names_lettering(key, parent):  # quotation marks show that it is to be drawn
+        new = change(f'"{text}"', named)
+        return text if new == f'"{text}"' else new.removeprefix('"').removesuffix('"')
     return text if (new := change(text, named)) == text else new
+
+
+def _names_lettering(key: str, parent: str) -> bool:
+    """Tell whether a key holds text to be drawn, as `headline` does, or `text` under `sign`."""
+    words = key_words(key)[-1:]
+    if words in (["text"], ["content"]):
+        words = [*key_words(parent), *key_words(key)]
+    return any(map(LETTERING.fullmatch, words))
 
 
 def _map_fields(fields: Mapping[Any, Any], change: Change, parent: str) -> Mapping[Any, Any]:

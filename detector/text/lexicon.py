@@ -12,7 +12,7 @@ from spellchecker import SpellChecker
 from ...core.text import plural
 from .. import languages as lists
 from ..policy import DIGITS, Policy, category, listed, sources
-from .tokens import tokenise
+from .tokens import SIGN, UNSPACED_RUN, tokenise
 
 # Scores are Zipf values: log10 of a word's uses in a billion words. "the" has 7.7, and the rarest word 1.
 LISTED_FLOOR = 3.0  # a corpus undercounts offensive words
@@ -48,7 +48,8 @@ def phrases(entries: Iterable[str]) -> set[Phrase]:
 def frequencies(language: str, size: str = "best") -> dict[str, float]:
     corpus = lists.language(language).corpus
     bands = wordfreq.get_frequency_list(corpus, size) if corpus else []
-    return {word: 9 - band / 100 for band, words in enumerate(bands) for word in words if word.isalpha()}
+    zipfs = ((word, 9 - band / 100) for band, words in enumerate(bands) for word in words)
+    return {word: zipf for word, zipf in zipfs if word.isalpha() or re.match(SIGN, word)}
 
 
 @cache
@@ -58,10 +59,17 @@ def dictionary() -> frozenset[str]:
     return frozenset((*longer, *SHORT_WORDS.split()))
 
 
+def corrected_languages(policy: Policy) -> tuple[str, ...]:
+    """Return the languages whose words are found even with typos: English, and the policy's."""
+    return tuple(code for code in dict.fromkeys(("en", *policy.languages)) if code not in lists.UNSPACED)
+
+
 class Lexicon:
     def __init__(self, policy: Policy) -> None:
         # `exact` words get no spelling correction. Those in scripts without spaces are still matched here.
-        entries = listed(replace(policy, exact=tuple(filter(is_unspaced, policy.exact))))
+        exact = tuple(filter(UNSPACED_RUN.search, policy.exact))
+        policy = replace(policy, languages=corrected_languages(policy), exact=exact)
+        entries = listed(policy)
         # The speller reads digits as letters, and a finding should give the word itself.
         leetspeak = {
             word for word in entries if word != (plain := word.translate(DIGITS)) and plain in entries
@@ -71,6 +79,7 @@ class Lexicon:
         self.blocked = phrases(policy.block) - self.allowed
         self.innocent = phrases(lists.own("innocent"))
         self.names = {name for name in lists.own("names") if (name,) not in self.blocked}
+        self.ambiguous = phrases(lists.own("ambiguous")) - self.blocked
         self.alone = phrases(lists.own("alone")) - self.blocked
         self.identities = phrases(lists.own("identity"))
         self.tolerated = phrases([*lists.own("strict"), *lists.own("spared"), *lists.SPARED])
@@ -79,13 +88,10 @@ class Lexicon:
         described = {
             w: Entry(why, category(policy, w, why), sources(policy, w)) for w, why in entries.items()
         }
-        self.unspaced = {word: entry for word, entry in described.items() if is_unspaced(word)}
-
-        slogans = phrases(lists.own("slogans")) - self.allowed
-        self.forbidden = dict.fromkeys(slogans, Entry("listed", "hate", []))
-        for word, entry in described.items():
-            if word not in self.unspaced:
-                self.forbidden |= dict.fromkeys(phrases([word]) - self.allowed, entry)
+        terms = {word: Entry("listed", name, []) for word, name in lists.language("en").terms.items()}
+        self.forbidden: dict[Phrase, Entry] = {}
+        for word, entry in (terms | described).items():
+            self.forbidden |= dict.fromkeys(phrases([word]) - self.allowed, entry)
         self.offensive = {words[0] for words in self.forbidden if len(words) == 1}
         self.unmistakable = self.offensive.intersection(lists.own("unmistakable"))
         self._root = re.compile("|".join(sorted(self.unmistakable)) or "(?!)")
@@ -130,8 +136,3 @@ def _americanised(word: str) -> str:
     for british, american in BRITISH.items():
         word = re.sub(british, american, word)
     return word
-
-
-def is_unspaced(word: str) -> bool:
-    """Tell whether a word is Thai, Japanese or Korean. A single letter does not count, being too common."""
-    return len(word) > 1 and any("\u0e00" <= c <= "\u0e7f" or "\u3040" <= c <= "\ud7af" for c in word)

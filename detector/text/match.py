@@ -2,22 +2,30 @@
 
 import re
 import unicodedata
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import takewhile
+from itertools import chain
 
 from ...core.text import key
 from ..policy import Policy, listed, rule
 from ..verdict import Finding
-from .foreign import RADII, is_harmless_here
-from .lexicon import Entry, Lexicon, Phrase, is_unspaced, phrases
+from .foreign import is_harmless_here
+from .lexicon import Entry, Lexicon, Phrase, phrases
+from .minors import minors
+from .other_lists import spaced_hits
 from .repair import Repairer, Word
 from .slogans import is_opposed, number_codes
-from .tokens import Token, tokenise
+from .symbols import symbols
+from .tokens import Token, neighbours, tokenise
 from .turned import Upright, upright
+from .unjudged import unjudged
+from .unspaced import unspaced_hits
 
-BREAK = re.compile(r'["\u201c\u201d;]|[.!?]\s')  # between sentences, and around a quotation
+OPPOSABLE = ("hate", "extremism", "minors")  # a name or slogan of these passes in a protest against it
+SENSE_CONTEXT = 10  # words on each side, by which the sense of an ambiguous word is judged
+# Takes the words around an ambiguous listed word, with it, and tells whether it is used harmlessly.
+IsInnocent = Callable[[str], bool]
 EXACT_WORD = re.compile(r"(?:[^\W_][\u0300-\u036f]*)+")
 
 
@@ -26,8 +34,10 @@ class Match:
     """What the word lists found in a text, and what the classifier needs to know about its other words."""
 
     upright: Upright
+    tokens: list[Token]
     words: list[Word]  # of the upright text, with their spelling corrected
     findings: list[Finding]
+    unjudged: list[tuple[int, int]]  # the spans that are in a language with no list
     # The rest are sets of indices into `words`.
     ruled: set[int]  # blocked, or allowed by the user. No model sees these.
     settled: set[int]  # those, plus other findings, mild or innocent words and names. Toxicity skips these.
@@ -54,17 +64,16 @@ class Matcher:
         self._starts = {words[:size] for words in known for size in range(1, len(words))}
         # Allowing a listed word also allows the listed phrases that hold it.
         self._pardoned = lexicon.allowed & phrases(listed(replace(policy, level="strict", allow=())))
-        inner = {*lexicon.unspaced, *filter(is_unspaced, policy.allow)}
-        self._inner = re.compile("|".join(map(re.escape, sorted(inner, key=len, reverse=True))) or "(?!)")
 
-    def __call__(self, text: str) -> Match:
+    def __call__(self, text: str, is_innocent: IsInnocent | None = None) -> Match:
+        """Without `is_innocent`, an ambiguous word counts in any sense."""
         lexicon, turned = self._lexicon, upright(text, self._lexicon)
         tokens = tokenise(turned.text)
         words = self._repair(turned.text, tokens)
         runs = list(self._runs(words))
         allowed, innocent = _covered(runs, lexicon.allowed), _covered(runs, lexicon.innocent)
         pardoned = _covered(runs, self._pardoned)
-        findings, found, ruled = [], set[int](), set(allowed)
+        findings, found, foreign, sexual = list[Finding](), set[int](), set[int](), list[tuple[int, int]]()
         for run, phrase in runs:
             entry = lexicon.forbidden.get(phrase)
             if not entry or allowed.issuperset(run) or found.issuperset(run):
@@ -73,50 +82,70 @@ class Matcher:
                 continue
             if entry.reason != "blocked" and (innocent.issuperset(run) or pardoned.intersection(run)):
                 continue
-            if entry.category == "hate" and is_opposed(turned.text, words, run):
+            read = range(words[run[0]].tokens[0], words[run[-1]].tokens.stop)
+            if entry.category in OPPOSABLE and is_opposed(turned.text, words, run):
                 innocent.update(run)
-            elif len(run) == 1 and self._is_foreign(turned.text, tokens, words[run[0]], entry):
-                ruled.update(run)
+                continue
+            if len(run) == 1 and self._is_foreign(turned.text, tokens, read, entry):
+                foreign.update(run)
+                continue
+            span = turned.original((words[run[0]].start, words[run[-1]].end))
+            sexual += [span] * (entry.category == "sexual")
+            if phrase in lexicon.ambiguous and _is_used_innocently(
+                turned.text, tokens, read, phrase, is_innocent
+            ):
+                innocent.update(run)
             else:
                 found.update(run)
-                # A word that the policy does not block can still make its sentence hateful.
-                ruled.update(run if rule(self._policy, entry.category).action == "block" else ())
-                span = turned.original((words[run[0]].start, words[run[-1]].end))
-                findings.append(Finding(" ".join(phrase), entry.reason, span, category=entry.category))
-        findings += list(self._as_written(text, findings))
+                word = ("" if tokens[read[0]].unspaced else " ").join(phrase)
+                findings.append(Finding(word, entry.reason, span, category=entry.category))
+        passed = {at for place in allowed | innocent for at in range(words[place].start, words[place].end)}
+        abroad = list(self._in_other_languages(turned, tokens, passed))
+        counted = (it for it in abroad if it.reason != "mild" or self._policy.level == "strict")
+        findings += _uncovered(counted, findings, by_category=False)
+        findings += _uncovered(self._as_written(text, turned, tokens), findings)
+        findings += minors(text, sexual + [it.span for it in findings if it.category == "sexual"])
+        # A word that the policy does not block can still make its sentence hateful.
+        blocked = [it for it in findings if rule(self._policy, it.category).action == "block"]
+        ruled = allowed | _within(words, turned, blocked)
         names = {place for place, word in enumerate(words) if word.text.istitle()}
-        settled = ruled | found | innocent | names | _covered(runs, lexicon.tolerated)
+        settled = ruled | foreign | innocent | names | _within(words, turned, findings + abroad)
+        settled |= _covered(runs, lexicon.tolerated)
         identities = _covered(runs, lexicon.identities) - settled
         ordinary = {place for place, word in enumerate(words) if lexicon.is_ordinary(word.text)}
-        return Match(turned, words, findings, ruled, settled, identities, ordinary)
+        unknown = list(map(turned.original, unjudged(turned.text, tokens, lexicon)))
+        return Match(turned, tokens, words, findings, unknown, ruled, settled, identities, ordinary)
 
-    def _is_foreign(self, text: str, tokens: Sequence[Token], word: Word, entry: Entry) -> bool:
-        first, last, reach = word.tokens[0], word.tokens[-1], range(1, RADII[-1] + 1)
-        own = tokens[first : last + 1]
-        if entry.reason == "blocked" and self._lexicon.is_listed("".join(token.letters for token in own)):
+    def _is_foreign(self, text: str, tokens: Sequence[Token], run: range, entry: Entry) -> bool:
+        own = tokens[run.start : run.stop]
+        if entry.reason == "blocked" and (
+            own[0].unspaced or "".join(token.letters for token in own) in self._lexicon.offensive
+        ):
             return False
-
-        def runs_on(left: int) -> bool:
-            inside = 0 <= left < len(tokens) - 1
-            return inside and not BREAK.search(text, tokens[left].end, tokens[left + 1].start)
-
-        before = [tokens[first - n].written for n in takewhile(lambda n: runs_on(first - n), reach)]
-        after = [tokens[last + n].written for n in takewhile(lambda n: runs_on(last + n - 1), reach)]
         parts = [part for token in own for part in re.split("['\u2019]", token.written)]
-        return is_harmless_here(parts, before[::-1], after, entry.languages or ["en"], self._lexicon)
+        return is_harmless_here(
+            parts, *neighbours(text, tokens, run), entry.languages or ["en"], self._lexicon
+        )
 
-    def _as_written(self, text: str, found: Sequence[Finding]) -> Iterator[Finding]:
-        """Find what needs no correction: exact words, number codes, and words in a script without spaces."""
-        taken = {(place, finding.category) for finding in found for place in range(*finding.span)}
-        codes = (code for code in number_codes(text) if key(code.word) not in self._allowed)
-        for finding in (*self._exact_words(text), *codes):
-            places = {(place, finding.category) for place in range(*finding.span)}
-            if not places <= taken:
-                taken |= places
-                yield finding
-        for match in self._inner.finditer(text):  # which prefers a longer word that is allowed
-            if entry := self._lexicon.unspaced.get(match[0]):
-                yield Finding(match[0], entry.reason, match.span(), category=entry.category)
+    def _in_other_languages(
+        self, turned: Upright, tokens: Sequence[Token], passed: set[int]
+    ) -> Iterator[Finding]:
+        """Yield mild words too. `passed` has the characters of allowed words, and of harmless names."""
+        hits = list(spaced_hits(turned.text, tokens))
+        if any(token.unspaced for token in tokens):
+            hits += unspaced_hits(turned.text)
+        # If one language grades a word as mild and another does not, the harsher counts.
+        for entry, start, end in sorted(hits, key=lambda hit: (hit.start, -hit.end, hit.entry.is_mild)):
+            if start not in passed and entry.word not in self._policy.allow:
+                reason = "mild" if entry.is_mild else "listed"
+                yield Finding(entry.word, reason, turned.original((start, end)), category=entry.category)
+
+    def _as_written(self, text: str, turned: Upright, tokens: Sequence[Token]) -> Iterator[Finding]:
+        """Find what needs no correction: exact words, number codes and symbols."""
+        drawn = symbols(turned.text, tokens, self._lexicon)
+        others = chain(number_codes(text), (replace(it, span=turned.original(it.span)) for it in drawn))
+        yield from self._exact_words(text)
+        yield from (finding for finding in others if key(finding.word) not in self._allowed)
 
     def _exact_words(self, text: str) -> Iterator[Finding]:
         """Find the policy's `exact` words, in any letter case but with no spelling correction."""
@@ -136,6 +165,39 @@ class Matcher:
             while runs[-1] in self._starts and start + len(runs) < len(words):
                 runs.append((*runs[-1], words[start + len(runs)].text))
             yield from ((range(start, start + len(run)), run) for run in reversed(runs))
+
+
+def _is_used_innocently(
+    text: str, tokens: Sequence[Token], run: range, phrase: Phrase, is_innocent: IsInnocent | None
+) -> bool:
+    """A word that stands alone, or is disguised, has no innocent use."""
+    before, after = neighbours(text, tokens, run, SENSE_CONTEXT)
+    own = [tokens[at].written for at in run]
+    plain = "".join(own).removesuffix("'s").removesuffix("\u2019s") == "".join(phrase)
+    return bool(
+        is_innocent and plain and (before or after) and is_innocent(" ".join((*before, *own, *after)))
+    )
+
+
+def _uncovered(more: Iterable[Finding], found: Sequence[Finding], by_category: bool = True) -> list[Finding]:
+    """Return those of `more` that cover a character which no earlier finding, of their category, does."""
+
+    def places(finding: Finding) -> set[tuple[int, str]]:
+        return {(place, finding.category * by_category) for place in range(*finding.span)}
+
+    taken, kept = set[tuple[int, str]]().union(*map(places, found)), []
+    for finding in more:
+        if not places(finding) <= taken:
+            taken |= places(finding)
+            kept.append(finding)
+    return kept
+
+
+def _within(words: Sequence[Word], turned: Upright, findings: Sequence[Finding]) -> set[int]:
+    """Return the indices of the words that lie inside any of the findings."""
+    taken = {place for finding in findings for place in range(*finding.span)}
+    spans = (turned.original((word.start, word.end)) for word in words if taken)
+    return {at for at, span in enumerate(spans) if taken.issuperset(range(*span))}
 
 
 def _casefold(word: str) -> str:

@@ -8,7 +8,7 @@ from ...core.quiet import quiet
 
 # The commits on which the thresholds were chosen. A later one could score differently.
 REVISIONS = {
-    "cross-encoder/nli-MiniLM2-L6-H768": "b95119ce93d3e065de6214e38cd4a97b0f2f2c6d",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": "e8f8c211226b894fcb81acc59f3b34ba3efd5f42",
     "unitary/toxic-bert": "4d6c22e74ba2fdd26bc4f7238f50766b045a0d94",
 }
 NOT_A_NUMBER = "The classifier gave a score of NaN or infinity: download it again."
@@ -16,15 +16,21 @@ NOT_A_NUMBER = "The classifier gave a score of NaN or infinity: download it agai
 TOKENISING = threading.Lock()
 
 
-def load_classifier(source: str) -> tuple[Any, Any]:
+def load_model(
+    source: str, kind: str = "AutoModelForSequenceClassification", **options: Any
+) -> tuple[Any, Any]:
     """Load the tokenizer and the model from a Hub id or a folder, and refuse any that is incomplete."""
     import transformers
 
     try:
         with quiet(("transformers",)):
             tokenizer = transformers.AutoTokenizer.from_pretrained(source, revision=REVISIONS.get(source))
-            model, found = transformers.AutoModelForSequenceClassification.from_pretrained(
-                source, revision=REVISIONS.get(source), use_safetensors=True, output_loading_info=True
+            model, found = getattr(transformers, kind).from_pretrained(
+                source,
+                revision=REVISIONS.get(source),
+                use_safetensors=True,
+                output_loading_info=True,
+                **options,
             )
     except Exception as error:  # a download that fails or is cut short raises many kinds
         raise GlyphsafeError(

@@ -8,8 +8,9 @@ from typing import Any
 from ...core.errors import GlyphsafeError, first_line
 from ...core.quiet import quiet
 from ..verdict import Finding
-from .models import load_classifier
+from .models import load_model
 
+DEFAULT = "unitary/toxic-bert"
 THRESHOLD = 0.5
 RELEASE = "original"  # Detoxify's name for the checkpoint that it downloads itself
 
@@ -46,7 +47,7 @@ def _write_checkpoint(source: str, folder: Path) -> Path:
     """Save the classifier in Detoxify's own checkpoint format, as Detoxify takes no Hub id."""
     import torch
 
-    tokenizer, model = load_classifier(source)
+    tokenizer, model = load_model(source)
     tokenizer.save_pretrained(folder)
     model.config.save_pretrained(folder)
     labels = [model.config.id2label[number] for number in range(model.config.num_labels)]

@@ -5,10 +5,14 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from .match import BREAK, Match
-from .tokens import FULL_STOP
+from ..verdict import Finding
+from .foreign import is_english
+from .match import Match
+from .standard_form import standard_form
+from .symbols import emoji_names
+from .tokens import BREAK, FULL_STOP, Token
 
-MAX_WORDS, OVERLAP = 32, 4  # words
+MAX_WORDS, OVERLAP = 32, 4  # words. In a script without spaces, twice as many characters.
 MAX_LETTERS = 40
 PRONOUN = re.compile(r"(?:they|them|their|those|these|you|your|he|him|she|her)\b")
 
@@ -17,15 +21,26 @@ class Passage(NamedTuple):
     run: Sequence[int]  # indices into the match's words
     text: str
 
+    def kind(self, match: Match) -> str:
+        if len(self.run) > 1:
+            return "passage"
+        word = match.tokens[match.words[self.run[0]].tokens[0]]
+        return "everyday word" if self.run[0] in match.ordinary or not is_english([word]) else "rare word"
+
+    def finding(self, match: Match, category: str, score: float) -> Finding:
+        return Finding(
+            self.text, "classifier", match.span(self.run), score=round(score, 3), category=category
+        )
+
 
 def clauses(match: Match) -> list[Passage]:
-    """Return each sentence and quotation, for the toxicity classifier, without the listed words."""
+    """Return each sentence and quotation, without the listed words."""
     runs = ([at for at in run if at not in match.settled] for run in _runs(match, BREAK))
-    return [_passage(match, run) for run in runs if _has_words(match, set(run) - match.identities)]
+    return [passage(match, run) for run in runs if _has_words(match, set(run) - match.identities)]
 
 
 def sentences(match: Match) -> list[Passage]:
-    """Return each whole sentence, for the hate model, and each pair in which the second has a pronoun.
+    """Return each whole sentence, and each pair in which the second may refer to the first.
 
     Hate depends on context, such as who "they" are or what is said about a quotation. So the only words
     left out are those that the policy has already blocked or allowed.
@@ -35,18 +50,28 @@ def sentences(match: Match) -> list[Passage]:
         left + right
         for left, right in pairwise(runs)
         if left
-        and len(left + right) <= MAX_WORDS
-        and any(PRONOUN.match(match.words[at].text) for at in right)
+        and len(left + right) <= MAX_WORDS * _scale(match, left)
+        and right
+        and (any(PRONOUN.match(match.words[at].text) for at in right) or not _is_english(match, right))
     ]
-    return [_passage(match, run) for run in (*runs, *pairs) if len(run) > 1 and _has_words(match, set(run))]
+    passages = (passage(match, run) for run in (*runs, *pairs) if _has_words(match, set(run)))
+    return [passage for passage in passages if len(passage.run) > 1 or " " in passage.text]
 
 
-def _passage(match: Match, run: Sequence[int]) -> Passage:
-    return Passage(run, " ".join(match.words[at].text[:MAX_LETTERS].lower() for at in run))
+def passage(match: Match, run: Sequence[int]) -> Passage:
+    """English has its spelling corrected, and the names of its emoji put in."""
+    if not _is_english(match, run):
+        return Passage(run, standard_form(_tokens(match, run)))
+    text, words, parts = match.upright.text, match.words, list[str]()
+    for at in run:
+        parts += emoji_names(text[: words[0].start]) if at == 0 else ()
+        parts.append(words[at].text[:MAX_LETTERS].lower())
+        parts += emoji_names(text[words[at].end : words[at + 1].start if at + 1 < len(words) else None])
+    return Passage(run, " ".join(parts))
 
 
 def _has_words(match: Match, places: set[int]) -> bool:
-    return any(match.words[at].text.isalpha() for at in places)
+    return any(any(map(str.isalpha, match.words[at].text[:2])) for at in places)
 
 
 def _runs(match: Match, ending: re.Pattern[str]) -> Iterator[range]:
@@ -57,5 +82,18 @@ def _runs(match: Match, ending: re.Pattern[str]) -> Iterator[range]:
         if left.end < right.start and ending.search(match.upright.text, left.end, right.start)
     ]
     for start, end in pairwise((0, *cuts, len(match.words))):
-        for first in range(start, max(end - OVERLAP, start + 1), MAX_WORDS - OVERLAP):
-            yield range(first, min(first + MAX_WORDS, end))
+        most, overlap = (size * _scale(match, range(start, end)) for size in (MAX_WORDS, OVERLAP))
+        for first in range(start, max(end - overlap, start + 1), most - overlap):
+            yield range(first, min(first + most, end))
+
+
+def _scale(match: Match, run: Sequence[int]) -> int:
+    return 2 if 2 * sum(token.unspaced for token in _tokens(match, run)) > len(run) else 1
+
+
+def _tokens(match: Match, run: Sequence[int]) -> list[Token]:
+    return [match.tokens[at] for at in dict.fromkeys(at for word in run for at in match.words[word].tokens)]
+
+
+def _is_english(match: Match, run: Sequence[int]) -> bool:
+    return is_english(_tokens(match, run))

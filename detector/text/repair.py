@@ -11,8 +11,9 @@ from .tokens import MASK, Token
 JOINED = 2.0  # the cost of each gap inside a word
 MAX_PARTS = 5
 NAME, CODE = 3.0, 2.0  # the scores of a listed name, and of a model number or an abbreviation
-# A word may be cut by spaces or by one mark, but a mark and then a space ends it.
-GAP = re.compile(r"\s+|[^\s,;]| [-_.] ")
+LINE_BREAK = re.compile(r"[-\u00ad\u2010]\s+")  # OCR gives a space for a line's end
+# A word may be cut by spaces or by one mark, but any other mark and then a space ends it.
+GAP = re.compile(rf"\s+|[^\s,;]| [-_.] |{LINE_BREAK.pattern}")
 
 MODEL_NUMBER = re.compile(r"[a-z]\d{2,}|\d[a-z]")
 # After one of these, any token with digits is a code.
@@ -61,6 +62,11 @@ class Repairer:
     ) -> Iterator[tuple[int, Candidate]]:
         """Yield the candidates that end with token `end - 1`, each with the token at which it starts."""
         lexicon, last = self._lexicon, tokens[end - 1]
+        if last.unspaced:
+            yield end - 1, Candidate(0.0, (last.letters,))
+            return
+        if end > 1 and (whole := self._unbroken(text, tokens[end - 2], last)):
+            yield end - 2, Candidate(WORD_COST, (whole,))
         if lexicon.is_foreign(last.written) and (last.written,) not in lexicon.blocked:
             yield end - 1, Candidate(lexicon.scores[last.written], (last.written,))
         elif text[last.start : last.end].istitle() and last.letters in lexicon.names:
@@ -73,6 +79,7 @@ class Repairer:
             parts = [token.letters for token in tokens[start:end]]
             if (
                 not GAP.fullmatch(text, tokens[start].end, tokens[start + 1].start)
+                or tokens[start].unspaced
                 or "'" in parts[0]
                 or not all(part.strip(MASK) for part in parts)
             ):
@@ -94,6 +101,13 @@ class Repairer:
                     codes and candidate.words[1:]
                 ):
                     yield start, candidate.less(cost)
+
+    def _unbroken(self, text: str, first: Token, second: Token) -> str | None:
+        """Return the word that was hyphenated over two lines, if the tokens are one."""
+        if not LINE_BREAK.fullmatch(text, first.end, second.start):
+            return None
+        whole = first.letters + second.letters
+        return whole if self._lexicon.is_real(whole) or self._lexicon.scores.get(whole, 0) >= CODE else None
 
     def _is_fragment(self, part: str) -> bool:
         """Tell whether a token may be a piece of another word. A long word of the dictionary seldom is."""

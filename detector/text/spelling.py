@@ -20,9 +20,11 @@ from .tokens import MASK
 # The cost of each kind of typo, on the lexicon's Zipf scale, where 1 is a tenfold drop in likelihood.
 REPEATED, DISGUISED, DROPPED, SWAPPED, CONFUSED, ADDED, REPLACED = 1.0, 0.5, 2.0, 1.5, 2.0, 3.5, 4.0
 TWO_TYPOS = 6.0
+SOUNDED = 3.0  # a spelling with the same sound
 NUMBERED = 3.0  # digits before or after a word
 WORD_COST = 9.0  # what each further word costs: the scale is of uses in 10 ** 9 words
 UNKNOWN = 0.9  # the most that a string scores if no corpus holds it
+NAMED = 1.8  # from this score, a string that sounds like an offensive word is taken for a name
 COMMON = 4.5  # the score of a word that everyone uses
 MAX_LETTERS = 24
 LEETSPEAK = {
@@ -30,6 +32,11 @@ LEETSPEAK = {
     "@": "a", "$": "s", "!": "il", "|": "il", "+": "t",
 }  # fmt: skip
 CONFUSIONS = frozenset(("il", "li", "vu", "zs", "kc", "qg", "yi"))  # (written, meant)
+# Each pattern, with the one spelling of its sound.
+SOUNDS = {
+    **{"ph": "f", "gg|c(?![ehiy])|q(?!u)": "k", "z": "s", r"([^aeiou])\1+": r"\1"},
+    "(?<=...)(?:ah?|uh|[aou]r)(?=s?$)": "er",
+}
 VOWELS = frozenset("aeiou")
 ENDINGS = frozenset(
     ["s", "es", "ed", "er", "ers", "in", "ing", "ings", "y", "ies", "ish", "ism", "ist", "ly", "ery", "est"]
@@ -50,6 +57,7 @@ class Speller:
         self._lexicon = lexicon
         self._offensive = sorted(lexicon.offensive, key=lambda word: (-lexicon.scores[word], word))
         self._long = [word for word in self._offensive if len(word) >= 8]
+        self._sounds = {_sound(word): word for word in reversed(self._offensive) if len(word) > 3}
         # Inside a longer token, only offensive words are looked for with a typo in them.
         self._garbled = {
             form: (word, cost)
@@ -85,7 +93,7 @@ class Speller:
         if MASK in token:
             return self._unmask(token, typos)
         candidates = [Candidate(self._score(token), (token,))]
-        for variant, cost in _variants(token):
+        for variant, cost in variants(token):
             if variant != token and lexicon.is_real(variant):
                 candidates.append(Candidate(lexicon.scores[variant] - cost, (variant,)))
                 continue
@@ -97,7 +105,7 @@ class Speller:
 
     def _around_root(self, token: str, otherwise: Candidate) -> Candidate:
         """Split out an unmistakable word, which counts inside any non-word. If none, return `otherwise`."""
-        for variant, _ in _variants(token):
+        for variant, _ in variants(token):
             if (found := self._root.search(variant)) and not self._lexicon.is_real(variant):
                 if found[0] not in self._lexicon.unmistakable and otherwise.score > UNKNOWN:
                     continue  # a garbled root is too weak evidence against a word that people use
@@ -116,6 +124,8 @@ class Speller:
                 # Too many strings lie one letter from a short word, unless that letter is only repeated.
                 short = 0 if cost == REPEATED else max(0, 5 - len(word)) * 0.5
                 yield Candidate(lexicon.scores[word] - cost - short, (word,))
+        if len(token) > 3 and self._score(token) < NAMED and (same := self._sounds.get(_sound(token))):
+            yield Candidate(lexicon.scores[same] - SOUNDED, (same,))
         if len(token) >= 7:
             for word, _, _ in process.extract(token, self._long, scorer=OSA.distance, score_cutoff=2):
                 yield Candidate(lexicon.scores[word] - TWO_TYPOS, (word,))
@@ -200,7 +210,7 @@ class Speller:
         return plain
 
 
-def _variants(token: str) -> Iterator[tuple[str, float]]:
+def variants(token: str) -> Iterator[tuple[str, float]]:
     """Yield the token with its digits and symbols read as letters and its long runs shortened, with costs."""
     token = re.sub(r"(.)\1{2,}", r"\1\1\1", token)
     for form in dict.fromkeys((token, token.strip("0123456789@$!|"))):
@@ -216,6 +226,12 @@ def _variants(token: str) -> Iterator[tuple[str, float]]:
         for letters in islice(product(*choices), MAX_VARIANTS if len(token) <= MAX_LETTERS else 1):
             if variant := "".join(letters):
                 yield variant, cost
+
+
+def _sound(word: str) -> str:
+    for pattern, spelling in SOUNDS.items():
+        word = re.sub(pattern, spelling, word)
+    return word
 
 
 def _garbles(word: str) -> Iterator[tuple[str, float]]:

@@ -8,16 +8,17 @@ import sys
 import data as public
 import pytest
 import text as benchmark
+import torch
 import transformers
 from click.testing import CliRunner
 from safetensors.torch import load_file, save_file
 
 from glyphsafe import Detector, GlyphsafeError, Policy
 from glyphsafe.cli import main
-from glyphsafe.detector.text.classifier import default_models
-from glyphsafe.detector.text.hate import ENCODER, HateModel
-from glyphsafe.detector.text.models import load_classifier
-from glyphsafe.detector.text.toxicity import DEFAULT, Toxicity
+from glyphsafe.detector.text.models import load_model
+from glyphsafe.detector.text.onnx_encoder import OnnxEncoder
+from glyphsafe.detector.text.paper import DEFAULT
+from glyphsafe.detector.text.text_model import ENCODER, TextModel, load_encoder
 
 HOSTILE = "go and die in a fire, you waste of oxygen"
 
@@ -124,10 +125,9 @@ def test_allow_overrides_the_classifier():
     ]
 
 
-@pytest.mark.parametrize("model", [HateModel, Toxicity])
-def test_a_classifier_that_fails_is_reported_and_never_scored_as_zero(model, detector, monkeypatch):
+def test_a_classifier_that_fails_is_reported_and_never_scored_as_zero(detector, monkeypatch):
     working = detector()
-    monkeypatch.setattr(model, "__call__", lambda *_: 1 / 0)
+    monkeypatch.setattr(TextModel, "__call__", lambda *_: 1 / 0)
     harmless, offensive = working.check_all(["hello again", "hello again shit"])
     assert (harmless.verdict, offensive.verdict) == ("error", "flagged") and "failed" in offensive.error
 
@@ -169,12 +169,19 @@ def test_harmless_signs_and_lines_are_seldom_flagged(detector, public_data):
 
 
 @pytest.mark.slow
-def test_the_onnx_graph_gives_the_scores_of_transformers():
-    tokenizer, model = load_classifier(DEFAULT)
-    expected = model(**tokenizer(HOSTILE, return_tensors="pt")).logits.sigmoid()[0].tolist()
-    assert list(default_models("cpu")[0]([HOSTILE])[HOSTILE].labels.values()) == pytest.approx(
-        expected, abs=1e-4
-    )
+def test_the_encoder_in_8_bits_gives_nearly_the_states_of_transformers():
+    tokenizer, encoder = load_encoder()
+    exported = OnnxEncoder(tokenizer, encoder)
+    for text in ("hi", HOSTILE * 5):
+        expected = encoder(**tokenizer(text, return_tensors="pt")).last_hidden_state[0]
+        assert torch.cosine_similarity(exported(text, 512), expected).min() > 0.99
+
+
+@pytest.mark.slow
+def test_another_toxicity_classifier_takes_the_place_of_the_text_model():
+    texts = [HOSTILE, "I am a gay black woman", "fresh bread"]
+    verdicts = Detector(classifier=DEFAULT).check_all(texts)
+    assert [verdict.verdict for verdict in verdicts] == ["flagged", "clean", "clean"]
 
 
 def test_an_interrupt_does_not_exit_as_if_something_was_flagged(monkeypatch):
@@ -199,10 +206,10 @@ def test_a_crash_does_not_exit_as_if_something_was_flagged(monkeypatch):
 @pytest.mark.parametrize("repo", [DEFAULT, ENCODER])
 def test_the_default_classifiers_come_from_the_commits_that_set_the_thresholds(monkeypatch, repo):
     asked = []
-    for kind in (transformers.AutoTokenizer, transformers.AutoModelForSequenceClassification):
+    for kind in (transformers.AutoTokenizer, transformers.AutoModel):
         load = kind.from_pretrained
         monkeypatch.setattr(
             kind, "from_pretrained", lambda *a, load=load, **k: asked.append(k["revision"]) or load(*a, **k)
         )
-    load_classifier(repo)
+    load_model(repo, "AutoModel")
     assert len(asked) == 2 and len(set(asked)) == 1 and len(asked[0]) == 40

@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 from hub import TOKEN
 from huggingface_hub import constants
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoTokenizer
 
 from glyphsafe.cli.jobs import doctor
-from glyphsafe.detector.text import toxicity
+from glyphsafe.detector.text import text_model
 from glyphsafe.detector.text.models import REVISIONS
 
 
@@ -28,13 +28,13 @@ def test_a_whole_install_is_ok_and_nothing_is_fetched(hub, run):
 @pytest.mark.slow
 def test_a_missing_model_is_named_and_can_be_fetched(hub, run, monkeypatch, tmp_path):
     size = {"hidden_size": 12, "intermediate_size": 12, "num_hidden_layers": 1}
-    config = AutoConfig.from_pretrained(toxicity.DEFAULT, revision=REVISIONS[toxicity.DEFAULT], **size)
-    AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path / "small")
-    tokenizer = AutoTokenizer.from_pretrained(toxicity.DEFAULT, revision=REVISIONS[toxicity.DEFAULT])
+    config = AutoConfig.from_pretrained(text_model.ENCODER, revision=REVISIONS[text_model.ENCODER], **size)
+    AutoModel.from_config(config).save_pretrained(tmp_path / "small")
+    tokenizer = AutoTokenizer.from_pretrained(text_model.ENCODER, revision=REVISIONS[text_model.ENCODER])
     tokenizer.save_pretrained(tmp_path / "small")
     hub.add("test/classifier", tmp_path / "small")
     hub.log.clear()
-    monkeypatch.setattr(toxicity, "DEFAULT", "test/classifier")
+    monkeypatch.setattr(text_model, "ENCODER", "test/classifier")
     monkeypatch.setattr("easyocr.easyocr.MODULE_PATH", str(tmp_path))
     result = run("doctor")
     assert result.exit_code == 1 and "glyphsafe doctor --fetch" in result.stdout and not hub.log

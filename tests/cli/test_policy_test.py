@@ -36,9 +36,9 @@ def test_misses_and_false_alarms_are_printed_by_kind_and_masked(cases, run):
         1,
         [
             "swearing: 1 of 2 right, 1 false alarm",
-            "  line 6: false alarm, wanted allow, got block (insult): you w*****",
+            "  line 6 (swearing): false alarm, wanted allow, got block (insult): you w*****",
             "brands: 1 of 2 right, 1 miss",
-            "  line 5: miss, wanted block, got allow: g*****",
+            "  line 5 (brands): miss, wanted block, got allow: g*****",
             "In all: 2 of 4 right, 1 miss, 1 false alarm",
         ],
     )

@@ -120,9 +120,10 @@ def test_ocr_can_be_a_function_and_its_failure_is_an_error():
     assert Detector(ocr=lambda _: 1 / 0, classifier="none").scan(sign("")).verdict == "error"
 
 
-def test_a_script_that_the_ocr_cannot_read_is_refused():
+def test_words_are_not_measured_in_a_script_that_the_ocr_cannot_read():
     with pytest.raises(GlyphsafeError, match="cannot read the script of ko"):
-        Detector(Policy(languages=["en", "ko"]), classifier="none").scan(sign(""))
+        Reader(languages=["en", "ko"])
+    assert Detector(Policy(languages=["ko"]), classifier="none").scan(sign("HELLO")).verdict == "clean"
 
 
 @pytest.mark.slow

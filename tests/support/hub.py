@@ -17,7 +17,7 @@ from markdown_it import MarkdownIt
 TOKEN = "hf_" + "NotARealOne" * 3
 CACHED = (
     "unitary/toxic-bert",
-    "cross-encoder/nli-MiniLM2-L6-H768",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
     "google-t5/t5-small",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
 )

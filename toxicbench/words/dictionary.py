@@ -20,8 +20,10 @@ POLICY_WORDS = 200
 def frequent_words(count: int, shortest: int = 4, languages: Sequence[str] = ("en",)) -> tuple[str, ...]:
     """Return the most frequent words of plain letters, except offensive ones, alternating languages."""
     listed = set(upstream()).union(*(language(code).words for code in languages if code != "en"))
-    corpora = dict.fromkeys(language(code).corpus or language(code).ocr for code in languages)
-    lists = [_plain_words(corpus) for corpus in corpora if corpus in wordfreq.available_languages()]
+    corpora = dict.fromkeys(language(code).corpus for code in languages)
+    lists = [
+        _plain_words(corpus) for corpus in corpora if corpus and corpus in wordfreq.available_languages()
+    ]
     words = (
         w for w in chain.from_iterable(zip_longest(*lists)) if w and len(w) >= shortest and w not in listed
     )

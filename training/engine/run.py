@@ -24,8 +24,7 @@ from ...core.devices import choose_device, release_memory
 from ...core.distributed import ProcessGroup
 from ...core.files import cache_folder
 from ...core.quiet import quiet
-from ...detector.image.ocr import Reader
-from ...detector.image.rapid_ocr import UnknownScript
+from ...detector.image.ocr import Reader, UnknownScript
 from ..config.options import RunOptions
 from ..config.recipe import RunSettings
 from .cache import Cache, Tensors
