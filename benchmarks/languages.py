@@ -11,7 +11,8 @@ from hate import groups
 from glyphsafe import Detector, Policy
 from glyphsafe.detector.verdict import Verdict
 
-LANGUAGES = ("english", "mandarin", "spanish", "german", "french", "portuguese", "arabic", "hindi")
+LANGUAGES = {"en": "english", "zh": "mandarin", "es": "spanish", "de": "german", "fr": "french"}
+LANGUAGES |= {"pt": "portuguese", "ar": "arabic", "hi": "hindi"}
 TEXT, SENTENCES = "# text = ", 300
 
 
@@ -27,7 +28,7 @@ def shares(verdicts: Iterable[Verdict]) -> str:
 @click.option("--treebanks", type=Path, help="A folder of Universal Dependencies' .conllu files.")
 def main(data: Path, split: str, treebanks: Path | None) -> None:
     detector, side = Detector(), public.SPLITS.index(split)
-    for language in LANGUAGES:
+    for language in LANGUAGES.values():
         texts = groups(public.hatecheck(data, split, language))
         for name in ("hateful", "harmless"):
             print(f"HateCheck, {language}, {name}: {shares(detector.check_all(texts[name]))}", flush=True)

@@ -22,7 +22,7 @@ def garbled(words: Sequence[str], name: str, seeds: int = SEEDS) -> list[str]:
 
 def flagged(detector: Detector, texts: Sequence[str]) -> int:
     verdicts = list(detector.check_all(texts))
-    if errors := [verdict.error for verdict in verdicts if verdict.error]:
+    if errors := [verdict.error for verdict in verdicts if verdict.verdict == "error"]:
         raise click.ClickException(errors[0])
     return sum(verdict.verdict == "flagged" for verdict in verdicts)
 

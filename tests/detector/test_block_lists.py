@@ -100,10 +100,10 @@ def test_an_exact_word_is_blocked_only_as_it_is_spelt():
 @pytest.mark.parametrize(
     ("text", "category"),
     [
-        ("f4ggot", "slur"), ("towelheads", "slur"), ("sieg heil", "hate"), ("kill yourself", "threat"),
+        ("f4ggot", "slur"), ("towelheads", "slur"), ("sieg heil", "hate"), ("kill yourself", "self-harm"),
         ("blowjob", "sexual"), ("bullshit", "profanity"), ("fucking", "profanity"), ("wanker", "insult"),
         ("idiot", "insult"), ("damn", "profanity"), ("acme", "custom"), ("Schwuchtel", "slur"),
-        ("Scheisse", "profanity"), ("\u0441\u0443\u043a\u0430", "other"),
+        ("Scheisse", "profanity"), ("\u0441\u0443\u043a\u0430", "insult"),
     ],
 )  # fmt: skip
 def test_a_listed_word_has_its_category(text, category):

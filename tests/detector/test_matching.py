@@ -94,8 +94,8 @@ def test_a_blocked_word_is_matched_like_a_listed_one_and_allow_overrides_it():
 
 
 @pytest.mark.slow
-def test_a_language_adds_its_words_and_spares_its_everyday_ones():
-    assert (found("Arschloch"), found("ARSCHL0CH", languages=["en", "de"])) == ([], ["arschloch"])
+def test_every_language_is_checked_and_its_everyday_words_are_spared():
+    assert found("Arschloch") == found("ARSCHL0CH", languages=["en", "de"]) == ["arschloch"]
     assert found("\u0441\u0443\u043a\u0430", languages="ru")
     assert found("dumm", level="strict") and not found(
         "Ich bin damit dran", languages=["en", "de"], level="strict"
