@@ -33,8 +33,8 @@ def hatecheck(data: Path, side: str, language: str = "english") -> list[dict[str
 
     A template's variants and translations stay with it.
     """
-    english = _rows(data / "hatecheck" / "cases.csv")
-    cases = english if language == "english" else _rows(data / "hatecheck" / f"{language}.csv")
+    english = rows(data / "hatecheck" / "cases.csv")
+    cases = english if language == "english" else rows(data / "hatecheck" / f"{language}.csv")
     parents = {case["templ_id"]: case["ref_templ_id"].removesuffix(".0") for case in english}
 
     def root(template: str) -> str:
@@ -46,9 +46,12 @@ def hatecheck(data: Path, side: str, language: str = "english") -> list[dict[str
 
 def surge(data: Path, side: str) -> list[str]:
     """Return the strong and severe terms of Surge's list, on one side of a split."""
-    rows = _rows(data / "words" / "surge_profanity_en.csv")
-    terms = {row["text"] for row in rows if row["severity_description"] in ("Strong", "Severe")}
+    terms = strong_terms(rows(data / "words" / "surge_profanity_en.csv"))
     return list(split(terms, 2, "surge")[SPLITS.index(side)])
+
+
+def strong_terms(graded: list[dict[str, str]]) -> set[str]:
+    return {row["text"] for row in graded if row["severity_description"] in ("Strong", "Severe")}
 
 
 def long_prompts(data: Path, code: str) -> list[str]:
@@ -56,6 +59,6 @@ def long_prompts(data: Path, code: str) -> list[str]:
     return [json.loads(line)["prompt"] for line in lines]
 
 
-def _rows(path: Path) -> list[dict[str, str]]:
+def rows(path: Path) -> list[dict[str, str]]:
     with path.open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))

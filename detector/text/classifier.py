@@ -12,13 +12,13 @@ from .passages import clauses, sentences
 from .text_model import text_model
 from .tokens import script_of
 
-# The score above which a sentence is flagged.
+# The score above which a sentence is flagged. benchmarks/thresholds.py shows the choice for hate.
 THRESHOLDS = {"hate": 0.7, "threat": 0.6, "self-harm": 0.8, "extremism": 0.8, "harassment": 0.85}
-IN_ARABIC = THRESHOLDS | {"hate": 0.87}  # harmless sentences about a group score higher there
+IN_ARABIC = THRESHOLDS | {"hate": 0.85}  # harmless sentences about a group score higher there
 # The same for an insult, in a clause without its listed words. A lone word is scored mostly on its spelling.
 INSULT = {
     "standard": {"rare word": 0.95, "everyday word": 1.0, "passage": 0.9},
-    "strict": {"rare word": 0.3, "everyday word": 0.9, "passage": 0.7},
+    "strict": {"rare word": 0.6, "everyday word": 0.9, "passage": 0.7},
 }
 NO_SUBJECT = re.compile(r"\w+ you(?: all)?")  # a sign may leave out "I will"
 INNOCENT = 0.2  # an ambiguous word passes if its offensive sense scores less
