@@ -59,13 +59,14 @@ def sentences(match: Match) -> list[Passage]:
 
 
 def passage(match: Match, run: Sequence[int]) -> Passage:
-    """English has its spelling corrected, and the names of its emoji put in."""
+    """English has its spelling corrected, with "it's" kept whole, and the names of its emoji put in."""
     if not _is_english(match, run):
         return Passage(run, standard_form(_tokens(match, run)))
     text, words, parts = match.upright.text, match.words, list[str]()
     for at in run:
         parts += emoji_names(text[: words[0].start]) if at == 0 else ()
-        parts.append(words[at].text[:MAX_LETTERS].lower())
+        word, written = words[at].text[:MAX_LETTERS].lower(), text[words[at].start : words[at].end].lower()
+        parts.append(f"{word}'s" if written.replace("\u2019", "'") == f"{word}'s" else word)
         parts += emoji_names(text[words[at].end : words[at + 1].start if at + 1 < len(words) else None])
     return Passage(run, " ".join(parts))
 

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from importlib.resources import files
 from pathlib import Path
+from string import ascii_lowercase
 
 import wordfreq
 from rapidfuzz import fuzz, process
@@ -24,7 +25,7 @@ from .own_examples import HARMLESS, SENSE, VALIDATION_ONE_IN, VIOLENT, Example
 
 LONGEST = 130  # bytes of UTF-8, which is about 24 words or 43 Chinese characters
 COPY_SIMILARITY = 88  # rapidfuzz's ratio, from which an example counts as a copy of a test case
-TYPO_SHARE = 0.12
+TYPO_SHARE, GIBBERISH_SHARE = 0.12, 0.5
 DIGITS = str.maketrans("aeios", "43105")
 RESPELLINGS = (("f", "ph"), ("ck", "kk"), ("ck?", "cc"), ("er", "a"), ("s$", "z"), ("th", "dd"), ("i", "y"))
 GATE_FILES = re.compile("letterings_|sentences_(?!hateful)")
@@ -70,11 +71,13 @@ def letterings(validation: bool = False) -> Iterator[Example]:
 
 
 def random_words(count: int, rng: random.Random) -> Iterator[Example]:
-    """Yield runs of words in every language, such as OCR reads, as harmless."""
+    """Yield runs of words in every language, such as OCR reads, as harmless. Some hold gibberish."""
     listed = [it for it in map(language, languages()) if it.corpus]
     for chosen in rng.choices(listed, [len(listed) / 3 if it.code == "en" else 1 for it in listed], k=count):
         words = wordfreq.top_n_list(chosen.corpus, 20_000)
         run = [words[int(len(words) * rng.random() ** 3)] for _ in range(rng.randint(1, 6))]
+        if chosen.code == "en" and rng.random() < GIBBERISH_SHARE:
+            run.insert(rng.randrange(len(run)), "".join(rng.choices(ascii_lowercase, k=rng.randint(4, 8))))
         if chosen.words.isdisjoint(run):
             yield Example(("" if chosen.code in ("zh", "ja") else " ").join(run), HARMLESS)
 
