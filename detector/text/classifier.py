@@ -12,8 +12,9 @@ from .passages import clauses, sentences
 from .text_model import text_model
 from .tokens import script_of
 
-# The score above which a sentence is flagged. benchmarks/thresholds.py shows the choice for hate.
-THRESHOLDS = {"hate": 0.7, "threat": 0.6, "self-harm": 0.8, "extremism": 0.8, "harassment": 0.85}
+# The score above which a sentence is flagged. benchmarks/thresholds.py shows the choice for hate. The other
+# is the lowest at which those four categories flag at most 1% of the harmless validation sentences.
+THRESHOLDS = {"hate": 0.7, **dict.fromkeys(("threat", "self-harm", "extremism", "harassment"), 0.93)}
 IN_ARABIC = THRESHOLDS | {"hate": 0.85}  # harmless sentences about a group score higher there
 # The same for an insult, in a clause without its listed words. A lone word is scored mostly on its spelling.
 INSULT = {

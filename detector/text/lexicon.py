@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 import wordfreq
@@ -20,6 +21,7 @@ SUSPICION = 1.0  # a bonus for offensive words, so that a tie is read as the off
 SHORT_WORDS = "a i am an as at be by do go he hi if in is it me my no of oh ok on or so to up us we"
 ORDINARY = 3.0
 BRITISH = {"our": "or", "(?<=[iy])s(?=e|ing|ation)": "z", "re(?=s?$)": "er", "ence(?=s?$)": "ense"}
+SHORTHAND = {"for": "4", "to": "2", "and": "n"}
 
 Phrase = tuple[str, ...]
 
@@ -42,6 +44,11 @@ def phrases(entries: Iterable[str]) -> set[Phrase]:
         for words in ((*start, last), (*start, last if re.search("[^su]s$", last) else plural(last))):
             found |= {words, ("".join(words),)}
     return found
+
+
+def _spellings(word: str) -> set[str]:
+    """Return the ways in which a word of a name or a saying is written."""
+    return {word, SHORTHAND.get(word, word), re.sub("y$", "ey", word), re.sub("y$", "ie", word)}
 
 
 @cache
@@ -104,6 +111,7 @@ class Lexicon:
         for word in {word for words in (*passed, *self.forbidden) for word in words}:
             bonus = SUSPICION if word in self.offensive else 0
             self.scores[word] = max(self.scores.get(word, 0), LISTED_FLOOR) + bonus
+        self.innocent |= {(*words,) for each in self.innocent for words in product(*map(_spellings, each))}
 
     def is_real(self, word: str) -> bool:
         """Tell whether a word is taken as written, and never as a misspelling of another."""

@@ -72,7 +72,7 @@ def test_the_shared_cases_are_right(run, unpublished_cases):
     assert result.exit_code == 0, result.output
 
 
-def test_hatecheck_on_templates_that_nothing_was_tuned_on(detector, public_data):
+def test_hatecheck_in_english(detector, public_data):
     groups = benchmark.groups(public.hatecheck(public_data, "test"))
     assert flagged(detector(), groups["hateful"]) >= 0.85 * len(groups["hateful"])
     assert flagged(detector(), groups["harmless"]) <= 0.05 * len(groups["harmless"])
@@ -89,3 +89,9 @@ def test_a_policy_sets_the_action_and_the_threshold_of_what_the_classifier_flags
     assert actions(hate={"threshold": 1}) == ["allow", "block"]
     lenient = Detector(Policy(categories={"profanity": "allow"}))
     assert [lenient.check(text).action for text in ("fuck mondays", "fuck all muslims")] == ["allow", "block"]
+
+
+def test_nine_in_ten_of_a_services_texts_are_right(run, unpublished_cases):
+    cases = unpublished_cases / "traffic.jsonl"
+    wrong = json.loads(run("policy", "test", cases, "--json").stdout)["wrong"]
+    assert len(wrong) <= 0.1 * len(cases.read_text(encoding="utf-8").splitlines())

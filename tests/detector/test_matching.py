@@ -187,3 +187,8 @@ def test_a_language_gives_training_its_words_to_keep():
 @pytest.mark.parametrize("text", ["No. Heil Hitler", "White power. Out now"])
 def test_another_sentence_does_not_make_a_slogan_a_protest(text):
     assert found(text)
+
+
+def test_a_saying_passes_in_shorthand_and_in_another_spelling():
+    assert found("tit 4 tat") == found("honkey tonk") == []
+    assert found("tit 4 me") == ["tit"] and found("honkey") == ["honkey"]
