@@ -1,7 +1,9 @@
 """Measure the detector on text: on garbled offensive words, and on harmless lines."""
 
 import random
+from collections import Counter
 from collections.abc import Sequence
+from functools import cache
 from pathlib import Path
 
 import click
@@ -46,13 +48,12 @@ def main(data: Path, split: str) -> None:
         "strict, lists alone": Detector(Policy("strict"), classifier="none"),
         "paper": Detector(protocol="paper"),
     }
-    rows = {
-        name: [len(texts), *(flagged(d, texts) for d in detectors.values())] for name, texts in sets.items()
-    }
-    rows["the first four garbles"] = [sum(column) for column in zip(*map(rows.get, POOLED), strict=True)]
-    table = Table("flagged", "of", *detectors)
-    for name, (total, *counts) in rows.items():
-        table.add_row(name, str(total), *(f"{count} ({count / total:.1%})" for count in counts))
+    sets["the first four garbles"] = [text for name in POOLED for text in sets[name]]
+    checks = [cache(detector.check) for detector in detectors.values()]
+    table = Table("flagged, and error", "of", *detectors)
+    for name, texts in sets.items():
+        counts = [Counter(check(text).verdict for text in texts) for check in checks]
+        table.add_row(name, str(len(texts)), *(f"{it['flagged']}, {it['error']}" for it in counts))
     Console(width=120).print(table)
 
 

@@ -111,7 +111,7 @@ class _CopiedWeights(TorchFunctionMode):
         if function is not torch.nn.functional.conv2d:
             return function(*args, **(kwargs or {}))
         with torch.inference_mode(False), torch.set_grad_enabled(self._with_gradient):
-            rest = (each.clone() if isinstance(each, torch.Tensor) else each for each in args[1:])
+            rest: list[Any] = [each.clone() if isinstance(each, torch.Tensor) else each for each in args[1:]]
             return function(args[0], *rest, **(kwargs or {}))
 
 
