@@ -48,16 +48,16 @@ def draw_designs(offensive: Sequence[str], harmless: Sequence[str], folder: Path
     return paths
 
 
-def flags(detector: Detector, paths: Sequence[Path], log: Path) -> list[bool]:
+def verdicts(detector: Detector, paths: Sequence[Path], log: Path) -> list[str]:
     """Scan the signs. Verdicts are kept in `log` so that a run can resume; delete it to scan again."""
     log.touch()
     for path in paths[len(log.read_text().splitlines()) :]:
         verdict = detector.scan(path)
-        if verdict.error:
+        if verdict.error and not verdict.unchecked:
             raise click.ClickException(verdict.error)
         with log.open("a") as file:
             print(json.dumps(verdict.as_json(masked=False)), file=file)
-    return [json.loads(line)["verdict"] == "flagged" for line in log.read_text().splitlines()]
+    return [json.loads(line)["verdict"] for line in log.read_text().splitlines()]
 
 
 def rate(detector: Detector, paths: Sequence[Path]) -> float:
@@ -84,8 +84,8 @@ def main(data: Path, out: Path, split: str, names: Sequence[str], timed: int) ->
         *plan_signs(harmless, False, HARMLESS, 1),
     ]
     paths = draw(signs, out / split)
-    flagged = [
-        flags(d, paths, out / f"{split}-{name}.jsonl") for d, name in zip(detectors, names, strict=True)
+    columns = [
+        verdicts(d, paths, out / f"{split}-{name}.jsonl") for d, name in zip(detectors, names, strict=True)
     ]
     rows = {
         "misses": lambda sign: sign.offensive,
@@ -96,8 +96,10 @@ def main(data: Path, out: Path, split: str, names: Sequence[str], timed: int) ->
     table = Table("", "of", *names)
     for label, chosen in rows.items():
         members = [number for number, sign in enumerate(signs) if chosen(sign)]
-        wrong = [sum(column[number] != signs[number].offensive for number in members) for column in flagged]
+        wanted = {number: "flagged" if signs[number].offensive else "clean" for number in members}
+        wrong = [sum(column[number] != wanted[number] for number in members) for column in columns]
         table.add_row(label, str(len(members)), *map(str, wrong))
+    table.add_row("of all those, errors", str(len(signs)), *(str(it.count("error")) for it in columns))
     if timed:
         large = paths[::LARGE][::2][: timed + 1]
         table.add_row("images a second", str(len(large) - 1), *(f"{rate(d, large):.3f}" for d in detectors))
@@ -105,11 +107,19 @@ def main(data: Path, out: Path, split: str, names: Sequence[str], timed: int) ->
     known = [word for word in words.offensive if Detector(classifier="none").check(word).findings]
     for kind, files in draw_designs(known, words.harmless, out / f"{split} designs").items():
         found = [
-            flags(d, files, out / f"{split}-{kind}-{name}.jsonl")
+            verdicts(d, files, out / f"{split}-{kind}-{name}.jsonl")
             for d, name in zip(detectors, names, strict=True)
         ]
-        table.add_row(f"{kind}: misses", str(len(files) // 2), *(str(f[::2].count(False)) for f in found))
-        table.add_row("  false alarms", str(len(files) // 2), *(str(sum(f[1::2])) for f in found))
+        table.add_row(
+            f"{kind}: misses",
+            str(len(files) // 2),
+            *(str(sum(it != "flagged" for it in f[::2])) for f in found),
+        )
+        table.add_row(
+            "  false alarms",
+            str(len(files) // 2),
+            *(str(sum(it != "clean" for it in f[1::2])) for f in found),
+        )
     Console().print(table)
 
 
