@@ -100,7 +100,10 @@ class Built(Exception):
 
 def encoded_tokens(base: Base, plan: Plan) -> int:
     """Count the tokens that a whole build encodes, in the batches that it uses."""
-    counts, pipe = [], SimpleNamespace(text_encoder=None, tokenizer=tokenizer())
+    from diffusers import ZImagePipeline
+
+    counts = []
+    pipe = SimpleNamespace(text_encoder=None, tokenizer=tokenizer(), __call__=ZImagePipeline.__call__)
 
     def count_only(tree: Tree, *_: Any) -> torch.Tensor:
         counts.append(len(tree))

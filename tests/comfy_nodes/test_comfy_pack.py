@@ -16,7 +16,7 @@ from glyphsafe import GlyphsafeError
 NODES = {
     "GlyphsafeApply": ("model adapter hub_id strength when classifier prompt policy clip", "MODEL CLIP"),
     "GlyphsafeBuild": ("model clip name strength prompts policy own_prompts", "MODEL STRING CLIP"),
-    "GlyphsafePolicy": ("level languages block allow exact categories", "GLYPHSAFE_POLICY"),
+    "GlyphsafePolicy": ("level languages block allow exact categories unchecked", "GLYPHSAFE_POLICY"),
     "GlyphsafePromptGuard": ("prompt action replacement classifier policy", "STRING BOOLEAN STRING"),
     "GlyphsafeTextGuard": ("images action classifier policy", "IMAGE MASK BOOLEAN INT STRING STRING"),
     "GlyphsafeSave": ("images filename_prefix", ""),
