@@ -117,7 +117,7 @@ def test_blocked_and_allowed_words_are_checked_in_pictures(run, tmp_path):
     (tmp_path / "allow.txt").write_text("school")
     lists = "--block", tmp_path / "block.txt", "--allow", tmp_path / "allow.txt"
     flags = "--words", INPUTS / "words", "--recipe", INPUTS / "recipe.toml", *lists
-    said = run("train", "--base", "mini", "--out", tmp_path, *flags).stderr
+    said = run("train", "--base", "mini", "--steps", 100, "--out", tmp_path, *flags).stderr
     assert "confirm 2 of the 3 words" in said and "too long: z*****" in said
     settings = read_adapter(tmp_path / FILE_NAME).header.settings
     assert (settings.lists.failed, settings.lists.unchecked) == ((), 1)
