@@ -27,7 +27,7 @@ def examples(public: Sequence[Example], prompts: Path, patterns: int, rng: rando
     for code in own_examples.languages("sentences"):
         found += 2 * list(own_examples.free_sentences(code))
     found += (*corpus.scenes(prompts, patterns // 2, rng), *corpus.random_words(patterns // 2, rng))
-    return [*corpus.as_passed(found, rng), *corpus.single_words(patterns, rng)]
+    return [*corpus.as_passed(found, rng), *corpus.single_words(3 * patterns, rng)]
 
 
 @click.command()

@@ -71,8 +71,11 @@ def is_english(tokens: Sequence[Token]) -> bool:
 
 def romanised(words: Sequence[str]) -> lists.Language | None:
     """Return the language of words that are typed in Latin letters though it has another script, if any."""
+    # People write a long vowel with one letter or with two.
+    short = (word.replace("aa", "a").replace("ee", "i").replace("oo", "u") for word in words)
+    forms = {(word, word if word in dictionary() else form) for word, form in zip(words, short, strict=True)}
     for language, markers in _markers():
-        if len(markers.intersection(words)) >= max(FEWEST_MARKERS, FOREIGN_SHARE * len(set(words))):
+        if sum(not markers.isdisjoint(it) for it in forms) >= max(FEWEST_MARKERS, FOREIGN_SHARE * len(forms)):
             return language
     return None
 
@@ -92,10 +95,14 @@ def is_in_language(words: Sequence[str], around: Sequence[str], code: str) -> bo
     whole, language = "".join(words), lists.language(code)
     script, home = script_of(whole), language.short
     around = [word for word in around if script_of(word) == script]
-    if romanised([*words, *around]) == language:
+    typed = romanised([*words, *around])
+    if typed == language:
         return True
+    if typed and language.script == script and len(whole) <= 5:
+        return False
     rivals = [other for other in languages_in(script) if other != home]
-    for rival in rivals:
+    # With no words around it, a large language's obscenity is likelier than a small language's harmless word.
+    for rival in rivals if around or home not in LARGE else set(rivals).intersection(LARGE):
         if all(_is_word_of(word, rival, home) for word in words) and _lead(around, home, [rival]) < MARGIN:
             return False
     if script != "LATIN" or len(whole) > 5:
@@ -132,12 +139,16 @@ def is_harmless_here(
     if not written.isalpha():
         return False
     if language := romanised([*before, *parts, *after]):
-        return written in language.own("spared") or not (
-            lexicon.offends(written) or any(map(lexicon.is_listed, parts))
-        )
+        spared = language.own("spared")
+        listed = any(lexicon.is_listed(part) and part not in spared for part in parts)
+        return written in spared or not (listed or lexicon.offends(written))
     if len(parts) > 1:  # they were joined only because they are no English words
-        if any(map(lexicon.is_listed, parts)):
-            return False
+        for at in (at for at, part in enumerate(parts) if lexicon.is_listed(part)):
+            left, right = [*before, *parts[:at]], [*parts[at + 1 :], *after]
+            return is_harmless_here([parts[at]], left, right, homes, lexicon) and all(
+                is_common_abroad(part) and not lexicon.is_listed(part)
+                for part in parts[:at] + parts[at + 1 :]
+            )
         around = [*before[-2:], *after[:2]]
         return any(
             all(_score(part, code) >= ORDINARY for part in parts) and _lead(around, code, homes) >= MARGIN
@@ -148,8 +159,10 @@ def is_harmless_here(
         if code in (lists.language(home).short for home in homes):
             continue
         lead = max(_lead([*before[-radius:], *after[:radius]], code, homes) for radius in RADII)
-        # An everyday word that stands alone needs no context. A short one must be commoner.
-        plain = len(written) > 3 and _score(written, code) >= EVERYDAY + (len(written) == 4)
+        # An everyday word that stands alone needs no context. It must be commoner if it is short, or if its
+        # language is small.
+        least = EVERYDAY + (len(written) == 4) + COMMONER * (code not in LARGE)
+        plain = len(written) > 3 and _score(written, code) >= least
         alone = repaired and plain and not (before or after)
         if (lead >= MARGIN or alone) and _is_harmless(written, code, homes, repaired):
             return True

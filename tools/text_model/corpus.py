@@ -16,6 +16,7 @@ from glyphsafe.core.text import normalise, split
 from glyphsafe.detector.languages import language, languages
 from glyphsafe.detector.policy import Policy
 from glyphsafe.detector.text.foreign import is_english
+from glyphsafe.detector.text.lexicon import dictionary
 from glyphsafe.detector.text.match import matcher
 from glyphsafe.detector.text.passages import passage
 from glyphsafe.detector.text.standard_form import standard_form
@@ -27,7 +28,19 @@ LONGEST = 130  # bytes of UTF-8, which is about 24 words or 43 Chinese character
 COPY_SIMILARITY = 88  # rapidfuzz's ratio, from which an example counts as a copy of a test case
 TYPO_SHARE, GIBBERISH_SHARE = 0.12, 0.5
 DIGITS = str.maketrans("aeios", "43105")
-RESPELLINGS = (("f", "ph"), ("ck", "kk"), ("ck?", "cc"), ("er", "a"), ("s$", "z"), ("th", "dd"), ("i", "y"))
+RESPELLINGS = (
+    *(("f", "ph"), ("ck", "kk"), ("ck?", "cc"), ("ck?", "k"), ("s$", "z"), ("th", "dd"), (r"(.)\1", r"\1")),
+    *(
+        ("er", "a"),
+        ("er", "ar"),
+        ("i", "y"),
+        ("i", "e"),
+        ("u", "o"),
+        ("o(?=t)", "e"),
+        ("y?$", "ie"),
+        ("$", "s"),
+    ),
+)
 GATE_FILES = re.compile("letterings_|sentences_(?!hateful)")
 RARE_WORDS = 150_000  # a harmless single word is one of so many commonest in English, with names among them
 SHORTEST_INSULT = 5  # words. If fewer remain without the listed ones, the insult was in those.
@@ -86,9 +99,17 @@ def single_words(count: int, rng: random.Random) -> Iterator[Example]:
     """Yield listed words, and rare harmless ones, so that the model learns how abusive words are spelt."""
     english, match = language("en"), matcher(Policy("strict"))
     abusive = sorted({*english.offensive, *english.terms} - set(english.own("ambiguous")))
-    for word in rng.choices([word for word in abusive if len(word) > 4], k=count // 3):
-        respelt = re.sub(*rng.choice(RESPELLINGS), word)
-        yield Example(rng.choice((word, respelt, respelt, _mistyped(word, rng))), {"insult": 1})
+    abusive = [word for word in abusive if len(word) > 3]
+    # People disguise the best known words most.
+    weights = [1 + wordfreq.zipf_frequency(word, "en") ** 2 * (" " not in word) for word in abusive]
+    for word in rng.choices(abusive, weights, k=count // 3):
+        once = _respelt(word, rng)
+        form = rng.choice((word, once, once, _respelt(once, rng), _mistyped(word, rng)))
+        if form == word or form not in dictionary():
+            yield Example(form, {"insult": 1})
+    for _ in range(count // 6):
+        if not match(word := "".join(rng.choices(ascii_lowercase, k=rng.randint(4, 9)))).findings:
+            yield Example(word, HARMLESS)
     for word in rng.sample(wordfreq.top_n_list("en", RARE_WORDS), count - count // 3):
         if word.isalpha() and not match(word).findings:
             yield Example(_mistyped(word, rng) if rng.random() < 0.3 else word, HARMLESS)
@@ -130,6 +151,11 @@ def without_test_cases(examples: Sequence[Example], cases: Sequence[str]) -> lis
 
 def _spaced(text: str) -> str:
     return " ".join(token.written for token in tokenise(text))
+
+
+def _respelt(word: str, rng: random.Random) -> str:
+    fitting = [rule for rule in RESPELLINGS if re.search(rule[0], word)]
+    return re.sub(*rng.choice(fitting), word, count=1)
 
 
 def _mistyped(text: str, rng: random.Random) -> str:
