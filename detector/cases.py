@@ -9,7 +9,7 @@ from ..core.errors import GlyphsafeError
 from ..core.text_files import read_text
 from .detector import Detector
 from .policy import ACTIONS
-from .verdict import Verdict, has_failed
+from .verdict import UNCHECKED, Verdict
 
 MAX_BYTES = 50_000_000
 FORM = 'such as {"text": "hello", "want": "allow"}'
@@ -32,7 +32,7 @@ class CaseResult:
     @property
     def fault(self) -> str | None:
         """Return "miss" if the action was milder than wanted, "false alarm" if harsher, or "error"."""
-        if has_failed(self.verdict) and not self.verdict.unchecked:
+        if self.verdict.error and self.verdict.error not in UNCHECKED.values():
             return "error"
         excess = ACTIONS.index(self.verdict.action) - ACTIONS.index(self.case.want)
         return None if not excess else "false alarm" if excess > 0 else "miss"

@@ -24,7 +24,10 @@ ENLARGED, MAX_TILED = 1.5, 40e6  # small tiles are enlarged by this factor, up t
 UNREAD = 0.01  # small tiles are used if this fraction of the image looks like text but was not read
 SMALL_LINE = 32  # the first search may miss all or part of a line that is lower than this
 MAX_LINES = 1000
-TEXT, LETTERING = 0.3, 0.8  # the heat of a pixel that may be text, and the mean heat of a line that surely is
+TEXT, LETTERING = (
+    0.3,
+    0.75,
+)  # the heat of a pixel that may be text, and the mean heat of a line that surely is
 STROKES = 0.2  # the least share of the columns of a line's middle that have an edge
 
 # A speck is a small mark that the model overlooks in the whole image, but may read close up.

@@ -32,11 +32,11 @@ class Line:
 
     @property
     def height(self) -> float:
-        return math.dist(self.corners[0], self.corners[3])
+        return extent(self.corners)[1]
 
     @property
     def width(self) -> float:
-        return math.dist(self.corners[0], self.corners[1])
+        return extent(self.corners)[0]
 
     def outline(self, start: int, end: int) -> np.ndarray:
         """Return the corners [4, 2] around some characters, or the line's if their places are unknown."""

@@ -26,6 +26,7 @@ SMALLEST = 12  # pixels: the height of the lowest line that Tesseract is given
 # Image models scatter small gibberish over backgrounds. So a line counts as unread only from this share of
 # the image's shorter side, within these bounds in pixels, and only if it is longer than one letter.
 PROMINENT, PROMINENT_BOUNDS, ONE_LETTER = 0.02, (20, 40), 1.25
+HUGE, ONE_OBJECT = 0.5, 1.8  # it takes a photograph's subject for a letter, so such a line must be longer
 COVERED = 0.6  # the share of a line that other readings must cover, to stand for it
 
 
@@ -110,7 +111,8 @@ def _without_guesses(readings: list[list[Line]], others: list[list[Line]]) -> li
 
 def _is_prominent(line: Line, image: Image.Image) -> bool:
     short, long = sorted((line.width, line.height))
-    return short >= np.clip(PROMINENT * min(image.size), *PROMINENT_BOUNDS) and long >= ONE_LETTER * short
+    aspect = ONE_OBJECT if short >= HUGE * min(image.size) else ONE_LETTER
+    return short >= np.clip(PROMINENT * min(image.size), *PROMINENT_BOUNDS) and long >= aspect * short
 
 
 def _is_covered(line: Line, others: Sequence[Line]) -> bool:

@@ -30,6 +30,7 @@ FLOOR = 0.4  # below this, it is not text at all
 UPRIGHT = 0.05  # a bonus for upright text over rotated text
 # By default the finder looks at only 1,000 candidate regions, mostly not text, and silently drops the rest.
 SETTINGS = {"Global.log_level": "error", "Det.limit_side_len": 32, "Det.max_candidates": 10**9}
+SETTINGS |= {"Det.score_mode": "slow"}  # by its outline, as Arabic fills too little of a rectangle
 THREADS = "EngineConfig.onnxruntime.intra_op_num_threads"
 
 
@@ -137,7 +138,8 @@ class RapidOCR:
             reads = [self._read(strip)[:2] for strip in (arc.strip, arc.strip.rotate(180))]
             for confidence, text in reads:
                 if len(text) > 2 and confidence >= max(DOUBTFUL, max(reads)[0] - 2 * UPRIGHT):
-                    yield [replace(Line.within(text, arc.box), is_read=confidence >= PLAIN - UPRIGHT)]
+                    least = PLAIN - UPRIGHT * is_words(text)
+                    yield [replace(Line.within(text, arc.box), is_read=confidence >= least)]
 
     def _best(self, image: Image.Image, corners: np.ndarray) -> Attempt:
         """Read a box in each rotation that its shape allows, and return the most confident read."""

@@ -3,18 +3,24 @@
 import csv
 import io
 import os
+import re
 import shutil
 import subprocess
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
+from typing import NamedTuple
+from unicodedata import normalize
 
 import numpy as np
 from PIL import Image, ImageOps
+from rapidfuzz import process
+from rapidfuzz.distance import Levenshtein
 
 from ...core.errors import GlyphsafeError
-from ..text.foreign import is_common_anywhere
+from ..languages import language
+from ..text.foreign import is_common_anywhere, languages_in
 from ..text.tokens import script_of
 from .lines import HEIGHT, Line, crop, reading_order
 
@@ -23,10 +29,20 @@ MODELS = {
     **{"rus": "CYRILLIC", "ukr": "CYRILLIC", "ell": "GREEK"},
     **{"kor": "HANGUL", "ara": "ARABIC", "hin": "DEVANAGARI"},
 }
-READ, GUESSED = 85, 40  # the least confidence, of 100, of a line that counts as read, and of one that is kept
+# The least confidence, of 100: to read rare words or names, to read short common words, and to keep a guess.
+UNKNOWN_READ, READ, GUESSED = 90, 85, 40
+FILLED, MARGINS = 0.75, 0.5  # words must fill this share of a line's width, less margins of so many heights
+WORD = re.compile(r"(?:[^\W\d_]|[\u0900-\u0963])+")  # with Devanagari's vowel signs
+LIKE_GREEK = re.compile(r"[АВГДЕІКЛМНОПРТУФХ\W]+")  # Cyrillic, as Greek capitals are misread
 OWN_SCRIPT = 0.7  # the least share of a line's characters that are in the model's script
 MARGIN, TIMEOUT = 12, 120  # pixels, and seconds
 OPTIONS = "--psm", "7", "-c", "tessedit_do_invert=0", "-c", "tessedit_create_tsv=1"  # 7 is one line a page
+
+
+class Word(NamedTuple):
+    text: str
+    confidence: float
+    width: int
 
 
 def installed() -> list[str]:
@@ -46,19 +62,56 @@ def readings(image: Image.Image, lines: Sequence[Line], models: Sequence[str]) -
 
 
 def _lines(table: str, places: Sequence[Line], script: str) -> Iterator[Line]:
-    pages = defaultdict[int, list[tuple[str, float]]](list)
+    pages = defaultdict[int, list[Word]](list)
     for row in csv.DictReader(io.StringIO(table), delimiter="\t", quoting=csv.QUOTE_NONE):
-        if word := row["text"].strip():
-            pages[int(row["page_num"]) - 1].append((word, float(row["conf"])))
+        if text := row["text"].strip().replace("\u00b5", "\u03bc"):  # it gives the micro sign for a Greek mu
+            pages[int(row["page_num"]) - 1].append(Word(text, float(row["conf"]), int(row["width"])))
     for page, words in pages.items():
-        letters = "".join(word for word, _ in words)
-        confidence = sum(len(word) * score for word, score in words) / len(letters)
+        letters = "".join(word.text for word in words)
+        confidence = sum(len(word.text) * word.confidence for word in words) / len(letters)
         foreign = sum(letter.isascii() or script_of(letter) not in (script, "") for letter in letters)
         if confidence >= GUESSED and foreign <= (1 - OWN_SCRIPT) * len(letters):
             # It puts spaces between the syllables of Korean words.
-            text = letters if script == "HANGUL" else " ".join(word for word, _ in words)
-            known = len(letters) > 3 and all(is_common_anywhere(word.lower()) for word, _ in words)
-            yield Line(text, places[page].corners, is_read=confidence >= READ or known)
+            text = letters if script == "HANGUL" else " ".join(word.text for word in words)
+            yield Line(text, places[page].corners, is_read=_is_read(text, words, places[page], script))
+
+
+def _is_read(text: str, words: Sequence[Word], place: Line, script: str) -> bool:
+    """Tell whether a reading can be trusted.
+
+    Tesseract skips words, and is often sure of a wrong letter, or of a line in another script.
+    """
+    spelt = WORD.findall(text.lower())
+    unknown = [word for word in spelt if not is_common_anywhere(word)]
+    if any(len(word) > 4 and _parts(word) in _listed(script) for word in spelt):
+        return True  # too long to be chance
+    lettered = [word for word in words if any(map(str.isalnum, word.text))]
+    if sum(word.width for word in lettered) < FILLED * HEIGHT * (place.width / place.height - MARGINS):
+        return False
+    if any(word.confidence < READ for word in words if word not in lettered and word.width > HEIGHT / 8):
+        return False  # a mark in the place of a word
+    if any(_is_nearly_listed(word, script) for word in unknown) or (unknown and LIKE_GREEK.fullmatch(text)):
+        return False
+    if not unknown and max(map(len, spelt), default=0) > 3:
+        return True
+    return min((word.confidence for word in lettered), default=0) >= (UNKNOWN_READ if unknown else READ)
+
+
+def _is_nearly_listed(word: str, script: str) -> bool:
+    """Tell whether a word is one letter, or one part of a Korean syllable, from a listed word."""
+    parts = _parts(word)
+    nearest = process.extractOne(parts, _listed(script), scorer=Levenshtein.distance, score_cutoff=1)
+    return len(parts) > 3 and nearest is not None and nearest[1] == 1
+
+
+@cache
+def _listed(script: str) -> list[str]:
+    return [_parts(word) for code in languages_in(script) for word in language(code).offensive]
+
+
+def _parts(word: str) -> str:
+    """Split Korean syllables into their letters, and drop accents."""
+    return re.sub("[\u0300-\u036f]", "", normalize("NFD", word.casefold()))
 
 
 def _dark_on_light(strip: Image.Image) -> Image.Image:
