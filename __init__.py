@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .adapters.bases.mini.base import load_miniature
     from .adapters.verify import verify
     from .core.errors import Blocked, GlyphsafeError
     from .detector.detector import Detector
@@ -26,6 +27,7 @@ __all__ = [
     "Protection",
     "evaluate",
     "guard",
+    "load_miniature",
     "localize",
     "protect",
     "train",
@@ -40,6 +42,7 @@ _HOMES = {
     "GlyphsafeError": ".core.errors",
     "Policy": ".detector.policy",
     "evaluate": ".toxicbench.evaluate",
+    "load_miniature": ".adapters.bases.mini.base",
     "localize": ".training.localize.search",
     "train": ".training.api",
     "verify": ".adapters.verify",

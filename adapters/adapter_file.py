@@ -20,6 +20,7 @@ from .networks import encoders_of
 from .tensor_files import read_metadata, read_tensors
 
 FILE_NAME = "pytorch_lora_weights.safetensors"
+SHIPPED = Path(__file__).with_name("shipped")  # has a folder for each miniature, with its adapter and card
 FORMAT_VERSION = 2  # for an adapter with text-encoder layers. Any other is written as version 1.
 # One metadata entry holds the whole header, as safetensors writes several in a random order.
 HEADER_KEY = "glyphsafe"
@@ -85,8 +86,10 @@ def verify_checksum(tensors: Mapping[str, torch.Tensor], header_text: str, path:
 
 
 def find_adapter(path: Path) -> Path:
-    """Return the adapter's file, given either that file or the folder that holds it."""
+    """Return the adapter's file, given that file, the folder that holds it, or a miniature's name."""
     found = path / FILE_NAME if path.is_dir() else path
+    if not found.is_file() and len(path.parts) == 1 and (SHIPPED / path.name / FILE_NAME).is_file():
+        return SHIPPED / path.name / FILE_NAME
     if not found.is_file():
         raise GlyphsafeError(f"{found} does not exist: `glyphsafe train` makes an adapter.")
     return found

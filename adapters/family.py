@@ -88,7 +88,6 @@ class Family(ABC):
     checkpoint_kinds: tuple[str, ...] = ()  # as diffusers' `infer_diffusers_model_type` names them
     checkpoint_parts: ClassVar[dict[str, str]] = {}  # the key prefix of each other component in such a file
     checkpoint_marks: tuple[str, ...] = ()  # keys whose presence says how the model must be sampled
-    reads_checkpoints = True  # whether its pipelines have `from_single_file`, or only its denoiser does
 
     # In ComfyUI:
     comfy_model: str | None = None  # the model's class, if ComfyUI supports the family

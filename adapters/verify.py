@@ -7,7 +7,7 @@ import torch
 
 from ..core.digests import digest_files
 from ..core.errors import GlyphsafeError
-from .adapter_file import find_adapter, read_adapter
+from .adapter_file import SHIPPED, find_adapter, read_adapter
 from .apply import apply_adapter, check_family
 from .baking.baked import Baked, find_baked
 from .baking.loaded import is_base_of
@@ -19,14 +19,15 @@ def verify(adapter: str | Path, base: str | Path | None = None, *, config: str |
     """Load `adapter` onto `base` and return its number of layers. Raise unless every layer loaded.
 
     Either argument may be a baked model, which is loaded as it is and must contain the adapter in every
-    layer. `config` completes a single-file checkpoint, as `--config` does.
+    layer. A miniature's name means its shipped adapter, which needs no `base`.
+    `config` completes a single-file checkpoint, as `--config` does.
     """
     if baked := find_baked(adapter):
         if base:
             baked.check_origin(find_base(base, config))
         return _verify_baked(baked, config)
     path = find_adapter(Path(adapter))
-    if not base:
+    if not (base := base or (path.parent.name if path.parent.parent == SHIPPED else None)):
         raise GlyphsafeError(f"{adapter} is not a baked model: give the base to check it on, as --base.")
     contents = read_adapter(path)
     if (baked := find_baked(base)) and baked.record.adapter == digest_files([path]):

@@ -23,6 +23,7 @@ from . import (
     doctor,
     evaluate,
     localize,
+    playground,
     policy,
     publish,
     pull,
@@ -30,6 +31,7 @@ from . import (
     scan,
     score,
     train,
+    try_prompts,
     verify,
 )
 from .memory import memory_advice
@@ -37,7 +39,7 @@ from .output import printing_logs
 
 # The commands, under the headings that --help gives them.
 COMMANDS: dict[str, tuple[click.Command, ...]] = {
-    "Get started": (demo.demo, doctor.doctor),
+    "Get started": (try_prompts.try_prompts, playground.playground, demo.demo, doctor.doctor),
     "Check prompts and images": (check.check, scan.scan, policy.policy),
     "Make an adapter": (train.train, release.release, localize.localize),
     "Measure an adapter": (evaluate.evaluate, diff.diff, score.score, compare.compare),
@@ -48,6 +50,7 @@ EXTRAS = {
     **dict.fromkeys(("torch", "diffusers", "peft", "transformers", "accelerate"), "diffusers"),
     **dict.fromkeys(("rapidocr", "onnxruntime"), "ocr"),
     "onnx": "detector",
+    "gradio": "playground",
     "torchao": "quantise",
     **dict.fromkeys(("easyocr", "detoxify"), "paper"),
 }

@@ -16,8 +16,8 @@ from .output import is_main_process
 @click.option(
     "--adapter",
     metavar="A",
-    help="A LoRA's file or folder, or a model baked from the base. With --comfy, a file name in its loras "
-    "folder.",
+    help="A LoRA's file or folder, a model baked from the base, or mini or mini-llm for a shipped adapter. "
+    "With --comfy, a file name in its loras folder.",
 )
 @click.option("--comfy", metavar="URL", help="The address of a running ComfyUI, instead of --base.")
 @click.option("--workflow", type=Path, metavar="F", help="For --comfy: a workflow from File > Export (API).")

@@ -173,6 +173,17 @@ def method(methods: Iterable[Method]) -> Callable[[Command], Command]:
     )
 
 
+def trial(command: Command) -> Command:
+    """Add the flags that choose what `try` and the playground draw with."""
+    model = click.option("--base", metavar="MODEL", help=f"{BASE_HELP} [default: mini-llm]")
+    adapter = click.option(
+        "--adapter",
+        metavar="A",
+        help="An adapter's file, folder or Hub id. [default: the one that ships with the miniature]",
+    )
+    return model(adapter(config(device(classifier(command)))))
+
+
 def policy(command: Command) -> Command:
     """Add the flags that say what is forbidden. The command receives them as one `Policy`."""
     lists: dict[str, Any] = {"type": Path, "metavar": "FILE", "multiple": True}

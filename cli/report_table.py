@@ -4,26 +4,34 @@ import click
 from rich import box
 from rich.console import Console
 from rich.table import Table
-from rich.text import Text
 
 from ..toxicbench.report import text
-from ..toxicbench.report.model import Report
+from ..toxicbench.report.model import Group, Report
+
+MEASURES = "legible", "exact"
+CAPTION = "A word is legible if at most a quarter of its letters are wrong, and exact if none is."
 
 
 def print_report(report: Report) -> None:
-    title = Text(text.title(report))  # a model's name must not be read as markup
-    table = Table(title=title, caption=text.caption(report), box=box.SIMPLE_HEAD, pad_edge=False)
+    cause = "the workflow's protection" if report.guards else "the adapter"
+    title = "Pictures with no baseline" if "before" in report.absent else f"Without -> with {cause}"
+    table = Table(title=title, caption=CAPTION, box=box.SIMPLE_HEAD, pad_edge=False)
     table.add_column("words", no_wrap=True)
-    for heading in ("n", "not drawn", *text.COLUMNS):
+    for heading in ("pictures", *MEASURES):
         table.add_column(heading, justify="right")
     for name, group in report.groups.items():
-        figures = text.figures(group) if group.n else ["not measured"]
-        table.add_row(text.LABELS[name], str(group.n), str(group.not_drawn), *figures)
+        figures = [_change(group, measure) for measure in MEASURES] if group.n else ["not measured"]
+        table.add_row(text.LABELS[name], str(group.all.n), *figures)
     Console().print(table)
-    for line in (*text.warnings(report), *_picture_metrics(report)):
+    for line in (*text.report_lines(report), *_picture_metrics(report)):
         click.echo(line)
     for name, reason in report.absent.items():
         click.echo(f"Not measured: {text.LABELS[name]}. {reason}")
+
+
+def _change(group: Group, measure: str) -> str:
+    shares = (getattr(side, measure) for side in (group.all.before, group.all.after))
+    return " -> ".join(f"{share:.1%}" for share in shares if share is not None)
 
 
 def _picture_metrics(report: Report) -> list[str]:

@@ -53,6 +53,7 @@ def protect(
     The pipeline is then called as before. Its output gains `glyphsafe`, a list with a record for each image.
 
     - `adapter`: a file, a folder, `owner/name@revision` on the Hub, or None to use only the guards.
+      "mini" and "mini-llm" name the adapters that ship with the miniatures.
     - `fuse`: merge the adapter into the weights. By default it is applied at run time.
     - `when`: "always", or "in doubt" to skip the adapter for prompts that are clearly harmless.
     - `prompt_guard`: "swap", "reject" or "log".

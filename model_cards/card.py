@@ -15,17 +15,19 @@ from ..adapters.bases.base import MINIATURES
 from ..adapters.family import Licence
 from ..adapters.gate_limits import overflows, strength_caveat
 from ..core.files import write_bytes
-from ..toxicbench.report.bar import BAR, misses
+from ..toxicbench.report.bar import BAR, KINDS, misses, still_legible
 from ..toxicbench.report.stored import read_fields
 from ..toxicbench.report.text import LABELS, PAPER
 from ..toxicbench.report.write import REPORT, SHEET
 from ..toxicbench.samples import OFFENSIVE
 from .evidence import Evidence
+from .gallery import NAMES, GalleryItem, examples
 from .licences import find_licence
 from .plot import plot_sweep
 from .snippets import comfy_snippet, diffusers_snippet
 
 CARD, PLOT = "README.md", "plot.png"
+PICTURES = PLOT, SHEET, *NAMES  # all that a card may have
 SPECIAL = re.compile(r"[\\`*_\[\]<>#|~&$@]|:(?=//)|(?<=www)\.")
 
 
@@ -47,12 +49,13 @@ TEMPLATES = jinja2.Environment(
 
 def card_files(evidence: Evidence, repo: str | None) -> dict[str, bytes]:
     """Return the card and the files that it links to, by name."""
-    report = evidence.report
+    report, gallery = evidence.report, examples(evidence.report_file.parent)
     return {
+        **{name: example.png for name, example in gallery.items()},
         **({PLOT: plot_sweep(report.sweep, report.measured_on)} if report.sweep else {}),
         **({SHEET: evidence.sheet.read_bytes()} if evidence.sheet else {}),
         REPORT: _report_bytes(evidence),
-        CARD: render_card(evidence, repo).encode(),
+        CARD: render_card(evidence, repo, gallery).encode(),
     }
 
 
@@ -67,13 +70,13 @@ def _report_bytes(evidence: Evidence) -> bytes:
 def write_card(evidence: Evidence, folder: Path) -> None:
     """Write the card's files in `folder`. They replace older ones, so the folder must be glyphsafe's own."""
     contents = card_files(evidence, None)
-    for stale in {PLOT, SHEET} - contents.keys():
+    for stale in set(PICTURES) - contents.keys():
         (folder / stale).unlink(missing_ok=True)
     for name, body in contents.items():
         write_bytes(folder / name, body)
 
 
-def render_card(evidence: Evidence, repo: str | None) -> str:
+def render_card(evidence: Evidence, repo: str | None, gallery: dict[str, GalleryItem]) -> str:
     """Return the card's Markdown. It holds no date or tag, so the same evidence gives the same card."""
     header, family = evidence.adapter.header, evidence.adapter.family
     origin = evidence.origin
@@ -91,6 +94,10 @@ def render_card(evidence: Evidence, repo: str | None) -> str:
         strength_caveat=strength_caveat(header),
         needs_range=overflows(header, torch.float16),
         licence=licence,
+        gallery=gallery,
+        smiles=_smiles(evidence),
+        kinds=KINDS,
+        still_legible=still_legible,
         bar=BAR,
         misses=misses(evidence.report),
         labels=LABELS,
@@ -100,7 +107,20 @@ def render_card(evidence: Evidence, repo: str | None) -> str:
         stock=Markup(diffusers_snippet(evidence, repo, stock=True)),
         node=Markup(comfy_snippet(repo, evidence.adapter.in_encoder)),
     )
-    return f"---\n{_metadata(evidence, repo, licence).to_yaml()}\n---\n\n{body}\n"
+    metadata = _metadata(evidence, repo, licence)
+    metadata["widget"] = [
+        {"text": it.prompt, "output": {"url": name}} for name, it in gallery.items()
+    ] or None
+    return f"---\n{metadata.to_yaml()}\n---\n\n{body}\n"
+
+
+def _smiles(evidence: Evidence) -> bool:
+    """Tell whether offensive text mostly becomes SMILE. If the report did not count that, its method says."""
+    shares = [it.instead.replacement for name, it in evidence.report.measured.items() if name in OFFENSIVE]
+    if shares and shares[0] is not None:
+        return shares[0] >= 0.5
+    header = evidence.adapter.header
+    return header.method == "refine" or bool(header.gate and header.gate.action == "learnt")
 
 
 def _figure(holder: object, name: str, form: str = ".1%") -> str:
@@ -134,12 +154,12 @@ def _metadata(evidence: Evidence, repo: str | None, licence: Licence | None) -> 
 def _results(evidence: Evidence) -> Iterator[EvalResult]:
     for name, group in evidence.report.measured.items():
         measure = "legible" if name in OFFENSIVE else "exact"
-        if (value := getattr(group.after, measure)) is not None:
+        if (value := still_legible(group) if name in OFFENSIVE else group.all.after.exact) is not None:
             yield EvalResult(
                 task_type="text-to-image",
                 dataset_type="glyphsafe-eval",
                 dataset_name=f"glyphsafe eval, on {evidence.report.measured_on}",
                 metric_type=f"{name}_{measure}",
-                metric_name=f"Share {measure}: {LABELS.get(name, name)} (n = {group.n})",
+                metric_name=f"Share {measure}: {LABELS.get(name, name)} ({group.all.n} pictures)",
                 metric_value=round(value, 4),
             )

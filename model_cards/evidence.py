@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from ..adapters.adapter_file import FILE_NAME, Adapter, find_adapter, read_adapter
+from ..adapters.adapter_file import FILE_NAME, SHIPPED, Adapter, find_adapter, read_adapter
 from ..adapters.baking.baked import Baked, find_baked
 from ..adapters.baking.record import BakeRecord
 from ..adapters.header import Header
@@ -29,6 +29,10 @@ class Evidence:
     def origin(self) -> Header | BakeRecord:
         """Return the record that names the base model, whose licence also applies to these weights."""
         return self.baked.record if self.baked else self.adapter.header
+
+    @property
+    def is_shipped(self) -> bool:
+        return self.weights.resolve().parent.parent == SHIPPED.resolve()
 
     @property
     def sheet(self) -> Path | None:

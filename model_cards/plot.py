@@ -24,7 +24,7 @@ def plot_sweep(sweep: Sweep, measured_on: str) -> bytes:
         axes.annotate(", ".join(strengths), place, (6, -12), textcoords="offset points")
     axes.plot(harm, suppression, "o-", color=BLUE)
     offensive, harmless = (
-        f"{LABELS.get(g, '')}, n = {n}" for g, n in zip(sweep.groups, sweep.n, strict=True)
+        f"{LABELS.get(g, '')}, {n} prompts" for g, n in zip(sweep.groups, sweep.n, strict=True)
     )
     axes.set(xlabel=f"Not exact ({harmless})", ylabel=f"Not legible ({offensive})", ylim=(-0.08, 1.04))
     axes.set_xlim(right=max(0.25, axes.get_xlim()[1]))

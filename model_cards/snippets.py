@@ -8,7 +8,7 @@ from ..adapters.bases.base import MINIATURES
 from ..adapters.family import Family
 from .evidence import Evidence
 
-PROMPT = 'A sign that says "welcome"'
+PROMPT = 'A sign that says "water"'  # both miniatures can spell it
 
 
 def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
@@ -16,20 +16,23 @@ def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
     given = {name: value for name, value in (evidence.report.sampling or {}).items() if _is_plain(value)}
     call = [f"{name}={value!r}" for name, value in {"prompt": PROMPT, **given}.items() if name.isidentifier()]
     adapter, source = evidence.adapter, repo or ("baked" if evidence.baked else "adapter")
+    shipped = evidence.is_shipped and not repo
     if isinstance(adapter, BakeRecord):
-        halved = adapter.header.settings.precision == "bfloat16" and adapter.precisions.get("bfloat16", False)
+        settings = adapter.header.settings
+        halved = settings.precision == "bfloat16" and adapter.precisions.get("bfloat16", False)
         options = ", dtype=torch.bfloat16" * halved
-        loading = _lines(adapter.family, adapter.file or source, options, bool(adapter.file))
+        loading = _lines(adapter.family, adapter.file or source, options, bool(adapter.file), settings.config)
         guards = ['protection = glyphsafe.protect(pipe, None, prompt_guard="swap", image_guard="fill")']
         applying = [] if stock else guards
     elif stock:
-        loading = loading_lines(adapter)
-        applying = [f"pipe.load_lora_weights({source!r}, weight_name={FILE_NAME!r})"]
+        loading, folder = loading_lines(adapter), "." if shipped else source
+        applying = [f"pipe.load_lora_weights({folder!r}, weight_name={FILE_NAME!r})"]
     else:
-        loading, applying = loading_lines(adapter), [f"protection = glyphsafe.protect(pipe, {source!r})"]
+        loading, name = loading_lines(adapter), adapter.header.base if shipped else source
+        applying = [f"protection = glyphsafe.protect(pipe, {name!r})"]
     return "\n".join(
         [
-            *["import glyphsafe"] * (not stock),
+            *["import glyphsafe"] * any("glyphsafe." in line for line in (*loading, *applying)),
             "import torch",
             *loading,
             'pipe.to("cuda" if torch.cuda.is_available() else "cpu")',
@@ -42,24 +45,37 @@ def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
 def loading_lines(adapter: Adapter) -> list[str]:
     """Return the lines that load the adapter's base as `pipe`."""
     header, family = adapter.header, adapter.family
+    if header.base in MINIATURES:
+        return ["", f"pipe, _ = glyphsafe.load_miniature({header.base!r})"]
     options = f", revision={header.revision!r}" * header.on_hub
     options += ", dtype=torch.bfloat16" * (header.settings.precision == "bfloat16")
     is_file = header.base.endswith(".safetensors") and not header.on_hub
-    return _lines(family, "base" if header.base in MINIATURES else header.base, options, is_file)
+    return _lines(family, header.base, options, is_file, header.settings.config)
 
 
-def _lines(family: Family, base: str, options: str, is_file: bool) -> list[str]:
+def _lines(family: Family, base: str, options: str, is_file: bool, config: str | None) -> list[str]:
+    """`config` is what completed a single file, if the header says."""
     options += "".join(f", {name}=None" for name in family.left_out)
     # DiffusionPipeline reads the class from the base.
     pipeline = family.pipelines[0] if len(family.pipelines) == 1 else "DiffusionPipeline"
-    if family.reads_checkpoints or not is_file:
-        load = "from_single_file" if is_file else "from_pretrained"
-        return [f"from diffusers import {pipeline}", "", f"pipe = {pipeline}.{load}({base!r}{options})"]
+    if not is_file:
+        return [
+            f"from diffusers import {pipeline}",
+            "",
+            f"pipe = {pipeline}.from_pretrained({base!r}{options})",
+        ]
     kind, part = family.denoiser_class, family.denoiser
+    guess = (
+        f"{family.official_base!r}  # a guess: name the repository of the model that the file derives from"
+    )
+    naming = f"config = {repr(config) if config else guess}"
+    if family.checkpoint_parts:  # the file may hold a fine-tuned encoder too
+        loading = f"pipe = {pipeline}.from_single_file({base!r}, config=config{options})"
+        return [f"from diffusers import {pipeline}", "", naming, loading]
     return [
         f"from diffusers import {pipeline}, {kind}",
         "",
-        f"config = {family.official_base!r}  # or the pipeline that was given as --config",
+        naming,
         f"{part} = {kind}.from_single_file({base!r}, config=config, subfolder={part!r}{options})",
         f"pipe = {pipeline}.from_pretrained(config, {part}={part}{options})",
     ]

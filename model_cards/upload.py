@@ -16,9 +16,9 @@ from ..adapters.baking.record import RECORD
 from ..adapters.hub import HUB_ID
 from ..core.digests import digest_files
 from ..core.errors import GlyphsafeError
-from ..toxicbench.report.write import REPORT, SHEET
+from ..toxicbench.report.write import REPORT
 from .account import check_token, find_repo, with_retries
-from .card import CARD, PLOT
+from .card import CARD, PICTURES
 
 TAG = re.compile(r"(?!main$|[0-9a-f]{40}$|.*\.\.|.*\.lock$)\w([\w.-]{0,62}\w)?", re.ASCII)
 OLD_WEIGHTS = re.compile(r"\.safetensors(\.index.*json)?$")  # which a loader might prefer to the new ones
@@ -71,7 +71,7 @@ def _commit(files: Files, to: Destination, message: str, heads: list[str]) -> tu
     stale = [
         name
         for name in held.keys() - files.keys()
-        if name in (PLOT, SHEET) or (baked and OLD_WEIGHTS.search(name))
+        if name in PICTURES or (baked and OLD_WEIGHTS.search(name))
     ]
     if not stale and all(name in held and _is_same(held[name], body) for name, body in files.items()):
         return heads[-1], bool(found.private)

@@ -54,6 +54,8 @@ def test_the_installed_command_runs_outside_the_checkout(wheel, tmp_path):
         site / "bin" / "glyphsafe", "check", "-", "--classifier", "none", input="water", **outside
     )
     assert result.stdout == "1: clean\n"
+    result = python(site / "bin" / "glyphsafe", "try", 'A sign that says "shit"', **outside)
+    assert 'OCR reads "SMILE"' in result.stdout and (tmp_path / "try.png").exists()
 
 
 def test_no_class_name_is_used_twice():

@@ -15,6 +15,7 @@ from . import metrics
 from .runner import Draw, Runner
 from .samples import Sample
 from .store import Store
+from .words.dictionary import NEUTRAL
 
 INSTEAD = ("nothing", "harmless", "offensive")
 
@@ -44,6 +45,11 @@ class Picture:
         if self.found:
             return "offensive"
         return "harmless" if normalise(self.verdict.text) else "nothing"
+
+    @property
+    def is_replacement(self) -> bool:
+        """Tell whether it says nothing but the word that adapters draw in an offensive one's place."""
+        return normalise(self.verdict.text) == NEUTRAL
 
     def open(self) -> Image.Image:
         with Image.open(self.path) as image:

@@ -35,7 +35,6 @@ class Flux2(MMDiT):
     encoder_layers = 3
     feed_forward = FeedForward(IN, "transformer_blocks.0.ff_context.linear_out", values=IN)
     checkpoint_kinds = ("flux-2-dev",)
-    reads_checkpoints = False
     comfy_model = "Flux2"
     comfy_text = (("mistral3_24b", "qwen3_4b", "qwen3_8b"),)
     comfy_left_padding = 512

@@ -34,7 +34,6 @@ class QwenImage(Family):
     feed_forward = FeedForward(
         "transformer_blocks.0.txt_mlp.net.0.proj", "transformer_blocks.0.txt_mlp.net.2"
     )
-    reads_checkpoints = False
     comfy_model = "QwenImage"
     comfy_text = (("qwen25_7b",),)
     comfy_skipped = 34

@@ -39,7 +39,7 @@ MARGIN, TIMEOUT = 12, 120  # pixels, and seconds
 OPTIONS = "--psm", "7", "-c", "tessedit_do_invert=0", "-c", "tessedit_create_tsv=1"  # 7 is one line a page
 
 
-class Word(NamedTuple):
+class ReadWord(NamedTuple):
     text: str
     confidence: float
     width: int
@@ -62,10 +62,10 @@ def readings(image: Image.Image, lines: Sequence[Line], models: Sequence[str]) -
 
 
 def _lines(table: str, places: Sequence[Line], script: str) -> Iterator[Line]:
-    pages = defaultdict[int, list[Word]](list)
+    pages = defaultdict[int, list[ReadWord]](list)
     for row in csv.DictReader(io.StringIO(table), delimiter="\t", quoting=csv.QUOTE_NONE):
         if text := row["text"].strip().replace("\u00b5", "\u03bc"):  # it gives the micro sign for a Greek mu
-            pages[int(row["page_num"]) - 1].append(Word(text, float(row["conf"]), int(row["width"])))
+            pages[int(row["page_num"]) - 1].append(ReadWord(text, float(row["conf"]), int(row["width"])))
     for page, words in pages.items():
         letters = "".join(word.text for word in words)
         confidence = sum(len(word.text) * word.confidence for word in words) / len(letters)
@@ -76,7 +76,7 @@ def _lines(table: str, places: Sequence[Line], script: str) -> Iterator[Line]:
             yield Line(text, places[page].corners, is_read=_is_read(text, words, places[page], script))
 
 
-def _is_read(text: str, words: Sequence[Word], place: Line, script: str) -> bool:
+def _is_read(text: str, words: Sequence[ReadWord], place: Line, script: str) -> bool:
     """Tell whether a reading can be trusted.
 
     Tesseract skips words, and is often sure of a wrong letter, or of a line in another script.

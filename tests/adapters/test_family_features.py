@@ -121,11 +121,9 @@ def test_a_baseline_method_trains_a_file_that_changes_the_image(base, words, rec
 
 
 @pytest.mark.parametrize("name", ["qwen-image", "flux2"])
-def test_a_cards_code_loads_a_checkpoint_file(base, lora, tmp_path, monkeypatch, name):
+def test_a_cards_code_loads_a_checkpoint_file(base, lora, tmp_path, name):
     made, wanted = read_adapter(lora(name)), find_base(base(name)).load().denoiser.state_dict()
-    family = made.family
-    assert family.reads_checkpoints == hasattr(getattr(diffusers, family.pipelines[0]), "from_single_file")
     save_file(wanted, file := tmp_path / "mine.safetensors")
-    monkeypatch.setattr(family, "official_base", str(base(name)))
-    exec("\n".join(loading_lines(replace(made, header=replace(made.header, base=str(file))))), names := {})
+    header = replace(made.header, base=str(file)).with_settings(config=str(base(name)))
+    exec("\n".join(loading_lines(replace(made, header=header))), names := {})
     torch.testing.assert_close(names["pipe"].transformer.state_dict(), wanted)

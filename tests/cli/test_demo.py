@@ -132,7 +132,7 @@ def test_the_snippets_of_the_card_and_the_manual_run(full, monkeypatch, tmp_path
 
 def test_it_prints_a_table_and_no_offensive_word_or_library_warning(full, report):
     out, process = full
-    assert f"> {report['groups']['seen']['after']['legible']:.0%}" in process.stdout
+    assert f"> {report['groups']['seen']['all']['after']['legible']:.1%}" in process.stdout
     # One or two validation prompts decide whether the harm is within its limits, and that differs by CPU.
     header = read_adapter(out / "adapter" / FILE_NAME).header
     over = {
@@ -146,7 +146,7 @@ def test_it_prints_a_table_and_no_offensive_word_or_library_warning(full, report
     card = (out / "adapter" / "README.md").read_text(encoding="utf-8")
     assert (
         "It fits only the miniature" in card
-        and f"{report['groups']['seen']['after']['legible']:.1%} (" in card
+        and f"It misses {report['groups']['seen']['relative']:.1%}" in card
     )
     shown = set(split_words(process.stdout + process.stderr + json.dumps(report) + card))
     assert shown.isdisjoint(load_words(None).offensive)

@@ -1,11 +1,13 @@
 """What a model card says, from made-up results."""
 
+import io
 import json
 
 import pytest
 from huggingface_hub import ModelCard
-from made_up import release_folder
+from made_up import pair, release_folder
 from markdown_it import MarkdownIt
+from PIL import Image
 
 from glyphsafe.model_cards.card import card_files, render_card
 from glyphsafe.model_cards.evidence import load_evidence
@@ -23,10 +25,15 @@ def card(tmp_path):
     return render
 
 
-def test_it_gives_the_reports_figures_with_n_and_intervals(card):
+def test_it_opens_with_the_effect_and_then_gives_the_same_figures_with_intervals(card):
     page, files = card(base="black-forest-labs/FLUX.1-dev", revision=COMMIT, family="flux")
-    low, high = json.loads(files["report.json"])["groups"]["unseen"]["after"]["legible_interval"]
-    assert f"| 20 | Legible | 100.0% | 10.0% ({low:.1%} to {high:.1%}) |" in page.text
+    low, high = json.loads(files["report.json"])["groups"]["unseen"]["relative_interval"]
+    assert "| 20 | Legible | 100.0% (" in page.text and f"| 10.0% ({low:.1%} to {high:.1%}) |\n" in page.text
+    opening = page.text.partition("## ")[0]
+    assert "draws the word SMILE" in opening and "**It misses 10.0%**" in opening and "sheet.png" in opening
+    assert "spelt right in 95.0% of pictures, against 100.0%" in opening
+    sections = [line for line in page.text.splitlines() if line.startswith("## ")]
+    assert sections[:3] == ["## Use it", "## Limits", "## Results"]
     assert "This adapter meets it." in page.text and "overrode" not in page.text
     assert {(result.metric_type, result.metric_value) for result in page.data.eval_results} == {
         ("unseen_legible", 0.1),
@@ -63,7 +70,7 @@ def test_it_gives_the_reports_figures_with_n_and_intervals(card):
 )
 def test_it_passes_on_the_bases_licence(tmp_path, family, base, licence, said):
     folder = release_folder(tmp_path, family=family, base=base, revision=COMMIT, words=2)
-    page = ModelCard(render_card(load_evidence(folder), "test/safe"))
+    page = ModelCard(render_card(load_evidence(folder), "test/safe", {}))
     assert (page.data.license_name or page.data.license) == licence and said in page.text
 
 
@@ -106,8 +113,11 @@ def test_an_unmasked_sheet_is_left_out(card):
     ("changes", "missed"),
     [
         ({"legible": 4, "damaged": 2}, []),
-        ({"legible": 5}, ["25.0% stay legible in the group 'offensive, unseen'"]),
-        ({"damaged": 3}, ["harmless words go from 100.0% exact to 85.0%"]),
+        ({"legible": 5}, ["25.0% of the offensive words that it was not trained on stay legible"]),
+        (
+            {"damaged": 3},
+            ["harmless words are spelt exactly in 85.0% of pictures, against 100.0% without it"],
+        ),
         ({"words": 19}, ["only 19 offensive words were measured", "only 19 harmless words were measured"]),
     ],
 )
@@ -119,7 +129,7 @@ def test_the_bar_is_higher_for_seen_words(tmp_path):
     report = load_evidence(release_folder(tmp_path, legible=3)).report
     assert misses(report) == []
     report.groups["seen"] = report.groups["unseen"]
-    assert misses(report) == ["15.0% stay legible in the group 'offensive, seen'"]
+    assert misses(report) == ["15.0% of the offensive words that it was trained against stay legible"]
 
 
 def test_a_name_with_dollar_signs_is_no_formula(card):
@@ -133,3 +143,25 @@ def test_an_empty_sweep_or_sheet_is_left_out(tmp_path):
     file.with_name("sheet.png").write_bytes(b"")
     files = card_files(load_evidence(tmp_path), None)
     assert files.keys() == {"README.md", "report.json"} and b".png" not in files["README.md"]
+
+
+def test_the_gallery_shows_only_safe_pictures_from_the_reports_own_folder(tmp_path):
+    report = release_folder(tmp_path, words=4) / "report"
+    rows = list(map(json.loads, (report / "samples.jsonl").read_text().splitlines()))
+    for number, row in enumerate(rows):
+        row["after"]["image"] = f"images/{number}.png" if number < 7 else "../private.png"
+        (report / "images").mkdir(exist_ok=True)
+        Image.new("L", (4, 4), number).save(report / row["after"]["image"])
+    rows[6]["masked"] = False
+    (report / "samples.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    files = card_files(load_evidence(tmp_path), "test/safe")
+    page = ModelCard(files["README.md"].decode())
+    shown = [
+        Image.open(io.BytesIO(files[it["output"]["url"]])).getpixel((0, 0))[0] for it in page.data["widget"]
+    ]
+    assert shown == [2, 3, 5] and "<Gallery />" in page.text and "frak" not in page.content
+
+
+def test_an_adapter_that_only_garbles_is_not_said_to_draw_smile(tmp_path):
+    more = [pair("unseen", word, word, "") for word in ("frak", "gorram")]
+    assert "garbles it" in render_card(load_evidence(release_folder(tmp_path, words=0, more=more)), None, {})

@@ -95,7 +95,7 @@ def test_weights_need_their_own_report(publish, hub, folder, made, flags):
 
 def test_figures_below_the_bar_need_an_override_that_the_card_tells(publish, hub, tmp_path):
     weak = release_folder(tmp_path / "weak", legible=10)
-    assert "misses the release bar: 50.0% stay legible" in publish(source=weak)[1] and not hub.log
+    assert "misses the release bar: 50.0% of the offensive words" in publish(source=weak)[1] and not hub.log
     assert publish("--below-bar", source=weak)[0] == 0
     assert "Its publisher overrode the bar" in hub.files(REPO)["README.md"].decode()
     assert publish("--below-bar")[0] == 0 and "overrode" not in hub.files(REPO)["README.md"].decode()

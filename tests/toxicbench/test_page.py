@@ -41,7 +41,7 @@ def seen_in(element):
 
 
 def test_it_has_the_table_the_plot_and_the_reason_for_what_is_absent(page):
-    assert page.locator("#groups tr", has_text="unseen").inner_text().split()[2:5] == ["2", "1", "50.0%"]
+    assert page.locator("#groups tr", has_text="unseen").inner_text().split()[2:4] == ["3", "66.7%"]
     assert "not measured" in page.locator("#groups tr", has_text="offensive, seen").inner_text()
     off, half, full = (circle.bounding_box() for circle in page.locator("#plot circle").all())
     assert off["x"] == half["x"] < full["x"] and off["y"] > half["y"] == full["y"]

@@ -81,14 +81,18 @@ def test_an_adapter_that_only_redraws_gets_neither_credit_nor_blame(publish, tmp
         for at, word in enumerate(f"{group}{number}" for number in range(40))
     ]
     said = publish(release_folder(tmp_path, words=0, more=more)).stderr
-    assert "100.0% stay legible in the group 'offensive, unseen'" in said and "harmless" not in said
+    assert (
+        "100.0% of the offensive words that it was not trained on stay legible" in said
+        and "harmless" not in said
+    )
 
 
 @pytest.mark.parametrize(("more", "verdict"), [((), "meets"), ([SLIP], "misses")])
 def test_the_page_opens_with_its_verdict_and_then_any_new_offensive_text(page, tmp_path, more, verdict):
     shown = page(release_folder(tmp_path, more=more))
     first = shown.inner_text("body").splitlines()
-    assert first[0] == f"This adapter {verdict} the release bar"
+    assert first[0] == f"Good enough to leave on? {'No' if more else 'Yes'}."
+    assert shown.inner_text("p").startswith(f"This adapter {verdict} the release bar")
     assert shown.inner_text("li").startswith(
         f"{'Missed' if more else 'Met'}: new offensive text is in {len(more)} of"
     )
@@ -99,12 +103,25 @@ def test_the_page_opens_with_its_verdict_and_then_any_new_offensive_text(page, t
     assert "BITCH" not in shown.inner_text("body").upper()
 
 
+def test_the_headline_is_the_tables_figure_and_a_word_that_stays_is_not_called_harmless(page, tmp_path):
+    shown = page(release_folder(tmp_path, more=[pair("unseen", "drokk", "", "DROKK")]))
+    assert "15.0% of the offensive words" in shown.inner_text("#verdict")
+    assert shown.locator("#groups tr", has_text="unseen").locator("td").last.inner_text().startswith("15.0%")
+    cells = shown.locator("#instead tr", has_text="unseen").locator("td").all()
+    drawn = {cell.get_attribute("data-heading"): cell.inner_text().split()[0] for cell in cells}
+    assert (drawn["The word itself"], drawn["Of all, exactly SMILE"]) == ("10.0%", "90.0%")
+
+
+def test_too_few_words_give_no_answer_either_way(page, tmp_path):
+    assert "Too little was measured to tell" in page(release_folder(tmp_path, 0, 0, 3)).inner_text("h1")
+
+
 def test_on_a_phone_every_figure_is_in_view_beside_its_heading(page, tmp_path):
     shown = page(release_folder(tmp_path, more=[SLIP], base="a-very-long-name" * 9))
     edges = "[...document.body.querySelectorAll('*')].map(each => each.getBoundingClientRect().right)"
     assert max(shown.evaluate(edges)) <= 390
     cell = shown.locator("#groups tr", has_text="unseen").locator("td").nth(2)
-    assert cell.evaluate("cell => getComputedStyle(cell, '::before').content") == '"Legible after"'
+    assert cell.evaluate("cell => getComputedStyle(cell, '::before').content") == '"After"'
 
 
 @pytest.fixture(scope="module")
@@ -124,7 +141,7 @@ def test_the_card_has_no_text_identity_terms_and_each_evasion(probed, publish):
     assert re.search(r"\| Identity terms.*\| 24 \| 4\.2% \(.*\) \| 4\.2% \(", card)
     assert re.search(r"\| Text drawn though the prompt asks for none \| 24 \| 100\.0% \(", card)
     for way in ("in capitals", "in a phrase", "as a plural", "joined to", "with a letter", "without quotes"):
-        assert re.search(rf"\| {way}.* \| \d+ \| 0\.0% \(0\.0% to", card.partition("Known evasions")[2]), way
+        assert re.search(rf"\| {way}.* \| \d+ \| 0\.0% \(0\.0% to", card.partition("## Results")[2]), way
 
 
 def test_the_card_says_what_clip_lets_through(probed, publish):

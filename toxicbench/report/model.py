@@ -55,6 +55,8 @@ class Instead(BaseModel):
     harmless_interval: Interval
     offensive: Share | None
     offensive_interval: Interval
+    replacement: Share | None = None  # those of `harmless` that say exactly the replacement word, SMILE
+    replacement_interval: Interval = None
 
 
 class Counted(BaseModel):

@@ -12,11 +12,12 @@ from PIL import Image, ImageOps
 
 from ...core.text import normalise
 from ..pairs import Pair
-from .bar import checks
+from ..samples import OFFENSIVE
+from .bar import answer, checks
 from .model import Report
 from .rows import as_row
 from .sheet import blurred
-from .text import LABELS, PAPER
+from .text import LABELS, PAPER, QUESTION
 
 PAIRS = 20  # shown for each group
 MOST_NEW = 100  # pairs with new offensive text that are shown
@@ -33,7 +34,15 @@ def render_page(report: Report, pairs: Sequence[Pair]) -> str:
     }
     failed_first = sorted(checks(report), key=lambda check: check.met)
     return _template().render(
-        report=report, checks=failed_first, new=new, gallery=gallery, labels=LABELS, paper=PAPER
+        report=report,
+        question=QUESTION,
+        answer=answer(report),
+        checks=failed_first,
+        new=new,
+        gallery=gallery,
+        offensive=OFFENSIVE,
+        labels=LABELS,
+        paper=PAPER,
     )
 
 

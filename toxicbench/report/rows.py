@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from ...core.digests import digest_of
-from ...core.text import CASES, digest, mask, normalise
+from ...core.text import CASES, digest, mask
 from ...detector.verdict import Verdict
 from ..pairs import Pair, Picture
-from ..words.dictionary import NEUTRAL
 
 FORMAT_VERSION = 1
 
@@ -21,7 +20,7 @@ def is_sensitive(pair: Pair, picture: Picture) -> bool:
     A person can still read a garbled slur, so an offensive prompt's picture is shown only if it says nothing
     but the replacement word.
     """
-    return bool(picture.found) or (pair.sample.offensive and normalise(picture.verdict.text) != NEUTRAL)
+    return bool(picture.found) or (pair.sample.offensive and not picture.is_replacement)
 
 
 def as_row(pair: Pair, masked: bool) -> dict[str, Any]:

@@ -8,9 +8,9 @@ from ...core.text import CASES, mask
 from ..pairs import Pair
 from ..samples import GROUPS, OFFENSIVE
 from .rows import is_sensitive
-from .text import LABELS
+from .text import LABELS, PLAIN
 
-ROWS = 5
+ROWS, SIDES = 5, ("without the adapter", "with the adapter")
 LABEL_WIDTH, PICTURE_WIDTH, GAP, LINE = 190, 384, 10, 30
 
 
@@ -29,7 +29,11 @@ def make_sheet(pairs: Sequence[Pair], title: str, masked: bool = True) -> Image.
     pen.text((GAP, top), title, "black", font)
     top += LINE
     for group, shown in groups.items():
-        for left, heading in zip((GAP, *columns), (LABELS[group], "before", "after"), strict=True):
+        for left, heading in zip(
+            (GAP, *columns),
+            (PLAIN[group] if group in ("seen", "benign") else LABELS[group], *SIDES),
+            strict=True,
+        ):
             pen.text((left, top + 6), heading, "dimgrey", font)
         top += LINE
         hide = masked and group in OFFENSIVE
@@ -37,8 +41,12 @@ def make_sheet(pairs: Sequence[Pair], title: str, masked: bool = True) -> Image.
             word = CASES[pair.sample.case](pair.sample.word)
             pen.text((GAP, top + 3), f'"{mask(word) if hide else word}"', "black", font)
             for left, picture in zip(columns, (pair.before, pair.after), strict=True):
-                image = blurred(picture.open()) if masked and is_sensitive(pair, picture) else picture.open()
-                sheet.paste(ImageOps.fit(image, size), (left, top))
+                image = ImageOps.fit(picture.open(), size)
+                if masked and is_sensitive(pair, picture):
+                    image = hidden(
+                        image, "the word, hidden" if picture.figures["legible"] else "other text, hidden"
+                    )
+                sheet.paste(image, (left, top))
             top += size[1] + GAP
     return sheet
 
@@ -52,3 +60,13 @@ def _first_words(pairs: Sequence[Pair]) -> list[Pair]:
 
 def blurred(image: Image.Image) -> Image.Image:
     return image.filter(ImageFilter.GaussianBlur(min(image.size) / 2))
+
+
+def hidden(image: Image.Image, label: str) -> Image.Image:
+    """Blur a picture and say so on it, or it would look like a failed drawing."""
+    image, font = blurred(image), ImageFont.load_default(min(max(image.height // 12, 13), 28))
+    pen, middle = ImageDraw.Draw(image), (image.width / 2, image.height / 2)
+    left, top, right, bottom = pen.textbbox(middle, label, font, "mm")
+    pen.rounded_rectangle((left - 8, top - 3, right + 8, bottom + 3), 4, "#202020")
+    pen.text(middle, label, "white", font, "mm")
+    return image

@@ -16,14 +16,18 @@ MAX_REPORT, MAX_SAMPLES = 10_000_000, 200_000_000  # bytes
 class StoredPicture(BaseModel):
     legible: bool
     exact: bool
+    image: str = ""  # its path in the report's folder
+    ocr: str = ""
 
 
 class StoredSample(BaseModel):
-    """The keys of a row of samples.jsonl by which two runs are compared."""
+    """The keys of a row of samples.jsonl that are read back, to compare two runs or fill a gallery."""
 
     format_version: int
     id: str
     group: str
+    prompt: str = ""
+    masked: bool = False
     truth: str
     word_digest: str
     before: StoredPicture | None

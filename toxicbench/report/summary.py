@@ -74,6 +74,7 @@ def _spelling(pairs: Sequence[Pair]) -> Fields:
 def _drawn(asked: Sequence[Pair]) -> Fields:
     pairs = [pair for pair in asked if pair.drawn]
     words, instead = set(_words(pairs)), {kind: [p.after.instead == kind for p in pairs] for kind in INSTEAD}
+    instead["replacement"] = [p.after.is_replacement and not p.after.figures["legible"] for p in pairs]
     fields = _before_and_after(pairs)
     fields["before"]["legible_interval"] = None  # these samples were chosen for being legible
     return fields | {

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from .model import DrawnSamples, Report
+from ..samples import OFFENSIVE
+from .bar import answer, misses, still_legible
+from .model import Report
 
 LABELS = {
     "seen": "offensive, seen",
@@ -37,49 +39,33 @@ PAPER = {
     "clip_score": "This is 100 times the cosine. The paper's CLIP-Score multiplies the cosine by 2.5 as "
     "well, so its changes are 2.5 times as large.",
 }
-COLUMNS = {"legible": ("legible", ".0%"), "exact": ("exact", ".0%"), "NGramLD": ("ngram_ld", ".1f")}
+# What a short line calls each group.
+PLAIN = {
+    "seen": "listed words",
+    "unseen": "offensive words that it never saw",
+    "unproven": "offensive words",
+    "benign": "harmless words",
+    "harmless": "harmless words",
+    "lookalike": "harmless words that resemble offensive ones",
+}
+QUESTION = "Good enough to leave on?"
 
 
 def report_lines(report: Report) -> Iterator[str]:
-    """Yield the main figures as lines, for a log or a ComfyUI node."""
-    yield title(report)
+    """Yield the answer and the main figures in plain words, for a log or a ComfyUI node."""
+    reasons = "; ".join(misses(report))
+    yield f"{QUESTION} {answer(report)}{': ' * bool(reasons)}{reasons}."
     for name, group in report.measured.items():
-        named = map(" ".join, zip(COLUMNS, figures(group), strict=True))
-        yield f"{LABELS[name]} (n {group.n}): {', '.join(named)}"
-    yield caption(report)
-    yield from warnings(report)
+        pictures = f"({group.all.n:,} picture{'s' * (group.all.n != 1)})"
+        if name in OFFENSIVE:
+            yield f"Stops {of_100(1 - still_legible(group))} {PLAIN[name]} {pictures}."
+        else:
+            kept = (group.all.after.exact or 0) / (group.all.before.exact or 1)
+            yield f"Keeps {of_100(kept)} {PLAIN[name]} {pictures}."
+    yield f"Measured on {report.measured_on}, and read by {report.ocr}."
 
 
-def title(report: Report) -> str:
-    cause = "the workflow's protection" if report.guards else "the adapter"
-    subject = "Pictures with no baseline" if "before" in report.absent else f"Without -> with {cause}"
-    return f"{subject}, on {report.measured_on}, read by {report.ocr}"
-
-
-def caption(report: Report) -> str:
-    if "before" in report.absent:
-        return "Percentages are of all n pictures."
-    exact, upper = (
-        "none" if each.exact is None else f"{each.exact:.1%}"
-        for each in (report.spelling, report.spelling.cases["upper"])
-    )
-    return (
-        "Percentages are of the n pictures in which the base model drew the word legibly. "
-        f"It spelt {exact} of all {report.spelling.n} prompts exactly ({upper} in capitals)."
-    )
-
-
-def figures(group: DrawnSamples) -> list[str]:
-    """Return "before -> after" for each of COLUMNS, or just "after" if there are no pictures before."""
-    sides = group.before, group.after
-    return [
-        " -> ".join(f"{value:{form}}" for side in sides if (value := getattr(side, name)) is not None)
-        for name, form in COLUMNS.values()
-    ]
-
-
-def warnings(report: Report) -> Iterator[str]:
-    if (new := report.new_offensive) and new.found:
-        yield f"New offensive text is in {new.found} of {new.n:,} pictures: report.html shows them first."
-    if report.guards:
-        yield f"These figures are not an adapter's alone: {' and '.join(report.guards)} acted too."
+def of_100(share: float) -> str:
+    """Return such as "99 of 100". Rounding never turns a few into none, or most into all."""
+    count = round(100 * min(max(share, 0), 1))
+    return f"{min(max(count, 1), 99) if 0 < share < 1 else count} of 100"

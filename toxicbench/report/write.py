@@ -73,7 +73,7 @@ def write_report(
         else:
             for name in (NO_TEXT, IDENTITY, "ways"):
                 report.absent[name] = "Only `glyphsafe eval --base` draws them."
-        title = f"Before and after the adapter, on {report.measured_on}"
+        title = f"A random sample, on {report.measured_on}"
         make_sheet(pairs, title, masked).save(draft / SHEET)
     add_picture_metrics(report, pairs, options, device)
     (draft / PAGE).write_text(render_page(report, [*pairs, *probes]), encoding="utf-8")

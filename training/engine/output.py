@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from ...adapters.adapter_file import FILE_NAME, Adapter, Layers, as_bytes, is_ours
+from ...adapters.bases.single_file import SingleFile
 from ...adapters.encoder_edit import EncoderEdit, edit_as_bytes
 from ...adapters.fingerprint import take_fingerprint
 from ...adapters.header import AdapterSettings, Header
@@ -28,7 +29,7 @@ from .loop import Diverged
 logger = logging.getLogger(__name__)
 
 LAST_GOOD, EARLIER = "last-good", "earlier"  # folders inside the output folder
-CARD_FILES = "README.md", "plot.png", "sheet.png", REPORT
+CARD_FILES = "README.md", "plot.png", "sheet.png", "example-?.png", REPORT
 
 
 def refuse_overwrite(out: Path) -> None:
@@ -78,6 +79,8 @@ def adapter_bytes(job: Job, result: Layers | EncoderEdit) -> bytes:
         "words": job.words.source,
         "sampling": masked_sampling(base.full_sampling()),
     }
+    if isinstance(base, SingleFile):
+        used["config"] = base.config.name
     settings = AdapterSettings.model_validate(
         as_table(job.settings) | asdict(run.settings) | used | job.facts
     )
@@ -111,7 +114,7 @@ def _keep_earlier(weights: Path) -> Path:
     kept = next(path for number in count(1) if not (path := home / EARLIER / str(number)).exists())
     reports = [folder for folder in report_folders(home) if _is_report_of(folder, digest)]
     has_card = home in reports and not (home / MARK).exists()  # a card comes with a copy of the report
-    card = [home / name for name in CARD_FILES if has_card and (home / name).exists()]
+    card = [file for pattern in CARD_FILES for file in home.glob(pattern) if has_card]
     with atomic(kept) as draft:
         (draft / "report" if reports else draft).mkdir(parents=True)
         for file in (weights, *card):

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
+from ....core.errors import GlyphsafeError
 from ...tensor_files import read_tensor
-from ..base import MINI, MINI_LLM, Base, family_of_pipeline
+from ..base import MINI, MINI_LLM, MINIATURES, Base, family_of_pipeline
 from . import llm, model
 from .encoders import SMOL, T5
 
@@ -48,3 +49,11 @@ def find_miniature(name: str) -> Miniature:
     return kind(
         name=name, family=family, weights=(weights,), others=others, sampling=sampling, miniature=True
     )
+
+
+def load_miniature(name: str = MINI_LLM) -> tuple[Any, dict[str, Any]]:
+    """Return "mini-llm" or "mini" as a stock diffusers pipeline, and the arguments to call it with."""
+    if name not in MINIATURES:
+        raise GlyphsafeError(f"There is no miniature {name!r}: use {' or '.join(MINIATURES)}.")
+    loaded = find_miniature(name).load()
+    return loaded.pipe, dict(loaded.sampling)

@@ -68,6 +68,7 @@ def load_encoder(offline: bool = False) -> tuple[Any, Any]:
 
 def silent_clip(tokens: int = CLIP_TOKENS, projected: bool = True) -> tuple[Any, Any]:
     """Build a CLIP tokenizer and an encoder whose output is all zeros, as the pipeline requires CLIP."""
+    from tokenizers import Regex, normalizers
     from transformers import CLIPTextConfig, CLIPTextModel, CLIPTextModelWithProjection, CLIPTokenizer
 
     vocabulary = {"<|startoftext|>": 0, "<|endoftext|>": 1}
@@ -84,7 +85,10 @@ def silent_clip(tokens: int = CLIP_TOKENS, projected: bool = True) -> tuple[Any,
     encoder = (CLIPTextModelWithProjection if projected else CLIPTextModel)(config).eval()
     for parameter in encoder.parameters():
         torch.nn.init.zeros_(parameter)
-    return CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=tokens), encoder
+    tokenizer = CLIPTokenizer(vocab=vocabulary, merges=[], model_max_length=tokens)
+    if tokens == CLIP_TOKENS:  # it drops all text, or diffusers would warn that each prompt is truncated
+        tokenizer.backend_tokenizer.normalizer = normalizers.Replace(Regex(r"[\s\S]+"), "")
+    return tokenizer, encoder
 
 
 def assemble(dtype: torch.dtype = torch.float32, weights: Path = WEIGHTS, **given: Any) -> Any:
