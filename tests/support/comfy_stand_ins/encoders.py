@@ -1,9 +1,11 @@
 """ComfyUI's own text encoders, tiny or with the miniature's weights."""
 
 import json
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import comfy.sd
 import comfy.sdxl_clip
@@ -12,8 +14,9 @@ import comfy.supported_models_base
 import comfy.text_encoders.flux
 import comfy.text_encoders.sd3_clip
 import torch
-from comfy.text_encoders import pixart_t5, qwen_image, z_image
+from comfy.text_encoders import llama, pixart_t5, qwen_image, z_image
 from safetensors.torch import load_file
+from transformers import AutoTokenizer
 
 from .registry import node, with_weights
 
@@ -44,6 +47,42 @@ def mini_clip(folder):
     target = comfy.supported_models_base.ClipTarget(MiniTokenizer, MiniEncoder)
     clip = comfy.sd.CLIP(target, model_options={"t5xxl_model_config": config, "dtype": torch.float32})
     assert not clip.cond_stage_model.t5xxl.load_sd(load_file(f"{folder}/text_encoder_3/model.safetensors"))[0]
+    return clip
+
+
+@dataclass
+class SmolConfig(llama.Qwen3_4BConfig):
+    """The first layers of SmolLM2-135M, which is a plain Llama."""
+
+    vocab_size: int = 49152
+    hidden_size: int = 576
+    intermediate_size: int = 1536
+    num_hidden_layers: int = 8
+    num_attention_heads: int = 9
+    num_key_value_heads: int = 3
+    rms_norm_eps: float = 1e-5
+    rope_theta: float = 1e5
+    head_dim, q_norm, k_norm = 64, None, None
+
+
+@cache
+def mini_llm_clip(folder):
+    """The language model of mini-llm as ComfyUI's own, in the place of Z-Image's Qwen."""
+    own = AutoTokenizer.from_pretrained(folder, subfolder="tokenizer")
+    chat = [{"role": "user", "content": "{}"}]
+
+    class Tokenizer(z_image.ZImageTokenizer):
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.llama_template = own.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
+            self.qwen3_4b.tokenizer, self.qwen3_4b.pad_token = own, own.pad_token_id
+
+    target = comfy.supported_models_base.ClipTarget(Tokenizer, z_image.te())
+    with with_weights(), patch.object(llama, "Qwen3_4BConfig", SmolConfig):
+        clip = comfy.sd.CLIP(target, model_options={"dtype": torch.float32})
+    encoder, weights = clip.cond_stage_model.qwen3_4b, load_file(f"{folder}/text_encoder/model.safetensors")
+    encoder.special_tokens = {"pad": 0}  # the model's own padding also ends a turn of the chat
+    assert not any(encoder.load_sd({f"model.{name}": weight for name, weight in weights.items()}))
     return clip
 
 

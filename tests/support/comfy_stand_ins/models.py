@@ -1,8 +1,10 @@
 """Loaders of tiny models, and of the miniature."""
 
 from functools import cache
+from pathlib import Path
 from types import SimpleNamespace
 
+import comfy.latent_formats
 import comfy.model_management
 import comfy.model_patcher
 import comfy.ops
@@ -12,7 +14,7 @@ import comfy.utils
 import torch
 from safetensors.torch import load_file
 
-from .encoders import TestClip, mini_clip
+from .encoders import TestClip, mini_clip, mini_llm_clip
 from .formats import STORED
 from .registry import node, ours, with_weights
 
@@ -170,4 +172,8 @@ def TestMiniature(folder, precision):
         spacial_compression_encode=lambda: 8,
     )
     (model,) = TestModel(f"{folder}/transformer/diffusion_pytorch_model.safetensors", precision)
-    return model, mini_clip(folder), wrapped
+    if Path(folder, "text_encoder_3").exists():
+        return model, mini_clip(folder), wrapped
+    # The miniatures share SD3's VAE, and ComfyUI gives Z-Image FLUX's.
+    model.model.latent_format = comfy.latent_formats.SD3()
+    return model, mini_llm_clip(folder), wrapped
