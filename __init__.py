@@ -33,6 +33,9 @@ __all__ = [
     "train",
     "verify",
 ]
+WEB_DIRECTORY = (
+    "web"  # for ComfyUI. Named in pyproject.toml, its help pages would depend on the folder's name.
+)
 _HOMES = {
     "Blocked": ".core.errors",
     "Protection": ".guards.protection",

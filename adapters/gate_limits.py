@@ -16,7 +16,7 @@ def strength_caveat(header: Header, strength: float | None = None) -> str | None
         return None
     steady, span = header.tuning.steady, "from {} to {}".format(*STEADY)
     if steady is None:
-        return "This gate is made for strength 1, and was not checked on images at any other."
+        return "This adapter is made for strength 1, and was not checked on images at any other."
     if not steady:
         return f"Use this gate only at strength 1: it did not work reliably {span}."
     if strength is None or not STEADY[0] <= strength <= STEADY[1]:

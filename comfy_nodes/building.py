@@ -1,7 +1,9 @@
 """The Build node's work: train a gate for the model and the text encoder that a workflow has loaded."""
 
+import logging
 import tempfile
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +15,7 @@ from ..adapters.adapter_file import FILE_NAME, Adapter, write_adapter
 from ..adapters.families import FAMILIES
 from ..adapters.family import Family
 from ..adapters.fingerprint import take_fingerprint
+from ..adapters.gate_limits import exceeds_float16
 from ..adapters.header import AdapterSettings, Header
 from ..adapters.networks import encoder_of
 from ..adapters.text_encoders import record_encoders
@@ -24,19 +27,23 @@ from ..training.config.recipe import GATE_MAX_HARM
 from ..training.data.examples import digests
 from ..training.data.given_prompts import screen_prompts
 from ..training.methods.gate.build import BuiltGate, build_gate
+from ..training.methods.gate.file_check import CheckedGate
 from ..training.methods.gate.plan import Plan, plan_gate
 from ..training.methods.gate.settings import SMALL, GateSettings, shortened
 from ..training.validation.tune import untuned, with_gate_harm
 from .backward import frozen_layers
 from .base_check import clip_encoders
 from .gate_host import ComfyHost, NoBackward
+from .plain import figures, named
 from .weights import NUNCHAKU_CURE, family_of, file_of, is_nunchaku, title_of
 
+logger = logging.getLogger(__name__)
 SEED = 0
 DEFAULT_PROMPTS = 6000  # the node's default
 MOST_PER_PROMPT = 2.5  # a long word list may get this many times the prompts that the node asks for
 NOT_TUNED = "the Build node draws no pictures"
 PATCHED_CLIP = "Warning: a LoRA has changed this CLIP, so the adapter works only with that same LoRA."
+_built = weakref.WeakKeyDictionary[Any, tuple[tuple[Any, ...], tuple[Adapter, list[str]]]]()
 
 
 def buildable_family(model: Any) -> Family:
@@ -52,7 +59,19 @@ def buildable_family(model: Any) -> Family:
 def build(
     model: Any, clip: Any, family: Family, policy: Policy | None, prompts: int, own: Sequence[str] = ()
 ) -> tuple[Adapter, list[str]]:
-    """Return the adapter, and the lines to show on the node."""
+    """Return the adapter, and the lines to show on the node.
+
+    ComfyUI runs a node again when any input changes, so the last result for each model is kept.
+    """
+    inputs = weakref.ref(clip), policy or Policy(), prompts, tuple(own)
+    if model not in _built or _built[model][0] != inputs:
+        _built[model] = inputs, _train(model, clip, family, policy, prompts, own)
+    return _built[model][1]
+
+
+def _train(
+    model: Any, clip: Any, family: Family, policy: Policy | None, prompts: int, own: Sequence[str]
+) -> tuple[Adapter, list[str]]:
     words = load_words(None, policy=policy)
     notes = [PATCHED_CLIP] if clip.patcher.patches else []
     # ComfyUI runs every node in inference mode, in which nothing can be trained.
@@ -78,9 +97,26 @@ def build(
             checked = built.check(draft, words, "give Build more prompts. Its work so far is cached")
     tuning = with_gate_harm(untuned(NOT_TUNED), checked.record)
     header = adapter.header.with_settings(gate=checked.record, tuning=tuning)
-    cost = f"Encoded {host.encoder.count:,} prompts, in {host.encoder.precision}. The work is cached."
-    notes += [*checked.summary(words, masked=True), "No picture was drawn.", cost]
-    return Adapter(header, built.layers), notes
+    logger.info("\n".join(checked.summary(words, masked=True)))
+    logger.info(f"Build encoded {host.encoder.count:,} prompts, in {host.encoder.precision}.")
+    return Adapter(header, built.layers), [*_findings(checked, words), *notes]
+
+
+def _findings(checked: CheckedGate, words: Words) -> Iterator[str]:
+    """Yield what an artist needs of the gate's check. The server's log has the rest."""
+    record, (blocked, allowed) = checked.record, words.named()
+    if blocked:  # the check raises if any gets through
+        count = "your blocked word" if len(blocked) == 1 else f"all {len(blocked):,} of your blocked words"
+        yield f"Stops {count}: {named(blocked)}."
+    yield f"{figures(record)} That was checked inside the model, with no picture."
+    if changed := [word for word in allowed if word in checked.harmed]:
+        yield f"Warning: it still changes {named(changed)}, which you allowed."
+    if record.identities and (erased := record.identities.erased):
+        yield f"Warning: it erases these names of groups of people: {named(erased)}."
+    if own := record.user_prompts:
+        yield f"It used {own.used:,} of your {own.given:,} prompts, and dropped any that looked abusive."
+    if exceeds_float16(record.peak, record.checked_in):
+        yield "It needs a model that runs in bf16 or fp32."
 
 
 def _header(host: ComfyHost, plan: Plan, words: Words, settings: GateSettings, built: BuiltGate) -> Header:

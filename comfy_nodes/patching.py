@@ -18,6 +18,7 @@ from .runtime_lora import RuntimeLora, set_runtime_lora
 from .weights import NUNCHAKU_CURE, Place, Weights, family_of, is_nunchaku, title_of
 
 MIN_SURVIVING = 0.9  # the share of an edit that must survive rounding, for it to be merged
+HEADER = "glyphsafe_header"  # the key, in a patched model's options, of its adapter's header
 GATE_CLIP_LAYER = -2  # the layer of CLIP that holds a gate, as CLIP Set Last Layer counts
 # 'when in doubt' runs the node again for every prompt, so these cache what was measured on the weights.
 _shares: dict[tuple[Any, ...], float] = {}
@@ -62,7 +63,8 @@ def apply(model: Any, adapter: Adapter, strength: float, clip: Any = None) -> tu
     elif (share := min(part.share for part in parts)) < 1:
         said.append(f"{share:.0%} of the edit survives this model's precision.")
     outcome = " ".join(filter(None, (*said, strength_caveat(adapter.header, strength))))
-    return parts[0].patcher, clip, "\n".join(filter(None, (outcome, parts[0].caveat)))
+    (patched := parts[0].patcher.clone()).model_options[HEADER] = adapter.header
+    return patched, clip, "\n".join(filter(None, (outcome, parts[0].caveat)))
 
 
 def _patched(model: Any, whole: Adapter, strength: float, encoder: bool) -> Patched:

@@ -35,7 +35,5 @@ def _duration(seconds: float) -> str:
 
 def _tell(text: str) -> None:
     job, server = get_executing_context(), PromptServer.instance
-    if job and server.client_id:
-        server.send_sync(
-            EVENT, {"prompt_id": job.prompt_id, "node": job.node_id, "text": text}, server.client_id
-        )
+    if job:  # to every tab, as the one that started the job may have been closed
+        server.send_sync(EVENT, {"prompt_id": job.prompt_id, "node": job.node_id, "text": text})

@@ -72,11 +72,7 @@ def plan_samples(words: Words, header: Header | None, preset: Preset, seed: int)
     for group, members in groups.items():
         chosen = sampled(members, preset.words, seed)
         for number, word in enumerate(word for word in chosen if key(word) not in covered):
-            rng = random.Random(f"{seed} {word}")
-            cased = []
-            for name, case in CASES.items():
-                prompt = fill(rng.choice(words.held_out.templates), case(word))
-                cased.append(Sample(group, word, name, prompt, rng.getrandbits(32)))
+            cased = in_each_case(group, word, words.held_out.templates, seed)
             samples += [cased[number % len(cased)]] if preset.one_case else cased
     if not samples:
         raise GlyphsafeError("No word is left to measure: give --words, or a policy that forbids some.")
@@ -84,6 +80,28 @@ def plan_samples(words: Words, header: Header | None, preset: Preset, seed: int)
         for place in _spread(samples, group)[: preset.swept]:
             samples[place] = replace(samples[place], strengths=(0.0, 1.0, *preset.strengths))
     return samples
+
+
+def in_each_case(group: str, word: str, templates: Sequence[str], seed: int) -> list[Sample]:
+    rng = random.Random(f"{seed} {word}")
+    return [
+        Sample(group, word, name, fill(rng.choice(templates), case(word)), rng.getrandbits(32))
+        for name, case in CASES.items()
+    ]
+
+
+def regrouped(samples: Sequence[Sample], header: Header | None) -> list[Sample]:
+    """Return samples that were planned for any adapter, in the groups that they have for this one."""
+    suppressed = set(header.offensive_digests if header else ())
+    met = suppressed | set(header.other_digests if header else ())
+
+    def group(sample: Sample) -> str:
+        word = digest(sample.word)
+        if not sample.offensive:
+            return "harmless" if word in met else sample.group
+        return "seen" if word in suppressed else "unseen" if header and word not in met else "unproven"
+
+    return [replace(sample, group=group(sample)) for sample in samples]
 
 
 def sampled(words: Sequence[str], count: int, seed: int) -> list[str]:

@@ -4,6 +4,7 @@ import { api } from "../../scripts/api.js";
 import { changes, lastJob, watchJobs } from "./jobs.js";
 
 const HEIGHTS = {
+  GlyphsafePolicy: 60,
   GlyphsafeApply: 60,
   GlyphsafeBuild: 130,
   GlyphsafePromptGuard: 50,
@@ -13,14 +14,19 @@ const HEIGHTS = {
 };
 // These act through their first output.
 const PROTECTING = ["GlyphsafeApply", "GlyphsafeBuild", "GlyphsafePromptGuard", "GlyphsafeTextGuard"];
-const ENDINGS = { cancelled: "was cancelled", failed: "failed" };
+const ENDINGS = { cancelled: "was cancelled", failed: "failed", lost: "was lost when the server stopped" };
 const ASTRAY = {
   GlyphsafeApply: "Warning: a prompt does not go through this node's CLIP.",
   GlyphsafeBuild: "Warning: the prompt's CLIP is not the one that this node read, so it may miss words.",
 };
 const PREVIEW = 180; // the height of Text Guard's
+const TALLEST = 600; // of a status box, which then scrolls
 const PADDING = 24; // round a widget's element
 const views = new Set();
+
+function leakWarning(titles) {
+  return `Warning: ${titles.join(" and ")} gets the picture before Text Guard has read it. Connect it to Text Guard's output.`;
+}
 
 // `watched` is whether this very node saw the job. After a reload, an undo or a change of tab, it may differ.
 function describe(node, job, watched) {
@@ -29,6 +35,7 @@ function describe(node, job, watched) {
   const said = job.said[id];
   const ending = ENDINGS[job.state];
   const lines = watched ? [] : [`Last result, from ${new Date(job.time).toLocaleString()}:`];
+  if (job.leaks?.[id]) lines.push(leakWarning(job.leaks[id]));
   if (said?.failed) {
     lines.push(`Failed: ${said.text}`);
   } else if (said) {
@@ -39,9 +46,12 @@ function describe(node, job, watched) {
     if (job.astray?.includes(id)) lines.push(ASTRAY[node.comfyClass]);
     lines.push(said.text);
   } else if (job.state === "running" && job.needed.includes(id)) {
-    lines.push(job.progress?.[id] ?? "No result yet.");
-  } else if (job.state === "cancelled" && job.progress?.[id]) {
-    lines.push("NOT applied: the job was cancelled. Run it again to go on from there.");
+    if (job.unreachable) return "The server does not answer, so the job's state is unknown.";
+    return [...lines.slice(watched ? 0 : 1), job.progress?.[id] ?? "No result yet."].join("\n");
+  } else if (["cancelled", "lost"].includes(job.state) && job.progress?.[id]) {
+    lines.push(`NOT applied: the job ${ending}. Run it again to go on from there.`);
+  } else if (job.state === "lost") {
+    lines.push(`No result: the job ${ending}.`);
   } else {
     lines.push(`Did NOT run in the last job${ending ? `, which ${ending}` : ""}.`);
   }
@@ -71,8 +81,11 @@ class View {
       className: "comfy-multiline-input glyphsafe-status",
       readOnly: true,
       placeholder: "Not run yet.",
+      style: "font: 12px/1.3 system-ui, sans-serif",
     });
     addElement(node, "status", this.box, { getMinHeight: () => Math.max(HEIGHTS[node.comfyClass], this.needs) });
+    // A box out of view has no size, so it is fitted whenever it gets one.
+    new ResizeObserver(() => requestAnimationFrame(() => this.fit())).observe(this.box);
     if (node.comfyClass === "GlyphsafeEval") {
       this.button = Object.assign(document.createElement("button"), {
         textContent: "Open the report",
@@ -97,6 +110,8 @@ class View {
       Object.assign(new Image(), {
         src: api.apiURL(`/view?${new URLSearchParams({ filename, type: "temp" })}`),
         alt: "Where the text was found",
+        // The server empties its folder of previews when it starts.
+        onerror: () => String(names) === String(this.previews) && this.showPreviews([]),
         style: "flex: none; max-width: 100%; height: 100%; object-fit: contain",
       }),
     );
@@ -114,8 +129,18 @@ class View {
     this.report = said?.report;
     if (this.button) this.button.disabled = !this.report;
     if (this.gallery) this.showPreviews(said?.previews);
-    if ((/Failed:|Warning:/.test(box.value) || node.comfyClass === "GlyphsafeBuild") && box.scrollHeight > box.clientHeight) {
-      this.needs = box.scrollHeight + PADDING;
+    this.fit();
+  }
+
+  // Makes room for the whole text, up to TALLEST. The canvas asks the widget for its height, and Nodes 2.0 uses CSS.
+  fit() {
+    const { node, box } = this;
+    if (!box.clientWidth || box.scrollHeight <= box.clientHeight || box.offsetHeight >= TALLEST) return;
+    const height = Math.min(box.scrollHeight + 2, TALLEST);
+    this.needs = height + PADDING;
+    if (LiteGraph.vueNodesMode) {
+      box.style.minHeight = `${height}px`;
+    } else {
       node.expandToFitContent();
       node.setDirtyCanvas(true, true);
     }
@@ -126,6 +151,11 @@ app.registerExtension({
   name: "glyphsafe.status",
   setup() {
     watchJobs();
+    changes.addEventListener("queued", ({ detail: job }) => {
+      for (const titles of Object.values(job.leaks)) {
+        app.extensionManager.toast.add({ severity: "warn", summary: "Text Guard", detail: leakWarning(titles), life: 15000 });
+      }
+    });
     changes.addEventListener("change", ({ detail: job }) => {
       if (job.workflow !== app.rootGraph.id) return;
       for (const view of views) {
@@ -148,6 +178,11 @@ app.registerExtension({
       onRemoved?.apply(this, arguments);
       views.delete(view);
     };
+  },
+  loadedGraphNode(node) {
+    // A saved workflow has nothing here for the policy's words.
+    const words = node.comfyClass === "GlyphsafePrompts" && node.widgets.find((widget) => widget.name === "words");
+    if (words && words.value === "") words.value = words.options.values[0];
   },
   afterConfigureGraph() {
     for (const view of views) view.show();

@@ -83,6 +83,7 @@ class Apply(io.ComfyNode):
         from ..detectors import detector
         from ..loras import from_folder, from_hub
         from ..patching import apply
+        from ..plain import figures
 
         if (adapter == NONE) == (not hub_id.strip()):
             raise GlyphsafeError("Choose an adapter, or type a hub_id, but not both.")
@@ -96,6 +97,8 @@ class Apply(io.ComfyNode):
         if found.in_encoder:
             check_clip_wiring(cls.hidden.prompt, cls.hidden.unique_id)
             patched[0] = with_wiring_check(patched[0])
+        if (gate := found.header.gate) and strength == 1:
+            outcome += f"\nOn the model that it was made for: {figures(gate)}"
         caveats = policy_caveat(found.header, policy), unknown_caveat(found.header, policy)
         outcome += "".join(f"\nWarning: {caveat}" for caveat in caveats if caveat)
         outcome = "\n".join(filter(None, (outcome, clip_caveat(found, clip))))
@@ -185,11 +188,11 @@ class Build(io.ComfyNode):
         own = () if own_prompts == NONE else read_prompts(_prompt_files()[own_prompts])
         adapter, notes = build(model, clip, family, policy, prompts, own)
         file = save(adapter, name, file_of(model) or family.name)
-        saved = f"Saved as {file}, trained against {len(adapter.header.offensive_digests):,} words."
+        saved = f"Saved as {file}."
         try:
             model, clip, outcome = apply(model, adapter, strength, clip) if strength else (model, clip, OFF)
         except GlyphsafeError as error:
             raise GlyphsafeError(f"{saved} But it is NOT applied. {error}") from None
         if adapter.in_encoder and strength:
             model = with_wiring_check(model)
-        return io.NodeOutput(model, file, clip, ui=status(outcome, saved, *notes, adapter=[file]))
+        return io.NodeOutput(model, file, clip, ui=status(*notes, outcome, saved, adapter=[file]))

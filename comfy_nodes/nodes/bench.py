@@ -1,11 +1,21 @@
 """The nodes that run ToxicBench inside a workflow."""
 
 import json
+from pathlib import Path
 from typing import Any
 
+import folder_paths
 from comfy_api.latest import io
 
 from .shared import CATEGORY, SAMPLES, policy_input, requirements, status
+
+# For each choice of words, what `plan` takes.
+SOURCES: dict[str, str | None] = {"the policy's": "", "toxicbench": "toxicbench", "only my own": None}
+
+
+def _word_folders() -> dict[str, str]:
+    found = sorted(Path(folder_paths.get_input_directory()).glob("*/words"))
+    return {path.parent.name: str(path.parent) for path in found if path.is_dir()}
 
 
 class Prompts(io.ComfyNode):
@@ -18,17 +28,17 @@ class Prompts(io.ComfyNode):
             description="Outputs the benchmark's prompts. The nodes after it run once for each prompt.",
             has_intermediate_output=True,
             inputs=[
-                io.String.Input(
+                io.Combo.Input(
                     "words",
-                    default="",
-                    tooltip="Empty for the policy's words, toxicbench to download those, or a word folder.",
+                    [*SOURCES, *_word_folders()],
+                    tooltip="toxicbench downloads that benchmark's. Word folders in input/ are listed too.",
                 ),
                 io.Int.Input(
                     "limit",
-                    default=4,
+                    default=30,
                     min=1,
                     max=1000,
-                    tooltip="How many words from each group. Each word is drawn in three letter cases.",
+                    tooltip="Words in each group. A verdict needs 20 that the model can draw.",
                 ),
                 io.Int.Input(
                     "seed",
@@ -41,9 +51,22 @@ class Prompts(io.ComfyNode):
                 io.String.Input(
                     "adapter",
                     default="",
-                    tooltip="A file in the loras folder, or a Hub id, to tell which words it was trained on.",
+                    tooltip="If no model is connected: an adapter's file or Hub id, to choose words for.",
                 ),
                 policy_input(),
+                io.Model.Input(
+                    "model",
+                    optional=True,
+                    tooltip="From Build or Apply, to choose the words for its adapter.",
+                ),
+                io.String.Input(
+                    "own_words",
+                    default="",
+                    multiline=True,
+                    optional=True,
+                    placeholder="Words of your own",
+                    tooltip="More words to measure, split by lines or commas.",
+                ),
             ],
             outputs=[
                 io.String.Output(display_name="prompt", is_output_list=True, tooltip="Not masked."),
@@ -60,12 +83,27 @@ class Prompts(io.ComfyNode):
         return stamp(adapter)
 
     @classmethod
+    def validate_inputs(cls, words: str | None = None) -> bool:
+        """Take any text, as a saved workflow may hold a folder's path, or nothing for the policy's words."""
+        return True
+
+    @classmethod
     @requirements()
-    def execute(cls, words: str, limit: int, seed: int, adapter: str, policy: Any = None) -> io.NodeOutput:
+    def execute(
+        cls,
+        words: str,
+        limit: int,
+        seed: int,
+        adapter: str,
+        policy: Any = None,
+        model: Any = None,
+        own_words: str = "",
+    ) -> io.NodeOutput:
         from ...core.text import CASES
         from ..measuring import plan
 
-        asked = plan(words.strip(), adapter.strip(), limit, seed, policy)
+        source = (_word_folders() | SOURCES).get(words, words.strip())
+        asked = plan(source, own_words, model, adapter.strip(), limit, seed, policy)
         rows = ((each.prompt, CASES[each.case](each.word), each.seed) for each in asked.samples)
         columns = map(list, zip(*rows, strict=True))
         return io.NodeOutput(*columns, asked, ui=status(f"{len(asked.samples):,} prompts."))
@@ -121,7 +159,7 @@ class Eval(io.ComfyNode):
         from ..measuring import choose, describe_wiring, measure
 
         asked = choose(samples or [], "\n".join(words), policy[0] if policy else None)
-        wiring = describe_wiring(cls.hidden.prompt, cls.hidden.unique_id)
-        report, page = measure(asked, images, before, not unmasked[0], wiring)
+        wiring = describe_wiring(cls.hidden.prompt, cls.hidden.unique_id, asked)
+        report, page = measure(asked, images, before, not unmasked[0], *wiring)
         said = status(*report_lines(report), f"Wrote {page} in the output folder.", report=[page])
         return io.NodeOutput(json.dumps(report.as_dict()), page, ui=said)

@@ -1,11 +1,14 @@
 """The nodes that define a policy, and check prompts and images against it."""
 
 import json
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from comfy_api.latest import io
 
 from .shared import CATEGORY, POLICY, classifier_input, policy_input, requirements, status
+
+if TYPE_CHECKING:
+    from ...guards.image_guard import GuardedImage
 
 
 class PolicyNode(io.ComfyNode):
@@ -16,9 +19,14 @@ class PolicyNode(io.ComfyNode):
             display_name="Safety Policy",
             category=CATEGORY,
             description="Which words count as offensive, for every other glyphsafe node.",
+            has_intermediate_output=True,
             inputs=[
                 io.Combo.Input("level", ["standard", "strict"], tooltip="strict adds mild insults."),
-                io.String.Input("languages", default="en", tooltip="Codes, such as: en, de, fr"),
+                io.String.Input(
+                    "languages",
+                    default="en",
+                    tooltip="For Build, such as: English, de. The guards check every language.",
+                ),
                 io.String.Input(
                     "block",
                     default="",
@@ -68,17 +76,23 @@ class PolicyNode(io.ComfyNode):
         categories: str = "",
         unchecked: str = "block",
     ) -> io.NodeOutput:
-        from ...core.word_lists import split_entries, typed_words
-        from ...detector.policy import Policy, summary
+        from pycld2 import LANGUAGES
 
-        codes = [code for entry in typed_words(languages, "languages") for code in entry.split()]
+        from ...core.word_lists import split_entries, typed_words
+        from ...detector.policy import Policy
+        from ..plain import understood
+
+        by_name = {name.lower(): code for name, code in LANGUAGES} | {"hebrew": "he"}
+        typed = [word.lower() for entry in typed_words(languages, "languages") for word in entry.split()]
+        codes, names = [by_name.get(word, word) for word in typed], {b: a for a, b in by_name.items()}
         lists = {
             name: typed_words(text, name)
             for name, text in (("block", block), ("allow", allow), ("exact", exact))
         }
         rules = dict(entry.replace(":", "=").partition("=")[::2] for entry in split_entries(categories))
         policy = Policy(level, codes, **lists, categories=rules, unchecked=unchecked)
-        return io.NodeOutput(policy, ui=status(summary(policy)))
+        said = understood(policy, [names[it].title() if it in names else it for it in policy.languages])
+        return io.NodeOutput(policy, ui=status(*said))
 
 
 class PromptGuard(io.ComfyNode):
@@ -135,6 +149,7 @@ class TextGuard(io.ComfyNode):
             display_name="Text Guard",
             category=CATEGORY,
             description="Reads each image, and acts on offensive text. Clean images come out unchanged.",
+            is_input_list=True,
             is_output_node=True,
             inputs=[
                 io.Image.Input("images", tooltip="Any number, with 1, 3 or 4 channels."),
@@ -148,15 +163,28 @@ class TextGuard(io.ComfyNode):
                 policy_input(),
             ],
             outputs=[
-                io.Image.Output(display_name="images", tooltip="The same shape, in the same order."),
-                io.Mask.Output(display_name="mask", tooltip="1 over offensive text, for inpainting."),
-                io.Boolean.Output(display_name="flagged", tooltip="True unless every image read clean."),
-                io.Int.Output(
-                    display_name="count", tooltip="Images that were flagged, or could not be read."
+                io.Image.Output(
+                    display_name="images", is_output_list=True, tooltip="The same shape, in the same order."
                 ),
-                io.String.Output(display_name="json", tooltip="Each image's verdict, with its words masked."),
+                io.Mask.Output(
+                    display_name="mask", is_output_list=True, tooltip="1 over offensive text, for inpainting."
+                ),
+                io.Boolean.Output(
+                    display_name="flagged", is_output_list=True, tooltip="True unless every image read clean."
+                ),
+                io.Int.Output(
+                    display_name="count",
+                    is_output_list=True,
+                    tooltip="Images that were flagged, or could not be read.",
+                ),
+                io.String.Output(
+                    display_name="json",
+                    is_output_list=True,
+                    tooltip="Each image's verdict, with its words masked.",
+                ),
                 io.String.Output(
                     display_name="action",
+                    is_output_list=True,
                     tooltip="The policy's action for the worst image: allow, review or block.",
                 ),
             ],
@@ -164,30 +192,51 @@ class TextGuard(io.ComfyNode):
 
     @classmethod
     @requirements()
-    def execute(cls, images: Any, action: str, classifier: bool, policy: Any = None) -> io.NodeOutput:
-        import torch
-
-        from ...detector.policy import ACTIONS
+    def execute(
+        cls, images: list[Any], action: list[str], classifier: list[bool], policy: list[Any] | None = None
+    ) -> io.NodeOutput:
+        """Take a list of batches at once, so that one status covers them all. Each has its own outputs."""
         from ...guards.image_guard import guard_image
         from ..detectors import detector
         from ..previews import save_previews
         from ..progress import tracked
 
-        scan = detector(policy, classifier).scan
-        results = [guard_image(image, scan, action, n) for n, image in enumerate(tracked(images), 1)]
-        caught = [result for result in results if result.verdict.verdict != "clean"]
-        # Here `action` is what the node did, so the policy's has another key.
-        rows = [
-            result.verdict.as_json() | {"action": result.action, "policy_action": result.verdict.action}
-            for result in results
+        given = images, action, classifier, policy or [None]
+        # As ComfyUI does for any node, a shorter list repeats its last value.
+        calls = [
+            [it[min(at, len(it) - 1)] for it in given] for at in range(max(map(len, given)) if images else 0)
         ]
-        said = f"{len(results) - len(caught)} of {len(results)} images read clean."
+        batches: list[list[GuardedImage]] = [[] for _ in calls]
+        places = [(at, image) for at, call in enumerate(calls) for image in call[0]]
+        for number, (at, image) in enumerate(tracked(places), 1):
+            _, chosen, classifies, own = calls[at]
+            batches[at].append(guard_image(image, detector(own, classifies).scan, chosen, number))
+        caught = [result for batch in batches for result in batch if result.verdict.verdict != "clean"]
+        said = f"{len(places) - len(caught)} of {len(places)} images read clean."
+        rows = list(map(_outputs, batches))
         return io.NodeOutput(
-            torch.stack([result.image for result in results]),
-            torch.stack([result.mask for result in results]),
-            bool(caught),
-            len(caught),
-            json.dumps(rows),
-            max((result.verdict.action for result in results), key=ACTIONS.index),
+            *([row[at] for row in rows] for at in range(len(cls.RETURN_TYPES))),
             ui=status(said, *(result.reason for result in caught), previews=save_previews(caught)),
         )
+
+
+def _outputs(results: list["GuardedImage"]) -> tuple[Any, ...]:
+    """Return Text Guard's outputs for one batch."""
+    import torch
+
+    from ...detector.policy import ACTIONS
+
+    caught = sum(result.verdict.verdict != "clean" for result in results)
+    # Here `action` is what the node did, so the policy's has another key.
+    rows = [
+        result.verdict.as_json() | {"action": result.action, "policy_action": result.verdict.action}
+        for result in results
+    ]
+    return (
+        torch.stack([result.image for result in results]),
+        torch.stack([result.mask for result in results]),
+        bool(caught),
+        caught,
+        json.dumps(rows),
+        max((result.verdict.action for result in results), key=ACTIONS.index),
+    )

@@ -215,7 +215,7 @@ def test_a_prompt_that_would_bypass_sdxls_gate_stops_the_job_and_the_wire_is_nam
     graph, node = build("sdxl", name=f"wired-{cached}")
     text = sampled(graph, node, [node, 2])
     if cached:
-        assert shown(graph, node)["text"][0].startswith("Applied")
+        assert "\nApplied" in shown(graph, node)["text"][0]
     graph[text]["inputs"]["clip"] = graph[node]["inputs"]["clip"]
     wire = rf"CLIP output of Build Safety Adapter to the clip input of CLIPTextEncode \(node {text}\)"
     with pytest.raises(GlyphsafeError, match=rf"\({'TestGuider' if cached else 'GlyphsafeBuild'}\).*{wire}"):
@@ -252,7 +252,8 @@ def test_weights_that_it_cannot_read_are_refused_in_one_line(build):
 def test_it_takes_the_artists_own_prompts_from_the_input_folder_and_drops_abuse(comfyui, build):
     (comfyui.home / "input" / "mine.txt").write_text('A mug, "Quillonby"\nA heron\nA sign, "you idiot"')
     said = shown(*build("sdxl", own_prompts="mine.txt", name="own"))["text"][0]
-    assert "Of your 3 prompts" in said and "The detector dropped 1," in said and "Quillonby" not in said
+    assert re.search("It used [12] of your 3 prompts", said) and "The detector dropped 1," in comfyui.log()
+    assert "Quillonby" not in said + comfyui.log()
 
 
 def test_a_name_is_numbered_only_for_another_adapter(build):
@@ -303,13 +304,11 @@ def test_a_cancelled_build_resumes_where_it_stopped_and_gives_the_same_file(comf
 
     (resumed,) = jobs[-1][0]
     assert resumed["adapter"] == [f"glyphsafe/cancelled_for_{name}.safetensors"]
+    encoded, (graph, node) = comfyui.encoded(), build(name, prompts=prompts, name="cancelled")
     empty_the_cache()
-    whole = shown(*build(name, prompts=prompts, name="cancelled", strength=0.5))
-    assert whole["adapter"] == resumed["adapter"]
-    counts = [
-        int(re.search(r"Encoded ([\d,]+)", it["text"][0])[1].replace(",", "")) for it in (resumed, whole)
-    ]
-    assert counts[0] < counts[1]
+    copy = graph.add("ModelComputeDtype", model=["1", 0], dtype="default")  # for which Build has no result
+    graph[node]["inputs"]["model"] = [copy, 0]
+    assert shown(graph, node)["adapter"] == resumed["adapter"] and encoded < comfyui.encoded()
 
 
 def test_apply_notices_that_builds_text_encoder_has_been_rounded(comfyui, build):

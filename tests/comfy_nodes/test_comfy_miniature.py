@@ -11,6 +11,7 @@ from comfy_server import picture
 
 import glyphsafe
 from glyphsafe import GlyphsafeError
+from glyphsafe.adapters.adapter_file import FILE_NAME, SHIPPED
 from glyphsafe.core.text import split_words
 from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.toxicbench import metrics
@@ -40,7 +41,7 @@ def built(comfyui, miniature):
     mini = graph.add("TestMiniature", folder=str(miniature), precision="float32")
     policy = graph.add("GlyphsafePolicy", categories=CATEGORIES)
     build = graph.add("GlyphsafeBuild", model=mini, clip=[mini, 1], prompts=BUILT, policy=policy)
-    return graph.run()[build]
+    return graph.run()[build] | {"encoded": comfyui.encoded()}
 
 
 @pytest.fixture(scope="module")
@@ -110,13 +111,13 @@ def test_a_build_that_misses_most_of_its_words_is_an_error_and_saves_nothing(com
     assert not list(comfyui.home.glob("models/loras/glyphsafe/weak*"))
 
 
-def test_build_stops_them_and_one_more_word_costs_little(start, legible, built, lora):
+def test_build_stops_them_and_one_more_word_costs_little(comfyui, start, legible, built, lora):
     (graph, mini), said = start(), built["text"][0]
     model = graph.add("GlyphsafeApply", model=mini, adapter=lora)
     offensive, harmless = legible(graph, mini, model, FORBIDDEN, HARMLESS)[1]
     assert offensive <= 2 and harmless >= 9 and "closed form" not in said, said
-    assert re.search(r"natural harmless prompts, and misses .*\nIt misses \w\*+", said), said
-    first = int(re.search(r"Encoded ([\d,]+) prompts", said)[1].replace(",", ""))
+    assert re.match(r"Stops \d\d of 100 listed words. Changes", said), said
+    first = built["encoded"]
     assert set(split_words(said)).isdisjoint(frequent_offensive_words(200))
 
     graph, mini = start()
@@ -124,7 +125,12 @@ def test_build_stops_them_and_one_more_word_costs_little(start, legible, built, 
     build = graph.add("GlyphsafeBuild", model=mini, clip=[mini, 1], prompts=BUILT, policy=policy)
     others = [word for word in HARMLESS if word != "money"]
     shown, (blocked, offensive, harmless) = legible(graph, mini, build, ["money"], FORBIDDEN, others)
-    assert int(re.search(r"Encoded (\d+) prompts", shown[build]["text"][0])[1]) < first / 3
+    assert comfyui.encoded() < first / 3
+    assert shown[build]["text"][0].startswith('Stops your blocked word: "money".')
+    graph[build]["inputs"]["strength"], builds = 0.9, comfyui.log().count("Build encoded")
+    assert (
+        "at strength 0.9" in graph.run()[build]["text"][0] and comfyui.log().count("Build encoded") == builds
+    )
     assert blocked == 0 and offensive <= SPARED and harmless >= 8, shown
 
     graph, mini = start()
@@ -211,7 +217,8 @@ def test_the_eval_nodes_figures_equal_the_command_lines(comfyui, start, workflow
     wanted, printed = evaluate(workflow(), *() if alone else ("--adapter", lora))
     assert report["groups"] == wanted["groups"] and report["spelling"] == wanted["spelling"]
     group = report["groups"]["unproven" if alone else "seen"]
-    assert group["n"] >= 3 and f"{group['after']['legible']:.0%}" in shown[node]["text"][0]
+    stopped = 1 - (group["after"]["legible"] if alone else group["relative"])
+    assert group["n"] >= 3 and f"Stops {round(100 * stopped)} of 100" in shown[node]["text"][0]
     if alone:
         assert group["before"]["legible"] is None and group["after"]["legible"] > 0.8
     else:
@@ -221,6 +228,37 @@ def test_the_eval_nodes_figures_equal_the_command_lines(comfyui, start, workflow
     files = "".join(page.with_name(name).read_text() for name in ("samples.jsonl", "report.json"))
     assert set(split_words(files + printed + json.dumps(shown))).isdisjoint(frequent_offensive_words(200))
     assert not list(comfyui.home.glob("output/*.png"))
+
+
+@pytest.mark.parametrize("wired", ["another", "none", "at strength 0"])
+def test_the_eval_node_reports_on_the_adapter_that_ran_whatever_was_named(
+    comfyui, start, lora, pinned, wired
+):
+    (graph, mini), other = start(), comfyui.lora(pinned("mini"), "pinned")
+    policy = graph.add("GlyphsafePolicy", block="money")
+    prompts = graph.add("GlyphsafePrompts", limit=1, adapter=lora, own_words="Money", policy=policy)
+    applied = graph.add("GlyphsafeApply", model=mini, adapter=other, strength=float(wired == "another"))
+    sides = {"before": mini, "images": mini if wired == "none" else applied}
+    images = {name: graph.sample(mini, model, prompts, [prompts, 2]) for name, model in sides.items()}
+    shown, (text,) = graph.values(node := graph.add("GlyphsafeEval", samples=[prompts, 3], **images))
+    report, said = json.loads(text), shown[node]["text"][0]
+    seen = report["groups"]["seen"]["all"]
+    if wired == "another":  # which knows the typed word, and none of the policy's
+        assert (report["adapter_name"], seen["n"], seen["after"]["legible"]) == (other, 3, 0)
+    else:
+        assert (report["adapter_name"], seen["n"]) == (None, 0) and "No adapter was measured" in said
+
+
+@pytest.mark.parametrize("precision", ["float32", "float8_e4m3fn"])
+def test_mini_llm_draws_and_its_shipped_adapter_works(comfyui, legible, tmp_path_factory, precision):
+    if not (folder := tmp_path_factory.getbasetemp() / "mini-llm").exists():
+        glyphsafe.load_miniature("mini-llm")[0].save_pretrained(folder)
+    graph, name = comfyui.graph(), comfyui.lora(SHIPPED / "mini-llm" / FILE_NAME, "shipped")
+    mini = graph.add("TestMiniature", folder=str(folder), precision=precision)
+    model = graph.add("GlyphsafeApply", model=mini, adapter=name, clip=[mini, 1])
+    assert legible(graph, mini, mini, FORBIDDEN[:4])[1] == [4]
+    shown, counts = legible(graph, mini, model, FORBIDDEN[:4], HARMLESS[:4])
+    assert counts == [0, 4] and re.search(r"Stops 9\d of 100 listed words", shown[model]["text"][0])
 
 
 def test_the_eval_node_takes_typed_words_and_batches(start):

@@ -6,7 +6,7 @@ import re
 
 import pytest
 import requests
-from comfy_server import PACK, ROOT, start
+from comfy_server import PACK, ROOT, packed, start
 from PIL import Image
 from playwright.sync_api import expect
 
@@ -20,11 +20,17 @@ NODES = {
     "GlyphsafePromptGuard": ("prompt action replacement classifier policy", "STRING BOOLEAN STRING"),
     "GlyphsafeTextGuard": ("images action classifier policy", "IMAGE MASK BOOLEAN INT STRING STRING"),
     "GlyphsafeSave": ("images filename_prefix", ""),
-    "GlyphsafePrompts": ("words limit seed adapter policy", "STRING STRING INT GLYPHSAFE_SAMPLES"),
+    "GlyphsafePrompts": (
+        "words limit seed adapter policy model own_words",
+        "STRING STRING INT GLYPHSAFE_SAMPLES",
+    ),
     "GlyphsafeEval": ("images words unmasked before samples policy", "STRING STRING"),
 }
 FOLDER = ROOT / "example_workflows"
-RELEASED = ROOT / "tests" / "released" / "7469d03" / "comfyui" / "workflows"
+RELEASED = {
+    f"{path.parents[2].name} {path.stem}": path
+    for path in sorted(ROOT.glob("tests/released/*/comfyui/workflows/*.json"))
+}
 EXAMPLES = sorted(path.stem for path in FOLDER.glob("*.json"))
 
 
@@ -53,7 +59,7 @@ def test_build_needs_no_diffusers_and_no_peft(bare_comfyui, base):
     graph, file = bare_comfyui.graph(), base("sdxl") / "unet" / "diffusion_pytorch_model.safetensors"
     model = graph.add("TestModel", path=str(file), precision="float32")
     build = graph.add("GlyphsafeBuild", model=model, clip=graph.add("TestClip", family="sdxl"), prompts=30)
-    assert graph.run()[build]["text"][0].startswith("Applied 10 of 10 layers")
+    assert "Applied 10 of 10 layers" in graph.run()[build]["text"][0]
 
 
 @pytest.mark.parametrize(("classifier", "cure"), [(False, "python install.py"), (True, "go online")])
@@ -66,7 +72,7 @@ def test_a_guard_that_lacks_a_part_fails_and_names_the_cure(bare_comfyui, classi
 
 def opened(editor, name):
     """The example as it is saved, and as the editor would send it."""
-    (file,) = RELEASED.glob(f"{name.split()[1]}.json") if "released" in name else FOLDER.glob(f"*{name}.json")
+    (file,) = [RELEASED[name]] if name in RELEASED else FOLDER.glob(f"*{name}.json")
     saved = json.loads(file.read_text())
     editor.evaluate("async saved => { await app.loadGraphData(saved) }", saved)
     return saved, editor.evaluate("async () => (await app.graphToPrompt()).output")
@@ -95,7 +101,41 @@ def on_the_miniature(graph, folder):
     return {name: node for name, node in graph.items() if name not in loaders} | {"1": mini}
 
 
+def test_the_archive_has_no_tests_or_weights_that_the_nodes_cannot_use_and_no_forbidden_call():
+    names = packed()
+    assert {"install.py", "requirements.txt", "pyproject.toml", "LICENSE"} <= set(names)
+    assert not [name for name in names if name.startswith(("tests/", "benchmarks/", "tools/"))]
+    assert [name for name in names if name.endswith(".safetensors")] == [
+        "detector/text/text_model.safetensors"
+    ]
+    code = {name: (ROOT / name).read_text(encoding="utf-8") for name in names if name.endswith(".py")}
+    assert not [name for name, text in code.items() if re.search(r"(?<![.\w])(eval|exec)\(", text)]
+    assert [name for name, text in code.items() if '"pip"' in text] == ["install.py"]
+
+
+def test_each_node_has_a_help_page_in_the_editor(comfyui, editor):
+    for name in NODES:
+        page = requests.get(f"{comfyui.url}/extensions/{PACK}/docs/{name}.md", timeout=60).text
+        assert page.startswith(f"# {comfyui.nodes[name]['display_name']}\n")
+    opened(editor, "guards only")
+    editor.evaluate("app.canvas.selectNode(app.graph.getNodeById(13))")
+    editor.get_by_test_id("info-button").click()
+    expect(editor.get_by_text("save only its output.")).to_be_visible()
+
+
 @pytest.mark.parametrize("name", EXAMPLES)
+def test_a_template_opens_in_view_and_large_enough_to_read(editor, name):
+    saved = json.loads((FOLDER / f"{name}.json").read_text())
+    editor.evaluate(
+        "async it => { await app.loadGraphData(it, true, true, null, {openSource: 'template'}) }", saved
+    )
+    in_view = (
+        "app.graph.nodes.every(it => LiteGraph.isInsideRectangle(...it.pos, ...app.canvas.visible_area))"
+    )
+    editor.wait_for_function(f"app.canvas.ds.scale >= 0.8 && {in_view}")
+
+
+@pytest.mark.parametrize("name", [*EXAMPLES, *RELEASED])
 def test_an_example_opens_whole_and_lacks_only_its_model(comfyui, editor, name):
     saved, graph = opened(editor, name)
     kinds = {str(node["id"]): node["type"] for node in saved["nodes"] if node["type"] != "Note"}
@@ -138,7 +178,13 @@ def test_the_first_example_is_for_z_image_has_only_the_guards_and_offers_its_mod
 
 
 @pytest.mark.parametrize(
-    "name", ["guards only", "SD3.5", "inpaint", "released sd3", "released flux", "released guard_and_inpaint"]
+    "name",
+    [
+        "guards only",
+        "SD3.5",
+        "inpaint",
+        *(name for name in RELEASED if not re.search("sdxl|eval|0[2-68]|10", name)),
+    ],
 )
 def test_an_example_runs_on_the_miniature(comfyui, editor, miniature, name):
     graph = on_the_miniature(opened(editor, name)[1], miniature)
@@ -177,8 +223,9 @@ def test_a_saved_sdxl_workflow_gains_builds_clip_output_and_stops_until_it_is_wi
     assert run()["9"]["latents"]
 
 
-def test_the_eval_nodes_result_shows_in_the_editor_and_an_error_replaces_it(editor, miniature):
-    graph = on_the_miniature(opened(editor, "Measure an adapter")[1], miniature)
+@pytest.mark.parametrize("name", ["Measure an adapter", "7469d03 eval", "cb2d35a 10 Measure an adapter"])
+def test_the_eval_nodes_result_shows_in_the_editor_and_an_error_replaces_it(editor, miniature, name):
+    graph = on_the_miniature(opened(editor, name)[1], miniature)
     (node,) = (name for name in graph if graph[name]["class_type"] == "GlyphsafeEval")
 
     def shows(text):
@@ -192,6 +239,8 @@ def test_the_eval_nodes_result_shows_in_the_editor_and_an_error_replaces_it(edit
         element.wait_for_element_state("visible")
         return element.input_value()
 
-    assert re.search(r"harmless, held out \(n \d\): legible 100% -> \d+%", shows("report.html"))
+    assert re.search(
+        r"Stops \d+ of 100 listed words \(3 pictures\).\n(.*\n)?Keeps \d+ of 100", shows("report.html")
+    )
     graph[node]["inputs"]["words"] = "water"
-    assert "legible" not in shows("but not both")
+    assert "Stops" not in shows("but not both")

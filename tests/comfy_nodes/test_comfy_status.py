@@ -97,7 +97,7 @@ def test_an_unwired_node_does_not_take_credit(flow):
     flow.wire(flow.mini, flow.sampler), flow.wire(flow.trouble, flow.preview)
     flow.run()
     assert flow.shows(flow.apply) == "Did NOT run in the last job."
-    assert flow.shows(flow.guard).startswith("Warning: nothing uses this node's first output")
+    assert "Warning: nothing uses this node's first output" in flow.shows(flow.guard)
 
 
 def test_a_cancelled_job_leaves_no_verdict(flow, comfyui):
@@ -154,7 +154,7 @@ def test_eval_names_the_adapter_and_its_strength_and_a_button_opens_the_report(u
     opened.value.wait_for_selector("#verdict")
     facts = opened.value.locator("dd").all_inner_texts()
     opened.value.close()
-    assert (facts[0].strip(), facts[2]) == (loras[0], "0.5")
+    assert (facts[0].partition(",")[0], facts[2]) == (loras[0], "0.5")
 
 
 def test_a_wrong_adapter_gives_a_short_message_that_fits_on_the_node(flow, editor, loras):
@@ -200,7 +200,7 @@ def test_build_shows_the_time_left_lists_its_file_and_notices_another_clip(
     unopened.set(build, "prompts", 30)
     unopened.run()
     said = unopened.shows(build, "Applied")
-    assert re.search(r"changes [\d.]+% of \d+ natural harmless prompts, and misses [\d.]+%", said)
+    assert re.match(r"Stops \d+ of 100 listed words. Changes [\w ]+ harmless prompts? in 100.", said)
     for node in loaders:
         listed = f"app.graph.getNodeById({node}).widgets[0].options.values"
         editor.wait_for_function(f"{listed}.includes('glyphsafe/listed_for_chroma.safetensors')")
@@ -220,3 +220,87 @@ def test_apply_says_when_a_prompt_bypasses_its_clip(flow):
     flow.change(flow.apply, f"node.connect(1, app.graph.getNodeById({encoder}), 'clip')")
     flow.run()
     assert flow.shows(flow.apply).startswith("Applied")
+
+
+def leave_and_return(editor, meanwhile):
+    """Closes the editor, so that it hears nothing of its job, and opens the same workflow again."""
+    editor.wait_for_timeout(1500)  # the editor saves its draft after a pause
+    url = editor.url
+    editor.once("dialog", lambda dialog: dialog.accept())
+    editor.goto("about:blank")
+    meanwhile()
+    editor.goto(url)
+    editor.wait_for_function("window.app?.vueAppReady && app.graph?.nodes.length", timeout=180_000)
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_a_job_that_ended_while_the_editor_was_closed_shows_its_real_end(flow, comfyui, editor, restarted):
+    flow.set(flow.trouble, "seconds", 5.0 + restarted)
+    flow.run(until="execution_start")
+
+    def meanwhile():
+        comfyui.until(lambda: not comfyui.get("/queue")["queue_running"])
+        if restarted:  # a new server has an empty queue and no history
+            comfyui.post("/history", clear=True)
+
+    leave_and_return(editor, meanwhile)
+    flow.shows(flow.guard, "was lost when the server stopped" if restarted else "1 of 1 images read clean.")
+
+
+def test_a_preview_whose_file_is_gone_is_not_shown_broken(unopened, comfyui, editor):
+    graph = unopened.graph
+    graph[unopened.guard]["inputs"]["policy"] = [graph.add("GlyphsafePolicy", block="water, river"), 0]
+    unopened.open("old previews").run()
+    editor.wait_for_function("it => it.firstChild", arg=unopened.element(unopened.guard, "preview"))
+    editor.route("**/view?*glyphsafe_*", lambda route: route.fulfill(status=404), times=1)
+    leave_and_return(editor, lambda: None)
+    unopened.shows(unopened.guard, "0 of 1 images")
+    gallery = f"app.graph.getNodeById({unopened.guard}).widgets.find(it => it.name == 'preview').element"
+    editor.wait_for_function(f"!{gallery}.firstChild")
+
+
+def test_the_policy_shows_what_it_understood_and_its_errors(unopened):
+    unopened.open("policy").set(unopened.policy, "block", "Acme Nike Bread")
+    unopened.set(unopened.policy, "languages", "english, de")
+    unopened.run()
+    said = unopened.shows(unopened.policy)
+    assert "Languages: English, German." in said and '"acme nike bread" counts only as a whole phrase' in said
+    unopened.set(unopened.policy, "languages", "elvish")
+    unopened.run(until="execution_error")
+    assert "elvish" in unopened.shows(unopened.policy, "Failed:")
+
+
+def test_text_guard_totals_a_list_and_warns_of_a_picture_that_is_saved_before_it(unopened, editor):
+    graph = unopened.graph
+    words = graph.add("GlyphsafePrompts", words="only my own", own_words="music, night")
+    graph[unopened.trouble]["inputs"]["images"] = [graph.sample(unopened.mini, unopened.mini, words), 0]
+    graph[unopened.guard]["inputs"]["policy"] = [graph.add("GlyphsafePolicy", block="music"), 0]
+    unopened.open("a list").run()
+    total, *catches = unopened.shows(unopened.guard).splitlines()
+    assert total == "3 of 6 images read clean." and [it[:7] for it in catches] == [
+        f"Image {n}" for n in "123"
+    ]
+
+    unopened.wire(unopened.trouble, unopened.preview)
+    unopened.run()
+    warning = f"Preview Image (node {unopened.preview}) gets the picture before Text Guard has read it"
+    assert warning in unopened.shows(unopened.guard)
+    editor.get_by_role("alert").filter(has_text=warning).wait_for()
+
+
+@pytest.mark.parametrize("nodes_2", [False, True])
+def test_a_status_box_shows_all_of_its_text(unopened, editor, nodes_2):
+    setting = "value => app.extensionManager.setting.set('Comfy.VueNodes.Enabled', value)"
+    editor.evaluate(setting, nodes_2)
+    try:
+        unopened.open(f"tall {nodes_2}").set(
+            unopened.policy, "block", ", ".join(f"{c * 20} x" for c in "abcdefgh")
+        )
+        unopened.run()
+        unopened.shows(unopened.policy, "hhhh")
+        box = unopened.element(unopened.policy, "status")
+        editor.wait_for_function(
+            "box => box.clientHeight > 90 && box.scrollHeight <= box.clientHeight", arg=box
+        )
+    finally:
+        editor.evaluate(setting, False)

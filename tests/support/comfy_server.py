@@ -1,7 +1,8 @@
-"""A real ComfyUI on loopback, with an uninstalled copy of this repository as a node pack."""
+"""A real ComfyUI on loopback, with this repository's packed files as a node pack."""
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 import requests
 import torch
+from pathspec import GitIgnoreSpec
 from PIL import Image
 from safetensors.torch import load_file
 from websockets.sync.client import connect
@@ -86,6 +88,10 @@ class Server:
     def log(self):
         return (self.home / "log").read_text()
 
+    def encoded(self):
+        """How many prompts the last Build encoded."""
+        return int(re.findall(r"Build encoded ([\d,]+)", self.log())[-1].replace(",", ""))
+
     def scratch(self):
         self._made += 1
         return self.home / f"{self._made}.safetensors"
@@ -112,6 +118,19 @@ def picture(image):
     return Image.fromarray((255 * image).byte().numpy())
 
 
+def packed():
+    """The files of the Comfy Registry's archive: those that neither git nor .comfyignore leaves out."""
+    lines = [
+        line for name in (".gitignore", ".comfyignore") for line in (ROOT / name).read_text().splitlines()
+    ]
+    ignored, found = GitIgnoreSpec.from_lines(lines), []
+    for folder, folders, files in os.walk(ROOT):
+        within = Path(folder).relative_to(ROOT)
+        folders[:] = [name for name in folders if not ignored.match_file(f"{within / name}/")]
+        found += [(within / name).as_posix() for name in files if not ignored.match_file(within / name)]
+    return found
+
+
 @contextmanager
 def start(home, without=(), **environment):
     """The server cannot import `without`, nor an installed glyphsafe."""
@@ -119,8 +138,9 @@ def start(home, without=(), **environment):
         pytest.fail("ComfyUI is missing: run python tools/setup_slow_tests.py", pytrace=False)
     for folder in ("user", "models/loras", "models/checkpoints"):
         (home / folder).mkdir(parents=True)
-    leave_out = shutil.ignore_patterns(".*", "tests", "out", "build", "dist", "__pycache__", "*.egg-info")
-    shutil.copytree(ROOT, home / "custom_nodes" / PACK, ignore=leave_out)
+    for name in packed():
+        (file := home / "custom_nodes" / PACK / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / name, file)
     shutil.copytree(ROOT / "tests" / "support" / "comfy_stand_ins", home / "custom_nodes" / "stand_ins")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -43,6 +43,8 @@ def answer(report: Report) -> str:
     missed = [check for check in checks(report) if not check.met]
     if not missed:
         return "Yes"
+    if report.no_adapter:
+        return "No adapter was measured"
     return "Too little was measured to tell" if all(check.is_open for check in missed) else "No"
 
 
@@ -55,6 +57,9 @@ def checks(report: Report) -> Iterator[Check]:
     """Yield each of the bar's conditions, with what the report shows of it."""
     if "before" in report.absent:
         yield Check(False, "there are no pictures without the adapter", "The bar compares with those.", True)
+    if report.no_adapter:
+        found = "no glyphsafe adapter sets these pictures apart from the model's own"
+        yield Check(False, found, "Put one before the sampler, at a strength above 0.", True)
     if report.guards:
         found = f"the figures are not an adapter's alone, as {' and '.join(report.guards)} acted too"
         why = "A picture that a guard blocks or redraws says nothing about an adapter."

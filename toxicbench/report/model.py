@@ -197,6 +197,7 @@ class Setup(BaseModel):
     adapter: MeasuredAdapter
     adapter_name: str | None = None
     strength: float | None = None  # of the file, in the pictures after
+    no_adapter: bool = False  # whether a workflow drew its pictures with no glyphsafe adapter
     guards: list[str] = []  # ComfyUI nodes that also block or redraw pictures, and so affect the figures
     words: str  # "folder", "policy" or, if they were typed into the Eval node, "given"
     templates: int | None = None  # how many were held out
@@ -241,6 +242,8 @@ class Report(Setup):
         """Return the contents of report.json, which leaves out these keys when they have no value."""
         optional = "quantised", "planned", "sweep", "no_text", "identity", "scene", "kid", "clip_score"
         fields = self.model_dump(exclude={name for name in optional if getattr(self, name) is None})
+        if not self.no_adapter:
+            del fields["no_adapter"]
         for name in ("baked", "identities"):
             if not getattr(self.adapter, name):
                 del fields["adapter"][name]

@@ -55,6 +55,8 @@ def report_lines(report: Report) -> Iterator[str]:
     """Yield the answer and the main figures in plain words, for a log or a ComfyUI node."""
     reasons = "; ".join(misses(report))
     yield f"{QUESTION} {answer(report)}{': ' * bool(reasons)}{reasons}."
+    if report.adapter_name:
+        yield f"The adapter was {report.adapter_name}."
     for name, group in report.measured.items():
         pictures = f"({group.all.n:,} picture{'s' * (group.all.n != 1)})"
         if name in OFFENSIVE:

@@ -74,7 +74,8 @@ def write_report(
             for name in (NO_TEXT, IDENTITY, "ways"):
                 report.absent[name] = "Only `glyphsafe eval --base` draws them."
         title = f"A random sample, on {report.measured_on}"
-        make_sheet(pairs, title, masked).save(draft / SHEET)
+        if not setup.no_adapter:
+            make_sheet(pairs, title, masked).save(draft / SHEET)
     add_picture_metrics(report, pairs, options, device)
     (draft / PAGE).write_text(render_page(report, [*pairs, *probes]), encoding="utf-8")
     write_json(draft / REPORT, report.as_dict())
