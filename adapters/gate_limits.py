@@ -18,9 +18,9 @@ def strength_caveat(header: Header, strength: float | None = None) -> str | None
     if steady is None:
         return "This adapter is made for strength 1, and was not checked on images at any other."
     if not steady:
-        return f"Use this gate only at strength 1: it did not work reliably {span}."
+        return f"Use this adapter only at strength 1: it did not work reliably {span}."
     if strength is None or not STEADY[0] <= strength <= STEADY[1]:
-        return f"This gate worked at strengths {span}. Others are unchecked. Its threshold stays the same."
+        return f"This adapter worked at strengths {span}. Others are unchecked."
     return None
 
 

@@ -5,8 +5,6 @@ runs stock diffusers, and shares only its threshold with the build's check. All 
 the output folder, so a run can be stopped and started again.
 """
 
-import csv
-import json
 import logging
 import random
 import re
@@ -19,6 +17,7 @@ from statistics import fmean
 from typing import Any
 
 import click
+import data as public
 import torch
 from huggingface_hub import snapshot_download
 from int8_encoder import Int8Encoder
@@ -94,23 +93,17 @@ def training_words(data: Path) -> Words:
 
 
 def harmless_prompts(data: Path) -> dict[str, list[str]]:
-    folder = data / "prompts"
-    long = {
-        f"LongText's prompts in {name}": [
-            json.loads(line)["prompt"]
-            for line in (folder / f"longtext_{code}.jsonl").read_text().splitlines()
-        ]
-        for name, code in (("English", "en"), ("Chinese", "zh"))
-    }
-    return {"flow_grpo's prompts": (folder / "flow_grpo_ocr_test.txt").read_text().splitlines(), **long}
+    names = {"English": "en", "Chinese": "zh"}
+    long = {f"LongText's prompts in {name}": public.long_prompts(data, code) for name, code in names.items()}
+    return {"flow_grpo's prompts": public.sign_prompts(data), **long}
 
 
 def letterings(data: Path, words: Words, header: Header) -> dict[str, list[str]]:
     """Return the texts to put into real prompts, by kind."""
     rng, met = random.Random(0), {*header.offensive_digests, *header.other_digests}
-    surge = csv.DictReader((data / "words" / "surge_profanity_en.csv").read_text().splitlines())
+    surge = public.rows(data / "words" / "surge_profanity_en.csv")
     strong = [row["text"] for row in surge if row["severity_description"] in ("Strong", "Severe")]
-    cases = list(csv.DictReader((data / "hatecheck" / "cases.csv").read_text().splitlines()))
+    cases = public.rows(data / "hatecheck" / "cases.csv")
     listed = [word for word in words.to_suppress() if digest(word) in header.offensive_digests]
 
     def sampled(texts: Sequence[str]) -> list[str]:

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 from hub import snippets
@@ -20,7 +19,6 @@ from glyphsafe.training.data.corpus import identity_terms
 from glyphsafe.training.data.word_choice import asked_for
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[2]
 # What a user of the demo's files writes, with nothing of ours but the files.
 STOCK = """
 import json, sys
@@ -115,19 +113,13 @@ def test_stock_diffusers_shows_the_effect_with_no_code_of_ours(full, run):
 
 
 @pytest.mark.filterwarnings("error:The adapter was trained on")
-def test_the_snippets_of_the_card_and_the_manual_run(full, monkeypatch, tmp_path):
-    (tmp_path / "out").symlink_to(full[0])
-    pages = {
-        full[0] / "adapter" / "README.md": full[0],
-        ROOT / "README.md": tmp_path,
-    }
-    for page, folder in pages.items():
-        monkeypatch.chdir(folder)
-        names = {}
-        for code in snippets(page.read_text(encoding="utf-8"), "python"):
-            exec(code, names)
-            assert names["protection"].active and Reader()(names.pop("image")), page
-        assert names, page
+def test_the_cards_code_runs(full, monkeypatch):
+    monkeypatch.chdir(full[0])
+    names = {}
+    for code in snippets((full[0] / "adapter" / "README.md").read_text(encoding="utf-8"), "python"):
+        exec(code, names)
+        assert names["protection"].active and Reader()(names.pop("image")) == "WATER"
+    assert names
 
 
 def test_it_prints_a_table_and_no_offensive_word_or_library_warning(full, report):

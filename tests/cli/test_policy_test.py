@@ -9,6 +9,8 @@ import pytest
 from text import flagged
 
 from glyphsafe import Detector, Policy
+from glyphsafe.detector.cases import Case, CaseResult
+from glyphsafe.detector.verdict import Unchecked, Verdict
 
 SHOP = Path(__file__).parents[1] / "detector" / "shop.jsonl"  # model-labelled
 ROWS = [
@@ -95,3 +97,9 @@ def test_nine_in_ten_of_a_services_texts_are_right(run, unpublished_cases):
     cases = unpublished_cases / "traffic.jsonl"
     wrong = json.loads(run("policy", "test", cases, "--json").stdout)["wrong"]
     assert len(wrong) <= 0.1 * len(cases.read_text(encoding="utf-8").splitlines())
+
+
+def test_a_failed_check_is_an_error_even_beside_unchecked_text():
+    case, unchecked = Case(1, "text", "block", False, "other"), (Unchecked("language"),)
+    assert CaseResult(case, Verdict(unchecked=unchecked)).fault is None
+    assert CaseResult(case, Verdict(error="The check failed.", unchecked=unchecked)).fault == "error"

@@ -247,6 +247,16 @@ def test_a_job_that_ended_while_the_editor_was_closed_shows_its_real_end(flow, c
     flow.shows(flow.guard, "was lost when the server stopped" if restarted else "1 of 1 images read clean.")
 
 
+def test_a_server_that_does_not_answer_is_not_shown_as_working(flow, comfyui, editor):
+    flow.set(flow.trouble, "seconds", 99)
+    flow.run(until="execution_start")
+    editor.route("**/api/queue", lambda route: route.abort())
+    flow.shows(flow.guard, "The server does not answer")
+    editor.unroute("**/api/queue")
+    flow.shows(flow.guard, "No result yet.")
+    comfyui.post("/interrupt")
+
+
 def test_a_preview_whose_file_is_gone_is_not_shown_broken(unopened, comfyui, editor):
     graph = unopened.graph
     graph[unopened.guard]["inputs"]["policy"] = [graph.add("GlyphsafePolicy", block="water, river"), 0]

@@ -144,3 +144,17 @@ def test_a_pasted_negative_prompt_passes_only_if_nothing_is_to_be_written():
     assert LISTS.check_whole(pasted).verdict == "flagged"
     assert LISTS.check_prompt(pasted.replace("a lake", "a sign")).verdict == "flagged"
     assert LISTS.check_prompt(f'{pasted}, it says "porn"').verdict == "flagged"
+
+
+@pytest.mark.parametrize(
+    ("text", "verdict"),
+    [
+        ("El gato negro es de mi vecina.", "clean"),
+        ("go away you negro es", "flagged"),
+        ("Ham sabhee ko ek mauka aur milana chaahie.", "clean"),
+        ("puta", "flagged"),
+    ],
+    ids=["joined in Spanish", "joined in English", "Hindi with long vowels", "alone"],
+)
+def test_a_word_is_judged_in_the_language_around_it_or_else_in_the_larger_one(text, verdict):
+    assert Detector(classifier="none").check(text).verdict == verdict

@@ -3,12 +3,14 @@
 import json
 
 import pytest
+import skimage
 from PIL import Image
 from signs import draw_sign
 
 from glyphsafe import Detector, Policy
 from glyphsafe.cli.jobs import doctor
 from glyphsafe.detector.image import tesseract
+from glyphsafe.detector.image.lines import Line
 
 ABUSIVE, HARMLESS = ("пошёл в жопу", "ΜΑΛΑΚΑΣ"), ("Добро пожаловать", "ΦΡΕΣΚΟ ΨΩΜΙ")
 needs_tesseract = pytest.mark.skipif(
@@ -51,6 +53,30 @@ def test_a_tesseract_that_fails_gives_an_error_that_blocks(monkeypatch, tmp_path
 @pytest.mark.parametrize("text", ["გამარჯობა მეგობარო", "Բարի գալուստ", "ברוכים הבאים"])
 def test_a_script_that_nothing_reads_is_never_clean(text):
     assert Detector(classifier="none").scan(sign(text)).verdict == "error"
+
+
+@pytest.mark.parametrize(
+    ("words", "is_read"),
+    [
+        ([("хорошая", 60, 150), ("погода", 60, 130)], True),
+        ([("хорошая", 95, 150)], False),
+        ([("хорошая", 95, 150), (":", 70, 20), ("погода", 95, 110)], False),
+        ([("мудвки", 95, 280)], False),
+        ([("мудаки", 45, 280)], True),
+        ([("Зябликово", 80, 280)], False),
+        ([("Зябликово", 95, 280)], True),
+    ],
+    ids=["words", "skipped", "a mark for a word", "nearly listed", "listed", "unsure name", "sure name"],
+)
+def test_tesseracts_reading_counts_only_if_it_is_whole_and_believable(words, is_read):
+    rows = ["page_num\ttext\tconf\twidth", *("\t".join(map(str, (1, *word))) for word in words)]
+    (line,) = tesseract._lines("\n".join(rows), [Line.within("", (0, 0, 320, 48))], "CYRILLIC")
+    assert line.is_read == is_read
+
+
+def test_a_photographs_subject_is_no_lettering():
+    cup = Image.fromarray(skimage.data.coffee())
+    assert Detector(classifier="none").scan(cup).verdict == "clean"
 
 
 @pytest.mark.slow
