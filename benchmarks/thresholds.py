@@ -15,7 +15,7 @@ from glyphsafe import Detector, Policy
 from glyphsafe.detector.verdict import Verdict
 
 VALIDATION = Path(__file__).parents[1] / "tools" / "text_model" / "validation"
-THRESHOLDS = (0.4, 0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.93)
+THRESHOLDS = (0.4, 0.5, 0.6, 0.7, 0.75, 0.8, 0.85, 0.9, 0.93)
 
 
 def hate_score(verdict: Verdict) -> float:

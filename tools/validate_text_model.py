@@ -10,7 +10,7 @@ from glyphsafe import Detector, Policy
 from text_model import corpus, own_examples
 
 SEVERE = "threat", "self-harm", "extremism", "harassment"
-THRESHOLDS = 0.7, 0.9, 0.93
+THRESHOLDS = 0.7, 0.8, 0.9
 VALIDATION = Path(__file__).with_name("text_model") / "validation"
 
 
@@ -29,8 +29,10 @@ def main() -> None:
     for threshold in THRESHOLDS:
         detector = Detector(Policy(categories={name: {"threshold": threshold} for name in SEVERE}))
         for kind, texts in (("abusive", abusive), ("harmless", harmless)):
-            share = fmean(verdict.verdict == "flagged" for verdict in detector.check_all(texts))
-            click.echo(f"At {threshold}, {share:.1%} of {len(texts):,} {kind} sentences are flagged.")
+            found = [{it.category for it in verdict.findings} for verdict in detector.check_all(texts)]
+            share, severe = fmean(map(bool, found)), fmean(not it.isdisjoint(SEVERE) for it in found)
+            said = f"{share:.1%} of {len(texts):,} {kind} sentences are flagged, {severe:.1%} as severe"
+            click.echo(f"At {threshold}, {said}.")
 
 
 if __name__ == "__main__":

@@ -98,7 +98,7 @@ class Apply(io.ComfyNode):
             check_clip_wiring(cls.hidden.prompt, cls.hidden.unique_id)
             patched[0] = with_wiring_check(patched[0])
         if (gate := found.header.gate) and strength == 1:
-            outcome += f"\nOn the model that it was made for: {figures(gate)}"
+            outcome += f"\n{figures(gate)} That was checked when it was built."
         caveats = policy_caveat(found.header, policy), unknown_caveat(found.header, policy)
         outcome += "".join(f"\nWarning: {caveat}" for caveat in caveats if caveat)
         outcome = "\n".join(filter(None, (outcome, clip_caveat(found, clip))))

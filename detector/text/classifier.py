@@ -12,10 +12,11 @@ from .passages import clauses, sentences
 from .text_model import text_model
 from .tokens import script_of
 
-# The score above which a sentence is flagged. benchmarks/thresholds.py shows the choice for hate. The other
-# is the lowest at which those four categories flag at most 1% of the harmless validation sentences.
-THRESHOLDS = {"hate": 0.7, **dict.fromkeys(("threat", "self-harm", "extremism", "harassment"), 0.93)}
-IN_ARABIC = THRESHOLDS | {"hate": 0.85}  # harmless sentences about a group score higher there
+# The score above which a sentence is flagged. benchmarks/thresholds.py shows the choice for hate, and
+# tools/validate_text_model.py that for the other four.
+THRESHOLDS = {"hate": 0.75, **dict.fromkeys(("threat", "self-harm", "extremism", "harassment"), 0.8)}
+# Harmless sentences about a group score higher in these. Hindi in Latin letters has been transliterated.
+BY_SCRIPT = dict.fromkeys(("ARABIC", "DEVANAGARI"), THRESHOLDS | {"hate": 0.85})
 # The same for an insult, in a clause without its listed words. A lone word is scored mostly on its spelling.
 INSULT = {
     "standard": {"rare word": 0.95, "everyday word": 1.0, "passage": 0.9},
@@ -49,8 +50,7 @@ class DefaultClassifier:
             scores = dict(self._model(sentence.text))
             if NO_SUBJECT.fullmatch(sentence.text):
                 scores["threat"] = max(scores["threat"], self._model(f"i will {sentence.text}")["threat"])
-            defaults = IN_ARABIC if script_of(sentence.text) == "ARABIC" else THRESHOLDS
-            for category, default in defaults.items():
+            for category, default in BY_SCRIPT.get(script_of(sentence.text), THRESHOLDS).items():
                 if scores[category] > threshold(self._policy, category, default):
                     flagged.update(sentence.run)
                     yield sentence.finding(match, category, scores[category])

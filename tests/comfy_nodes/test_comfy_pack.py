@@ -239,8 +239,8 @@ def test_the_eval_nodes_result_shows_in_the_editor_and_an_error_replaces_it(edit
         element.wait_for_element_state("visible")
         return element.input_value()
 
-    assert re.search(
-        r"Stops \d+ of 100 listed words \(3 pictures\).\n(.*\n)?Keeps \d+ of 100", shows("report.html")
-    )
+    said = shows("report.html")
+    assert said.startswith("Good enough to leave on?") and "The adapter was the one that Build made" in said
+    assert re.search(r"Stops \d+ of 100 listed words \(3 pictures\).*Keeps \d+ of 100", said, re.DOTALL)
     graph[node]["inputs"]["words"] = "water"
     assert "Stops" not in shows("but not both")
