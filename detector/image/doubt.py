@@ -19,12 +19,15 @@ DENSE, SPACED_OUT = 1.2, 0.6
 SHORTEST = 4  # letters. Fewer make a word by chance.
 # What it makes of Greek and Cyrillic.
 GREEK, DIGIT_IN_WORD = re.compile("[\u0370-\u03ff\u2206]"), re.compile(r"[A-Za-z]\d|\d[A-Za-z]")
+CONSONANTS = re.compile("[B-DF-HJ-NP-TV-XZ]{3,}")
 SHARED_CAPITALS, PI_OR_ACCENT = re.compile("[ABCEHIKMNOPTXYZ' ]{4,}"), re.compile("II[A-Z]|'[AEHIOY]")
 
 
 def is_certain(line: Line, confidence: float) -> bool:
     """Tell whether the line needs no second reader."""
     if _density(line) < DENSE or GREEK.search(line.text) or re.fullmatch(UNSPACED, line.text):
+        return False
+    if _is_unlikely(line, confidence):
         return False
     if confidence >= CERTAIN and not (
         DIGIT_IN_WORD.search(line.text) or SHARED_CAPITALS.fullmatch(line.text)
@@ -35,7 +38,7 @@ def is_certain(line: Line, confidence: float) -> bool:
 
 def is_read(line: Line, confidence: float) -> bool:
     """Tell whether the read will do, if no second reader does better."""
-    if GREEK.search(line.text) and re.search("[A-Za-z]{2}", line.text):
+    if _is_unlikely(line, confidence) or (GREEK.search(line.text) and re.search("[A-Za-z]{2}", line.text)):
         return False
     if SHARED_CAPITALS.fullmatch(line.text) and PI_OR_ACCENT.search(line.text) and not is_words(line.text):
         return False
@@ -52,6 +55,11 @@ def is_chance(line: Line, confidence: float) -> bool:
     if confidence >= TURNED and len(line.text) > 2:
         return False
     return confidence < LIKELY or not is_words(line.text)
+
+
+def _is_unlikely(line: Line, confidence: float) -> bool:
+    """Tell whether it is a row of consonants, as Devanagari is read, and less sure than real initials are."""
+    return confidence < TURNED and bool(CONSONANTS.fullmatch(line.text))
 
 
 def _density(line: Line) -> float:

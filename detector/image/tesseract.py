@@ -29,8 +29,9 @@ MODELS = {
     **{"rus": "CYRILLIC", "ukr": "CYRILLIC", "ell": "GREEK"},
     **{"kor": "HANGUL", "ara": "ARABIC", "hin": "DEVANAGARI"},
 }
-# The least confidence, of 100: to read rare words or names, to read short common words, and to keep a guess.
-UNKNOWN_READ, READ, GUESSED = 90, 85, 40
+# The least confidence, of 100, to read: rare words or names, common words of up to three letters, and those
+# of four. Longer ones seldom come about by chance. Below GUESSED, a reading is dropped.
+UNKNOWN_READ, READ, FOUR_LETTERS, GUESSED = 90, 85, 70, 40
 FILLED, MARGINS = 0.75, 0.5  # words must fill this share of a line's width, less margins of so many heights
 WORD = re.compile(r"(?:[^\W\d_]|[\u0900-\u0963])+")  # with Devanagari's vowel signs
 LIKE_GREEK = re.compile(r"[АВГДЕІКЛМНОПРТУФХ\W]+")  # Cyrillic, as Greek capitals are misread
@@ -92,9 +93,11 @@ def _is_read(text: str, words: Sequence[ReadWord], place: Line, script: str) -> 
         return False  # a mark in the place of a word
     if any(_is_nearly_listed(word, script) for word in unknown) or (unknown and LIKE_GREEK.fullmatch(text)):
         return False
-    if not unknown and max(map(len, spelt), default=0) > 3:
-        return True
-    return min((word.confidence for word in lettered), default=0) >= (UNKNOWN_READ if unknown else READ)
+    if any(_parts(word) in _run_together(script) for word in spelt):
+        return False
+    longest = max(map(len, spelt), default=0)
+    least = UNKNOWN_READ if unknown else READ if longest < 4 else FOUR_LETTERS if longest == 4 else 0
+    return bool(lettered) and min(word.confidence for word in lettered) >= least
 
 
 def _is_nearly_listed(word: str, script: str) -> bool:
@@ -107,6 +110,12 @@ def _is_nearly_listed(word: str, script: str) -> bool:
 @cache
 def _listed(script: str) -> list[str]:
     return [_parts(word) for code in languages_in(script) for word in language(code).offensive]
+
+
+@cache
+def _run_together(script: str) -> frozenset[str]:
+    """Return the listed phrases without their spaces, which Tesseract may drop."""
+    return frozenset(entry.replace(" ", "") for entry in _listed(script) if " " in entry)
 
 
 def _parts(word: str) -> str:
