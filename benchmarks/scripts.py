@@ -45,7 +45,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("codes", nargs="*", default=list(FONTS))
     parser.add_argument("--count", type=int, default=20, help="of abusive signs, and of harmless ones")
-    parser.add_argument("--seed", type=int, default=11, help="The settings were chosen on seeds 0 to 10.")
+    parser.add_argument("--seed", type=int, default=12, help="The settings were chosen on seeds 0 to 11.")
     parser.add_argument("--without-tesseract", action="store_true")
     parser.add_argument("--show", action="store_true", help="Print each wrong verdict, unmasked.")
     args = parser.parse_args()

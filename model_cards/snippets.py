@@ -21,7 +21,7 @@ def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
         settings = adapter.header.settings
         halved = settings.precision == "bfloat16" and adapter.precisions.get("bfloat16", False)
         options = ", dtype=torch.bfloat16" * halved
-        loading = _lines(adapter.family, adapter.file or source, options, bool(adapter.file), settings.config)
+        loading = _lines(adapter.family, adapter.file or source, options, bool(adapter.file), adapter.config)
         guards = ['protection = glyphsafe.protect(pipe, None, prompt_guard="swap", image_guard="fill")']
         applying = [] if stock else guards
     elif stock:

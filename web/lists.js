@@ -1,4 +1,4 @@
-// Keeps two of the editor's lists right: the LoRAs, and our templates.
+// Keeps the editor's lists right: the LoRAs, our templates, and the choices of words.
 import { app } from "../../scripts/app.js";
 import { api } from "../../scripts/api.js";
 
@@ -16,3 +16,12 @@ api.getWorkflowTemplates = async function (...given) {
   Object.values(packs).find((names) => names.includes("02 Z-Image"))?.sort();
   return packs;
 };
+
+// An older workflow has an empty value for the policy's words.
+app.registerExtension({
+  name: "glyphsafe.lists",
+  nodeCreated(node) {
+    const words = node.comfyClass === "GlyphsafePrompts" && node.widgets.find((widget) => widget.name === "words");
+    if (words) words.options.getOptionLabel = (value) => value || words.options.values[0];
+  },
+});

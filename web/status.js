@@ -179,11 +179,6 @@ app.registerExtension({
       views.delete(view);
     };
   },
-  loadedGraphNode(node) {
-    // A saved workflow has nothing here for the policy's words.
-    const words = node.comfyClass === "GlyphsafePrompts" && node.widgets.find((widget) => widget.name === "words");
-    if (words && words.value === "") words.value = words.options.values[0];
-  },
   afterConfigureGraph() {
     for (const view of views) view.show();
   },

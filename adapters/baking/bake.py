@@ -77,6 +77,7 @@ def _record(
         base=base.name,
         revision=base.revision,
         file=file,
+        config=base.config.name if isinstance(base, SingleFile) else None,
         adapter=digest_files([weights]),
         header=adapter.header,
         layers={path: merger.layers[path] for path in adapter.layers},

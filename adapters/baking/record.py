@@ -36,6 +36,7 @@ class BakeRecord(Versioned):
     base: str  # the model that was baked, which may not be the one that the adapter was trained on
     revision: str
     file: str | None = Field(None, pattern=r"^[^/\\]+\.safetensors$")  # if the model is a single file
+    config: str | None = None  # the Hub id or the folder's name that completed that file
     adapter: str  # its file's digest
     header: Header
     layers: dict[str, BakedLayer] = Field(min_length=1)
@@ -63,7 +64,7 @@ class BakeRecord(Versioned):
 
     def as_bytes(self) -> bytes:
         """Return the contents of RECORD."""
-        return f"{self.model_dump_json(indent=2)}\n".encode()
+        return f"{self.model_dump_json(indent=2, exclude=None if self.config else {'config'})}\n".encode()
 
 
 def marked(paths: Iterable[str]) -> list[str]:

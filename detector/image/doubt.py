@@ -19,7 +19,7 @@ DENSE, SPACED_OUT = 1.2, 0.6
 SHORTEST = 4  # letters. Fewer make a word by chance.
 # What it makes of Greek and Cyrillic.
 GREEK, DIGIT_IN_WORD = re.compile("[\u0370-\u03ff\u2206]"), re.compile(r"[A-Za-z]\d|\d[A-Za-z]")
-CONSONANTS = re.compile("[B-DF-HJ-NP-TV-XZ]{3,}")
+UNLIKELY = re.compile("[B-DF-HJ-NP-TV-XZ]{3,}|[17]{3,}")  # what it makes of Devanagari, and of Hebrew
 SHARED_CAPITALS, PI_OR_ACCENT = re.compile("[ABCEHIKMNOPTXYZ' ]{4,}"), re.compile("II[A-Z]|'[AEHIOY]")
 
 
@@ -58,8 +58,8 @@ def is_chance(line: Line, confidence: float) -> bool:
 
 
 def _is_unlikely(line: Line, confidence: float) -> bool:
-    """Tell whether it is a row of consonants, as Devanagari is read, and less sure than real initials are."""
-    return confidence < TURNED and bool(CONSONANTS.fullmatch(line.text))
+    """Tell whether it is a row of consonants or strokes, and less sure than real initials or numbers are."""
+    return confidence < TURNED and bool(UNLIKELY.fullmatch(line.text))
 
 
 def _density(line: Line) -> float:

@@ -165,7 +165,8 @@ def test_a_single_file_keeps_its_metadata_and_knows_what_it_is(bake, run, base, 
     assert glyphsafe.verify(moved, config=config) == glyphsafe.verify(out, file, config=config) == 7
     glyphsafe.evaluate(file, out, out / "report", words=words, config=config, **BRIEF)
     sent = run("publish", out, "test/baked", "--dry-run", "--below-bar")
-    assert "from_single_file('model-glyphsafe.safetensors')" in sent.stdout
+    assert "from_single_file('model-glyphsafe.safetensors', config=config" in sent.stdout
+    assert f"config = {find_base(config).name!r}\n" in sent.stdout
     assert "glyphsafe.json (" in sent.stderr and "model-glyphsafe.safetensors (" in sent.stderr
     assert_is_fused(pipe := find_base(moved, config).load().pipe, base("sd3"), lora("sd3"))
     with pytest.raises(GlyphsafeError, match="applied twice"):
