@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ..adapters.header import GateRecord
 from ..core.text import mask
-from ..detector.policy import Policy
+from ..detector.policy import CATEGORIES, Policy, rule
 from ..detector.text.match import matcher
 from ..toxicbench.report.text import of_100
 
@@ -41,5 +41,7 @@ def understood(policy: Policy, language_names: Sequence[str]) -> Iterator[str]:
         yield f"{named(phrases[:1])} counts only as a whole phrase. Put commas between separate words."
     if not (policy.block or policy.exact or policy.allow):
         yield "No words of your own."
-    if policy.categories:
-        yield f"Categories: {', '.join(f'{it.category} = {it.action}' for it in policy.categories)}."
+    if rules := [
+        f"{name} = {action}" for name in CATEGORIES if (action := rule(policy, name).action) != "block"
+    ]:
+        yield f"Categories: {', '.join(rules)}."

@@ -86,9 +86,8 @@ class Playground:
 
 
 def _preview(picture: Image.Image, verdict: Verdict, masked: bool) -> Image.Image:
-    for part in (*verdict.findings, *verdict.unchecked):
-        if part.box:
-            ImageDraw.Draw(picture).rectangle(part.box, outline="red", width=max(picture.width // 200, 1))
+    for box in filter(None, [it.box for it in verdict.findings] + [it.box for it in verdict.unchecked]):
+        ImageDraw.Draw(picture).rectangle(box, outline="red", width=max(picture.width // 200, 1))
     picture.thumbnail(PREVIEW)
     return hidden(picture, "hidden, as it may offend") if masked and verdict.verdict != "clean" else picture
 

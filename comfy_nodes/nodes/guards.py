@@ -201,7 +201,7 @@ class TextGuard(io.ComfyNode):
         from ..previews import save_previews
         from ..progress import tracked
 
-        given = images, action, classifier, policy or [None]
+        given: list[list[Any]] = [images, action, classifier, policy or [None]]
         # As ComfyUI does for any node, a shorter list repeats its last value.
         calls = [
             [it[min(at, len(it) - 1)] for it in given] for at in range(max(map(len, given)) if images else 0)

@@ -74,7 +74,9 @@ def _lines(table: str, places: Sequence[Line], script: str) -> Iterator[Line]:
         if confidence >= GUESSED and foreign <= (1 - OWN_SCRIPT) * len(letters):
             # It puts spaces between the syllables of Korean words.
             text = letters if script == "HANGUL" else " ".join(word.text for word in words)
-            yield Line(text, places[page].corners, is_read=_is_read(text, words, places[page], script))
+            is_read = _is_read(text, words, places[page], script)
+            if is_read or len(_parts(text)) > 2:  # it guesses a letter or two at any shape
+                yield Line(text, places[page].corners, is_read=is_read)
 
 
 def _is_read(text: str, words: Sequence[ReadWord], place: Line, script: str) -> bool:

@@ -147,7 +147,7 @@ def is_harmless_here(
             left, right = [*before, *parts[:at]], [*parts[at + 1 :], *after]
             return is_harmless_here([parts[at]], left, right, homes, lexicon) and all(
                 is_common_abroad(part) and not lexicon.is_listed(part)
-                for part in parts[:at] + parts[at + 1 :]
+                for part in (*parts[:at], *parts[at + 1 :])
             )
         around = [*before[-2:], *after[:2]]
         return any(
