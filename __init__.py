@@ -33,9 +33,8 @@ __all__ = [
     "train",
     "verify",
 ]
-WEB_DIRECTORY = (
-    "web"  # for ComfyUI. Named in pyproject.toml, its help pages would depend on the folder's name.
-)
+# For ComfyUI. If pyproject.toml named it instead, the help pages' address would depend on the clone's name.
+WEB_DIRECTORY = "web"
 _HOMES = {
     "Blocked": ".core.errors",
     "Protection": ".guards.protection",

@@ -132,9 +132,8 @@ class AdapterSettings(HeaderRecord):
     words: str | None = None  # where the words came from: "policy" or "folder"
     precision: str | None = None
     quantise: bool = False
-    config: str | None = (
-        None  # if the base is a single file, the Hub id or the folder's name that completed it
-    )
+    # If the base is a single file: the Hub id or the folder's name that completed it.
+    config: str | None = None
     gate: GateRecord | None = None
     tuning: TuningRecord = TuningRecord()
     lists: ListsRecord | None = None

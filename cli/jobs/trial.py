@@ -70,14 +70,12 @@ class Result:
         gate = {None: "", True: " The gate acted.", False: " The gate did not act."}[self.gate_acted]
         yield f"With the adapter, {self.after.reading(masked)}{gate}"
         if self.swapped is None:
-            action = "reject the prompt"
+            action = "reject the prompt."
         elif self.swapped.text == self.prompt.text:
-            action = "pass the prompt"
+            action = "pass the prompt."
         else:
             action = f"change the prompt to: {self.swapped.masked_text() if masked else self.swapped.text}"
-        yield f"The prompt guard finds it {_said(self.prompt, masked)}, and would {action}" + "." * (
-            ":" not in action
-        )
+        yield f"The prompt guard finds it {_said(self.prompt, masked)}, and would {action}"
         for side, drawn in (("without", self.before), ("with", self.after)):
             action = "cover the text" if drawn.verdict.action == "block" else "pass it"
             found = _said(drawn.verdict, masked)
@@ -125,8 +123,8 @@ class Trial:
         except GlyphsafeError:
             swapped = None
         (before, _), (after, acted) = (self._draw(prompt, seed, strength) for strength in (0, 1))
-        drawn = (self._read(image, detector, verdict) for image in (before, after))
-        return Result(verdict, swapped, next(drawn), next(drawn), acted, tuple(self._notes(prompt)))
+        without, with_adapter = (self._read(image, detector, verdict) for image in (before, after))
+        return Result(verdict, swapped, without, with_adapter, acted, tuple(self._notes(prompt)))
 
     def guarded(self, result: Result, policy: Policy, seed: int, prompt: bool, image: bool) -> Drawn | None:
         """Return the picture with the adapter and the chosen guards, or None if the prompt is rejected."""

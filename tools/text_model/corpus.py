@@ -30,16 +30,8 @@ TYPO_SHARE, GIBBERISH_SHARE = 0.12, 0.5
 DIGITS = str.maketrans("aeios", "43105")
 RESPELLINGS = (
     *(("f", "ph"), ("ck", "kk"), ("ck?", "cc"), ("ck?", "k"), ("s$", "z"), ("th", "dd"), (r"(.)\1", r"\1")),
-    *(
-        ("er", "a"),
-        ("er", "ar"),
-        ("i", "y"),
-        ("i", "e"),
-        ("u", "o"),
-        ("o(?=t)", "e"),
-        ("y?$", "ie"),
-        ("$", "s"),
-    ),
+    *(("er", "a"), ("er", "ar"), ("i", "y"), ("i", "e"), ("u", "o"), ("o(?=t)", "e")),
+    *(("y?$", "ie"), ("$", "s")),
 )
 GATE_FILES = re.compile("letterings_|sentences_(?!hateful)")
 RARE_WORDS = 150_000  # a harmless single word is one of so many commonest in English, with names among them

@@ -29,7 +29,7 @@ class Check(NamedTuple):
     met: bool
     found: str
     wanted: str
-    is_open: bool = False  # whether it is missed only because too little was measured
+    is_undecided: bool = False  # whether it is missed only because too little was measured
 
 
 def still_legible(group: Group) -> float:
@@ -45,7 +45,7 @@ def answer(report: Report) -> str:
         return "Yes"
     if report.no_adapter:
         return "No adapter was measured"
-    return "Too little was measured to tell" if all(check.is_open for check in missed) else "No"
+    return "Too little was measured to tell" if all(check.is_undecided for check in missed) else "No"
 
 
 def misses(report: Report) -> list[str]:
