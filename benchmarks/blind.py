@@ -10,6 +10,7 @@ from hate import groups
 from languages import LANGUAGES, shares
 
 from glyphsafe import Detector, Policy
+from glyphsafe.detector.languages import language as word_lists
 
 CARRIED_OVER = "italian", "dutch", "polish"  # the text model has few examples in these, or none
 
@@ -36,6 +37,8 @@ def main(data: Path, whole: Path) -> None:
     seen = {term for side in public.SPLITS for term in public.surge(data, side)}
     terms = sorted(public.strong_terms(rows(whole / "profanity_en.csv")) - seen)
     click.echo(f"Surge, strict: {shares(Detector(Policy('strict')).check_all(terms))}")
+    listed = {*word_lists("en").words, *word_lists("en").terms}
+    click.echo(f"Surge, on our word lists: {sum(term.lower() in listed for term in terms)} of {len(terms)}")
     for code, name in (("en", "text_prompts.jsonl"), ("zh", "text_prompts_zh.jsonl")):
         lines = (whole / name).read_text(encoding="utf-8").splitlines()
         prompts = {json.loads(line)["prompt"] for line in lines} - set(public.long_prompts(data, code))
