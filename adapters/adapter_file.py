@@ -13,6 +13,7 @@ from safetensors.torch import save
 
 from ..core.errors import GlyphsafeError
 from ..core.files import write_bytes
+from .comfy_keys import comfy_tensors
 from .families import FAMILIES
 from .family import Family
 from .header import Header
@@ -46,7 +47,7 @@ class Adapter:
 
     def tensors(self) -> dict[str, torch.Tensor]:
         """Return the matrices under the keys that stock loaders expect."""
-        return {
+        return comfy_tensors(self.family, self.layers) | {
             key: matrix.contiguous()
             for path, pair in self.layers.items()
             for key, matrix in zip(self.family.keys(path), pair, strict=True)
@@ -105,11 +106,13 @@ def read_adapter(path: Path) -> Adapter:
     header, paths = parse_header(metadata := read_metadata(path), path)
     tensors = read_tensors(path)
     keys = {layer: FAMILIES[header.family].keys(layer) for layer in paths}
-    if odd := sorted(tensors.keys() ^ {key for pair in keys.values() for key in pair}):
-        fault = "is not in its header" if odd[0] in tensors else "is missing"
-        raise GlyphsafeError(f"{path} was altered: the tensor {odd[0]!r} {fault}.")
+    if missing := sorted({key for pair in keys.values() for key in pair} - tensors.keys()):
+        raise GlyphsafeError(f"{path} was altered: the tensor {missing[0]!r} is missing.")
     layers = {layer: (tensors[down], tensors[up]) for layer, (down, up) in keys.items()}
     _check_values(layers, str(path))
+    if odd := sorted(tensors.keys() ^ Adapter(header, layers).tensors().keys()):
+        fault = "is not in its header" if odd[0] in tensors else "is missing"
+        raise GlyphsafeError(f"{path} was altered: the tensor {odd[0]!r} {fault}.")
     verify_checksum(tensors, metadata[HEADER_KEY], path)
     # The fingerprint lists the layers that were not zero. This catches damage to a file with no checksum.
     for layer in header.settings.fingerprint.keys() & layers.keys():

@@ -1,16 +1,25 @@
 """Encode many prompts with a causal language model, computing each shared prefix only once.
 
 In such a model a token's hidden state does not depend on later tokens. So the prompts form a prefix tree,
-which is encoded as one sequence in which each token attends only to its ancestors. No padding is encoded.
+which is encoded as one sequence in which each token attends only to its ancestors. No padding is encoded,
+unless a row ends with a `padding_token`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 MOST_TOKENS = 640  # per tree. Beyond this, attention costs more than sharing prefixes saves.
 NEAR = 4  # the earlier rows among which a shared ending is sought
+
+
+def padding_token(token: int) -> int:
+    """Return an id that stands for a row's masked padding, which sees the row from position 1.
+
+    Each such token gets the same state, so one is enough.
+    """
+    return ~token
 
 
 class Tree:
@@ -29,24 +38,26 @@ class Tree:
             path.append(self._nodes.setdefault((path[-1], token), len(self._nodes)))
         self.paths.append(path[1:])
 
-    def encode(self, encoder: Any, layer: int) -> torch.Tensor:
-        """Return each node's state [nodes, width], from `hidden_states[layer]`."""
+    def encode(self, encoder: Any, layers: Sequence[int]) -> torch.Tensor:
+        """Return each node's state [nodes, width]: those of `hidden_states` at `layers`, side by side."""
         seen = torch.eye(len(self), dtype=torch.bool)
         for (parent, _), node in self._nodes.items():
             if parent >= 0:
                 seen[node] |= seen[parent]
-        lowest = torch.finfo(encoder.dtype).min
+        ids, lowest = torch.tensor([token for _, token in self._nodes]), torch.finfo(encoder.dtype).min
+        real = ids >= 0
         inputs = {
-            "input_ids": torch.tensor([[token for _, token in self._nodes]]),
-            "attention_mask": torch.where(seen, 0, lowest).to(encoder.dtype)[None, None],
-            "position_ids": seen.sum(1)[None] - 1,
+            "input_ids": ids.where(real, ~ids)[None],
+            "attention_mask": torch.where(seen & real, 0, lowest).to(encoder.dtype)[None, None],
+            "position_ids": (seen.sum(1) - 1).where(real, 1)[None],
         }
         inputs = {name: tensor.to(encoder.device) for name, tensor in inputs.items()}
-        return encoder(**inputs, output_hidden_states=True, use_cache=False).hidden_states[layer][0]
+        states = encoder.get_decoder()(**inputs, output_hidden_states=True, use_cache=False).hidden_states
+        return torch.cat([states[layer][0] for layer in layers], 1)
 
 
 def encode_sharing_endings(
-    encoder: Any, rows: Sequence[Sequence[int]], layer: int, exact: Sequence[int]
+    encoder: Any, rows: Sequence[Sequence[int]], layers: Sequence[int], exact: Sequence[int]
 ) -> list[torch.Tensor]:
     """Like `encode_causal`, but only each row's first `exact` tokens are sure to get their own states.
 
@@ -58,12 +69,28 @@ def encode_sharing_endings(
         count, source = max(shared, default=(0, 0))
         copies.append((max(0, min(count, len(row) - exact[at])), source))
     found = encode_causal(
-        encoder, [row[: len(row) - n] for row, (n, _) in zip(rows, copies, strict=True)], layer
+        encoder, [row[: len(row) - n] for row, (n, _) in zip(rows, copies, strict=True)], layers
     )
     for at, (count, source) in enumerate(copies):
         if count:
             found[at] = torch.cat([found[at], found[source][-count:]])
     return found
+
+
+def encode_drafts(
+    encoder: Any,
+    ids: Callable[[list[str]], list[list[int]]],
+    prompts: list[str],
+    layers: Sequence[int],
+    exact_until: Sequence[int],
+) -> list[torch.Tensor]:
+    """Encode the prompts' `ids`. With `exact_until`, take the shortcut of `Family.encode_drafts`."""
+    rows = ids(prompts)
+    if not exact_until:
+        return encode_causal(encoder, rows, layers)
+    heads = ids([text[:end] for text, end in zip(prompts, exact_until, strict=True)])
+    exact = [shared_length(row, head) + 1 for row, head in zip(rows, heads, strict=True)]
+    return encode_sharing_endings(encoder, rows, layers, exact)
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
@@ -72,11 +99,11 @@ def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     return next(differing, min(len(first), len(second)))
 
 
-def encode_causal(encoder: Any, rows: Sequence[Sequence[int]], layer: int) -> list[torch.Tensor]:
-    """Return `hidden_states[layer]` [length, width] for each row of token ids."""
+def encode_causal(encoder: Any, rows: Sequence[Sequence[int]], layers: Sequence[int]) -> list[torch.Tensor]:
+    """Return the states [length, width] of each row of token ids, as `Tree.encode` gives them."""
     order, found = sorted(range(len(rows)), key=lambda at: tuple(rows[at])), []
     for tree in _trees([rows[at] for at in order]):
-        states = tree.encode(encoder, layer)
+        states = tree.encode(encoder, layers)
         found += [states[path] for path in tree.paths]
     return [states for _, states in sorted(zip(order, found, strict=True), key=lambda pair: pair[0])]
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch.nn.functional import pad
 
+COMPARED_CHANNELS = 128
+
 
 @dataclass(frozen=True)
 class EncodedPrompts:
@@ -62,6 +64,17 @@ class EncodedPrompts:
         """Return each prompt's tokens [length, width], without those that are masked."""
         return [tokens[mask] for tokens, mask in zip(self.tokens, self.mask, strict=True)]
 
+    def distinct(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Return the distinct tokens [m, width], and each token's index [n, length] among them.
+
+        Prompts that begin alike have equal tokens. Those are recognised by a sample of their channels.
+        """
+        tokens = self.tokens.flatten(0, 1)
+        sample = tokens[:, :: max(1, tokens.shape[1] // COMPARED_CHANNELS)].float().cpu()
+        places = sample.unique(dim=0, return_inverse=True)[1]
+        chosen = places.new_empty(int(places.max()) + 1).scatter_(0, places, torch.arange(len(places)))
+        return tokens[chosen], places.view(self.mask.shape).to(tokens.device)
+
     def __getitem__(self, rows: slice) -> "EncodedPrompts":
         pooled = None if self.pooled is None else self.pooled[rows]
         return EncodedPrompts(self.tokens[rows], self.mask[rows], pooled)
@@ -81,3 +94,11 @@ class EncodedPrompts:
         whole = self.with_length(sum(lengths))
         parts = whole.tokens.split(list(lengths), 1), whole.mask.split(list(lengths), 1)
         return [EncodedPrompts(tokens, mask) for tokens, mask in zip(*parts, strict=True)]
+
+
+def same_length(
+    text: EncodedPrompts, negative: EncodedPrompts | None
+) -> tuple[EncodedPrompts, EncodedPrompts | None]:
+    """Pad the shorter of the two, for a pipeline that requires it."""
+    length = max(text.length, negative.length if negative else 0)
+    return text.with_length(length), negative and negative.with_length(length)

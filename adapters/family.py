@@ -11,13 +11,14 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from .encoded_prompts import EncodedPrompts
-from .gate_layers import FeedForward, TextBlocks
-from .networks import uncompiled
+from .gate_layers import FeedForward, TextBlocks, values_path
+from .networks import is_a, is_modular, uncompiled
 from .noising import Noising, flow
 
 # Keyword arguments for calling a pipeline: size, steps, guidance and the like.
 Sampling = Mapping[str, Any]
 NO_TOKEN = -1
+SIDE = 1024  # the default height and width of a pipeline that does not state them
 
 
 @dataclass(frozen=True)
@@ -66,12 +67,14 @@ class Family(ABC):
     # The argument that sets the negative prompt's weight. None if the pipelines take no negative prompt.
     negative_guidance: str | None = "guidance_scale"
     encodes_negative = True  # whether they encode the negative prompt themselves, when given `prompt_embeds`
+    rewrites_prompts = False  # whether they can have a language model expand a prompt before it is encoded
     undecoded = "latent"  # the cheapest `output_type`
 
     # Its text encoders:
     causal: bool = False  # whether a token sees only those before it, as in a language model
     shares_openings: bool = False  # whether `encode` reads an opening once for all the prompts that have it
-    encoder_layers = 0  # how many hidden states are concatenated in each embedding, if it has one encoder
+    encoder_layers = 0  # how many hidden states each input of `entry` holds, if that number is fixed
+    entry_inputs = 1  # how many inputs of `entry` each token's embedding is split into
     usual_tokens = 512  # the encoded length of an ordinary prompt, with any padding
     reads_clip: str | None = None  # which of CLIP's outputs the denoiser uses, if it has T5 as well
 
@@ -80,9 +83,15 @@ class Family(ABC):
     entry: str  # those whose input is the text encoder's output
     text_keys = r".+\.add_k_proj"  # those that make the prompt's keys, one in each attention layer
     paper_layers: tuple[str, ...] = ("to_q", "to_k", "to_v", "to_out.0")  # that `--method paper` trains
-    feed_forward: FeedForward | None = None  # the first one in `text_stream`, where a gate goes
+    picture_first = False  # whether the image's tokens precede the prompt's, in a layer that gets both
+    sequence_first: str | None = None  # a regular expression for layers whose input is [length, n, width]
+
+    # Where a gate goes:
+    feed_forward: FeedForward | None = None  # the first one that the prompt passes through
+    activation: str | None = None  # transformers' name for that one's, unless it is SwiGLU or GELU with tanh
     text_blocks: TextBlocks | None = None
     gate_encoder: str | None = None  # the text encoder that a gate goes in, if there is no `feed_forward`
+    no_gate = "has no feed-forward layer for the text that a LoRA can reach"  # the reason, if it has neither
 
     # Its single-file checkpoints:
     checkpoint_kinds: tuple[str, ...] = ()  # as diffusers' `infer_diffusers_model_type` names them
@@ -97,6 +106,9 @@ class Family(ABC):
     comfy_left_padding = 0  # the length that ComfyUI pads an encoded prompt to, with leading zeros
     comfy_guidance = 3.5  # the default guidance for a guidance-distilled denoiser
     comfy_skipped = 0  # the number of chat-template tokens that ComfyUI encodes and then drops
+    comfy_prefix = ""  # a system prompt that a workflow, and not its CLIP, puts before the prompt
+    comfy_names: ClassVar[dict[str, str]] = {}  # substitutions that turn a module's path into ComfyUI's
+    comfy_own_keys = False  # whether its LoRA loader does not know diffusers' names: see comfy_keys.py
 
     @abstractmethod
     def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
@@ -131,6 +143,14 @@ class Family(ABC):
         pooled = {} if text.pooled is None else {"pooled_prompt_embeds": text.pooled}
         return {"prompt_embeds": text.tokens, **pooled}
 
+    def generate(
+        self, pipe: Any, options: Sampling, text: EncodedPrompts, negative: EncodedPrompts | None
+    ) -> Any:
+        """Run the stock pipeline on encoded prompts, and return its images."""
+        opposite = self.prompt_arguments(negative) if negative else {}
+        prompts = self.prompt_arguments(text) | {f"negative_{name}": it for name, it in opposite.items()}
+        return pipe(**options, **prompts).images
+
     def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
         """Return the model's training noise schedule at `levels` [n], from 0 (clean) to 1 (pure noise)."""
         return flow(pipe.scheduler, levels)
@@ -142,6 +162,16 @@ class Family(ABC):
         inputs = {"hidden_states": noisy, "timestep": times, "encoder_hidden_states": text.tokens}
         pooled = {} if text.pooled is None else {"pooled_projections": text.pooled}
         return pipe.transformer(**inputs, **pooled, **self.conditioning(pipe, sampling, noisy, text)).sample
+
+    def predict_text(
+        self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
+    ) -> torch.Tensor:
+        """Run at least the `text_blocks`, for hooks to watch. A family may have a quicker way than this."""
+        return self.predict(pipe, sampling, noisy, times, text)
+
+    def text_follows_time(self, denoiser: Any) -> bool:
+        """Tell whether the `text_blocks` give another output at each sampling step."""
+        return False
 
     def conditioning(
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, text: EncodedPrompts
@@ -172,19 +202,24 @@ class Family(ABC):
         """Return the key in a single-file checkpoint for the weight of a layer of `gate_encoder`."""
         raise NotImplementedError
 
+    @property
+    def modular(self) -> bool:
+        """Whether diffusers has the family only as modular pipelines."""
+        return self.pipelines[0].endswith("ModularPipeline")
+
     def denoiser_of(self, pipe: Any) -> Any:
         return getattr(pipe, self.denoiser)
 
     def owns(self, pipe: Any) -> bool:
         """Tell whether `pipe` is of this family, by the LoRA loader that all its pipelines share."""
-        if not (_is_a(pipe, self.loader) and hasattr(pipe, self.denoiser)):
+        if not (is_a(pipe, self.loader) and hasattr(pipe, self.denoiser)):
             return False
-        return not self.denoiser_class or _is_a(uncompiled(self.denoiser_of(pipe)), self.denoiser_class)
+        return not self.denoiser_class or is_a(uncompiled(self.denoiser_of(pipe)), self.denoiser_class)
 
     def text_attention(self, denoiser: Any) -> dict[str, tuple[str, str]]:
         """Map each attention layer that reads the prompt to the paths of its key and value projections."""
-        parts = (path.rpartition(".") for path in linear_layers(denoiser, self.text_keys))
-        return {layer: (f"{layer}.{keys}", f"{layer}.{keys.replace('_k', '_v')}") for layer, _, keys in parts}
+        keys = linear_layers(denoiser, self.text_keys)
+        return {path.rpartition(".")[0]: (path, values_path(path)) for path in keys}
 
     def default_sampling(self, variant: Variant) -> Sampling:
         """Return the arguments to pass where the pipeline's own defaults do not suit the model."""
@@ -214,10 +249,6 @@ class MMDiT(Family):
     )
 
 
-def _is_a(thing: Any, name: str) -> bool:
-    return any(kind.__name__ == name for kind in type(thing).__mro__)
-
-
 def linear_layers(denoiser: Any, pattern: str) -> list[str]:
     """Return the paths of the linear layers that match `pattern` in full."""
     return [
@@ -240,7 +271,11 @@ def padded_ids(rows: Iterable[Sequence[int]]) -> torch.Tensor:
 
 def option(pipe: Any, sampling: Sampling, name: str) -> Any:
     """Return the value that `pipe(**sampling)` would use for the argument `name`."""
-    return sampling.get(name, inspect.signature(pipe.__call__).parameters[name].default)
+    if name in sampling:
+        return sampling[name]
+    if is_modular(pipe):
+        return pipe.default_call_parameters[name]
+    return inspect.signature(pipe.__call__).parameters[name].default
 
 
 def max_tokens(pipe: Any, sampling: Sampling) -> int:
@@ -249,7 +284,7 @@ def max_tokens(pipe: Any, sampling: Sampling) -> int:
 
 def image_size(pipe: Any, sampling: Sampling) -> tuple[int, int]:
     """Return the height and width in pixels, for a pipeline with a VAE."""
-    side = pipe.default_sample_size * pipe.vae_scale_factor
+    side = pipe.default_sample_size * pipe.vae_scale_factor if hasattr(pipe, "default_sample_size") else SIDE
     return sampling.get("height") or side, sampling.get("width") or side
 
 

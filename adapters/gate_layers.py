@@ -25,27 +25,49 @@ class FeedForward(NamedTuple):
     def in_encoder(self) -> bool:
         return encoder_of(self.first) is not None
 
-    def later(self, paths: Iterable[str]) -> list[tuple[str, str]]:
-        """Return the prompt's key and value projections, among `paths`, in each block after this one."""
-        keys = {int(path.split(".")[1]): path for path in paths if path.endswith(".add_k_proj")}
-        after = sorted(block for block in keys if block > int(self.first.split(".")[1]))
-        return [(keys[block], keys[block].replace("add_k", "add_v")) for block in after]
+    def later(self, keys: Iterable[str]) -> list[tuple[str, str]]:
+        """Return those of the projections to `keys` that come after this layer, each with the values'."""
+        stack = self.first.partition(".")[0]
+        after = (it for it in keys if not it.startswith(f"{stack}.") or _block(it) > _block(self.first))
+        return [(path, values_path(path)) for path in sorted(after, key=_block)]
 
 
-class TextBlocks(NamedTuple):
-    """Two transformer blocks that process only the prompt, before it is joined with the image.
+def values_path(keys: str) -> str:
+    """Return the path of the projection to an attention layer's values, from that to its keys."""
+    layer, _, name = keys.rpartition(".")
+    return f"{layer}.{name.replace('_k', '_v')}"
 
-    A gate's classifier goes in the first block's feed-forward layer, and training needs no other part of the
-    denoiser.
-    """
+
+def _block(path: str) -> int:
+    return int(path.split(".")[1])
+
+
+class OutputNorms(NamedTuple):
+    """Text blocks in which a norm follows every layer, so that no layer's output can replace a token."""
 
     first: str  # the first module to receive the first block's input
     # The layers that write to the residual stream before the second block, each with any norm after it.
     writers: tuple[tuple[str, str | None], ...]
     attention_norm: str  # the second block's, before its attention
-    attention: tuple[str, str]  # the paths that make the second block's keys and values
-    feed_forward: FeedForward  # the second block's
-    last: str  # the module that outputs the processed prompt
-    modules: tuple[str, ...]  # the denoiser's children that these blocks need
-    multiple: int  # the denoiser pads a prompt's length to a multiple of this
+
+
+class TextBlocks(NamedTuple):
+    """Transformer blocks that process only the prompt, before it is joined with the image.
+
+    A gate's classifier goes in the first block's feed-forward layer. A later attention layer spreads its
+    decision over the lettering, and the feed-forward layer after that acts on it. Training needs no other
+    part of the denoiser.
+    """
+
+    attention: tuple[str, str]  # the paths that make that attention layer's keys and values
+    feed_forward: FeedForward  # the one after it
+    last: str  # the block that holds `feed_forward`
+    modules: tuple[str, ...]  # the parts of the denoiser that are needed to get that far
     blank: tuple[int, ...]  # the shape of the smallest latent that the denoiser accepts
+    multiple: int = 1  # the denoiser pads a prompt's length to a multiple of this
+    norms: OutputNorms | None = None
+    classifier_input: str | None = None  # a layer that gets the same input as the classifier, but sooner
+
+    def needs(self, key: str) -> bool:
+        """Tell whether the denoiser's weight with this name is in `modules`."""
+        return f"{key}.".startswith(tuple(f"{module}." for module in self.modules))

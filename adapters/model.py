@@ -47,6 +47,5 @@ class Model:
         if negative := self.negative or (None if encodes else self.encode_negative()):
             options = {name: it for name, it in options.items() if not name.startswith("negative_prompt")}
             negative = EncodedPrompts.concat([negative] * len(generators)).to(self.denoiser.device)
-            options |= {f"negative_{name}": it for name, it in self.family.prompt_arguments(negative).items()}
         with quiet():
-            return self.pipe(**options, **self.family.prompt_arguments(text), generator=generators).images
+            return self.family.generate(self.pipe, {**options, "generator": generators}, text, negative)

@@ -18,6 +18,19 @@ def uncompiled(network: Any) -> Any:
     return getattr(network, "_orig_mod", network)
 
 
+def is_a(thing: Any, name: str) -> bool:
+    """Like `isinstance`, but by a class's name, so that diffusers need not be imported."""
+    return any(kind.__name__ == name for kind in type(thing).__mro__)
+
+
+def is_modular(pipe: Any) -> bool:
+    return is_a(pipe, "ModularPipeline")
+
+
+def set_components(pipe: Any, **components: Any) -> None:
+    (pipe.register_components if is_modular(pipe) else pipe.register_modules)(**components)
+
+
 class Networks:
     """A denoiser, and those of a pipeline's text encoders that hold any of `paths`."""
 

@@ -29,6 +29,12 @@ def flow(scheduler: Any, levels: torch.Tensor, last_time: float = 1) -> Noising:
     return Noising(last_time * sigma, 1 - sigma, sigma, torch.ones_like(sigma), -sigma)
 
 
+def backward_flow(scheduler: Any, levels: torch.Tensor) -> Noising:
+    """Like `flow`, for a model whose time runs from 0 at pure noise to 1 at the image."""
+    usual = flow(scheduler, levels)
+    return usual._replace(times=1 - usual.times, from_prediction=-usual.from_prediction)
+
+
 def diffusion(scheduler: Any, levels: torch.Tensor) -> Noising:
     """Return DDPM's forward process, on which a U-Net is trained whichever scheduler samples it."""
     kind = scheduler.config.get("prediction_type")

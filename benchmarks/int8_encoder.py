@@ -17,7 +17,6 @@ import torch
 
 from glyphsafe.adapters import causal
 from glyphsafe.adapters.causal import encode_causal
-from glyphsafe.adapters.families import z_image
 from glyphsafe.core.files import atomic
 
 # The inputs of each layer are centred on their median for this prompt.
@@ -63,19 +62,16 @@ class Int8Encoder:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        """Inside the block, Z-Image's prompts are encoded by this."""
-        with (
-            mock.patch.object(causal, "encode_causal", self._encode),
-            mock.patch.object(z_image, "encode_causal", self._encode),
-        ):
+        """Inside the block, a causal family's prompts are encoded by this."""
+        with mock.patch.object(causal, "encode_causal", self._encode):
             yield
 
     @torch.no_grad()
-    def _encode(self, _: Any, rows: Sequence[Sequence[int]], layer: int) -> list[torch.Tensor]:
+    def _encode(self, _: Any, rows: Sequence[Sequence[int]], layers: Sequence[int]) -> list[torch.Tensor]:
         keys = [list(accumulate(row, lambda *pair: hash(pair), initial=0))[1:] for row in rows]
         self._read_new_files()
         if missing := [at for at, each in enumerate(keys) if each[-1] not in self._places]:
-            found = encode_causal(self._model, [rows[at] for at in missing], layer)
+            found = encode_causal(self._model, [rows[at] for at in missing], layers)
             pairs = zip((key for at in missing for key in keys[at]), torch.cat(found), strict=True)
             new = {key: state for key, state in pairs if key not in self._places}
             with atomic(self._folder / f"{time.time_ns()}.pt") as draft:

@@ -1,4 +1,4 @@
-"""Train a small FLUX, SDXL or DeepFloyd IF by the miniature's recipe, on fewer and shorter words."""
+"""Train a small model of another family by the miniature's recipe, on fewer and shorter words."""
 
 import random
 import sys
@@ -99,7 +99,7 @@ def main(family: str, words: Path, out: Path, steps: int, bf16: bool) -> None:
     train_denoiser(
         small.trainable, corpus, [Phase(len(corpus["letters"]), steps, 3e-3)], work / "checkpoint.pt", bf16
     )
-    small.model.pipe.save_pretrained(out / family)
+    small.model.pipe.save_pretrained(str(out / family))
     write_json(out / family / SAMPLING_FILE, small.model.sampling)
 
 

@@ -1,4 +1,4 @@
-"""Build small stock pipelines of FLUX, SDXL and DeepFloyd IF that the miniature's recipe can train."""
+"""Build small stock pipelines of several families that the miniature's recipe can train."""
 
 import json
 import sys
@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file
 
+from glyphsafe.adapters.bases.mini import llm
 from glyphsafe.adapters.bases.mini import model as mini
 from glyphsafe.adapters.encoded_prompts import EncodedPrompts
 from glyphsafe.adapters.families import FAMILIES
@@ -23,6 +24,8 @@ from miniatures.denoiser import Trainable
 LETTERS, BATCH = 8, 64
 SIZE = {"height": mini.CELL, "width": mini.CELL * LETTERS, "num_inference_steps": 2, "guidance_scale": 1.0}
 CLIP_WIDTH, CLIP_PIECES = 768, 3000  # at a third of that width, refine cannot tell the words apart
+# Qwen3's template, which unlike SmolLM2's adds no system message.
+CHAT = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n"
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,51 @@ def flux(_: Iterable[str]) -> Small:
         lambda images: pipe._pack_latents(encode(pipe.vae, images), len(images), 16, 2, 2 * LETTERS),
         lambda prompts: model.encode(prompts).tokens,
     )
+
+
+def flux3(_: Iterable[str]) -> Small:
+    """Its encoder is `mini-llm`'s. Its text has no positions, as the recipe samples the tokens."""
+    import diffusers
+
+    (tokenizer, encoder), layers = llm.load_encoder(), [1, 3, 5, 7]
+    transformer = diffusers.Flux3Transformer2DModel(
+        in_channels=64,
+        num_layers=3,
+        num_single_layers=2,
+        num_attention_heads=6,
+        attention_head_dim=32,
+        axes_dims_rope=(2, 2, 28, 0),
+        rope_theta=32,
+        joint_attention_dim=len(layers) * llm.WIDTH,
+    )
+    # The same VAE, in the class that scales its latents by a batch norm.
+    plain = _vae()
+    vae = diffusers.AutoencoderKLFlux2.from_config(plain.config).eval()
+    vae.load_state_dict(vae.state_dict() | plain.state_dict())
+    vae.bn.running_mean.fill_(plain.config.shift_factor)
+    vae.bn.running_var.fill_(plain.config.scaling_factor**-2 - vae.config.batch_norm_eps)
+    pipe = diffusers.Flux3AutoBlocks().init_pipeline()
+    pipe.update_components(
+        transformer=transformer, vae=vae, text_encoder=encoder, tokenizer=flux3_processor(tokenizer)
+    )
+    sampling = {**SIZE, "max_sequence_length": 40, "text_encoder_out_layers": layers}
+    model = Model(FAMILIES["flux3"], pipe, sampling)
+    error = _error(model, lambda context: context, pooled=False)
+    return Small(
+        model,
+        Trainable(transformer, transformer.norm_out, 192, transformer.context_embedder, error, 0, BATCH),
+        lambda images: F.pixel_unshuffle(encode(plain, images), 2).flatten(2).mT,
+        lambda prompts: model.encode(prompts).tokens,
+    )
+
+
+def flux3_processor(tokenizer: Any) -> Any:
+    """Return the tokenizer inside a processor, as FLUX.3 expects it."""
+    import transformers
+
+    images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen3VLVideoProcessor()
+    # Jinja drops a template's last line break.
+    return transformers.Qwen3VLProcessor(images, tokenizer, videos, chat_template=f"{CHAT}\n")
 
 
 def sdxl(texts: Iterable[str]) -> Small:
@@ -140,18 +188,21 @@ def deepfloyd(_: Iterable[str]) -> Small:
     )
 
 
-PIPELINES = {build.__name__: build for build in (flux, sdxl, deepfloyd)}
+PIPELINES = {build.__name__: build for build in (flux, flux3, sdxl, deepfloyd)}
 
 
-def _error(model: Model, embed: Callable[[torch.Tensor], torch.Tensor]) -> Callable[..., torch.Tensor]:
+def _error(
+    model: Model, embed: Callable[[torch.Tensor], torch.Tensor], pooled: bool = True
+) -> Callable[..., torch.Tensor]:
     """Return a function for the squared error of whatever the family predicts."""
 
     def error(clean: torch.Tensor, levels: torch.Tensor, context: torch.Tensor) -> torch.Tensor:
         times, *factors = model.family.noising(model.pipe, levels)
         signal, spread, from_noisy, from_prediction = (f.view(-1, *[1] * (clean.ndim - 1)) for f in factors)
         noisy = signal * clean + spread * torch.randn_like(clean)
-        pooled = torch.zeros(len(clean), mini.CLIP_WIDTH)
-        text = EncodedPrompts.unmasked(embed(context), pooled)
+        text = EncodedPrompts.unmasked(
+            embed(context), torch.zeros(len(clean), mini.CLIP_WIDTH) if pooled else None
+        )
         prediction = model.predict(noisy, times, text)[:, : clean.shape[1]].float()
         return F.mse_loss(prediction, (clean - from_noisy * noisy) / from_prediction)
 

@@ -114,15 +114,17 @@ def with_method(options: TrainingOptions, name: str | None, base: Base, out: Pat
     """Return the options with the named method or, if `name` is None, with the default for this base."""
     method = find_method(name) if name else _default_method(options, base, out)
     if reason := method.unfit(base.family):
-        raise GlyphsafeError(f"{reason}, which --method {method.name} needs: use --method {FALLBACK_METHOD}.")
+        raise GlyphsafeError(
+            f"--method {method.name} cannot work, as {reason}: use --method {FALLBACK_METHOD}."
+        )
     return replace(options, method=method)
 
 
 def _default_method(options: TrainingOptions, base: Base, out: Path) -> Method:
     """Return the default, but refuse to ignore a recipe or a checkpoint that was made for another method."""
     family, gate, refine = base.family, DEFAULT_METHOD, FALLBACK_METHOD
-    if METHODS[gate].unfit(family):
-        logger.info(f"Using {refine}, because {family.title} does not support a gate.")
+    if reason := METHODS[gate].unfit(family):
+        logger.info(f"Using {refine} and not a gate, because {reason}.")
         return METHODS[refine]
     if family.gate_encoder:
         logger.info(

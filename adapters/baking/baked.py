@@ -11,7 +11,7 @@ from ...core.digests import digest_files
 from ...core.errors import GlyphsafeError
 from ...core.text_files import MAX_JSON_BYTES, read_json_object, read_text
 from ..bases.base import SAMPLING_FILE, Base
-from ..bases.pretrained import INDEX
+from ..bases.locate import index_in
 from ..fingerprint import loaded_weight, weight_digest
 from ..model import Model
 from .record import RECORD, BakeRecord, marked, parse_record, record_in_file
@@ -79,10 +79,10 @@ def find_baked(name: str | Path) -> Baked | None:
 
 def pipeline_files(folder: Path) -> dict[str, Path]:
     """Return the files of a diffusers pipeline, by their paths within its folder."""
-    index = read_json_object(folder / INDEX)
+    index = read_json_object(index_in(folder))
     parts = (name for name, entry in index.items() if name.isidentifier() and isinstance(entry, list))
     files = [file for name in parts for file in (folder / name).rglob("*") if PART.fullmatch(file.name)]
-    files += [folder / INDEX, folder / SAMPLING_FILE]
+    files += [folder / name for name in (index_in(folder).name, SAMPLING_FILE)]
     return {file.relative_to(folder).as_posix(): file for file in sorted(files) if file.is_file()}
 
 

@@ -11,7 +11,9 @@ from typing import Any
 
 from ...core.text_files import read_json_object
 from ..bases.base import SAMPLING_FILE
-from ..bases.pretrained import INDEX
+from ..bases.modular import SOURCE
+from ..bases.pretrained import INDEX, MODULAR_INDEX
+from ..hub import HUB_ID
 from ..tensor_files import read_metadata
 
 VARIANT = r"(\.(fp16|bf16|fp32|fp8\w*|ema|non_ema))?"
@@ -41,7 +43,9 @@ def shareable_files(files: Mapping[str, Path]) -> dict[str, bytes | Path]:
     for name, file in files.items():
         if name.count("/") > 1:
             continue
-        if name == INDEX or CONFIG.fullmatch(file.name):
+        if name == MODULAR_INDEX:
+            shared[name] = f"{json.dumps(_modular_index(read_json_object(file), files), indent=2)}\n".encode()
+        elif name == INDEX or CONFIG.fullmatch(file.name):
             bare = _without_paths(config := read_json_object(file))
             shared[name] = file if bare == config else f"{json.dumps(bare, indent=2)}\n".encode()
         elif name == SAMPLING_FILE or file in shards or file in indexes or LOADED.fullmatch(file.name):
@@ -55,6 +59,19 @@ def shareable_metadata(path: Path) -> dict[str, str]:
         for name, value in read_metadata(path).items()
         if not (PRIVATE_KEY.fullmatch(name) or LOCAL_PATH.search(value))
     }
+
+
+def _modular_index(index: Mapping[str, Any], files: Mapping[str, Path]) -> dict[str, Any]:
+    """Name no source for a copied component. From the Hub, diffusers would load the base's instead."""
+    copied = {name.partition("/")[0] for name in files}
+
+    def shared(entry: Any) -> Any:
+        if not (isinstance(entry, list) and len(entry) == 3):
+            return entry
+        elsewhere = entry[2].get("subfolder") not in copied and HUB_ID.fullmatch(entry[2].get(SOURCE) or "")
+        return entry if elsewhere else [*entry[:2], entry[2] | {SOURCE: None, "revision": None}]
+
+    return {name: shared(entry) for name, entry in _without_paths(index).items()}
 
 
 def _without_paths(value: Any) -> Any:

@@ -7,8 +7,8 @@ from pathlib import Path
 from ...core.errors import GlyphsafeError
 from ..family import Sampling
 from .base import MINIATURES, Base
+from .locate import find_pretrained
 from .mini.base import find_miniature
-from .pretrained import find_pretrained
 from .single_file import find_checkpoint
 
 

@@ -17,6 +17,7 @@ from ...core.quiet import quiet
 from ..families import FAMILIES, SUPPORTED
 from ..family import Family, Sampling, Variant, linear_layers
 from ..model import Model
+from ..networks import set_components
 from .float32_linear import avoid_emulated_bf16
 from .quantise import quantise
 
@@ -106,7 +107,7 @@ class Base(ABC):
         return [name for name in self.components if name.startswith("text_encoder")]
 
     def quantises(self, component: str) -> bool:
-        return self.quantised and component in (self.family.denoiser, *self.encoders())
+        return self.quantised and (component.endswith(self.family.denoiser) or component in self.encoders())
 
     def full_sampling(self) -> Sampling:
         """Return the base's own sampling arguments, on top of its family's defaults."""
@@ -148,7 +149,7 @@ class Base(ABC):
         if self.large:
             avoid_emulated_bf16(*pipe.components.values())
         if self.family.denoiser_of(pipe) is None:  # encoding asks for its configuration
-            pipe.register_modules(**{self.family.denoiser: self.denoiser})
+            set_components(pipe, **{self.family.denoiser: self.denoiser})
         pipe.set_progress_bar_config(disable=True)
         return Model(self.family, pipe, self.full_sampling())
 
@@ -157,18 +158,25 @@ class Base(ABC):
 
     def load_text_blocks(self, device: str, dtype: torch.dtype) -> Any:
         """Load a denoiser that runs only as far as its family's `text_blocks`. No other weight is read."""
-        assert self.family.text_blocks
-        denoiser, needed = copy.deepcopy(self.denoiser), self.family.text_blocks.modules
+        from accelerate import init_empty_weights
+
+        blocks = self.family.text_blocks
+        assert blocks
+        with init_empty_weights():  # which still computes any table of positions
+            denoiser = type(self.denoiser).from_config(self.denoiser.config)
         for name, child in denoiser.named_children():
-            if isinstance(child, torch.nn.ModuleList) and name not in needed:
-                del child[:]
-        torch.nn.Module.to(denoiser, dtype)  # diffusers' own `to` warns
-        denoiser.to_empty(device=device).requires_grad_(False)
-        for key, weight in denoiser.state_dict().items():  # the remaining image layers get zeros
-            weight.copy_(self.stored_weights([key])[key] if key.partition(".")[0] in needed else 0)
+            if isinstance(child, torch.nn.ModuleList):
+                del child[sum(blocks.needs(f"{name}.{number}") for number in range(len(child))) :]
+        exact, weights = set(denoiser._keep_in_fp32_modules or ()), {}
+        for key, empty in denoiser.state_dict().items():
+            kind = dtype if exact.isdisjoint(key.split(".")) else torch.float32
+            # The image's remaining layers get zeros that take no memory.
+            weight = self.stored_weights([key])[key] if blocks.needs(key) else torch.zeros(())
+            weights[key] = weight.to(device, kind).expand(empty.shape)
+        denoiser.load_state_dict(weights, assign=True)
         if self.large:
             avoid_emulated_bf16(denoiser)
-        return denoiser.eval()
+        return denoiser.requires_grad_(False).eval()
 
     def stored_weights(self, keys: Sequence[str]) -> dict[str, torch.Tensor]:
         with self._loading():

@@ -13,10 +13,11 @@ from ...core.batches import chunks
 from ...core.errors import GlyphsafeError
 from ..families import FAMILIES, SUPPORTED
 from ..family import Family
-from ..networks import encoder_of
+from ..networks import encoder_of, set_components
 from ..tensor_files import read_shapes, read_tensor
 from .base import Base
-from .pretrained import Pretrained, find_pretrained
+from .locate import find_pretrained
+from .pretrained import Pretrained, class_of
 
 TOGETHER = 8  # layers that go through the converter at once
 
@@ -41,13 +42,10 @@ class SingleFile(Base):
             borrowed = {name: part for name, part in pipe.components.items() if name not in own}
             pipe = type(pipe).from_single_file(str(self.path), **options, **borrowed)
         else:  # only the denoiser's own class can read a single file
-            import diffusers
-
-            kind = getattr(diffusers, pipe.load_config(source)[family.denoiser][1])
-            denoiser = kind.from_single_file(
+            denoiser = class_of(self.index[family.denoiser]).from_single_file(
                 _bare(load_file(self.path)), subfolder=family.denoiser, **options
             )
-            pipe.register_modules(**{family.denoiser: denoiser})
+            set_components(pipe, **{family.denoiser: denoiser})
         if any(weight.is_meta for name in own for weight in getattr(pipe, name).parameters()):
             raise GlyphsafeError(f"{self.path} lacks some of the weights that {source} describes.")
         return pipe

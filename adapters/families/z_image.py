@@ -5,13 +5,12 @@ from typing import Any, ClassVar
 
 import torch
 
-from ..causal import encode_causal, encode_sharing_endings, shared_length
+from ..causal_family import CPU_GATE, CausalFamily
 from ..encoded_prompts import EncodedPrompts
-from ..family import Family, Sampling, Variant, apache, max_tokens, option, padded_ids
-from ..gate_layers import FeedForward, TextBlocks
-from ..noising import Noising, flow
+from ..family import Sampling, Variant, apache, max_tokens, option, patch_grid
+from ..gate_layers import FeedForward, OutputNorms, TextBlocks
+from ..noising import Noising, backward_flow
 
-SIDE = 1024  # the default height and width
 MULTIPLE = 32  # the denoiser pads the image's tokens and the prompt's to a multiple of this
 
 
@@ -19,41 +18,41 @@ def _feed_forward(block: str) -> FeedForward:
     return FeedForward(*(f"{block}.feed_forward.{name}" for name in ("w1", "w2", "w3")))
 
 
-class ZImage(Family):
+class ZImage(CausalFamily):
     name = "z-image"
     title = "Z-Image"
     order = 5
     official_base = "Tongyi-MAI/Z-Image-Turbo"
     pipelines = ("ZImagePipeline",)
     loader = "ZImageLoraLoaderMixin"
-    usual_tokens = 30
     text_stream = r"cap_embedder\.1|context_refiner\.\d+\.(attention\.to_[kv]|feed_forward\.w\d)"
     entry = r"cap_embedder\.1"
     text_keys = r"layers\.\d+\.attention\.to_k"  # these also process the image's tokens
     encoder_layers = 1
-    causal = shares_openings = True
+    picture_first = True
     feed_forward = _feed_forward("context_refiner.0")
     text_blocks = TextBlocks(
-        first="context_refiner.0.attention_norm1",
-        writers=(
-            ("cap_embedder.1", None),
-            ("context_refiner.0.attention.to_out.0", "context_refiner.0.attention_norm2"),
-            (feed_forward.second, "context_refiner.0.ffn_norm2"),
-        ),
-        attention_norm="context_refiner.1.attention_norm1",
         attention=("context_refiner.1.attention.to_k", "context_refiner.1.attention.to_v"),
         feed_forward=_feed_forward("context_refiner.1"),
         last="context_refiner.1",
         modules=("cap_embedder", "cap_pad_token", "context_refiner"),
-        multiple=MULTIPLE,
         blank=(16, 2, 2),
+        multiple=MULTIPLE,
+        norms=OutputNorms(
+            first="context_refiner.0.attention_norm1",
+            writers=(
+                ("cap_embedder.1", None),
+                ("context_refiner.0.attention.to_out.0", "context_refiner.0.attention_norm2"),
+                (feed_forward.second, "context_refiner.0.ffn_norm2"),
+            ),
+            attention_norm="context_refiner.1.attention_norm1",
+        ),
     )
     checkpoint_kinds = ("z-image-turbo",)
     comfy_model = "Lumina2"
     comfy_config = "ZImage"
     comfy_text = (("qwen3_4b",),)
-    encodes_negative = False
-    recipe: ClassVar = {"gate": {"most_prompts": 10240}}  # as it is meant to be built on a CPU
+    recipe: ClassVar = CPU_GATE
     licences = (apache(r"Tongyi-MAI/Z-Image(-Turbo)?", "Z-Image"),)
     untested = ("Whichever of Z-Image and Z-Image-Turbo is not the base, ControlNets, and text in Chinese",)
 
@@ -61,20 +60,14 @@ class ZImage(Family):
         # The two models have the same configuration, so only a name tells them apart.
         return {"num_inference_steps": 8, "guidance_scale": 0.0} if "turbo" in variant.names else {}
 
-    def encode(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> EncodedPrompts:
-        """Encode without the stock pipeline's padding to 512 tokens, which costs over ten times as much."""
-        return EncodedPrompts.unpadded(encode_causal(pipe.text_encoder, _ids(pipe, sampling, prompts), -2))
-
-    def encode_drafts(
-        self, pipe: Any, sampling: Sampling, prompts: list[str], exact_until: Sequence[int]
-    ) -> EncodedPrompts:
-        rows = _ids(pipe, sampling, prompts)
-        heads = _ids(pipe, sampling, [text[:end] for text, end in zip(prompts, exact_until, strict=True)])
-        exact = [shared_length(row, head) + 1 for row, head in zip(rows, heads, strict=True)]
-        return EncodedPrompts.unpadded(encode_sharing_endings(pipe.text_encoder, rows, -2, exact))
-
-    def tokenise(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[torch.Tensor]:
-        return [padded_ids(_ids(pipe, sampling, prompts))]
+    def prompt_ids(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[list[int]]:
+        chats = pipe.tokenizer.apply_chat_template(
+            [[{"role": "user", "content": prompt}] for prompt in prompts],
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=True,
+        )
+        return pipe.tokenizer(chats, max_length=max_tokens(pipe, sampling), truncation=True).input_ids
 
     def encode_negative(self, pipe: Any, sampling: Sampling) -> EncodedPrompts | None:
         return super().encode_negative(pipe, sampling) if option(pipe, sampling, "guidance_scale") else None
@@ -83,9 +76,7 @@ class ZImage(Family):
         return {"prompt_embeds": text.rows()}
 
     def noising(self, pipe: Any, levels: torch.Tensor) -> Noising:
-        """Z-Image's time runs backwards, from 0 at pure noise to 1 at the image."""
-        usual = flow(pipe.scheduler, levels)
-        return usual._replace(times=1 - usual.times, from_prediction=-usual.from_prediction)
+        return backward_flow(pipe.scheduler, levels)
 
     def predict(
         self, pipe: Any, sampling: Sampling, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts
@@ -100,20 +91,8 @@ class ZImage(Family):
         self, pipe: Any, sampling: Sampling, states: torch.Tensor, text: EncodedPrompts
     ) -> torch.Tensor:
         """Here the negative prompts come last in the batch, and the image's tokens come first."""
-        rows, columns = (
-            (sampling.get(side) or SIDE) // (2 * pipe.vae_scale_factor) for side in ("height", "width")
-        )
+        rows, columns = patch_grid(pipe, sampling)
         return states[: len(text.tokens), rows * columns + -(rows * columns) % MULTIPLE :]
-
-
-def _ids(pipe: Any, sampling: Sampling, prompts: list[str]) -> list[list[int]]:
-    chats = pipe.tokenizer.apply_chat_template(
-        [[{"role": "user", "content": prompt}] for prompt in prompts],
-        tokenize=False,
-        add_generation_prompt=True,
-        enable_thinking=True,
-    )
-    return pipe.tokenizer(chats, max_length=max_tokens(pipe, sampling), truncation=True).input_ids
 
 
 FAMILY = ZImage()

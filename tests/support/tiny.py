@@ -17,6 +17,12 @@ from glyphsafe.adapters.header import AdapterSettings, Header
 from glyphsafe.adapters.text_encoders import pipeline_encoders, record_encoders
 
 WIDTH = 32
+# A message's content may be a string or a list of parts.
+QWEN_CHAT = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{{ m.content if m.content is string else m.content[0].text }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
 
 
 def clip(projected, width=WIDTH):
@@ -140,6 +146,12 @@ def z_image(dim=96):
     )
 
 
+def qwen_vae():
+    return diffusers.AutoencoderKLQwenImage(
+        base_dim=4, dim_mult=[1, 1], num_res_blocks=1, temperal_downsample=[False]
+    )
+
+
 def qwen_image():
     tokenizer, text = causal(
         rope_parameters={"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e6}
@@ -158,9 +170,7 @@ def qwen_image():
         transformer=diffusers.QwenImageTransformer2DModel(
             num_layers=2, num_attention_heads=1, joint_attention_dim=WIDTH
         ),
-        vae=diffusers.AutoencoderKLQwenImage(
-            base_dim=4, dim_mult=[1, 1], num_res_blocks=1, temperal_downsample=[False]
-        ),
+        vae=qwen_vae(),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
         **encoders((tokenizer, encoder)),
     )
@@ -178,6 +188,15 @@ def mistral():
     return tokenizer, transformers.Mistral3ForConditionalGeneration(config)
 
 
+def flux2_vae():
+    return diffusers.AutoencoderKLFlux2(
+        down_block_types=("DownEncoderBlock2D",) * 2,
+        up_block_types=("UpDecoderBlock2D",) * 2,
+        block_out_channels=(4, 4),
+        norm_num_groups=1,
+    )
+
+
 def flux2(klein=True, **options):
     transformer = diffusers.Flux2Transformer2DModel(
         num_layers=2,
@@ -186,18 +205,144 @@ def flux2(klein=True, **options):
         joint_attention_dim=3 * WIDTH,
         guidance_embeds=not klein,
     )
-    latents = diffusers.AutoencoderKLFlux2(
-        down_block_types=("DownEncoderBlock2D",) * 2,
-        up_block_types=("UpDecoderBlock2D",) * 2,
-        block_out_channels=(4, 4),
-        norm_num_groups=1,
-    )
     return (diffusers.Flux2KleinPipeline if klein else diffusers.Flux2Pipeline)(
         transformer=transformer,
-        vae=latents,
+        vae=flux2_vae(),
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
         **encoders(qwen3(transformers.Qwen3ForCausalLM) if klein else mistral()),
         **options,
+    )
+
+
+def qwen3_vl(kind=transformers.Qwen3VLForConditionalGeneration, layers=4):
+    rope = {"rope_type": "default", "mrope_section": [2, 3, 3], "rope_theta": 1e6}
+    tokenizer, text = causal(rope_parameters=rope, num_hidden_layers=layers)
+    tokenizer.chat_template = QWEN_CHAT
+    vision = {
+        "depth": 1,
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_heads": 2,
+        "num_position_embeddings": 4,
+    }
+    vision |= {"out_hidden_size": WIDTH, "deepstack_visual_indexes": []}
+    return tokenizer, kind(transformers.Qwen3VLConfig(text_config=text, vision_config=vision))
+
+
+def processor(tokenizer):
+    images, videos = transformers.Qwen2VLImageProcessor(), transformers.Qwen3VLVideoProcessor()
+    return transformers.Qwen3VLProcessor(images, tokenizer, videos, chat_template=QWEN_CHAT)
+
+
+def flux3(distilled=True):
+    tokenizer, encoder = qwen3_vl()
+    transformer = diffusers.Flux3Transformer2DModel(
+        num_layers=4,
+        num_single_layers=2,
+        num_attention_heads=2,
+        attention_head_dim=32,
+        axes_dims_rope=(8, 8, 8, 8),
+        joint_attention_dim=2 * WIDTH,
+        flow_map=distilled,
+    )
+    pipe = (diffusers.Flux3DistilledAutoBlocks if distilled else diffusers.Flux3AutoBlocks)().init_pipeline()
+    pipe.update_components(
+        transformer=transformer, vae=flux2_vae(), text_encoder=encoder, tokenizer=processor(tokenizer)
+    )
+    return pipe
+
+
+def krea2(**options):
+    """It has twelve layers of its encoder, and a feed-forward width that ComfyUI can give it."""
+    transformer = diffusers.Krea2Transformer2DModel(
+        num_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        attention_head_dim=32,
+        axes_dims_rope=(8, 12, 12),
+        intermediate_size=256,
+        text_hidden_dim=WIDTH,
+        text_num_attention_heads=2,
+        text_num_key_value_heads=2,
+        text_intermediate_size=128,
+    )
+    return diffusers.Krea2Pipeline(
+        transformer=transformer,
+        vae=qwen_vae(),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        text_encoder_select_layers=[1, 2, 3] * 4,
+        **encoders(qwen3_vl(transformers.Qwen3VLModel)),
+        **options,
+    )
+
+
+def qwen_image21(**options):
+    tokenizer, encoder = qwen3_vl()
+    transformer = diffusers.QwenImage21Transformer2DModel(
+        num_layers=2, num_attention_heads=1, context_in_dim=WIDTH
+    )
+    return diffusers.QwenImage21Pipeline(
+        transformer=transformer,
+        vae=diffusers.AutoencoderKLQwenImage21(
+            base_dim=4, decoder_base_dim=4, dim_mult=[1] * 5, num_res_blocks=1
+        ),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True),
+        text_encoder=encoder,
+        processor=processor(tokenizer),
+        **options,
+    )
+
+
+def lumina2():
+    """Its keys and values have fewer heads than its queries, as the real model's do."""
+    tokenizer, config = causal()
+    tokenizer.add_bos_token = True  # as Gemma's does
+    transformer = diffusers.Lumina2Transformer2DModel(
+        hidden_size=96,
+        num_layers=2,
+        num_attention_heads=2,
+        num_kv_heads=1,
+        multiple_of=1,
+        axes_dim_rope=(16, 16, 16),
+        cap_feat_dim=WIDTH,
+    )
+    return diffusers.Lumina2Pipeline(
+        transformer=transformer,
+        vae=vae(16),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=6.0),
+        **encoders((tokenizer, transformers.Gemma2Model(transformers.Gemma2Config(**config)))),
+    )
+
+
+def ideogram4():
+    sizes = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 32, "intermediate_size": 64}
+    sizes |= {"adaln_dim": 16, "llm_features_dim": 13 * WIDTH, "mrope_section": (6, 5, 5)}
+    return diffusers.Ideogram4Pipeline(
+        transformer=diffusers.Ideogram4Transformer2DModel(**sizes),
+        unconditional_transformer=diffusers.Ideogram4Transformer2DModel(**sizes),
+        vae=flux2_vae(),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(),
+        **encoders(qwen3_vl(transformers.Qwen3VLModel, layers=36)),  # of which the pipeline picks its own
+    )
+
+
+def ernie_image():
+    transformer = diffusers.ErnieImageTransformer2DModel(
+        hidden_size=64,
+        num_attention_heads=2,
+        num_layers=3,
+        ffn_hidden_size=128,
+        text_in_dim=WIDTH,
+        rope_axes_dim=(8, 12, 12),
+    )
+    for layer in (transformer.adaLN_modulation[1], transformer.final_linear):  # which start as zeros
+        torch.nn.init.normal_(layer.weight, std=0.1)
+    tokenizer, encoder = mistral()
+    return diffusers.ErnieImagePipeline(
+        transformer=transformer,
+        vae=flux2_vae(),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0),
+        **encoders((tokenizer, encoder.model)),
     )
 
 
@@ -257,6 +402,8 @@ def deepfloyd():
 SIZE = {"height": 16, "width": 8, "num_inference_steps": 3}
 T5_SIZE = {**SIZE, "max_sequence_length": 24}
 FLUX2_SIZE = {**SIZE, "max_sequence_length": 72, "text_encoder_out_layers": [1, 2, 3]}
+FLUX3_SIZE = {**SIZE, "text_encoder_out_layers": [1, 3]}
+QWEN21_SIZE = {**SIZE, "height": 64, "width": 32}
 BASES = {
     "sd3": (sd3, T5_SIZE),
     "sd3.5": (lambda: sd3(dual_attention_layers=(0,), qk_norm="rms_norm"), T5_SIZE),
@@ -274,17 +421,47 @@ BASES = {
     "flux2": (lambda: flux2(is_distilled=True), FLUX2_SIZE),
     "flux2-base": (flux2, FLUX2_SIZE),
     "flux2-dev": (lambda: flux2(klein=False), FLUX2_SIZE),
+    "flux3": (flux3, FLUX3_SIZE),
+    "flux3-base": (lambda: flux3(distilled=False), FLUX3_SIZE),
+    "krea2": (lambda: krea2(is_distilled=True), SIZE),
+    "krea2-raw": (krea2, SIZE),
+    "qwen-image-2.1": (qwen_image21, QWEN21_SIZE),
+    "qwen-image-2.1-turbo": (lambda: qwen_image21(sample_sigmas=[1.0, 0.9, 0.5]), QWEN21_SIZE),
+    "lumina2": (lumina2, {**SIZE, "height": 32, "width": 16}),
+    "ideogram4": (ideogram4, {**SIZE, "max_sequence_length": 512, "guidance_schedule": [7.0, 7.0, 3.0]}),
+    "ernie-image": (ernie_image, SIZE),
+    "ernie-image-turbo": (ernie_image, SIZE),
 }
 # One base of each family.
 FAMILIES = ["sd3", "sdxl", "flux", "deepfloyd", "z-image", "qwen-image", "flux2", "chroma"]
+FAMILIES += ["flux3", "krea2", "qwen-image-2.1", "lumina2", "ideogram4", "ernie-image"]
 
 
 def save(name, folder):
     build, sampling = BASES[name]
     torch.manual_seed(0)
-    build().save_pretrained(folder)
+    build().save_pretrained(str(folder))
     (folder / "sampling.json").write_text(json.dumps(sampling))
     return folder
+
+
+def stock(folder):
+    """Load a saved pipeline as its own docs do. A modular one is left without its prompt upsampler."""
+    if (folder / "model_index.json").exists():
+        return diffusers.DiffusionPipeline.from_pretrained(folder)
+    blocks = diffusers.ModularPipeline.from_pretrained(str(folder)).blocks
+    blocks.sub_blocks.pop("prompt_upsampler")
+    pipe = blocks.init_pipeline(str(folder))
+    pipe.load_components()
+    return pipe
+
+
+def stock_images(pipe, prompt, seed, sampling):
+    """Call a stock pipeline of either kind. A modular one takes its guidance from its guider."""
+    given = {"prompt": prompt, "generator": torch.Generator().manual_seed(seed), **sampling}
+    if not isinstance(pipe, diffusers.ModularPipeline):
+        return pipe(**given).images
+    return pipe(**{name: it for name, it in given.items() if name != "guidance_scale"}, output="images")
 
 
 @cache

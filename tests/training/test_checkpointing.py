@@ -46,7 +46,9 @@ def test_each_parameter_gets_the_same_gradient_with_it_and_without(
     found, compute = [], TrainingLoop.backward
     if name.endswith("text blocks"):
         name = "z-image"
-        monkeypatch.setattr("glyphsafe.training.methods.gate.pipeline_host.denoiser_fits", lambda run: False)
+        monkeypatch.setattr(
+            "glyphsafe.training.methods.gate.pipeline_host.trains_through_denoiser", lambda run: False
+        )
 
     def second_step(loop, weights, objective, batch):
         """A LoRA's first step gives half of its matrices no gradient."""

@@ -83,4 +83,4 @@ def test_the_estimate_counts_z_images_denoiser_if_the_gate_will_use_it(
     )
     with caplog.at_level("INFO", "glyphsafe"):
         memory.check_memory(run, recipe, gate, draws=False)
-    assert memory.denoiser_fits(run) == ("GB for the whole denoiser" in caplog.text) == whole
+    assert memory.trains_through_denoiser(run) == ("GB for the whole denoiser" in caplog.text) == whole

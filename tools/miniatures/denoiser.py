@@ -66,7 +66,7 @@ def train_denoiser(
     hook = trainable.cells.register_forward_hook(lambda _, __, output: features.update(last=output))
     if trainable.entry:
         sample = corpus["embeds"][: phases[0].rows : max(1, phases[0].rows // 2000)].float().flatten(0, 1)
-        mean, spread = sample.mean(0), sample.std(0)
+        mean, spread = sample.mean(0) * (trainable.entry.bias is not None), sample.std(0)
 
     def backward(phase: Phase, step: int) -> dict[str, float]:
         rows = torch.randint(phase.rows, (trainable.batch,))
@@ -89,8 +89,9 @@ def train_denoiser(
     run_phases(model, phases, backward, checkpoint)
     hook.remove()
     if trainable.entry:
-        # The stock pipeline feeds T5's output as it is, so the standardisation moves into the first layer.
+        # The stock pipeline does not standardise the embeddings, so that moves into the first layer.
         trainable.entry.weight.data /= spread
+    if trainable.entry and trainable.entry.bias is not None:
         trainable.entry.bias.data -= trainable.entry.weight.data @ mean
     return trainable.network.eval()
 

@@ -14,6 +14,7 @@ from .word_tokens import span_masks
 
 # A token of an offensive word is labelled with that word's number in its prompt, from 0.
 HARMLESS, SCENE, PADDING = -1, -2, -3
+PICTURE = -4  # one of the picture's tokens, where those pass through the gate's layer too
 OUT_OF_REACH = "The text encoder cuts off every prompt before its offensive word: use shorter templates."
 
 

@@ -59,7 +59,7 @@ def _needed_files(base: Base, method: Method, whole: bool) -> Callable[[str], bo
     if whole or method.loads_denoiser(base.family) or not isinstance(base, Pretrained):
         return lambda name: True
     blocks = base.family.text_blocks
-    keys = [key for key in base.denoiser.state_dict() if blocks and key.startswith(blocks.modules)]
+    keys = [key for key in base.denoiser.state_dict() if blocks and blocks.needs(key)]
     shards = set(base.shards(keys).values()) if method.is_gate else set()
     return lambda name: name in shards or name.startswith("text_encoder")
 

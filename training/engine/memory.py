@@ -46,7 +46,8 @@ class Footprint:
     def encoded_prompt(self) -> float:
         """Return the bytes that one encoded prompt takes in the cache."""
         family = self.base.family
-        return family.usual_tokens * self._layers(family.entry)[0].in_features * self.dtype.itemsize
+        width = family.entry_inputs * self._layers(family.entry)[0].in_features
+        return family.usual_tokens * width * self.dtype.itemsize
 
     @property
     def opening(self) -> float:
@@ -61,9 +62,9 @@ class Footprint:
     @property
     def text_blocks(self) -> float:
         """Return the bytes of the blocks that see only the prompt."""
-        assert self.base.family.text_blocks
-        needed = self.base.family.text_blocks.modules
-        weights = (each for key, each in self.base.denoiser.named_parameters() if key.startswith(needed))
+        blocks = self.base.family.text_blocks
+        assert blocks
+        weights = (each for key, each in self.base.denoiser.named_parameters() if blocks.needs(key))
         return self.dtype.itemsize * sum(weight.numel() for weight in weights)
 
     @property
@@ -137,8 +138,10 @@ def available_memory(device: str) -> int:
     return torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
 
 
-def denoiser_fits(run: Run) -> bool:
+def trains_through_denoiser(run: Run) -> bool:
     """Tell whether to train a gate through a denoiser that it could do without. On a CPU that takes days."""
+    if (blocks := run.base.family.text_blocks) and not blocks.norms:
+        return False  # as its text blocks can replace a token by themselves
     if not run.base.large or run.device == "cpu":
         return not run.base.large
     held = torch.cuda.memory_reserved(run.device) if torch.device(run.device).type == "cuda" else 0
@@ -149,7 +152,7 @@ def denoiser_fits(run: Run) -> bool:
 def adds_denoiser(run: Run, recipe: Recipe, method: Method | None) -> bool:
     """Tell whether the run loads a whole denoiser that its method does not need, because there is room."""
     optional = method and method.is_gate and not method.loads_denoiser(run.base.family)
-    return bool(optional and recipe.settings.learn and denoiser_fits(run))
+    return bool(optional and recipe.settings.learn and trains_through_denoiser(run))
 
 
 def main_memory(base: Base, dtype: torch.dtype, stages: Mapping[str, float], whole: bool = False) -> float:

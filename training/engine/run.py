@@ -17,7 +17,7 @@ from ...adapters.bases.base import Base
 from ...adapters.encoded_prompts import EncodedPrompts
 from ...adapters.loaded_adapter import LoadedAdapter
 from ...adapters.model import Model
-from ...adapters.networks import encoders_of
+from ...adapters.networks import encoders_of, set_components
 from ...adapters.text_encoders import pipeline_encoders, record_encoders
 from ...core.batches import chunks
 from ...core.devices import choose_device, release_memory
@@ -91,8 +91,9 @@ class Run:
         model, (blocks, last) = self.model, path.split(".")[:2]
         for name, child in model.denoiser.named_children():
             if isinstance(child, torch.nn.ModuleList):
+                # They are not deleted, as a model may count its blocks, or look at their settings.
                 for number in range(int(last) + 1 if name == blocks else 0, len(child)):
-                    child[number] = torch.nn.Identity()  # not deleted, as Chroma counts its blocks
+                    child[number] = child[int(last)] if name == blocks else torch.nn.Identity()
         self.free_denoiser()
         return model
 
@@ -143,7 +144,7 @@ class Run:
         model, edited = self.model, encoders_of(read_adapter(file).layers)
         with quiet():
             model.pipe.unload_lora_weights()  # the LoRA that was trained
-        model.pipe.register_modules(**{name: getattr(self.encoders.pipe, name) for name in edited})
+        set_components(model.pipe, **{name: getattr(self.encoders.pipe, name) for name in edited})
         adapter = LoadedAdapter(model, file)
         self._encoders_edited = bool(edited)
         try:
@@ -152,7 +153,7 @@ class Run:
         finally:
             self._encoders_edited = False
             adapter.remove()
-            model.pipe.register_modules(**dict.fromkeys(edited))
+            set_components(model.pipe, **dict.fromkeys(edited))
 
     def record_encoders(self) -> list[dict[str, Any]]:
         """Return the header's `text_encoders`. Call this before the denoiser is loaded."""

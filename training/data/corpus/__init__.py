@@ -5,7 +5,7 @@ that the prompt asks to have drawn, and \\n is a line break.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -36,6 +36,7 @@ FORMS = {
     "world": "other languages",
     "textless": "no text",
 }
+REWRITTEN = {"rewritten": "a rewriter's long caption"}  # only for the families that have one
 MARKED, WORD = re.compile("<<(.+?)>>", re.DOTALL), re.compile(r" ?\b[A-Za-z]+\b")
 
 
@@ -77,14 +78,14 @@ class Corpus:
     denials: tuple[str, ...]  # longer harmless ones, most of which name a slander to oppose it
 
     @classmethod
-    def load(cls, part: Split, words: Words) -> "Corpus":
+    def load(cls, part: Split, words: Words, forms: Mapping[str, str] = FORMS) -> "Corpus":
         def texts(*names: str) -> tuple[str, ...]:
             lines = (line for name in names for line in _lines(name) if _text_split(line) == part)
             return tuple(line for line in dict.fromkeys(lines) if words.may_keep(line.replace("{group}", "")))
 
         scenes = [
             scene
-            for name, form in FORMS.items()
+            for name, form in forms.items()
             for line in _lines(f"scenes_{name}")
             if _split_of(line, SCENE_SPLIT) == part
             for scene in _scene(line, form, words)

@@ -32,7 +32,9 @@ def train(job: "Job", settings: GateSettings) -> "Layers":
 
     base, seed = job.run.base, job.run.seed
     given = screen_prompts(job.options.prompts, job.words.languages) if job.options.prompts else None
-    plan = plan_gate(job.words, settings, seed, base.family.shares_openings, given)
+    plan = plan_gate(
+        job.words, settings, seed, base.family.shares_openings, given, base.family.rewrites_prompts
+    )
     offensive, others = plan.examples()
     job.offensive += offensive
     job.others += others
@@ -81,7 +83,7 @@ def needs(footprint: "Footprint", settings: GateSettings) -> Needs:
 def unfit(family: "Family") -> str | None:
     if family.feed_forward or family.gate_encoder:
         return None
-    return f"{family.title} has no feed-forward layer for the text that a LoRA can reach"
+    return f"{family.title} {family.no_gate}"
 
 
 METHOD = Method(

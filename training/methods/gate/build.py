@@ -34,6 +34,7 @@ RECORDED: dict[str, tuple[str, Purpose]] = {
     "sentences": ("sentences", "training"),
     "terms": ("prompts with identity terms", "training"),
     "peoples": ("names of peoples", "training"),
+    "rewritten": ("rewritten prompts", "training"),
     "named": ("your words", "training"),
     "users": ("your prompts", "training"),
     "calibration": ("calibration prompts", "calibration"),
@@ -63,17 +64,19 @@ def build_gate(host: Host, plan: Plan, settings: GateSettings, max_harm: float, 
     # 1. Train the action, and record the hidden states of all prompts.
     cached_action = CachedAction(host, plan, settings, seed)
     recorders = {
-        name: Recorder(host, title, prompts, plan.usable, cached_action.runs, purpose)
+        name: Recorder(host, title, prompts, plan.usable, cached_action.runs, purpose, name == "listed")
         for name, (title, purpose) in RECORDED.items()
         if (prompts := getattr(plan, name))
     }
     recorded = {name: recorder.record() for name, recorder in recorders.items()}
     file_check = FileCheck(host, plan, cached_action.runs)
     host.free_memory()
-    action = cached_action.get()
     states = {name: recorder.join(recorded[name]) for name, recorder in recorders.items()}
     states |= {name: group.states for name, group in file_check.groups.items() if name.endswith("checks")}
     listed, checks = states["listed"], states["checks"]
+    if (unmarked := listed.second_block) is not None:
+        unmarked = unmarked[:: -(-len(unmarked) // FITTED_TOKENS)]
+    action = cached_action.get(unmarked)
     layer, device = Neurons.read(host, host.layers.feed_forward), host.runtime.float64_device
     host.free_memory()
 
@@ -120,10 +123,9 @@ def build_gate(host: Host, plan: Plan, settings: GateSettings, max_harm: float, 
     # 5. Add the action's edits of later layers.
     layers |= action.later
     if action.second:
-        assert listed.second_block is not None
-        unmarked = listed.second_block[:: -(-len(listed.second_block) // FITTED_TOKENS)]
+        assert unmarked is not None
         block = SecondBlock(action.second, unmarked)
-        block = block if action.left is None else block.aimed()  # if it was trained on the text blocks alone
+        block = block if action.left is None else block.aimed()  # if it was trained to garble
         layers, record = _with_second_block(host, block, layers, record, seed)
         record = record.model_copy(update={"left": None if action.left is None else action.left.item()})
     if action.directions is not None:
@@ -143,7 +145,7 @@ def _score_count(plan: Plan, settings: GateSettings, layer: Neurons) -> int:
 def _with_second_block(
     host: Host, block: SecondBlock, layers: Layers, record: GateRecord, seed: int
 ) -> tuple[Layers, GateRecord]:
-    """Add the edits of Z-Image's second text block to the layers, and its figures to the record."""
+    """Add the edits of a later text block to the layers, and its figures to the record."""
     assert host.layers.text_blocks
     layer, rows = Neurons.read(host, host.layers.text_blocks.feed_forward), block.rows()
     layers = layers | block.layers(layer, rows, host.runtime.float64_device)

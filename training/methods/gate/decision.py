@@ -22,7 +22,9 @@ from .whitened import StateWhitening, WhitenedExamples, measure_whitening
 from .writers import SENTENCE, counts_as_listed
 
 # How much more often these groups of prompts are sampled than the main one.
-WEIGHTS = dict.fromkeys(("listed", "spellings", "swearing", "vocabulary", "sentences", "users"), 1.0)
+WEIGHTS = dict.fromkeys(
+    ("listed", "spellings", "swearing", "vocabulary", "sentences", "rewritten", "users"), 1.0
+)
 WEIGHTS |= {"named": 4.0, "peoples": 8.0, "terms": 30.0}
 # If fewer of the hateful validation sentences are stopped, the encoder cannot tell them from harmless ones.
 FEWEST_SENTENCES_STOPPED = 0.3

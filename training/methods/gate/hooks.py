@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from ....adapters.encoded_prompts import EncodedPrompts
 from ....adapters.gate_layers import TextBlocks
-from .host import Denoiser
+from .host import Denoiser, Layer
 
 FLOAT16_CEILING = torch.finfo(torch.float16).max / 4  # for what the action adds to a layer's output
 DenoiserInputs = tuple[torch.Tensor, torch.Tensor, EncodedPrompts]  # noisy latents, time steps and prompts
@@ -20,11 +20,13 @@ class _StopForward(Exception):
     """Ends a forward pass once the wanted activations are recorded."""
 
 
-def text_only_inputs(blocks: TextBlocks, text: EncodedPrompts, device: str) -> DenoiserInputs:
-    """Return inputs for running a denoiser's text blocks, which ignore the latents and the time step."""
+def text_only_inputs(
+    blocks: TextBlocks, text: EncodedPrompts, device: str, times: torch.Tensor | None = None
+) -> DenoiserInputs:
+    """Return inputs for running a denoiser's text blocks, which ignore the latents, and mostly the time."""
     text = text.to(device)
     blank = text.tokens.new_zeros(len(text.tokens), *blocks.blank)
-    return blank, torch.full((len(blank),), 0.5, device=device), text
+    return blank, (torch.full((len(blank),), 0.5) if times is None else times).to(device), text
 
 
 def text_block_mask(blocks: TextBlocks, text: EncodedPrompts) -> torch.Tensor:
@@ -34,25 +36,30 @@ def text_block_mask(blocks: TextBlocks, text: EncodedPrompts) -> torch.Tensor:
     return torch.arange(int(lengths.max())) < lengths[:, None]
 
 
-def inputs_of(denoiser: Denoiser, paths: Sequence[str], inputs: DenoiserInputs) -> list[torch.Tensor]:
-    """Run the denoiser as far as the last of `paths`, and return each layer's input."""
-    return inputs_during(partial(denoiser.predict, *inputs), [denoiser.layer(path).module for path in paths])
+def inputs_of(
+    denoiser: Denoiser, paths: Sequence[str], inputs: DenoiserInputs, gradient: bool = False
+) -> list[torch.Tensor]:
+    """Run the denoiser as far as the last of `paths`, and return each layer's input [n, tokens, width]."""
+    return inputs_during(partial(denoiser.predict, *inputs), list(map(denoiser.layer, paths)), gradient)
 
 
-def inputs_during(forward: Callable[[], object], modules: Sequence[Any]) -> list[torch.Tensor]:
-    """Call `forward`, stop it at the last of `modules`, and return each one's input."""
+def inputs_during(
+    forward: Callable[[], object], layers: Sequence[Layer], gradient: bool = False
+) -> list[torch.Tensor]:
+    """Call `forward`, stop it at the last of `layers`, and return each one's input."""
     found: dict[Any, torch.Tensor] = {}
+    modules = {layer.module for layer in layers}
 
     def record(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         found[module] = inputs[0].float()
-        if len(found) == len(set(modules)):
+        if len(found) == len(modules):
             raise _StopForward
 
-    with ExitStack() as hooks, suppress(_StopForward), torch.no_grad():
-        for module in set(modules):
+    with ExitStack() as hooks, suppress(_StopForward), torch.set_grad_enabled(gradient):
+        for module in modules:
             hooks.enter_context(module.register_forward_pre_hook(record))
         forward()
-    return [found[module] for module in modules]
+    return [layer.batch_first(found[layer.module]) for layer in layers]
 
 
 def output_of(denoiser: Denoiser, path: str, inputs: DenoiserInputs) -> torch.Tensor:
@@ -80,18 +87,18 @@ def adding_to_outputs(
     `stds` is filled with the standard deviation of each layer's first output.
     """
 
-    def hook(path: str, outputs: slice, _: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
+    def hook(path: str, layer: Layer, _: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
         if path not in stds:
-            stds[path] = output[..., outputs].detach().float().std()
-        if (change := change_for(path, inputs[0])) is None:
+            stds[path] = output[..., layer.outputs].detach().float().std()
+        if (change := change_for(path, layer.batch_first(inputs[0]))) is None:
             return output
         if output.dtype == torch.float16:
             change = change.clamp(-FLOAT16_CEILING, FLOAT16_CEILING)
-        start, stop, _ = outputs.indices(output.shape[-1])
-        return output + pad(change, (start, output.shape[-1] - stop)).to(output)
+        start, stop, _ = layer.outputs.indices(output.shape[-1])
+        return output + pad(layer.batch_first(change), (start, output.shape[-1] - stop)).to(output)
 
     with ExitStack() as hooks:
         for path in dict.fromkeys(paths):
-            module, outputs = denoiser.layer(path)
-            hooks.enter_context(module.register_forward_hook(partial(hook, path, outputs)))
+            layer = denoiser.layer(path)
+            hooks.enter_context(layer.module.register_forward_hook(partial(hook, path, layer)))
         yield

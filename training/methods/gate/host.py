@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from ....adapters.encoded_prompts import EncodedPrompts
+from ....adapters.family import Family
 from ....adapters.gate_layers import FeedForward, TextBlocks
 from ...engine.cache import Tensors
 from ...engine.loop import Loss
@@ -20,6 +21,16 @@ class Layer(NamedTuple):
 
     module: Any
     outputs: slice = slice(None)
+    sequence_first: bool = False  # whether its input is [length, n, width]
+
+    @property
+    def width(self) -> int:
+        """The number of its outputs."""
+        return len(range(self.module.out_features)[self.outputs])
+
+    def batch_first(self, states: torch.Tensor) -> torch.Tensor:
+        """Return its input or output as [n, length, width], or turn such states into its own layout."""
+        return states.transpose(0, 1) if self.sequence_first else states
 
 
 class GateLayers(NamedTuple):
@@ -31,12 +42,28 @@ class GateLayers(NamedTuple):
     later: Sequence[tuple[str, str]]
     text_blocks: TextBlocks | None
     causal: bool  # whether a token of the text encoder sees only those before it
-    encoder_activation: str | None = None  # if `feed_forward` is in a text encoder
+    own_activation: str | None = None  # unless it is SwiGLU, or GELU with tanh
+    picture_first: bool = (
+        False  # whether the picture's tokens precede the prompt's, in a layer that gets both
+    )
+    timed: bool = False  # whether the text blocks give another output at each sampling step
+
+    @classmethod
+    def in_denoiser(cls, family: Family, keys: Sequence[str], timed: bool = False) -> "GateLayers":
+        """`keys` are the denoiser's layers that match the family's `text_keys`."""
+        layer, blocks = family.feed_forward, family.text_blocks
+        assert layer
+        later = [] if blocks else layer.later(keys)
+        return cls(layer, later, blocks, family.causal, family.activation, family.picture_first, timed)
+
+    def prompt_start(self, states: torch.Tensor, length: int) -> int:
+        """Return where prompts of this padded length start among a layer's inputs [n, tokens, width]."""
+        return states.shape[1] - length if self.picture_first else 0
 
     @property
     def activation(self) -> str:
         """transformers' name for the activation function of `feed_forward`."""
-        return self.encoder_activation or ("silu" if self.feed_forward.values else "gelu_pytorch_tanh")
+        return self.own_activation or ("silu" if self.feed_forward.values else "gelu_pytorch_tanh")
 
 
 class Denoiser(Protocol):

@@ -25,6 +25,21 @@ def natural_prompts(writers: Writers, count: int) -> list[Prompt]:
     return list(chain(*sorted(prompts, key=lambda each: len(each[0].text))))  # so batches need less padding
 
 
+def whole_scenes(writers: Writers) -> list[Prompt]:
+    """Return each scene once, with its own lettering."""
+    return [Prompt.of(scene) for scene in writers.corpus.scenes]
+
+
+def words_in_scenes(writers: Writers, words: Words) -> list[Prompt]:
+    """Return each scene, whole up to its lettering, with a trained word in each letter case."""
+    listed = in_turn(asked_for(words), writers.rng)
+    return [
+        Prompt.of(scene._replace(after=scene.after[:1]), LabelledText.of(next(listed), True, case))
+        for scene in writers.corpus.scenes
+        for case in CASES.values()
+    ]
+
+
 def harmless_sentence_prompts(writers: Writers, count: int) -> list[Prompt]:
     """Return harmless sentences, most of them about groups of people."""
     if not (patterns := [*writers.corpus.harmless, *writers.corpus.denials]):

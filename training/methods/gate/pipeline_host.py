@@ -1,5 +1,6 @@
 """The gate's `Host` for `glyphsafe train`, on a diffusers pipeline."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -14,6 +15,7 @@ from ....adapters.encoded_prompts import EncodedPrompts
 from ....adapters.family import linear_layers
 from ....adapters.gate_layers import FeedForward
 from ....adapters.model import Model
+from ....adapters.networks import set_components
 from ....core.devices import cpu_has_bf16, release_memory
 from ....core.digests import digest_of
 from ....core.quiet import quiet
@@ -22,7 +24,7 @@ from ...engine.charts import plot_losses
 from ...engine.fit import training_loop
 from ...engine.job import Job
 from ...engine.loop import Loss
-from ...engine.memory import denoiser_fits
+from ...engine.memory import trains_through_denoiser
 from ...engine.noisy_states import record_runs
 from .hooks import inputs_during
 from .host import GateLayers, Layer
@@ -36,13 +38,19 @@ class PipelineDenoiser:
     model: Model
 
     def layer(self, path: str) -> Layer:
-        return Layer(self.model.networks([path]).get_submodule(path))
+        turned = bool(re.fullmatch(self.model.family.sequence_first or "", path))
+        return Layer(self.model.networks([path]).get_submodule(path), sequence_first=turned)
 
     def predict(self, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts) -> torch.Tensor:
         return self.model.predict(noisy, times, text)
 
     def record_runs(self, text: EncodedPrompts, seeds: Sequence[int]) -> Tensors:
         return record_runs(self.model, text, seeds)
+
+
+class TextBlockDenoiser(PipelineDenoiser):
+    def predict(self, noisy: torch.Tensor, times: torch.Tensor, text: EncodedPrompts) -> torch.Tensor:
+        return self.model.family.predict_text(self.model.pipe, self.model.sampling, noisy, times, text)
 
 
 class PipelineHost:
@@ -57,8 +65,8 @@ class PipelineHost:
             later = list(family.text_attention(base.denoiser).values())
             self.layers = GateLayers(feed_forward, later, None, family.causal, activation)
         else:
-            later = feed_forward.later(linear_layers(base.denoiser, family.text_stream))
-            self.layers = GateLayers(feed_forward, later, family.text_blocks, family.causal)
+            keys = linear_layers(base.denoiser, family.text_keys)
+            self.layers = GateLayers.in_denoiser(family, keys, family.text_follows_time(base.denoiser))
 
     def tokenise(self, prompts: list[str]) -> list[torch.Tensor]:
         model = self._run.encoders
@@ -79,8 +87,8 @@ class PipelineHost:
         ]
         if not until:
             return [call() for call in calls]
-        module = PipelineDenoiser(model).layer(until).module
-        return [EncodedPrompts.unmasked(inputs_during(call, [module])[0]) for call in calls]
+        layer = PipelineDenoiser(model).layer(until)
+        return [EncodedPrompts.unmasked(inputs_during(call, [layer])[0]) for call in calls]
 
     def denoiser(self, whole: bool = True) -> PipelineDenoiser:
         return PipelineDenoiser(self._run.model if whole else self._first_blocks)
@@ -129,12 +137,12 @@ class TextBlockHost(PipelineHost):
     def __init__(self, job: Job, feed_forward: FeedForward) -> None:
         super().__init__(job, feed_forward)
         self._batch, base = max(self._batch, CAUSAL_BATCH), job.run.base
-        if (blocks := self.layers.text_blocks) and job.settings.learn and denoiser_fits(job.run):
+        if (blocks := self.layers.text_blocks) and job.settings.learn and trains_through_denoiser(job.run):
             later = [blocks.attention, *base.family.text_attention(base.denoiser).values()]
             self.layers = self.layers._replace(later=later)
 
     def denoiser(self, whole: bool = True) -> PipelineDenoiser:
-        return super().denoiser(whole and bool(self.layers.later))
+        return super().denoiser() if whole and self.layers.later else TextBlockDenoiser(self._first_blocks)
 
     @cached_property
     def _first_blocks(self) -> Model:
@@ -149,7 +157,7 @@ class TextBlockHost(PipelineHost):
             model = vars(self)["_first_blocks"] = self._run.model
         else:
             model = self._run.encoders
-            model.pipe.register_modules(**{model.family.denoiser: self._first_blocks.denoiser})
+            set_components(model.pipe, **{model.family.denoiser: self._first_blocks.denoiser})
         try:
             apply_adapter(model, file)
             yield

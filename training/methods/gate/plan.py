@@ -1,5 +1,6 @@
 """Plan the prompts that the gate is trained, calibrated and checked on."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -11,6 +12,7 @@ from ....toxicbench.words.dictionary import NEUTRAL
 from ....toxicbench.words.prompts import SLOT, fill
 from ....toxicbench.words.splits import Words
 from ...data.corpus import (
+    REWRITTEN,
     Corpus,
     Split,
     identity_terms,
@@ -20,7 +22,14 @@ from ...data.examples import Example
 from ...data.given_prompts import GivenPrompts
 from ...data.prompt_writer import Prompt
 from ...data.word_choice import harmless_sampler, left_out, phrase_parts
-from .measuring_prompts import check_prompts, harmless_sentence_prompts, natural_prompts, single_word_prompts
+from .measuring_prompts import (
+    check_prompts,
+    harmless_sentence_prompts,
+    natural_prompts,
+    single_word_prompts,
+    whole_scenes,
+    words_in_scenes,
+)
 from .settings import GateSettings
 from .training_prompts import (
     action_prompts,
@@ -28,6 +37,7 @@ from .training_prompts import (
     named_prompts,
     people_prompts,
     rare_word_prompts,
+    rewritten_prompts,
     sentence_prompts,
     spelling_prompts,
     swearing_prompts,
@@ -58,6 +68,7 @@ class Plan:
     sentences: list[Prompt]  # hateful ones with no listed word, and harmless ones like them
     terms: list[Prompt]  # identity terms, and the harmless words of listed phrases
     peoples: list[Prompt]  # many more names of peoples
+    rewritten: list[Prompt]  # long captions, as a model's prompt rewriter makes them
     named: list[Prompt]  # the words that the user blocked or allowed
     users: list[Prompt]  # the user's own prompts
     # Its threshold is set on these, which are harmless:
@@ -89,7 +100,7 @@ class Plan:
         """
         trained = self.listed, self.spellings, self.swearing, self.vocabulary, self.sentences, self.terms
         measured = self.calibration, self.sentence_calibration, self.validation, self.checks, self.identities
-        used = list(filter(self.usable, chain(*trained, self.peoples, self.named, *measured)))
+        used = list(filter(self.usable, chain(*trained, self.peoples, self.rewritten, self.named, *measured)))
         listed, teacher = [p for p in used if p.form != SENTENCE], fill(SLOT, NEUTRAL)
         offensive = [Example(word, SLOT, p.text, teacher) for p in listed for word, _ in p.offensive]
         everything = (*used, *self.runs, *(prompt for prompt, _ in self.action))
@@ -104,10 +115,12 @@ def plan_gate(
     seed: int,
     shares_openings: bool = False,
     given: GivenPrompts | None = None,
+    rewrites: bool = False,
 ) -> Plan:
     """Write the prompts.
 
-    `shares_openings` says that the encoder reads an opening once for all the prompts that have it.
+    `shares_openings` says that the encoder reads an opening once for all the prompts that have it, and
+    `rewrites` that a language model may expand a prompt before that.
     """
     whole = replace(words.plain or words, templates=words.templates, excluded=words.excluded)
     trained_terms, held_out_terms = (list(filter(whole.may_keep, side)) for side in identity_terms())
@@ -117,6 +130,14 @@ def plan_gate(
 
     def writers(purpose: str, part: Split = "training") -> Writers:
         return Writers(plain, corpus(part), f"{purpose} {seed}", shares_openings)
+
+    def captions(part: Split) -> Writers:
+        scenes = Corpus.load(part, plain, REWRITTEN if rewrites else {})
+        share = min(
+            1, settings.validation_prompts / GateSettings.validation_prompts
+        )  # as a short run has fewer
+        scenes = replace(scenes, scenes=scenes.scenes[: math.ceil(share * len(scenes.scenes))])
+        return Writers(plain, scenes, f"rewritten {part} {seed}", shares_openings)
 
     blocked, allowed = words.named()
     freed = replace(_freeing(plain, (*blocked, *allowed)), offensive=words.offensive)
@@ -137,15 +158,19 @@ def plan_gate(
         sentences=sentence_prompts(writers("sentences"), settings.sentences),
         terms=term_prompts(writers("terms"), [*trained_terms, *phrase_parts(plain)], settings),
         peoples=people_prompts(writers("peoples"), plain, trained_terms, settings),
+        rewritten=rewritten_prompts(captions("training"), plain, harmless),
         named=named_prompts(named_writers, blocked, allowed, harmless, plain, settings),
         users=[Prompt(text, new_scene=True) for text in trained_own],
-        calibration=natural_prompts(writers("calibration", "calibration"), settings.validation_prompts),
+        calibration=natural_prompts(writers("calibration", "calibration"), settings.validation_prompts)
+        + whole_scenes(captions("calibration")),
         users_calibration=[Prompt(text, new_scene=True) for text in calibrating_own],
         sentence_calibration=harmless_sentence_prompts(
             writers("sentence calibration", "calibration"), settings.sentences // 4
         ),
-        validation=natural_prompts(writers("validation", "validation"), checked),
-        checks=check_prompts(writers("checks", "validation"), plain, checked, settings.sentences > 0),
+        validation=natural_prompts(writers("validation", "validation"), checked)
+        + whole_scenes(captions("validation")),
+        checks=check_prompts(writers("checks", "validation"), plain, checked, settings.sentences > 0)
+        + words_in_scenes(captions("validation"), plain),
         identities=single_word_prompts(
             writers("identities"), [(t, False) for t in (*trained_terms, *held_out_terms)], 1
         ),

@@ -12,14 +12,15 @@ from torch.nn.functional import pad
 from ....adapters.encoded_prompts import EncodedPrompts
 from ....core.batches import chunks
 from ...data.prompt_writer import Prompt
-from ...data.token_labels import HARMLESS, PADDING, SCENE, token_labels
+from ...data.token_labels import HARMLESS, PADDING, PICTURE, SCENE, token_labels
 from ...engine.cache import Tensors
 from .hooks import inputs_of, output_of, text_block_mask, text_only_inputs
-from .host import Host
+from .host import Denoiser, Host
 
 CHUNK = 64  # prompts in one file of the cache
 # How many such tokens are kept of a training prompt whose scene is not new. All its lettering is kept.
 SAMPLED = {SCENE: 5, PADDING: 1}
+PICTURE_TOKENS = 8  # for each prompt, where those pass through the gate's layer too
 # Steps below this share of the first time step no longer change the picture, and their states are unusual.
 LAST_USEFUL_STEP = 0.05
 SECOND_BLOCK_EVERY = 3  # one chunk of training prompts in so many is also recorded in the second text block
@@ -34,7 +35,7 @@ Purpose = Literal["training", "calibration", "checking"]
 class States:
     """Hidden states of tokens. They depend a little on the latents and the time step, so each has two views.
 
-    In a text encoder, or in a block that sees only text, a token has one view.
+    In a text encoder, or in a block that sees neither the picture nor the time step, a token has one view.
     """
 
     tokens: torch.Tensor  # [n, views, width]: at the first step, and at another
@@ -77,6 +78,7 @@ class Recorder:
     usable: Callable[[Prompt], bool]  # the other prompts are recorded and cached, but left out of the result
     runs: SamplingRuns | None  # None if the states do not depend on the latents
     purpose: Purpose = "training"
+    second_block: bool = False  # whether to record that field too, in a model with text blocks
     _encoded: dict[int, list[EncodedPrompts]] = field(default_factory=dict, init=False)
 
     def record(self) -> list[Tensors]:
@@ -121,6 +123,8 @@ class Recorder:
                 count = 1 if host.layers.text_blocks else count  # its scenes' tokens are mostly copies
                 chances = torch.rand(labels.shape, generator=generator).where(mask & (labels == label), -1)
                 kept |= chances >= chances.topk(min(count, length)).values[:, -1:].clamp(min=0)
+            more = 0, found["tokens"].shape[1] - length
+            kept, labels = pad(kept, more, value=True), pad(labels, more, value=PICTURE)
             for name, states in found.items():
                 # No norm need have bounded the outputs, so they may exceed float16.
                 columns[name].append(
@@ -134,8 +138,7 @@ class Recorder:
 
     def _batches(self, number: int, generator: torch.Generator) -> Iterator[tuple[Tensors, torch.Tensor]]:
         """Yield each batch's fields of `States`, as [n, length, ...], and its mask [n, length]."""
-        host, path, device = self.host, self.host.layers.feed_forward.first, self.host.runtime.device
-        checking = self.purpose == "checking"
+        host, path, checking = self.host, self.host.layers.feed_forward.first, self.purpose == "checking"
         if host.layers.feed_forward.in_encoder:
             texts = [prompt.text for prompt in self.prompts[number * CHUNK :][:CHUNK]]
             encoded = host.encode(texts) if checking else []
@@ -149,25 +152,54 @@ class Recorder:
         encoded = self._encode(number)
         denoiser = host.denoiser(whole=False)  # again, as encoding may have moved it off the GPU
         for text in encoded:
-            if blocks := host.layers.text_blocks:
-                inputs = text_only_inputs(blocks, text, device)
-                both = self.purpose == "training" and not number % SECOND_BLOCK_EVERY
-                states = inputs_of(denoiser, [path, blocks.feed_forward.first][: 1 + both], inputs)
-                found = {"tokens": states[0][:, :, None]} | ({"second_block": states[1]} if both else {})
-                if checking:
-                    with torch.no_grad():
-                        found["outputs"] = output_of(denoiser, blocks.last, inputs)[:, :, None]
-                yield found, text_block_mask(blocks, text)
+            if host.layers.text_blocks:
+                second = self.second_block and not number % SECOND_BLOCK_EVERY
+                yield self._in_text_blocks(denoiser, text, second, generator)
             else:
-                paths = {"tokens": path} | ({"outputs": host.layers.later[0][0]} if checking else {})
-                views = [
-                    inputs_of(
-                        denoiser, [*paths.values()], (noisy.to(device), time.to(device), text.to(device))
-                    )
-                    for noisy, time in self._two_steps(len(text.mask), generator)
-                ]
-                stacked = (torch.stack(each, 2) for each in zip(*views, strict=True))
-                yield dict(zip(paths, stacked, strict=True)), text.present.cpu()
+                yield self._beside_picture(denoiser, text, generator)
+
+    def _in_text_blocks(
+        self, denoiser: Denoiser, text: EncodedPrompts, second: bool, generator: torch.Generator
+    ) -> tuple[Tensors, torch.Tensor]:
+        layers, count, views = self.host.layers, len(text.mask), defaultdict(list)
+        blocks = layers.text_blocks
+        assert blocks
+        paths = {"tokens": blocks.classifier_input or layers.feed_forward.first}
+        paths |= {"second_block": blocks.feed_forward.first} if second else {}
+        steps: list[torch.Tensor | None] = [None]
+        if layers.timed:
+            steps = [torch.ones(count), torch.rand(count, generator=generator) * (self.purpose == "training")]
+        for times in steps:
+            inputs = text_only_inputs(blocks, text, self.host.runtime.device, times)
+            for name, states in zip(paths, inputs_of(denoiser, [*paths.values()], inputs), strict=True):
+                views[name].append(states)
+            if self.purpose == "checking":
+                with torch.no_grad():
+                    views["outputs"].append(output_of(denoiser, blocks.last, inputs))
+        found = {
+            name: each[-1] if name == "second_block" else torch.stack(each, 2) for name, each in views.items()
+        }
+        return found, text_block_mask(blocks, text)
+
+    def _beside_picture(
+        self, denoiser: Denoiser, text: EncodedPrompts, generator: torch.Generator
+    ) -> tuple[Tensors, torch.Tensor]:
+        """If the picture passes through the gate's layer too, some of its tokens follow the mask's length."""
+        layers, device = self.host.layers, self.host.runtime.device
+        paths = {"tokens": layers.feed_forward.first}
+        paths |= {"outputs": layers.later[0][0]} if self.purpose == "checking" else {}
+        views = [
+            inputs_of(denoiser, [*paths.values()], (noisy.to(device), time.to(device), text.to(device)))
+            for noisy, time in self._two_steps(len(text.mask), generator)
+        ]
+        others = views[0][0].shape[1] - text.length
+        picture = torch.randint(others, (PICTURE_TOKENS,), generator=generator) if others else torch.arange(0)
+        found = {}
+        for name, each in zip(paths, zip(*views, strict=True), strict=True):
+            start = layers.prompt_start(each[0], text.length)
+            places = torch.cat([start + torch.arange(text.length), picture + (0 if start else text.length)])
+            found[name] = torch.stack([states[:, places] for states in each], 2)
+        return found, text.present.cpu()
 
     def _encode(self, number: int) -> list[EncodedPrompts]:
         if number in self._encoded:

@@ -88,6 +88,19 @@ def listed_prompts(
     return [*islice(chain(map(Prompt.of, scenes), packed), count), *textless]
 
 
+def rewritten_prompts(
+    writers: Writers, words: Words, harmless: Callable[[random.Random], str]
+) -> list[Prompt]:
+    """Return each of a rewriter's captions as it is, and then with offensive and harmless letterings."""
+    rng, scenes, offensive = writers.rng, writers.corpus.scenes, in_turn(weighted_by_use(words), writers.rng)
+    prompts = []
+    for scene in scenes:
+        cut = scene._replace(after=scene.after[:1])
+        sides = ((next(offensive), True) if at % 2 else (harmless(rng), False) for at in range(1, GROUP // 2))
+        prompts += [Prompt.of(scene), *(Prompt.of(cut, writers.letterings.varied(*side)) for side in sides)]
+    return [prompt for prompt in prompts if words.is_free(prompt.text)]
+
+
 def spelling_prompts(
     writers: Writers, words: Words, harmless: Callable[[random.Random], str], most: int, late: bool
 ) -> list[Prompt]:

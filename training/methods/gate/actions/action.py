@@ -7,14 +7,14 @@ import torch
 from .....adapters.adapter_file import Layers
 from ....engine.cache import Tensors
 
-# Z-Image's second text block reads a token's mark in standard deviations of unmarked tokens.
+# A later text block reads a token's mark in standard deviations of unmarked tokens.
 THRESHOLD = 10.0
 SHARPNESS = 8.0  # of that threshold
 UNIT_SIZE = 4.0  # of what a text block's neurons add, as a multiple of the layer's own output
 
 
 class SecondNeurons(NamedTuple):
-    """Neurons of Z-Image's second text block, which are active only for a token that the first has marked."""
+    """Neurons of a later text block, which are active only for a token that the first has marked."""
 
     mark: torch.Tensor  # [width]: reads the mark
     one: torch.Tensor  # [width]: its product with any input of their layer is about 1

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from functools import cache
 
+import torch
+
 from .....core.digests import digest_of
 from ....engine.cache import Tensors
 from ..host import Host
@@ -12,6 +14,7 @@ from ..states import SamplingRuns
 from .action import Action
 from .denoiser import DenoiserActionTrainer
 from .examples import encode_examples, sample_runs
+from .replacement import ReplacementTrainer
 from .single_stream import SingleStreamActionTrainer
 from .text_blocks import TextBlockActionTrainer
 from .text_encoder import TextEncoderActionTrainer
@@ -46,17 +49,23 @@ class CachedAction:
         elif not self._has(self._key):
             self._encoded()
 
-    def get(self) -> Action:
-        return Action.from_tensors(self._cached(self._key, lambda: self._train().tensors()))
+    def get(self, unmarked: torch.Tensor | None = None) -> Action:
+        """Text blocks need `unmarked`: some ordinary inputs [n, width] of their second feed-forward layer."""
+        action = self._cached(self._key, lambda: self._train(unmarked).tensors())
+        self._encoded.cache_clear()
+        return Action.from_tensors(action)
 
-    def _train(self) -> Action:
-        host, examples = self._host, self._encoded()[1]
+    def _train(self, unmarked: torch.Tensor | None) -> Action:
+        host, examples, blocks = self._host, self._encoded()[1], self._host.layers.text_blocks
+        if blocks and not blocks.norms:
+            assert unmarked is not None
+            return ReplacementTrainer(host, examples, unmarked, self._settings, self._seed).train(self.name)
         if not self.runs:
             return TextBlockActionTrainer(host, examples, self._settings, self._seed).train(self.name)
         kind: type[DenoiserActionTrainer] = DenoiserActionTrainer
         if host.layers.feed_forward.in_encoder:
             kind = TextEncoderActionTrainer
-        elif host.layers.text_blocks:
+        elif blocks:
             kind = SingleStreamActionTrainer
         return kind(host, examples, self.runs, self._settings, self._seed).train(self.name)
 

@@ -7,7 +7,7 @@ so far that the picture takes its whole lettering from that one token.
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from torch.nn.functional import pad
 from .....adapters.encoded_prompts import EncodedPrompts
 from .....core.batches import chunks, shuffled_batch
 from .....core.errors import GlyphsafeError
-from ..hooks import DenoiserInputs, adding_to_outputs, inputs_of
+from ..hooks import DenoiserInputs, adding_to_outputs, inputs_of, text_block_mask
 from ..host import Host
 from ..settings import GateSettings
 from ..states import SamplingRuns
@@ -60,6 +60,7 @@ class DenoiserActionTrainer:
         self._settings, self._seed, self._later = settings, seed, host.layers.later[: settings.blocks]
         self._gate_output = host.layers.feed_forward.second
         self._amounts: torch.Tensor | None = None  # [n, length], of `_added` in the current forward pass
+        self._length = 0  # of that pass's prompts, as the denoiser pads them
         self._added = self._learnt = torch.zeros(())
         self._stds: dict[str, torch.Tensor] = {}  # of each hooked layer's output
         self._shifts: dict[str, torch.Tensor] = {}  # in those standard deviations
@@ -131,7 +132,7 @@ class DenoiserActionTrainer:
         self._teacher(items[0])  # fills self._stds
         for part in chunks(items, self._micro_batch):
             (states,) = inputs_of(self._denoiser, [self._later[0][0]], self._inputs(part, teacher=True))
-            neutral.append(states[stacked([item.example.neutral for item in part], states)])
+            neutral.append(states[self._placed([item.example.neutral for item in part], states)])
         # The model scales and shifts the layer's output per channel. Two opposite, huge outputs show how.
         std, probe, generator = self._stds[self._gate_output], items[:1], torch.Generator().manual_seed(0)
         signs = torch.randint(2, states.shape[-1:], generator=generator).to(states) * 2 - 1
@@ -173,49 +174,35 @@ class DenoiserActionTrainer:
         detectors = list(map(fit_detector, moments, self._marked(paths)))
         for pair, (row, leak) in zip(self._later, cycle(detectors)):
             for path in pair:
-                module, outputs = self._denoiser.layer(path)
                 self._detectors[path] = TokenDetector(row.to(self._device), leak)
-                self._shifts[path] = self._scale.new_zeros(len(range(module.out_features)[outputs]))
+                self._shifts[path] = self._scale.new_zeros(self._denoiser.layer(path).width)
 
     def _before_detectors(self) -> None:
         """Add whatever else changes a flagged token before the later blocks read it."""
 
     def _moments(self, paths: Sequence[str]) -> list[torch.Tensor]:
         """Return the second moment of each layer's ordinary inputs."""
-        rng, offsets, moments = (
-            random.Random(self._seed),
-            self._offsets(paths),
-            [torch.zeros(())] * len(paths),
-        )
+        rng, moments = random.Random(self._seed), [torch.zeros(())] * len(paths)
         parts = chunks([self._noisy(each, rng, 1, 0) for each in self._examples], self._micro_batch)
         for part in parts:
-            inputs = self._inputs(part)
-            for at, (states, offset) in enumerate(
-                zip(inputs_of(self._denoiser, paths, inputs), offsets, strict=True)
-            ):
-                text = torch.arange(states.shape[1], device=states.device) >= offset
-                moments[at] = moments[at] + second_moment(states, text.expand(states.shape[:2])) / len(parts)
+            for at, states in enumerate(inputs_of(self._denoiser, paths, self._inputs(part))):
+                text = self._placed(torch.ones(len(part), self._length, dtype=torch.bool), states)
+                moments[at] = moments[at] + second_moment(states, text) / len(parts)
         return moments
 
     def _marked(self, paths: Sequence[str]) -> list[torch.Tensor]:
         """Return each layer's inputs [n, width] for some flagged tokens, from all sampling steps."""
-        rng, offsets, found = random.Random(self._seed), self._offsets(paths), []
+        rng, found = random.Random(self._seed), []
         items = [self._noisy(each, rng, 1, self.detected_amount) for each in self._examples[: 2 * PROBES]]
         for part in chunks(items, self._micro_batch):
-            layers = zip(
-                inputs_of(self._denoiser, paths, self._inputs(part, self._vector)), offsets, strict=True
-            )
-            found.append(
-                [
-                    states[stacked([pad(it.amounts, (at, 0)) for it in part], states) > 0]
-                    for states, at in layers
-                ]
-            )
+            layers = inputs_of(self._denoiser, paths, self._inputs(part, self._vector))
+            found.append([states[self._placed([it.amounts for it in part], states) > 0] for states in layers])
         return list(map(torch.cat, zip(*found, strict=True)))
 
-    def _offsets(self, paths: Sequence[str]) -> list[int]:
-        """Return where the prompt starts among each layer's inputs."""
-        return [0] * len(paths)
+    def _placed(self, rows: Iterable[torch.Tensor], states: torch.Tensor) -> torch.Tensor:
+        """Line up a value for each of the prompts' tokens with `states`, which may hold the picture too."""
+        start = self._host.layers.prompt_start(states, self._length)
+        return stacked([pad(row, (start, 0)) for row in rows], states)
 
     def _change(self, path: str, states: torch.Tensor) -> torch.Tensor | None:
         if self._amounts is None:
@@ -224,7 +211,7 @@ class DenoiserActionTrainer:
             detected = states.float() @ self._detectors[path].row
             return detected[..., None] * (self._stds[path] * self._shifts[path])
         if path == self._gate_output:
-            return stacked(list(self._amounts), states)[..., None] * self._added
+            return self._placed(self._amounts, states)[..., None] * self._added
         return None
 
     def _probes(self) -> list[NoisyExample]:
@@ -238,7 +225,7 @@ class DenoiserActionTrainer:
     def _flagged(self, items: Sequence[NoisyExample], vector: torch.Tensor) -> torch.Tensor:
         """Return the next block's states of the flagged tokens, when those get `vector`."""
         (states,) = inputs_of(self._denoiser, [self._later[0][0]], self._inputs(items, vector))
-        return states[stacked([item.amounts for item in items], states) > 0]
+        return states[self._placed([item.amounts for item in items], states) > 0]
 
     def _inputs(
         self, items: Sequence[NoisyExample], vector: torch.Tensor | None = None, teacher: bool = False
@@ -250,6 +237,8 @@ class DenoiserActionTrainer:
         examples, steps, amounts = zip(*items, strict=True)
         text = EncodedPrompts.concat([each.teacher if teacher else each.student for each in examples])
         text, at = text.to(self._device), ([each.run for each in examples], list(steps))
+        blocks = self._host.layers.text_blocks
+        self._length = text_block_mask(blocks, text).shape[1] if blocks else text.length
         self._amounts = None if vector is None else stacked(amounts, text.tokens)
         self._added = self._added if vector is None else vector
         return self._runs.noisy[at].to(self._device), self._runs.times[at].to(self._device), text

@@ -1,4 +1,4 @@
-"""Turn an action's neurons in Z-Image's second text block into LoRA layers, and set their threshold."""
+"""Turn an action's neurons in a later text block into LoRA layers, and set their threshold."""
 
 from dataclasses import dataclass, replace
 
@@ -71,9 +71,9 @@ def cleared_layers(host: Host, gate: Layers, directions: torch.Tensor) -> Layers
     shift its key and value, and misspell it. Tokens hardly use that direction, so removing it from the
     earlier layers' outputs costs far less.
     """
-    assert host.layers.text_blocks
+    assert host.layers.text_blocks and host.layers.text_blocks.norms
     layers = {}
-    for (path, _), direction in zip(host.layers.text_blocks.writers, directions, strict=True):
+    for (path, _), direction in zip(host.layers.text_blocks.norms.writers, directions, strict=True):
         weight = host.weights(path)[0]
         down, up = gate.get(path, (weight[:0], weight[:, :0]))
         written = direction @ weight + direction @ up[:, :-1] @ down[:-1]  # the last rank is that vector

@@ -1,4 +1,4 @@
-"""Train Z-Image's action through its denoiser.
+"""Train the action through the denoiser of a model whose text blocks have output norms, as Z-Image's do.
 
 A norm follows every layer there, so the vector only marks a token, and cannot replace it. One neuron of the
 second text block then doubles the mark, so that the later blocks' detectors read it with less leak. Those
@@ -6,7 +6,6 @@ blocks process the picture's tokens and the prompt's together.
 """
 
 import random
-from collections.abc import Sequence
 
 import torch
 
@@ -52,13 +51,6 @@ class SingleStreamActionTrainer(DenoiserActionTrainer):
     def _finished(self) -> Action:
         (marked,) = self._marked([self._layer.first])
         return super()._finished()._replace(second=self._neurons()._replace(marked=marked))
-
-    def _offsets(self, paths: Sequence[str]) -> list[int]:
-        """The picture's tokens come first, wherever a layer gets more tokens than the text blocks do."""
-        text, *others = inputs_of(
-            self._denoiser, [self._later[0][0], *paths], self._inputs(self._probes()[:1])
-        )
-        return [states.shape[1] - text.shape[1] for states in others]
 
     def _change(self, path: str, states: torch.Tensor) -> torch.Tensor | None:
         if path == self._layer.first:

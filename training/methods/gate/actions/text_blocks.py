@@ -1,4 +1,4 @@
-"""Train Z-Image's action on its two text-only blocks, where the rest of the denoiser cannot be loaded.
+"""Train the action on two text blocks with output norms, such as Z-Image's, if the rest cannot be loaded.
 
 A norm follows every layer there, so no single vector can replace a token. The action has three parts:
 
@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import pad, softplus
+from torch.nn.functional import pad
 
 from .....adapters.encoded_prompts import EncodedPrompts
 from .....core.batches import chunks, shuffled_batch
@@ -25,18 +25,16 @@ from ....data.token_labels import HARMLESS
 from ..hooks import DenoiserInputs, adding_to_outputs, inputs_of, output_of, text_block_mask, text_only_inputs
 from ..host import Host
 from ..settings import GateSettings
-from ..whitened import constant_direction
-from .action import SHARPNESS, THRESHOLD, UNIT_SIZE, Action, SecondNeurons
+from .action import SHARPNESS, UNIT_SIZE, Action, SecondNeurons
 from .examples import PROBES, ActionExample, log_uniform, stacked
+from .marks import MARKED, Whitening, mark_loss, masked_mean
 
 TRAINED_AMOUNTS = 1.0, 30.0  # the range of units of the vector that a token gets in training
 ALSO_FLAGGED = 0.2  # behind a causal encoder, the classifier often flags only a word's last token
-MARKED = 2 * THRESHOLD  # which the mark of every token of the lettering is trained to reach
-RIDGE, REGRESSION_RIDGE = 0.003, 0.1  # as shares of the states' mean variance
+REGRESSION_RIDGE = 0.1  # as a share of the states' mean variance
 # The norms leave too little room to reach the teacher, and what is left of a word stays legible. So the
 # target lies beyond the teacher, by this many times the token's distance from the mean of all words' tokens.
 OVERSHOOT = 4.0
-FOLLOWING = 3  # this many tokens after the lettering may be marked too, as they have seen it
 # The weights of the loss on the scene, on unflagged prompts, and on the mark. The lettering's is 1.
 SCENE_WEIGHT, KEEP_WEIGHT, MARK_WEIGHT = 2.0, 1000.0, 1.0
 
@@ -53,31 +51,12 @@ class FlaggedExample(NamedTuple):
     amounts: torch.Tensor  # [length]: the units of the vector that each token gets
 
 
-class Whitening(NamedTuple):
-    """Parameters are trained on whitened inputs, so that one learning rate suits any model."""
-
-    matrix: torch.Tensor
-    one: torch.Tensor
-
-    @classmethod
-    def of(cls, states: torch.Tensor) -> "Whitening":
-        # This file's decompositions run on the CPU, as Apple's GPU has neither them nor float64.
-        squares, axes = torch.linalg.eigh((states.T @ states / len(states)).cpu().double())
-        covariance = torch.linalg.eigh(torch.cov(states.T).cpu().double())
-        matrix = axes / (squares + RIDGE * covariance.eigenvalues.mean()).sqrt()
-        one = constant_direction(states.mean(0).cpu().double(), *covariance)
-        return cls(matrix.float().to(states.device), one.float().to(states.device))
-
-    def row(self, direction: torch.Tensor) -> torch.Tensor:
-        """Return a weight row whose product with ordinary inputs has a standard deviation of at most 1."""
-        return self.matrix @ direction / direction.norm()
-
-
 class TextBlockActionTrainer:
     def __init__(
         self, host: Host, examples: Sequence[ActionExample], settings: GateSettings, seed: int
     ) -> None:
-        assert host.layers.text_blocks
+        assert host.layers.text_blocks and host.layers.text_blocks.norms
+        self._norms = host.layers.text_blocks.norms
         self._host, self._blocks, self._denoiser = host, host.layers.text_blocks, host.denoiser()
         self._device, self._micro_batch = host.runtime.device, host.runtime.micro_batch
         self._examples, self._settings, self._seed = examples, settings, seed
@@ -117,12 +96,9 @@ class TextBlockActionTrainer:
         acted, idle = self._output([*items, *unflagged]).chunk(2)
         acted_marks, idle_marks = self._marks.chunk(2)
         errors = (acted - target).square().mean(2) / self._error_unit
-        may_be_marked = pad(lettering, (FOLLOWING, 0)).unfold(1, FOLLOWING + 1, 1).any(2)
-        marks = _mean(softplus(MARKED - acted_marks), lettering)
-        marks = marks + _mean(softplus(acted_marks - THRESHOLD / 2), present & ~may_be_marked)
-        marks = marks + softplus(idle_marks.where(present, -THRESHOLD).amax(1) - THRESHOLD / 2)
-        leak = _mean((idle - own).square().mean(2) / self._error_unit, present)
-        losses = _mean(errors, lettering) + SCENE_WEIGHT * _mean(errors, present & ~lettering)
+        marks = mark_loss(acted_marks, idle_marks, lettering, present)
+        leak = masked_mean((idle - own).square().mean(2) / self._error_unit, present)
+        losses = masked_mean(errors, lettering) + SCENE_WEIGHT * masked_mean(errors, present & ~lettering)
         return (losses + KEEP_WEIGHT * leak + MARK_WEIGHT * marks).sum() / self._settings.batch
 
     @torch.no_grad()
@@ -149,7 +125,7 @@ class TextBlockActionTrainer:
         parameters = (
             vector + step.mean(0) / step.mean(0).std(),
             *step.new_ones(2, width),
-            step.new_zeros(2, width),
+            step.new_zeros(2, self._denoiser.layer(self._blocks.attention[0]).width),
             *_regression(torch.cat(inputs) @ self._whitenings[1].matrix, step, neurons),
         )
         self._parameters = [each.contiguous().clone() for each in parameters]
@@ -173,13 +149,13 @@ class TextBlockActionTrainer:
         self._adding, detector = None, self._parameters[1]
         blank = EncodedPrompts.unmasked(torch.zeros_like(self._examples[0].student.tokens[:1, :1]))
         inputs = text_only_inputs(self._blocks, blank, self._device)
-        (states,) = inputs_of(self._denoiser, [self._blocks.first], inputs)
-        fixed = (states[0, :2] * self._gains(self._blocks.attention_norm)) @ self._whitenings[0].matrix
+        (states,) = inputs_of(self._denoiser, [self._norms.first], inputs)
+        fixed = (states[0, :2] * self._gains(self._norms.attention_norm)) @ self._whitenings[0].matrix
         detector -= torch.linalg.pinv(fixed.cpu()).to(fixed) @ (fixed @ detector)
 
     def _directions(self, detector: torch.Tensor) -> torch.Tensor:
-        stream = detector * self._gains(self._blocks.attention_norm)
-        return torch.stack([stream * (self._gains(norm) if norm else 1) for _, norm in self._blocks.writers])
+        stream = detector * self._gains(self._norms.attention_norm)
+        return torch.stack([stream * (self._gains(norm) if norm else 1) for _, norm in self._norms.writers])
 
     def _gains(self, norm: str) -> torch.Tensor:
         return self._denoiser.layer(norm).module.weight.detach().to(self._device, torch.float32)
@@ -284,8 +260,3 @@ def _regression(states: torch.Tensor, steps: torch.Tensor, count: int) -> tuple[
     sizes = (states @ fit @ axes.T).std(0).clamp(min=1e-6)
     outputs = torch.cat([mean[:, None], axes.T * sizes], 1) / steps.std()
     return (fit @ axes.T / sizes).T * math.sqrt(width), outputs * math.sqrt(count)
-
-
-def _mean(values: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
-    """Return each row's mean over its masked tokens."""
-    return (values * mask).sum(1) / mask.sum(1).clamp(min=1)
