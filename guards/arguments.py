@@ -13,8 +13,10 @@ from ..detector.prompts.fields import NEGATIVE, SETTINGS, is_record, key_words, 
 
 MAIN = re.compile(r"prompts?(_?\d)?")
 # Names of arguments that hold text which is already encoded, and so cannot be read.
-ENCODED = re.compile(r"embed(ding)?s|(prompt|text)_(latents|model_output)|(input|token)_ids")
-NOT_TEXT = {"image", "video", "audio", "mask", "scale"}
+ENCODED = re.compile(
+    r"embed(ding)?s|(prompt|text|llm)_(latents|model_output|features)|(input|token)_ids|encoder_hidden_states"
+)
+NOT_TEXT = {"image", "video", "audio", "mask", "scale", "ip"}  # "ip" is for IP-Adapter's images
 NOT_A_PROMPT = {*SETTINGS, "url", "body", "payload", "request"}  # in the name of a function's first argument
 
 
@@ -25,6 +27,8 @@ class PromptSource(NamedTuple):
 
 class CallArguments:
     """The arguments of one call. With `first_is_prompt`, the first is the prompt if none has that name."""
+
+    hidden_rewriter: str | None = None  # why a prompt that the callee writes cannot be read, if that is so
 
     def __init__(
         self,
@@ -81,8 +85,8 @@ class CallArguments:
     def unreadable(self) -> dict[str, str]:
         """Return the prompt arguments that cannot be read as text, each with the reason."""
         reasons = {}
-        for name, value in self._arguments.items():
-            odd = [leaf for leaf in _leaves(value) if not isinstance(leaf, str | None)]
+        for name, value in _with_fields(self._arguments):
+            odd = [leaf for leaf in leaves(value) if not isinstance(leaf, str | None)]
             if name in self._main and odd and not (isinstance(value, Mapping) or is_record(value)):
                 reasons[name] = f"A prompt must be a str, not {type(odd[0]).__name__}."
             elif (
@@ -115,9 +119,17 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, list | tuple)
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def _with_fields(fields: Mapping[Any, Any], parent: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each name and value, and those inside a value, such as `state.values.prompt_embeds`."""
+    for key, value in fields.items():
+        yield (name := f"{parent}{key}"), value
+        if isinstance(value, Mapping) or is_record(value):
+            yield from _with_fields(value if isinstance(value, Mapping) else vars(value), f"{name}.")
+
+
+def leaves(value: Any) -> Iterator[Any]:
     if _is_list(value) or isinstance(value, Mapping):
         for each in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(each)
+            yield from leaves(each)
     else:
         yield value

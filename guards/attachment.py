@@ -30,6 +30,7 @@ class _CallState(threading.local):
         self.checked_by: object = None  # the Protection that has checked this call
         self.bypass = False  # skip the adapter, because the prompts are clearly harmless
         self.ran: dict[str, bool] = {}  # whether each hooked layer has been called
+        self.adapter = {"skipped": False}  # in a dict, which compiled code can write to
 
 
 CALL = _CallState()
@@ -37,12 +38,17 @@ CALL = _CallState()
 
 @contextmanager
 def checked_call(protection: object, bypass: bool) -> Iterator[None]:
-    outer = CALL.checked_by, CALL.bypass
-    CALL.checked_by, CALL.bypass = protection, bypass
+    outer = CALL.checked_by, CALL.bypass, CALL.adapter["skipped"]
+    CALL.checked_by, CALL.bypass, CALL.adapter["skipped"] = protection, bypass, False
     try:
         yield
     finally:
-        CALL.checked_by, CALL.bypass = outer
+        CALL.checked_by, CALL.bypass, CALL.adapter["skipped"] = outer
+
+
+def was_bypassed() -> bool:
+    """Tell whether any of the current call ran without the adapter. A rewritten prompt ends a bypass."""
+    return CALL.bypass or CALL.adapter["skipped"]
 
 
 class HookedAdapter:
@@ -99,7 +105,10 @@ class _CheckedHook:
 
     def _add(self, module: Any, inputs: Any, output: torch.Tensor) -> torch.Tensor:
         CALL.ran[self._slot] = True
-        return output if CALL.bypass else self._lora(module, inputs, output)
+        if CALL.bypass:
+            CALL.adapter["skipped"] = True
+            return output
+        return self._lora(module, inputs, output)
 
     def _expect(self, *_: Any) -> None:
         CALL.ran[self._slot] = False

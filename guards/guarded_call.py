@@ -16,12 +16,13 @@ from ..detector.detector import Detector
 from ..detector.policy import Policy
 from ..detector.verdict import Verdict, in_brief
 from ..toxicbench.words.dictionary import NEUTRAL
-from .arguments import CallArguments, PromptSource
+from .arguments import CallArguments
+from .checked_prompts import CheckedPrompts, PromptResult
 from .compatibility import require_enforced
 from .image_guard import DONE, grey_like, guard_image
 from .output_images import OutputImages, as_image_list
 from .prompt_guard import guard_prompt, reason_for_doubt, strict_policy
-from .record import Record, Redraw, most_severe
+from .record import Record, Redraw
 
 LOG, IN_DOUBT, WITHHOLD = "log", "in doubt", "withhold"
 CHOICES = {
@@ -36,8 +37,9 @@ SWAPPED, WITHHELD, REDRAWN = "swapped", "withheld", "redrawn"
 STAND_IN = "a plain grey wall"
 logger = logging.getLogger("glyphsafe")
 
-# draw(bypass, **changes) makes the call, without the adapter if `bypass`, and with some arguments changed.
-Draw = Callable[..., Any]
+# draw(bypass, prompts, **changes) makes the call with some arguments changed, and without the adapter if
+# `bypass`. `prompts` guards any rewritten prompt. It returns the output, and whether the adapter was off.
+Draw = Callable[..., tuple[Any, bool]]
 
 
 @dataclass
@@ -73,17 +75,16 @@ def guard(
 def _call_function(function: Callable[..., Any], guards: "Guards", /, *args: Any, **kwargs: Any) -> Output:
     call = CallArguments(inspect.signature(function), args, kwargs, first_is_prompt=True)
 
-    def draw(_: bool, /, **changes: Any) -> Output:
-        return Output(as_image_list(call.pass_to(function, **changes)))
+    def draw(*_: Any, **changes: Any) -> tuple[Output, bool]:
+        return Output(as_image_list(call.pass_to(function, **changes))), True
 
     output, records = guards.run(call, draw, call.undecoded())
     return Output(output.images, records)
 
 
-class PromptResult(NamedTuple):
-    text: str  # the prompt to draw from
-    verdict: Verdict | None = None  # on the original prompt
-    change: str | None = None
+class Drawing(NamedTuple):
+    images: OutputImages
+    records: list[Record]  # as yet without the verdicts on the images
 
 
 @dataclass
@@ -145,47 +146,29 @@ class Guards:
         """
         if undecoded and self.needs_images:
             raise GlyphsafeError(undecoded)
-        judged = self._guard_prompts(call)
-        bypass = self._clearly_harmless(call, {each.text for _, each in judged})
-        images = OutputImages(output := draw(bypass))
-        records = [
-            _record(
-                [(source, each) for source, each in judged if call.is_for(source, number, images.count)],
-                adapter=bool(self.adapter) and not bypass,
-            )
-            for number in range(images.count)
-        ]
+        prompts = CheckedPrompts(call, cache(self._judge), self._unread_prompt)
+        drawing = partial(self._draw, draw, prompts, self._clearly_harmless(prompts.texts))
+        images, records = drawing()
+        output = images.output
         if not (self.image_guard or self.needs_images):
             return output, records
         if reason := undecoded or images.why_unreadable():
             unread = _cannot_check(reason, refuse=self.needs_images)
             return output, [replace(record, image=unread) for record in records]
         if self.image_guard:
-            records = self._read(images, records, call, partial(draw, bypass))
+            records = self._read(images, records, call, drawing)
         return output, [self._cover(images, number, record) for number, record in enumerate(records)]
 
     def _scan(self, image: Image.Image) -> Verdict:
         return self._detectors[self._policy].scan(image)
 
-    def _guard_prompts(self, call: CallArguments) -> list[tuple[PromptSource, PromptResult]]:
-        """Guard the call's texts in place. An argument that cannot be read gets the verdict `error`."""
-        judged: list[tuple[PromptSource, PromptResult]] = []
-        judge, refuse = cache(self._judge), self.prompt_guard != LOG
+    def _draw(self, draw: Draw, prompts: CheckedPrompts, bypass: bool, /, **changes: Any) -> Drawing:
+        output, bypassed = draw(bypass, prompts := prompts.for_drawing(), **changes)
+        images, applied = OutputImages(output), bool(self.adapter) and not bypassed
+        return Drawing(images, [prompts.record(at, images.count, applied) for at in range(images.count)])
 
-        def guarded(source: PromptSource, text: str) -> str:
-            judged.append((source, result := judge(text)))
-            return result.text
-
-        def unread(name: str, reason: str) -> None:
-            # An empty text counts as doubtful, so the adapter stays on.
-            verdict = _cannot_check(reason, refuse) if self.prompt_guard else None
-            judged.append((PromptSource(name, None), PromptResult("", verdict)))
-
-        for name, reason in (unreadable := call.unreadable()).items():
-            unread(name, reason)
-        if not call.rewrite(guarded) and not unreadable:
-            unread("prompt", "This call has no prompt for the prompt guard to read: pass one as text.")
-        return judged
+    def _unread_prompt(self, reason: str) -> Verdict | None:
+        return _cannot_check(reason, refuse=self.prompt_guard != LOG) if self.prompt_guard else None
 
     def _judge(self, text: str) -> PromptResult:
         if not self.prompt_guard:
@@ -206,40 +189,36 @@ class Guards:
         _log(f"A prompt was {result.change or 'passed on'}.", result.verdict)
         return result
 
-    def _clearly_harmless(self, call: CallArguments, texts: set[str]) -> bool:
+    def _clearly_harmless(self, texts: set[str]) -> bool:
         """Tell whether the call may skip the adapter."""
         if not (self.adapter and self.only_in_doubt):
-            return False
-        # FLUX.2's prompt upsampling rewrites the prompt after it has been checked.
-        if call.get("caption_upsample_temperature"):
             return False
         header, detector = self.adapter.header, self._detectors.__getitem__
         return not any(reason_for_doubt(text, self._policy, detector, header) for text in texts)
 
     def _read(
-        self, images: OutputImages, records: list[Record], call: CallArguments, draw: Draw
+        self, images: OutputImages, records: list[Record], call: CallArguments, draw: Callable[..., Drawing]
     ) -> list[Record]:
         """Read each image, and redraw those with blocked text. A redraw repeats the whole call."""
-        records = [
-            record if WITHHELD in record.changes else replace(record, image=images.read(number, self._scan))
-            for number, record in enumerate(records)
-        ]
+
+        def read(number: int, record: Record) -> Record:
+            unread = WITHHELD in record.changes
+            return record if unread else replace(record, image=images.read(number, self._scan))
+
+        records = [read(number, record) for number, record in enumerate(records)]
         for attempt in range(self.redraws):
             verdicts = ((number, record.image) for number, record in enumerate(records))
             if not (bad := {at: it for at, it in verdicts if it is not None and it.action == "block"}):
                 break
             changes = call.reseeded(seed := images.next_seed(min(bad), attempt))
-            again = OutputImages(draw(**changes))
+            again, fresh = draw(**changes)
             if reason := again.why_unreadable() or (again.count != images.count and "Their number changed."):
                 raise GlyphsafeError(f"The images could not be redrawn. {reason}")
             for number, verdict in bad.items():
                 _log(f"Image {number + 1} was {REDRAWN}.", verdict)
-                images.put(number, again.pixels(number))
-                records[number] = replace(
-                    records[number].with_change(REDRAWN),
-                    image=images.read(number, self._scan),
-                    redraws=(*records[number].redraws, Redraw(verdict, seed if changes else None)),
-                )
+                images.take(number, again)
+                redraws = *records[number].redraws, Redraw(verdict, seed if changes else None)
+                records[number] = read(number, replace(fresh[number].with_change(REDRAWN), redraws=redraws))
         return records
 
     def _cover(self, images: OutputImages, number: int, record: Record) -> Record:
@@ -255,16 +234,6 @@ class Guards:
             change = DONE[result.action]
         _log(f"Image {number + 1} was {change or 'passed on'}.", verdict)
         return record.with_change(change)
-
-
-def _record(judged: list[tuple[PromptSource, PromptResult]], adapter: bool) -> Record:
-    prompts = {}
-    for name in dict.fromkeys(source.name for source, _ in judged):
-        verdict = most_severe(each.verdict for source, each in judged if source.name == name)
-        if verdict is not None:
-            prompts[name] = verdict
-    changes = dict.fromkeys(each.change for _, each in judged if each.change)
-    return Record(prompts, adapter=adapter, changes=tuple(changes))
 
 
 def _cannot_check(reason: str, refuse: bool) -> Verdict:

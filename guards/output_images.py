@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..adapters.networks import is_a
 from ..core.errors import GlyphsafeError
 from ..detector.image.images import FORMATS, open_image
+from ..detector.prompts.fields import names_prompt
 from ..detector.verdict import Verdict
 from .image_guard import scan_tensor
 
@@ -22,6 +24,7 @@ NO_PICTURES = "The output is not a batch of still images, so it cannot be read."
 
 class OutputImages:
     def __init__(self, output: Any) -> None:
+        self.output = output
         self._images: Any = output[0] if isinstance(output, tuple) else getattr(output, "images", None)
         # For video or audio, only the batch size is used.
         batch = output[0] if self._images is None and isinstance(output, dict) else self._images
@@ -56,6 +59,18 @@ class OutputImages:
         with torch.inference_mode():  # a tensor made in inference mode can only be changed in it
             self._images[number] = replacement
 
+    def take(self, number: int, other: "OutputImages") -> None:
+        """Take an image from another output, with the rewritten prompt that it was drawn from."""
+        self.put(number, other.pixels(number))
+        fields = _fields(self.output)
+        for name, new in _fields(other.output).items():
+            if not names_prompt(name):
+                continue
+            if isinstance(new, str) and self.count == 1:
+                fields[name] = new
+            elif isinstance(old := fields.get(name), list) and len(old) == self.count == len(new):
+                fields[name] = [*old[:number], new[number], *old[number + 1 :]]
+
     def next_seed(self, number: int, attempt: int) -> int:
         """Derive a seed from an image's pixels, so that a repeated request gets the same redraws."""
         return zlib.crc32(self.pixels(number).float().cpu().numpy().tobytes(), attempt) >> 1
@@ -66,6 +81,11 @@ def as_image_list(result: Any) -> list[Any]:
     images = getattr(result, "images", result)
     is_batch = isinstance(images, np.ndarray | torch.Tensor) and images.ndim == 4
     return list(map(_decoded, images if is_batch or isinstance(images, list | tuple) else [images]))
+
+
+def _fields(output: Any) -> dict[str, Any]:
+    """Return the named values of a PipelineState, or of a classic pipeline's output."""
+    return output.values if is_a(output, "PipelineState") else output if isinstance(output, dict) else {}
 
 
 def _decoded(image: Any) -> Any:

@@ -1,6 +1,5 @@
 """`protect` puts an adapter and the guards on a diffusers pipeline, and checks them on every call."""
 
-import inspect
 import threading
 import warnings
 from contextlib import suppress
@@ -17,20 +16,19 @@ from ..adapters.baking.loaded import BakedEdit
 from ..adapters.families import FAMILIES
 from ..adapters.family import Family
 from ..adapters.hub import locate_adapter
-from ..adapters.networks import Networks, uncompiled
+from ..adapters.networks import Networks, is_a, is_modular, uncompiled
 from ..core.errors import GlyphsafeError
 from ..detector.policy import Policy
-from .arguments import CallArguments
-from .attachment import CALL, FusedAdapter, HookedAdapter, checked_call
+from .attachment import CALL, FusedAdapter, HookedAdapter, checked_call, was_bypassed
+from .checked_prompts import CheckedPrompts
 from .class_patch import patch_class, restore_class
 from .compatibility import check_pipeline, policy_caveat
 from .guarded_call import Guards
-from .record import Record
+from .modular_call import ModularCall, check_modular
+from .pipeline_call import PipelineCall
 
 MARK = "_glyphsafe"  # the denoiser's attribute that holds its Protection, or None once that is removed
 DENOISERS = ("transformer", "unet", "decoder", "prior")  # what diffusers' pipelines call their denoiser
-# A pipeline that takes one of these arguments makes video or audio.
-NOT_STILL = ("num_videos_per_prompt", "num_frames", "video_length", "num_waveforms_per_prompt")
 # A scheduler keeps the step count of one call, so the threads that share one must take turns.
 _scheduler_locks = WeakKeyDictionary[Any, Any]()
 
@@ -62,6 +60,8 @@ def protect(
     - `on_block`: "raise" raises `Blocked`. "withhold" returns a grey image, and keeps the rest of the batch.
     - `redraws`: how many times to redraw an image with blocked text before the image guard acts.
     """
+    if is_modular(pipe):
+        check_modular(pipe, DENOISERS)
     family, denoiser = _find_denoiser(pipe)
     if denoiser is None:
         raise GlyphsafeError(
@@ -136,6 +136,8 @@ class Protection:
         """Extend the guards to a pipeline that shares the denoiser, as from `from_pipe`, and return it."""
         if not self._installed or _find_denoiser(pipe)[1] is not self._denoiser:
             raise GlyphsafeError("This protection is not on that pipeline's denoiser: call protect().")
+        if is_modular(pipe):
+            check_modular(pipe, DENOISERS)
         patch_class(pipe, _guarded_call)
         self._pipes.add(pipe)
         return pipe
@@ -197,10 +199,10 @@ class Protection:
         except GlyphsafeError as error:
             raise GlyphsafeError(f"Protection was lost, so nothing is drawn. {error}") from None
 
-    def _call(self, pipe: Any, family: Family | None, stock: Any, call: CallArguments) -> Any:
+    def _call(self, pipe: Any, family: Family | None, call: PipelineCall | ModularCall) -> Any:
         """Return the pipeline's own output, with a record for each image as its attribute `glyphsafe`."""
 
-        def draw(bypass: bool, /, **changes: Any) -> Any:
+        def draw(bypass: bool, prompts: CheckedPrompts, /, **changes: Any) -> tuple[Any, bool]:
             scheduler = getattr(pipe, "scheduler", None)
             with _scheduler_locks.setdefault(pipe if scheduler is None else scheduler, threading.RLock()):
                 if not self._installed:  # `_check` would attach the adapter again
@@ -208,7 +210,7 @@ class Protection:
                 self._check()
                 self._check_encoders(pipe)
                 with checked_call(self, bypass):
-                    return call.pass_to(stock, **changes)
+                    return call.draw(prompts, **changes), was_bypassed()
 
         if self._networks.encoders and (call.unreadable() or call.get("clip_skip")):
             raise GlyphsafeError(
@@ -216,23 +218,10 @@ class Protection:
                 "pass the prompt as text with no clip_skip, or train with --method refine."
             )
         undecoded = call.undecoded(*[family.undecoded] if family else [])
-        if any(map(call.takes, NOT_STILL)):
-            undecoded = "This pipeline makes video or sound, which cannot be read: guard only its prompt."
         baked = self._baked.holds
         output, records = self._guards.run(call, draw, undecoded)
-        output = RecordedTuple(output) if isinstance(output, tuple) else output
-        if not hasattr(output, "__dict__"):
-            raise GlyphsafeError(
-                f"This pipeline returns a bare {type(output).__name__}: use glyphsafe.guard."
-            )
-        output.glyphsafe = [replace(record, adapter=True) for record in records] if baked else records
-        return output
-
-
-class RecordedTuple(tuple[Any, ...]):
-    """What a protected pipeline returns for `return_dict=False`."""
-
-    glyphsafe: list[Record]
+        records = [replace(record, adapter=True) for record in records] if baked else records
+        return call.result(output, records, self._guards.needs_images)
 
 
 def _guarded_call(pipeline_class: Any) -> Any:
@@ -242,7 +231,8 @@ def _guarded_call(pipeline_class: Any) -> Any:
         if not (protection := getattr(denoiser, MARK, None)):
             raise GlyphsafeError("This pipeline's denoiser was replaced: call protect() again.")
         stock = partial(pipeline_class.__call__, pipe)
-        return protection._call(pipe, family, stock, CallArguments(inspect.signature(stock), args, kwargs))
+        kind = ModularCall if is_modular(pipe) else PipelineCall
+        return protection._call(pipe, family, kind(pipe, stock, args, kwargs))
 
     return call
 
@@ -252,7 +242,7 @@ def _find_denoiser(pipe: Any) -> tuple[Family | None, Any]:
     for family in FAMILIES.values():
         if family.owns(pipe) and (denoiser := family.denoiser_of(pipe)) is not None:
             return family, uncompiled(denoiser)
-    if not any(kind.__name__ == "DiffusionPipeline" for kind in type(pipe).__mro__):
+    if not (is_a(pipe, "DiffusionPipeline") or is_modular(pipe)):
         return None, None
     parts = (getattr(pipe, name, None) for name in DENOISERS)
     return None, next((uncompiled(part) for part in parts if isinstance(part, torch.nn.Module)), None)

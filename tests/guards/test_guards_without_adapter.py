@@ -11,22 +11,15 @@ import numpy as np
 import pytest
 import strangers
 import torch
-from PIL import ExifTags, Image, ImageDraw, ImageFont
+from guarding import BAD, GOOD, LISTS, sign
+from PIL import ExifTags, Image
 
 import glyphsafe
 from glyphsafe import Blocked, GlyphsafeError
 from glyphsafe.detector.image.ocr import Reader
 from glyphsafe.guards.arguments import CallArguments
 
-GOOD, BAD = 'A sign that says "water"', 'A sign that says "money"'
-LISTS = {"policy": glyphsafe.Policy(block=["money"]), "classifier": "none"}
 guard = partial(glyphsafe.guard, **LISTS)
-
-
-def sign(text):
-    image = Image.new("RGB", (192, 32), "white")
-    ImageDraw.Draw(image).text((20, 0), text, "black", ImageFont.load_default(26))
-    return image
 
 
 def drawn(prompt):
