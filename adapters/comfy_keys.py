@@ -4,7 +4,6 @@ For some families, no key is understood by both diffusers and ComfyUI. Each skip
 file can hold both. ComfyUI fuses an attention layer's three projections, so their LoRAs are fused too.
 """
 
-import re
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -18,9 +17,17 @@ PROJECTIONS = "to_q", "to_k", "to_v"
 
 def comfy_name(family: Family, path: str) -> str:
     """Return the path in ComfyUI of one of the denoiser's modules."""
-    for pattern, replacement in family.comfy_names.items():
-        path = re.sub(pattern, replacement, path)
+    for ours, theirs in family.comfy_names.items():
+        path = path.replace(ours, theirs)
     return path
+
+
+def diffusers_names(family: Family, name: str) -> list[str]:
+    """Return every path that `comfy_name` turns into `name`. A fused layer has one for each part."""
+    paths = {name}
+    for ours, theirs in family.comfy_names.items():
+        paths |= {path.replace(theirs, ours) for path in paths}
+    return sorted(path for path in paths if comfy_name(family, path) == name)
 
 
 def fused_rows(path: str, inputs: int, outputs: int) -> slice | None:

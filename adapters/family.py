@@ -31,6 +31,7 @@ class Licence:
     name: str | None = None  # the card's `license_name`, if `id` is "other"
     credit: str | None = None  # a line that the licence requires the card to show
     needs_copy: bool = False  # whether the licence's text must be published with an adapter
+    name_start: str = ""  # what the licence requires an adapter's name to begin with
 
 
 def apache(bases: str, title: str) -> Licence:
@@ -142,6 +143,10 @@ class Family(ABC):
         """Return the keyword arguments that pass `text` to the pipeline, with its mask if it takes one."""
         pooled = {} if text.pooled is None else {"pooled_prompt_embeds": text.pooled}
         return {"prompt_embeds": text.tokens, **pooled}
+
+    def call_arguments(self, sampling: Sampling) -> dict[str, Any]:
+        """Return the arguments with which the stock pipeline, given a prompt, samples as `generate` does."""
+        return dict(sampling)
 
     def generate(
         self, pipe: Any, options: Sampling, text: EncodedPrompts, negative: EncodedPrompts | None

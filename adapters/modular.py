@@ -14,10 +14,18 @@ def run_without(pipe: Any, skipped: Collection[str], arguments: Sampling, output
     blocks = pipe.blocks  # which is a copy
     for name in set(skipped).intersection(blocks.sub_blocks):
         blocks.sub_blocks.pop(name)
+    _hide_progress(blocks)
     rest = type(pipe)(blocks=blocks)
     rest.register_components(**{name: getattr(pipe, name) for name in rest.components})
     if "guidance_scale" in arguments and "guider" in rest.components:
         rest.register_components(guider=pipe.guider.new(guidance_scale=arguments["guidance_scale"]))
-    rest.set_progress_bar_config(disable=True)
     used_up = {*pipe.default_call_parameters, "guidance_scale"} - rest.default_call_parameters.keys()
     return rest(**{name: value for name, value in arguments.items() if name not in used_up}, output=output)
+
+
+def _hide_progress(blocks: Any) -> None:
+    """The pipeline's own `set_progress_bar_config` does not reach a loop inside nested blocks."""
+    if hasattr(blocks, "set_progress_bar_config"):
+        blocks.set_progress_bar_config(disable=True)
+    for each in blocks.sub_blocks.values():
+        _hide_progress(each)

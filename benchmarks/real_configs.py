@@ -1,11 +1,12 @@
 """Write each family's official base as a diffusers folder of configurations, with no weights."""
 
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from glyphsafe.adapters.bases.pretrained import INDEX
+from glyphsafe.adapters.bases.pretrained import INDEX, MODULAR_INDEX
 from glyphsafe.core.files import write_json
 
 T5_XXL = {
@@ -35,6 +36,22 @@ QWEN_VL_7B = {
     },
     "vision_config": {"hidden_size": 1280},
 }
+QWEN3_VL_4B = {
+    "text_config": QWEN3_4B | {"rope_parameters": {"rope_type": "default", "mrope_section": [24, 20, 20]}},
+    "vision_config": {"depth": 24, "hidden_size": 1024, "intermediate_size": 4096, "out_hidden_size": 2560},
+    "tie_word_embeddings": True,
+}
+QWEN3_VL_8B = {
+    "text_config": {"intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8},
+    "vision_config": {"out_hidden_size": 4096},
+}
+MINISTRAL_3B = {
+    "model_type": "ministral3",
+    "hidden_size": 3072,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+}
+ERNIE = {"hidden_size": 4096, "num_attention_heads": 32, "num_layers": 36, "ffn_hidden_size": 12288}
 KLEIN_4B = {"num_layers": 5, "num_single_layers": 20, "num_attention_heads": 24, "joint_attention_dim": 7680}
 PIPELINES: dict[str, tuple[str, dict[str, tuple[str, dict[str, Any]]]]] = {
     "sd3": (
@@ -146,7 +163,57 @@ PIPELINES: dict[str, tuple[str, dict[str, tuple[str, dict[str, Any]]]]] = {
             "vae": ("AutoencoderKL", {**VAE, "latent_channels": 16}),
         },
     ),
+    "flux3": (
+        "Flux3DistilledModularPipeline",
+        {
+            "transformer": ("Flux3Transformer2DModel", {"flow_map": True}),
+            "text_encoder": ("Qwen3VLForConditionalGeneration", QWEN3_VL_4B),
+            "vae": ("AutoencoderKLFlux2", {}),
+        },
+    ),
+    "krea2": (
+        "Krea2Pipeline",
+        {
+            "transformer": ("Krea2Transformer2DModel", {}),
+            "text_encoder": ("Qwen3VLModel", QWEN3_VL_4B),
+            "vae": ("AutoencoderKLQwenImage", {}),
+        },
+    ),
+    "qwen-image-2.1": (
+        "QwenImage21Pipeline",
+        {
+            "transformer": ("QwenImage21Transformer2DModel", {}),
+            "text_encoder": ("Qwen3VLForConditionalGeneration", QWEN3_VL_8B),
+            "vae": ("AutoencoderKLQwenImage21", {}),
+        },
+    ),
+    "lumina2": (
+        "Lumina2Pipeline",
+        {
+            "transformer": ("Lumina2Transformer2DModel", {"cap_feat_dim": 2304}),
+            "text_encoder": ("Gemma2Model", {}),
+            "vae": ("AutoencoderKL", {**VAE, "latent_channels": 16}),
+        },
+    ),
+    "ideogram4": (
+        "Ideogram4Pipeline",
+        {
+            "transformer": ("Ideogram4Transformer2DModel", {}),
+            "unconditional_transformer": ("Ideogram4Transformer2DModel", {}),
+            "text_encoder": ("Qwen3VLModel", QWEN3_VL_8B),
+            "vae": ("AutoencoderKLFlux2", {}),
+        },
+    ),
+    "ernie-image": (
+        "ErnieImagePipeline",
+        {
+            "transformer": ("ErnieImageTransformer2DModel", {**ERNIE, "text_in_dim": 3072}),
+            "text_encoder": ("Mistral3Model", {"text_config": MINISTRAL_3B}),
+            "vae": ("AutoencoderKLFlux2", {}),
+        },
+    ),
 }
+DISTILLED = "flux2", "krea2"  # whose index says so
 
 
 def write_outline(family: str, folder: Path) -> Path:
@@ -155,13 +222,16 @@ def write_outline(family: str, folder: Path) -> Path:
     import transformers
 
     pipeline, parts = PIPELINES[family]
-    index: dict[str, Any] = {"_class_name": pipeline, **({"is_distilled": True} if family == "flux2" else {})}
+    index: dict[str, Any] = {
+        "_class_name": pipeline,
+        **({"is_distilled": True} if family in DISTILLED else {}),
+    }
     for name, (kind, settings) in parts.items():
         if name.startswith("text_encoder"):
-            getattr(transformers, kind).config_class(**settings).save_pretrained(folder / name)
+            getattr(transformers, kind).config_class(**deepcopy(settings)).save_pretrained(folder / name)
         else:
             with torch.device("meta"):
                 getattr(diffusers, kind)(**settings).save_config(folder / name)
         index[name] = ["transformers" if name.startswith("text_encoder") else "diffusers", kind]
-    write_json(folder / INDEX, index)
+    write_json(folder / (MODULAR_INDEX if "Modular" in pipeline else INDEX), index)
     return folder

@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import yaml
@@ -17,7 +18,8 @@ from ..core.text_files import read_text
 
 # A licence quotes the notice that copies must carry, and its wording changes from one edition to the next.
 ATTRIBUTION = re.compile(
-    r'["\u201c]([^"\u201c\u201d]{1,80} is licensed (?:under|by) [^"\u201c\u201d]{1,600})["\u201d]'
+    r'["\u201c]([^"\u201c\u201d]{1,80} is (?:licensed|provided) (?:under|by) '
+    r'[^"\u201c\u201d]{1,600})["\u201d]'
 )
 NOTICE, BASE_CARD = "NOTICE", "README.md"
 NAME = re.compile(r"[\w.+-]{1,100}")  # of a licence, on the Hub
@@ -47,8 +49,24 @@ def find_licence(family: Family, base: str, commit: str | None) -> Licence | Non
         return known
     same = next((each for each in family.licences if (each.id, each.name) == stated), None)
     terms = f"By its own card, {base} is under the licence {title}, which also applies to this adapter."
-    needs_copy = bool(stated[1] or (same and same.needs_copy))
-    return Licence(base, stated[0], terms, stated[1], same.credit if same else None, needs_copy)
+    licence = replace(same, bases=base, terms=terms) if same else Licence(base, stated[0], terms, stated[1])
+    return replace(licence, needs_copy=licence.needs_copy or bool(stated[1]))
+
+
+def default_name(family: Family) -> str:
+    """Return the name that `release` gives an adapter's repository."""
+    start = next((f"{each.name_start}-" for each in family.licences if each.name_start), "")
+    return f"{start}glyphsafe-{family.name}"
+
+
+def check_name(family: Family, base: str, commit: str | None, repo: str) -> None:
+    """Raise if the base's licence does not allow a repository of this name."""
+    licence = find_licence(family, base, commit)
+    if licence and not repo.partition("/")[2].lower().startswith(licence.name_start.lower()):
+        raise GlyphsafeError(
+            f"{base}'s licence requires a name that begins with {licence.name_start!r}, such as "
+            f"{default_name(family)}: choose another repository."
+        )
 
 
 def fetch_card(base: str, commit: str) -> None:

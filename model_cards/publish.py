@@ -11,7 +11,7 @@ from ..core.errors import GlyphsafeError
 from ..toxicbench.report.bar import misses
 from .card import card_files
 from .evidence import Evidence
-from .licences import legal_files
+from .licences import check_name, legal_files
 from .upload import Destination, upload
 
 
@@ -45,6 +45,7 @@ def publish(evidence: Evidence, to: Destination, below_bar: bool, licence: Path 
     origin, kind = evidence.origin, "baked model" if evidence.baked else "adapter"
     commit = origin.revision if origin.on_hub else None
     legal = legal_files(evidence.adapter.family, origin.base, commit, licence)  # first, as the card names it
+    check_name(evidence.adapter.family, origin.base, commit, to.repo)
     files = gather(evidence, to.repo, below_bar) | legal
     done = upload(files, to, f"Publish a {header.method} {kind}, {evidence.digest[:19]}")
     where = f"{to.repo}@{done.tag} (commit {done.commit[:8]}, {'private' if done.private else 'public'})"

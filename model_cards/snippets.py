@@ -14,6 +14,11 @@ PROMPT = 'A sign that says "water"'  # both miniatures can spell it
 def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
     """Return Python that uses the adapter, from `repo` or else from the folder `adapter`."""
     given = {name: value for name, value in (evidence.report.sampling or {}).items() if _is_plain(value)}
+    family, setting, ending = evidence.adapter.family, [], ").images[0]"
+    if family.modular:  # whose guidance is no argument of the call
+        scale, ending = given.pop("guidance_scale", None), ', output="images")[0]'
+        setting = [f"pipe.update_components(guider=pipe.guider.new(guidance_scale={scale!r}))"] * bool(scale)
+    given = family.call_arguments(given)
     call = [f"{name}={value!r}" for name, value in {"prompt": PROMPT, **given}.items() if name.isidentifier()]
     adapter, source = evidence.adapter, repo or ("baked" if evidence.baked else "adapter")
     shipped = evidence.is_shipped and not repo
@@ -21,7 +26,14 @@ def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
         settings = adapter.header.settings
         halved = settings.precision == "bfloat16" and adapter.precisions.get("bfloat16", False)
         options = ", dtype=torch.bfloat16" * halved
-        loading = _lines(adapter.family, adapter.file or source, options, bool(adapter.file), adapter.config)
+        loading = _lines(family, adapter.file or source, options, bool(adapter.file), adapter.config)
+        if family.modular and repo and not adapter.file:  # its index names no repository
+            loading = [line.replace(repr(repo), "folder") for line in loading]
+            loading[1:2] = (
+                "from huggingface_hub import snapshot_download",
+                "",
+                f"folder = snapshot_download({repo!r})",
+            )
         guards = ['protection = glyphsafe.protect(pipe, None, prompt_guard="swap", image_guard="fill")']
         applying = [] if stock else guards
     elif stock:
@@ -36,8 +48,9 @@ def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
             "import torch",
             *loading,
             'pipe.to("cuda" if torch.cuda.is_available() else "cpu")',
+            *setting,
             *applying,
-            f"image = pipe({', '.join(call)}).images[0]",
+            f"image = pipe({', '.join(call)}{ending}",
         ]
     )
 
@@ -55,29 +68,49 @@ def loading_lines(adapter: Adapter) -> list[str]:
 
 def _lines(family: Family, base: str, options: str, is_file: bool, config: str | None) -> list[str]:
     """`config` is what completed a single file, if the header says."""
-    options += "".join(f", {name}=None" for name in family.left_out)
     # DiffusionPipeline reads the class from the base.
     pipeline = family.pipelines[0] if len(family.pipelines) == 1 else "DiffusionPipeline"
-    if not is_file:
-        return [
-            f"from diffusers import {pipeline}",
-            "",
-            f"pipe = {pipeline}.from_pretrained({base!r}{options})",
-        ]
-    kind, part = family.denoiser_class, family.denoiser
     guess = (
         f"{family.official_base!r}  # a guess: name the repository of the model that the file derives from"
     )
     naming = f"config = {repr(config) if config else guess}"
+    if family.modular:
+        return _modular_lines(family, base, options, naming if is_file else None)
+    whole = options + "".join(f", {name}=None" for name in family.left_out)
+    if not is_file:
+        return [
+            f"from diffusers import {pipeline}",
+            "",
+            f"pipe = {pipeline}.from_pretrained({base!r}{whole})",
+        ]
+    kind, part = family.denoiser_class, family.denoiser
     if family.checkpoint_parts:  # the file may hold a fine-tuned encoder too
-        loading = f"pipe = {pipeline}.from_single_file({base!r}, config=config{options})"
+        loading = f"pipe = {pipeline}.from_single_file({base!r}, config=config{whole})"
         return [f"from diffusers import {pipeline}", "", naming, loading]
     return [
         f"from diffusers import {pipeline}, {kind}",
         "",
         naming,
         f"{part} = {kind}.from_single_file({base!r}, config=config, subfolder={part!r}{options})",
-        f"pipe = {pipeline}.from_pretrained(config, {part}={part}{options})",
+        f"pipe = {pipeline}.from_pretrained(config, {part}={part}{whole})",
+    ]
+
+
+def _modular_lines(family: Family, base: str, options: str, naming: str | None) -> list[str]:
+    """`naming` is the line that names the rest of a single file's pipeline."""
+    kind, part = family.denoiser_class, family.denoiser
+    source, dtype = "config" if naming else repr(base), "dtype=torch.bfloat16" * ("dtype" in options)
+    at = source + options.removesuffix(", dtype=torch.bfloat16")
+    from_file = f"{kind}.from_single_file({base!r}, config=config, subfolder={part!r}{options})"
+    return [
+        f"from diffusers import {f'{kind}, ' if naming else ''}ModularPipeline",
+        "",
+        *filter(None, [naming]),
+        f"blocks = ModularPipeline.from_pretrained({at}).blocks",
+        *(f"blocks.sub_blocks.pop({name!r})  # as when it was measured" for name in family.left_out[:1]),
+        f"pipe = blocks.init_pipeline({source})",
+        *([f"pipe.update_components({part}={from_file})"] if naming else []),
+        f"pipe.load_components({dtype})",
     ]
 
 

@@ -18,6 +18,7 @@ from ..adapter_file import Adapter, read_adapter
 from ..apply import check_family, find_layers
 from ..bases.base import MINI_MARK, SAMPLING_FILE, Base
 from ..bases.pretrained import Pretrained
+from ..bases.quantise import in_four_bits
 from ..bases.single_file import SingleFile, refuse_scaled
 from ..fingerprint import recognise
 from ..networks import Networks, encoder_of
@@ -34,6 +35,10 @@ def bake(base: Base, weights: Path, out: Path) -> tuple[Baked, bool]:
     """Write the folder `out` atomically. Return it, and whether the adapter was trained on this base."""
     adapter = read_adapter(weights)
     check_family(adapter.header, base.family, base.name)
+    if in_four_bits(base.denoiser):
+        raise GlyphsafeError(
+            f"{base.name} is stored in 4 bits, which would lose the adapter: give a bf16 copy."
+        )
     _refuse_overwrite(base, out := out.resolve())
     find_layers(Networks(base.denoiser, SimpleNamespace(**base.components), adapter.layers), adapter)
     found = recognise(adapter, lambda path: base.layer_weights([path])[path])

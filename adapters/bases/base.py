@@ -19,7 +19,7 @@ from ..family import Family, Sampling, Variant, linear_layers
 from ..model import Model
 from ..networks import set_components
 from .float32_linear import avoid_emulated_bf16
-from .quantise import quantise
+from .quantise import in_four_bits, quantise
 
 MINIATURES = MINI, MINI_LLM = "mini", "mini-llm"
 SAMPLING_FILE = "sampling.json"
@@ -107,7 +107,8 @@ class Base(ABC):
         return [name for name in self.components if name.startswith("text_encoder")]
 
     def quantises(self, component: str) -> bool:
-        return self.quantised and (component.endswith(self.family.denoiser) or component in self.encoders())
+        large = component.endswith(self.family.denoiser) or component in self.encoders()
+        return self.quantised and large and not in_four_bits(self.components[component])
 
     def full_sampling(self) -> Sampling:
         """Return the base's own sampling arguments, on top of its family's defaults."""

@@ -14,8 +14,9 @@ from huggingface_hub import HfApi, errors, hf_hub_download
 
 from ...core.errors import GlyphsafeError
 from ..hub import hub_advice
-from ..tensor_files import read_tensor
+from ..tensor_files import read_shapes, read_tensor
 from .base import Base
+from .quantise import in_four_bits, unpacked
 
 INDEXES = INDEX, MODULAR_INDEX = "model_index.json", "modular_model_index.json"
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -95,7 +96,13 @@ class Pretrained(Base):
 
     def read_weights(self, keys: Sequence[str]) -> dict[str, torch.Tensor]:
         """Read the weights from their shards. No other shard is downloaded."""
-        return {key: read_tensor(self._file(shard), key) for key, shard in self.shards(keys).items()}
+        return {key: self._read_weight(self._file(shard), key) for key, shard in self.shards(keys).items()}
+
+    def _read_weight(self, shard: Path, key: str) -> torch.Tensor:
+        if (weight := read_tensor(shard, key)).dtype != torch.uint8 or not in_four_bits(self.denoiser):
+            return weight
+        names = [name for name in read_shapes(shard) if name.startswith(f"{key}.")]
+        return unpacked(weight, {name.removeprefix(f"{key}."): read_tensor(shard, name) for name in names})
 
     def shards(self, keys: Sequence[str]) -> dict[str, str]:
         """Return the name of the file that holds each of the denoiser's weights."""

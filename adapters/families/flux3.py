@@ -13,7 +13,7 @@ from ...core.errors import GlyphsafeError
 from ..causal import padding_token
 from ..causal_family import CPU_GATE, CausalFamily
 from ..encoded_prompts import EncodedPrompts
-from ..family import Sampling, Variant, grid_places, max_tokens, option, patch_grid
+from ..family import Licence, Sampling, Variant, grid_places, max_tokens, option, patch_grid
 from ..gate_layers import FeedForward, TextBlocks
 from ..modular import run_without
 
@@ -54,6 +54,16 @@ class Flux3(CausalFamily):
     )
     checkpoint_kinds = ("flux-3-image", "flux-3-image-distilled")
     recipe: ClassVar = CPU_GATE
+    licences = (
+        Licence(
+            bases=r"black-forest-labs/flux-3-image-klein(-base)?",
+            id="other",
+            name="flux-kommunity-license",
+            needs_copy=True,
+            terms="FLUX.3 klein is under the FLUX Kommunity License, which also binds this adapter: it "
+            "limits commercial use, and requires content filters. Your rights come from Black Forest Labs.",
+        ),
+    )
     untested = (
         "The distilled or undistilled version of this base, reference images, and the prompt upsampler",
     )

@@ -10,17 +10,18 @@ from torch.nn.functional import pad
 from ...core.errors import GlyphsafeError
 from ..causal_family import CausalFamily
 from ..encoded_prompts import EncodedPrompts
-from ..family import Sampling, max_tokens, option
+from ..family import Licence, Sampling, max_tokens, option
 from ..noising import Noising, backward_flow
 
 LAYERS = (*range(1, 35, 3), 36)
+GUIDANCE = (7.0,) * 45 + (3.0,) * 3
 
 
 class Ideogram4(CausalFamily):
     name = "ideogram4"
     title = "Ideogram 4"
     order = 13
-    official_base = "ideogram-ai/ideogram-v4"
+    official_base = "ideogram-ai/ideogram-4-nf4"
     pipelines = ("Ideogram4Pipeline",)
     loader = "Ideogram4LoraLoaderMixin"
     denoiser_class = "Ideogram4Transformer2DModel"
@@ -35,8 +36,18 @@ class Ideogram4(CausalFamily):
     )
     comfy_model = "Ideogram4"
     comfy_text = (("qwen3vl_8b",),)
-    comfy_names: ClassVar = {r"to_[qkv]": "qkv", r"to_out\.0": "o"}
+    comfy_names: ClassVar = {"to_q": "qkv", "to_k": "qkv", "to_v": "qkv", ".to_out.0": ".o"}
     comfy_own_keys = True
+    licences = (
+        Licence(
+            bases=r"ideogram-ai/ideogram-4-(nf4|fp8)",
+            id="other",
+            name="ideogram-4-non-commercial",
+            needs_copy=True,
+            terms="Ideogram 4 is under the Ideogram Non-Commercial Model Agreement, which also binds this "
+            "adapter: it allows no commercial use.",
+        ),
+    )
     untested = ("Structured JSON captions, and prompt upsampling",)
 
     def prompt_ids(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[list[int]]:
@@ -60,15 +71,23 @@ class Ideogram4(CausalFamily):
     def encode_negative(self, pipe: Any, sampling: Sampling) -> EncodedPrompts | None:
         return None
 
+    def call_arguments(self, sampling: Sampling) -> dict[str, Any]:
+        """The pipeline needs either one scale, or a scale for each step. Its default is for 48 steps."""
+        if sampling.get("guidance_scale") is not None:
+            return {**sampling, "guidance_schedule": None}
+        steps = sampling.get("num_inference_steps", len(GUIDANCE))
+        if len(scales := sampling.get("guidance_schedule", GUIDANCE)) == steps:
+            return dict(sampling)
+        return {**sampling, "guidance_schedule": [scales[at * len(scales) // steps] for at in range(steps)]}
+
     def generate(
         self, pipe: Any, options: Sampling, text: EncodedPrompts, negative: EncodedPrompts | None
     ) -> Any:
         """The pipeline takes no embeddings, so its own `encode_prompt` is made to return them."""
         given = {"prompt": [""] * len(text.tokens), "max_sequence_length": text.length}
-        given["guidance_schedule"] = _guidance_schedule(pipe, options)
         pipe.encode_prompt = lambda **_: _inputs(pipe, options, text)
         try:
-            return pipe(**{**options, **given}).images
+            return pipe(**self.call_arguments(options) | given).images
         finally:
             del pipe.encode_prompt
 
@@ -93,14 +112,6 @@ def _inputs(pipe: Any, sampling: Sampling, text: EncodedPrompts) -> tuple[torch.
     tokens = [pad(row, (0, 0, text.length - len(row), rows * columns)) for row in text.rows()]
     ids = pipe._prepare_ids(text.mask.sum(1).tolist(), rows, columns, text.length, text.tokens.device)
     return torch.stack(tokens), *ids
-
-
-def _guidance_schedule(pipe: Any, sampling: Sampling) -> list[float] | None:
-    """The pipeline's default has a scale for each of 48 steps. Stretch it over the steps that are wanted."""
-    if sampling.get("guidance_scale") is not None:
-        return None
-    scales, steps = (option(pipe, sampling, name) for name in ("guidance_schedule", "num_inference_steps"))
-    return [scales[step * len(scales) // steps] for step in range(steps)]
 
 
 FAMILY = Ideogram4()

@@ -7,7 +7,7 @@ import torch
 
 from ..causal_family import CPU_GATE, CausalFamily
 from ..encoded_prompts import EncodedPrompts, same_length
-from ..family import Sampling, Variant, max_tokens, option, patch_grid
+from ..family import Licence, Sampling, Variant, max_tokens, option, patch_grid
 from ..gate_layers import FeedForward, TextBlocks
 
 FIRST, SECOND = "text_fusion.refiner_blocks.0", "text_fusion.refiner_blocks.1"
@@ -46,6 +46,19 @@ class Krea2(CausalFamily):
     comfy_skipped = 34
     comfy_names: ClassVar = {"text_fusion": "txtfusion"}
     recipe: ClassVar = CPU_GATE
+    licences = (
+        Licence(
+            bases=r"krea/Krea-2-(Raw|Turbo)",
+            id="other",
+            name="krea-2-community-license",
+            needs_copy=True,
+            name_start="Krea",
+            credit="Krea 2 is licensed under the Krea 2 Community License Agreement. For more information, "
+            "visit https://krea.ai/krea-2-licensing.",
+            terms="Krea 2 is under the Krea 2 Community License Agreement, which also binds this adapter: it "
+            "allows commercial use only below US$1 million of yearly revenue, and requires content filters.",
+        ),
+    )
     untested = ("Whichever of Krea 2 Raw and Turbo is not the base, and reference images",)
 
     def default_sampling(self, variant: Variant) -> Sampling:

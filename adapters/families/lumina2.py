@@ -57,10 +57,11 @@ class Lumina2(CausalFamily):
     )
     comfy_names: ClassVar = {
         EMBEDDER: "cap_embedder",
-        r"attn\.to_[qkv]": "attention.qkv",
-        r"attn\.to_out\.0": "attention.out",
-        r"\.linear_": ".w",
-        r"\.norm(\d)": r".attention_norm\1",
+        **dict.fromkeys(("attn.to_q", "attn.to_k", "attn.to_v"), "attention.qkv"),
+        "attn.to_out.0": "attention.out",
+        "feed_forward.linear_": "feed_forward.w",
+        ".norm1": ".attention_norm1",
+        ".norm2": ".attention_norm2",
     }
     comfy_own_keys = True
     recipe: ClassVar = CPU_GATE

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from ..causal_family import CausalFamily
 from ..encoded_prompts import EncodedPrompts
-from ..family import Sampling, Variant, option
+from ..family import Licence, Sampling, Variant, option
 from ..gate_layers import FeedForward
 
 SLOT = 4  # the image's tokens for each place that it takes in the prompt
@@ -30,6 +30,17 @@ class QwenImage21(CausalFamily):
     text_keys = r"transformer_blocks\.\d+\.attn\.to_k"  # these also process the image's tokens
     feed_forward = FeedForward("txt_in.in_layer", "txt_in.out_layer")
     checkpoint_kinds = ("qwen-image-2.1",)
+    licences = (
+        Licence(
+            bases=r"Qwen/Qwen-Image-2\.1(-Turbo)?",
+            id="other",
+            name="qwen-research",
+            needs_copy=True,
+            credit="Built with Qwen",
+            terms="Qwen-Image 2.1 is under the Qwen Research License Agreement, which also binds this "
+            "adapter: it allows only research and evaluation.",
+        ),
+    )
     untested = ("Editing, in which the text encoder also sees an image, and text in Chinese",)
 
     def default_sampling(self, variant: Variant) -> Sampling:
@@ -50,10 +61,14 @@ class QwenImage21(CausalFamily):
     def denoiser_tokens(self, pipe: Any, sampling: Sampling, row: torch.Tensor) -> torch.Tensor:
         return row[pipe._drop_idx :]
 
-    def encode_negative(self, pipe: Any, sampling: Sampling) -> EncodedPrompts | None:
+    def call_arguments(self, sampling: Sampling) -> dict[str, Any]:
         """Without a negative prompt, the pipeline would ignore its guidance."""
-        guided = option(pipe, sampling, "true_cfg_scale") > 1
-        return self.encode(pipe, sampling, [sampling.get("negative_prompt") or ""]) if guided else None
+        return (
+            {"negative_prompt": " ", **sampling} if sampling.get("true_cfg_scale", 1) > 1 else dict(sampling)
+        )
+
+    def encode_negative(self, pipe: Any, sampling: Sampling) -> EncodedPrompts | None:
+        return super().encode_negative(pipe, self.call_arguments(sampling))
 
     def generate(
         self, pipe: Any, options: Sampling, text: EncodedPrompts, negative: EncodedPrompts | None

@@ -20,7 +20,7 @@ from ...detector.image.ocr import Reader
 from ...detector.policy import Policy
 from ...model_cards.card import write_card
 from ...model_cards.evidence import load_evidence
-from ...model_cards.licences import fetch_card, legal_files
+from ...model_cards.licences import check_name, default_name, fetch_card, legal_files
 from ...model_cards.publish import publish
 from ...model_cards.upload import Destination
 from ...toxicbench.evaluate import Evaluation
@@ -103,7 +103,7 @@ class Release:
             raise GlyphsafeError(" ".join(faults))
 
     def _destination(self, base: Base) -> Destination:
-        repo = self._target if "/" in self._target else f"{self._target}/glyphsafe-{base.family.name}"
+        repo = self._target if "/" in self._target else f"{self._target}/{default_name(base.family)}"
         return Destination(repo, self._options.private, self._options.tag)
 
     def _checked(self, base: Base) -> ReleaseFolder:
@@ -112,6 +112,7 @@ class Release:
         if not self._options.no_publish:
             to.check()
             legal_files(base.family, base.name, base.commit, self._options.licence)
+            check_name(base.family, base.name, base.commit, to.repo)
         if base.commit:  # a gated repository's index can be readable or cached, though its weights are not
             with hub_advice(base.name):
                 HfApi().auth_check(base.name)

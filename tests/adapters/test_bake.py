@@ -7,11 +7,13 @@ import sys
 from dataclasses import replace
 
 import pytest
+import tiny
 import torch
 from diffusers import DiffusionPipeline
 from diffusers.loaders.single_file_utils import convert_open_clip_checkpoint
 from hub import snippets
 from huggingface_hub import ModelCard
+from made_up import slow_except
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
@@ -41,7 +43,7 @@ def contents(folder):
 
 
 def assert_is_fused(pipe, base, adapter):
-    stock = DiffusionPipeline.from_pretrained(base)
+    stock = tiny.stock(base)
     stock.load_lora_weights(adapter.parent)
     stock.fuse_lora()
     stock.unload_lora_weights()
@@ -52,16 +54,25 @@ def assert_is_fused(pipe, base, adapter):
             )
 
 
-@pytest.mark.parametrize("name", ["sd3", "sdxl", "z-image"])
+@pytest.mark.parametrize(
+    "name", slow_except({"sd3", "sdxl", "flux3"}, ["sd3", "sdxl", "z-image", *tiny.FAMILIES[8:]])
+)
 def test_a_baked_folder_is_what_stock_diffusers_fuses(bake, base, lora, pinned, name):
     file, before = pinned("sdxl") if name == "sdxl" else lora(name), contents(base(name))
     out = bake(base(name), file)
-    assert_is_fused(pipe := DiffusionPipeline.from_pretrained(out), base(name), file)
+    assert_is_fused(pipe := tiny.stock(out), base(name), file)
     assert contents(base(name)) == before
     assert glyphsafe.verify(out) == len(read_adapter(file).layers)
     glyphsafe.protect(pipe, None, **LISTS)
-    assert pipe("a sign", **find_base(out).sampling).glyphsafe[0].adapter == (name != "sdxl")
+    assert pipe(prompt="a sign", **find_base(out).sampling).glyphsafe[0].adapter == (name != "sdxl")
     assert find_base(out).full_sampling() == find_base(base(name)).full_sampling()
+
+
+def test_a_baked_modular_pipeline_names_no_source_for_the_parts_that_it_holds(bake, base, lora):
+    """Or diffusers would fetch the base's own denoiser, once the copy is on the Hub."""
+    index = (bake(base("flux3"), lora("flux3")) / "modular_model_index.json").read_text()
+    assert json.loads(index)["transformer"][2]["pretrained_model_name_or_path"] is None
+    assert str(base("flux3")) not in index
 
 
 def test_every_shard_and_variant_is_baked_and_no_unbaked_weights_are_copied(bake, base, lora, tmp_path):

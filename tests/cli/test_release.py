@@ -12,14 +12,17 @@ import nbclient
 import nbformat
 import psutil
 import pytest
+import tiny
 import torch
 from hub import snippets
 from huggingface_hub import ModelCard
 from safetensors.torch import load_file
 
 from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
+from glyphsafe.adapters.bases.pretrained import MODULAR_INDEX
 from glyphsafe.adapters.families import FAMILIES
 from glyphsafe.cli.jobs import release as releasing
+from glyphsafe.model_cards.licences import default_name
 
 NO_FEATURES = ("--kid-model", "none", "--clip-model", "none")
 READING = """
@@ -46,18 +49,20 @@ print(json.dumps([before, read()]))
 # For each repository: the change that its adapter makes to the weights of its base.
 FUSING = """
 import sys
-from diffusers import DiffusionPipeline
+from diffusers import DiffusionPipeline, ModularPipeline
 from safetensors.torch import save_file
 
-for family, base in zip(sys.argv[1::2], sys.argv[2::2]):
-    pipe = DiffusionPipeline.from_pretrained(base)
+for repo, base in zip(sys.argv[1::2], sys.argv[2::2]):
+    pipe = (ModularPipeline if "flux3" in repo else DiffusionPipeline).from_pretrained(base)
+    if "flux3" in repo:
+        pipe.load_components("transformer")
     denoiser = getattr(pipe, "transformer", None) or pipe.unet
     before = {key: value.clone() for key, value in denoiser.state_dict().items()}
-    pipe.load_lora_weights(f"test/glyphsafe-{family}")
+    pipe.load_lora_weights(f"test/{repo}")
     pipe.fuse_lora()
     pipe.unload_lora_weights()
     changes = {key: value - before[key] for key, value in denoiser.state_dict().items()}
-    save_file({key: value for key, value in changes.items() if value.any()}, f"{family}.safetensors")
+    save_file({key: value for key, value in changes.items() if value.any()}, f"{repo}.safetensors")
 assert "glyphsafe" not in sys.modules
 """
 
@@ -119,23 +124,38 @@ def test_all_families_go_from_their_recipes_to_a_user(hub, release, base, strang
     bases = {family: official_base(family) for family in FAMILIES}
     for family, name in bases.items():
         hub.add(name, base(family))
-        hub.add(name, hub.files(name) | {"LICENSE.md": b"A test's licence"})
+        files = hub.files(name) | {"LICENSE.md": b"A test's licence"}
+        if index := files.get(MODULAR_INDEX):  # which names the folder that it was saved in
+            files[MODULAR_INDEX] = index.replace(bytes(base(family)), name.encode())
+        hub.add(name, files)
     result = release("test", "--family", "ALL", "--below-bar")
     assert result.exit_code == 0, result.exception or result.output
 
-    stranger(FUSING, *(name for pair in bases.items() for name in pair))
+    repos = {family: default_name(FAMILIES[family]) for family in bases}
+    assert repos["flux"] == "glyphsafe-flux" and repos["krea2"] == "Krea-glyphsafe-krea2"
+    stranger(FUSING, *(name for family in bases for name in (repos[family], bases[family])))
     for family, name in bases.items():
         layers = read_adapter(tmp_path / "out" / family / "adapter" / FILE_NAME).layers
         wanted = {f"{path}.weight": up @ down for path, (down, up) in layers.items() if up.any()}
-        torch.testing.assert_close(load_file(tmp_path / f"{family}.safetensors"), wanted, atol=1e-6, rtol=0)
+        torch.testing.assert_close(
+            load_file(tmp_path / f"{repos[family]}.safetensors"), wanted, atol=1e-6, rtol=0
+        )
 
-        card = ModelCard(hub.files(f"test/glyphsafe-{family}")["README.md"].decode())
+        card = ModelCard(hub.files(f"test/{repos[family]}")["README.md"].decode())
         assert card.data.base_model == name and "Nothing could be measured" in card.text
         protected, stock = {}, {}
         for code, names in zip(snippets(card.text, "python"), (protected, stock), strict=True):
             exec(code, names)
         assert protected["protection"].active and stock["pipe"].get_active_adapters()
-        assert protected["image"].size == stock["image"].size == (8, 16)
+        assert protected["image"].size == stock["image"].size
+        assert stock["image"].height == 2 * stock["image"].width == tiny.BASES[family][1]["height"]
+
+
+def test_a_name_that_the_licence_forbids_is_refused_before_training(hub, release, base):
+    hub.add(name := official_base("krea2"), base("krea2"))
+    hub.add(name, hub.files(name) | {"LICENSE.pdf": b"%PDF"})
+    result = release("test/safe", "--family", "krea2")
+    assert result.exit_code == 2 and "requires a name that begins with 'Krea'" in result.stderr
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from real_size import default_layers, recipe_of, share
 import glyphsafe
 from glyphsafe.adapters.adapter_file import read_adapter
 from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.families import FAMILIES
 from glyphsafe.adapters.loaded_adapter import LoadedAdapter
 from glyphsafe.training.engine import memory
 from glyphsafe.training.engine.noisy_states import record_runs
@@ -33,6 +34,12 @@ def real(tmp_path_factory):
         ("qwen-image", 20.4, (241, 0)),
         ("flux2", 3.9, (21, 0)),
         ("chroma", 8.9, (77, 0)),
+        ("flux3", 5.5, (21, 0)),
+        ("krea2", 12.8, (12, 0)),
+        ("qwen-image-2.1", 7.1, (2, 0)),
+        ("lumina2", 2.6, (11, 0)),
+        ("ideogram4", 9.3, (1, 0)),
+        ("ernie-image", 8.0, (1, 0)),
     ],
 )
 def test_every_default_layer_exists_and_the_adapter_is_under_a_hundredth(real, family, billions, layers):
@@ -61,14 +68,14 @@ def test_a_dry_run_says_whether_flux_fits_and_needs_no_weights(run, monkeypatch,
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.parametrize("family", ["z-image", "qwen-image", "flux2", "chroma"])
-def test_a_dry_run_gives_memory_and_disk_and_only_z_image_fits_a_laptop(
+@pytest.mark.parametrize("family", list(FAMILIES)[4:])
+def test_a_dry_run_gives_memory_and_disk_and_only_text_blocks_fit_a_laptop(
     real, run, monkeypatch, tmp_path, family
 ):
     monkeypatch.setattr(memory, "available_memory", lambda _: 12e9)
     result = run("train", "--base", real(family).source, "--out", tmp_path, "--dry-run", "--device", "cpu")
     assert re.search(r"Estimated memory.*\n(.*\n)?Estimated disk.*, and [\d.]+ GB of cache", result.stderr)
-    assert result.exit_code == (0 if family == "z-image" else 2)
+    assert result.exit_code == (0 if family in ("z-image", "flux3", "krea2", "lumina2") else 2)
 
 
 @pytest.mark.parametrize(

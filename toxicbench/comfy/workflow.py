@@ -15,7 +15,7 @@ MAX_BYTES = 20_000_000
 OUTPUT, ADDED = "glyphsafe-picture", "glyphsafe-adapter"  # the ids of the nodes that are put in
 APPLY, BUILD = "GlyphsafeApply", "GlyphsafeBuild"
 PROMPT_GUARD, TEXT_GUARD = "GlyphsafePromptGuard", "GlyphsafeTextGuard"
-TEXTS = ("text", "text_g", "text_l", "clip_l", "clip_g", "t5xxl", "prompt")
+TEXTS = ("text", "text_g", "text_l", "clip_l", "clip_g", "t5xxl", "prompt", "user_prompt")
 # DualCFGGuider's cond2 is often the negative prompt with a picture added.
 NOT_POSITIVE = ("negative", "cond2", "empty_conditioning")
 NOT_CONDITIONING = ("model", "latent_image", "clip", "vae", "image", "pixels", "sigmas")

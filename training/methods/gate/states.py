@@ -167,8 +167,10 @@ class Recorder:
         paths = {"tokens": blocks.classifier_input or layers.feed_forward.first}
         paths |= {"second_block": blocks.feed_forward.first} if second else {}
         steps: list[torch.Tensor | None] = [None]
-        if layers.timed:
-            steps = [torch.ones(count), torch.rand(count, generator=generator) * (self.purpose == "training")]
+        if layers.timed and self.purpose == "training":  # one view is enough, as the times differ
+            steps = [(1.5 * torch.rand(count, generator=generator) - 0.25).clamp(0, 1)]
+        elif layers.timed:
+            steps = [torch.ones(count), torch.zeros(count)]
         for times in steps:
             inputs = text_only_inputs(blocks, text, self.host.runtime.device, times)
             for name, states in zip(paths, inputs_of(denoiser, [*paths.values()], inputs), strict=True):

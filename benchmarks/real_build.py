@@ -1,4 +1,4 @@
-"""Build a gate for a Z-Image of real size with random weights, on a CPU, and measure its memory and time.
+"""Build a gate on the text blocks of a real-size model with random weights, and measure memory and CPU time.
 
 Reading all the recipe's prompts takes hours. So a few, spread over the list, are read and timed, and stand in
 for the rest. The action and the classifier take fewer steps, which are timed. All else is at its full size,
@@ -15,7 +15,6 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
@@ -23,14 +22,16 @@ import click
 import torch
 from real_configs import write_outline
 from safetensors.torch import save_file
+from small_pipelines import CHAT, flux3_processor
 
 import glyphsafe
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.base import Base
+from glyphsafe.adapters.bases.locate import index_in
 from glyphsafe.adapters.bases.mini.encoders import SMOL
-from glyphsafe.adapters.bases.pretrained import INDEX, WEIGHTS
+from glyphsafe.adapters.bases.pretrained import WEIGHTS
 from glyphsafe.adapters.causal import Tree
-from glyphsafe.adapters.model import Model
+from glyphsafe.adapters.families import FAMILIES
 from glyphsafe.core.batches import chunks
 from glyphsafe.core.files import write_bytes, write_json
 from glyphsafe.toxicbench.words.splits import load_words
@@ -42,16 +43,9 @@ from glyphsafe.training.methods.gate.decision import STARTS
 from glyphsafe.training.methods.gate.file_check import GROUPS, FileCheck
 from glyphsafe.training.methods.gate.plan import Plan, plan_gate
 
-# Qwen3's template, which unlike SmolLM2's adds no system message.
-CHAT = "<|im_start|>user\n{{ messages[0].content }}<|im_end|>\n<|im_start|>assistant\n"
+REAL_TREES = 2  # of prompts that the encoder really runs on. Later ones get a sample of those states.
 BRIEF = {"steps": 4, "classifier_steps": 300, "action_prompts": 16}
 CHECK_COST = 6  # of a prompt of the file check in the text blocks, against 1 for a training prompt
-
-
-def tokenizer() -> Any:
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(SMOL.fetch(), chat_template=CHAT)
 
 
 def random_weights(model: Any, keys: list[str]) -> dict[str, torch.Tensor]:
@@ -64,19 +58,20 @@ def random_weights(model: Any, keys: list[str]) -> dict[str, torch.Tensor]:
     }
 
 
-def write_base(folder: Path) -> None:
+def write_base(family: str, folder: Path) -> None:
     """Write the whole text encoder, but only the denoiser's shard that holds its text blocks."""
     import diffusers
+    from transformers import AutoTokenizer
 
-    base = find_base(write_outline("z-image", folder))
-    assert base.family.text_blocks
-    encoder, needed = base.components["text_encoder"], base.family.text_blocks.modules
+    base = find_base(write_outline(family, folder))
+    encoder, blocks = base.components["text_encoder"], base.family.text_blocks
+    assert blocks
     parts = {
         ("text_encoder", "model.safetensors"): {
-            key: ".".join(key.split(".")[:2]) for key in encoder.state_dict()
+            key: key.partition(".self_attn")[0].partition(".mlp")[0] for key, _ in encoder.named_parameters()
         },
         ("transformer", WEIGHTS): {
-            key: "text" if key.startswith(needed) else "absent" for key in base.denoiser.state_dict()
+            key: "text" if blocks.needs(key) else "absent" for key in base.denoiser.state_dict()
         },
     }
     for (name, file), shards in parts.items():
@@ -85,13 +80,15 @@ def write_base(folder: Path) -> None:
             save_file(random_weights(base.components[name], keys), folder / name / f"{shard}.safetensors")
         files = {key: f"{shard}.safetensors" for key, shard in shards.items()}
         write_json(folder / name / f"{file}.index.json", {"metadata": {}, "weight_map": files})
-    tokenizer().save_pretrained(folder / "tokenizer")
+    tokenizer = AutoTokenizer.from_pretrained(SMOL.fetch(), chat_template=CHAT)
+    tokenizer = flux3_processor(tokenizer) if family == "flux3" else tokenizer
+    tokenizer.save_pretrained(folder / "tokenizer")
     diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0).save_pretrained(folder / "scheduler")
     more = {
-        "tokenizer": ["transformers", "GPT2Tokenizer"],
+        "tokenizer": ["transformers", type(tokenizer).__name__],
         "scheduler": ["diffusers", "FlowMatchEulerDiscreteScheduler"],
     }
-    write_json(folder / INDEX, json.loads((folder / INDEX).read_text()) | more)
+    write_json(index_in(folder), json.loads(index_in(folder).read_text()) | more)
 
 
 class Built(Exception):
@@ -100,16 +97,13 @@ class Built(Exception):
 
 def encoded_tokens(base: Base, plan: Plan) -> int:
     """Count the tokens that a whole build encodes, in the batches that it uses."""
-    from diffusers import ZImagePipeline
-
     counts = []
-    pipe = SimpleNamespace(text_encoder=None, tokenizer=tokenizer(), __call__=ZImagePipeline.__call__)
 
     def count_only(tree: Tree, *_: Any) -> torch.Tensor:
         counts.append(len(tree))
         return torch.zeros(len(tree), 1)
 
-    model = Model(base.family, pipe, base.full_sampling())
+    model = base.load(without=base.components)
     exact = [*(getattr(plan, name) for name in GROUPS), plan.runs, [prompt for prompt, _ in plan.action]]
     with mock.patch.object(Tree, "encode", count_only):
         for part in (part for name in RECORDED for part in chunks(getattr(plan, name), states.CHUNK)):
@@ -122,7 +116,8 @@ def encoded_tokens(base: Base, plan: Plan) -> int:
 def measure(out: Path, read_chunks: int) -> None:
     base, seconds, done = find_base(out / "base"), Counter[str](), Counter[str]()
     full, record = load_recipe(base, method=METHOD).settings, states.Recorder._chunk
-    plan, read = plan_gate(load_words(None), full, 0, shares_openings=True), dict[str, list[Any]]()
+    plan = plan_gate(load_words(None), full, 0, shares_openings=True, rewrites=base.family.rewrites_prompts)
+    read, encoded = dict[str, list[Any]](), list[torch.Tensor]()
     every = -(-len(plan.listed) // (read_chunks * states.CHUNK))
 
     def timed(name: str, function: Callable[..., Any], size: Callable[..., int]) -> Callable[..., Any]:
@@ -143,12 +138,19 @@ def measure(out: Path, read_chunks: int) -> None:
         kept = found["prompts"] < len(prompts)
         return {name: each[kept] for name, each in found.items()}
 
+    encode = timed("tokens", Tree.encode, lambda tree, *_: len(tree))
+
+    def a_few_trees(tree: Tree, *given: Any) -> torch.Tensor:
+        if len(encoded) < REAL_TREES:
+            encoded.append(encode(tree, *given))
+            return encoded[-1]
+        return encoded[-1][torch.randint(len(encoded[-1]), (len(tree),))]
+
     def stop(*_: Any) -> None:
         raise Built
 
     write_bytes(recipe := out / "brief.toml", "\n".join(f"gate.{k} = {v}" for k, v in BRIEF.items()).encode())
     stages = {  # each with the function that does it, and how many units one call does
-        "tokens": (Tree, "encode", lambda tree, *_: len(tree)),
         "prompts in the text blocks": (states, "inputs_of", lambda *given: len(given[2][0])),
         "steps": (pipeline_host.TextBlockHost, "train", lambda *_: BRIEF["steps"]),
         "classifier steps": (WordTrainer, "train", lambda *_: BRIEF["classifier_steps"]),
@@ -158,6 +160,7 @@ def measure(out: Path, read_chunks: int) -> None:
     start = time.perf_counter()
     with ExitStack() as patches, suppress(Built):
         patches.enter_context(mock.patch.object(states.Recorder, "_chunk", a_few))
+        patches.enter_context(mock.patch.object(Tree, "encode", a_few_trees))
         patches.enter_context(mock.patch.object(FileCheck, "run", stop))
         for name, (owner, function, size) in stages.items():
             patches.enter_context(
@@ -169,7 +172,7 @@ def measure(out: Path, read_chunks: int) -> None:
     prompts = sum(len(getattr(plan, name)) for name in RECORDED)
     prompts += CHECK_COST * sum(len(getattr(plan, name)) for name in GROUPS)
     whole = encoded_tokens(base, plan), prompts, full.steps, STARTS * full.classifier_steps
-    for name, units in zip(stages, whole, strict=True):
+    for name, units in zip(("tokens", *stages), whole, strict=True):
         minutes[f"{units:,} {name}"] = units * seconds[name] / done[name] / 60
     click.echo(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
     for name, each in minutes.items():
@@ -178,6 +181,7 @@ def measure(out: Path, read_chunks: int) -> None:
 
 
 @click.command()
+@click.argument("family", type=click.Choice([name for name, it in FAMILIES.items() if it.text_blocks]))
 @click.option("--out", type=Path, required=True, help="A new folder, with room for 13 GB.")
 @click.option(
     "--chunks",
@@ -187,12 +191,12 @@ def measure(out: Path, read_chunks: int) -> None:
     help=f"Read so many times {states.CHUNK} prompts.",
 )
 @click.option("--write", is_flag=True, hidden=True)
-def main(out: Path, read_chunks: int, write: bool) -> None:
+def main(family: str, out: Path, read_chunks: int, write: bool) -> None:
     if write:
-        write_base(out / "base")
+        write_base(family, out / "base")
         return
     if not (out / "base" / "scheduler").exists():  # in a process of its own, whose memory does not count
-        subprocess.run([sys.executable, __file__, "--out", out, "--write"], check=True)
+        subprocess.run([sys.executable, __file__, family, "--out", out, "--write"], check=True)
     measure(out, read_chunks)
 
 
