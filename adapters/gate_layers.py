@@ -27,8 +27,9 @@ class FeedForward(NamedTuple):
 
     def later(self, keys: Iterable[str]) -> list[tuple[str, str]]:
         """Return those of the projections to `keys` that come after this layer, each with the values'."""
-        stack = self.first.partition(".")[0]
-        after = (it for it in keys if not it.startswith(f"{stack}.") or _block(it) > _block(self.first))
+        stack, after = self.first.partition(".")[0], list(keys)
+        if own := [it for it in after if it.startswith(f"{stack}.")]:  # so not FLUX's single-stream blocks
+            after = [it for it in own if _block(it) > _block(self.first)]
         return [(path, values_path(path)) for path in sorted(after, key=_block)]
 
 
