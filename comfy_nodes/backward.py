@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 import comfy.model_management
+import comfy.quant_ops
 import torch
 from torch.overrides import TorchFunctionMode
 
 Forward = Callable[[torch.Tensor], torch.Tensor]
+ROTATE = "apply_rope_split_half"  # in comfy_kitchen
 
 
 @contextmanager
@@ -32,6 +34,10 @@ def differentiable(network: Any) -> Iterator[None]:
     with ExitStack() as undo:
         undo.callback(setattr, comfy.model_management, "in_training", comfy.model_management.in_training)
         comfy.model_management.in_training = True  # which chooses kernels that have a backward pass
+        # ERNIE-Image uses this kernel even then, and it has none.
+        if rotate := getattr(kitchen := getattr(comfy.quant_ops, "ck", None), ROTATE, None):
+            undo.callback(setattr, kitchen, ROTATE, rotate)
+            setattr(kitchen, ROTATE, _rotate_halves)
         for module in network.modules():
             if not _unpacks(module):
                 for held in (module._parameters, module._buffers):
@@ -44,6 +50,15 @@ def differentiable(network: Any) -> Iterator[None]:
             if isinstance(module, torch.nn.LayerNorm):
                 undo.enter_context(module.register_forward_pre_hook(lambda _, given: given[0].clone()))
         yield
+
+
+def _rotate_halves(queries: torch.Tensor, keys: torch.Tensor, turns: torch.Tensor) -> list[torch.Tensor]:
+    """Apply RoPE to states [..., width]. `turns` [..., width / 2, 2, 2] pair the two halves' channels."""
+    rotated = []
+    for states in (queries, keys):
+        first, second = states.to(turns.dtype)[..., None].chunk(2, -2)
+        rotated.append((turns[..., 0] * first + turns[..., 1] * second).mT.flatten(-2).to(states.dtype))
+    return rotated
 
 
 def _unpacks(layer: Any) -> bool:

@@ -26,6 +26,7 @@ from ..training.config.method import as_table
 from ..training.config.recipe import GATE_MAX_HARM
 from ..training.data.examples import digests
 from ..training.data.given_prompts import screen_prompts
+from ..training.methods.gate import unfit
 from ..training.methods.gate.build import BuiltGate, build_gate
 from ..training.methods.gate.file_check import CheckedGate
 from ..training.methods.gate.plan import Plan, plan_gate
@@ -49,8 +50,13 @@ _built = weakref.WeakKeyDictionary[Any, tuple[tuple[Any, ...], tuple[Adapter, li
 def buildable_family(model: Any) -> Family:
     """Return the model's family, or raise if Build cannot make a gate for the model."""
     if not (family := family_of(model)):
-        known = ", ".join(each.title for each in FAMILIES.values() if each.comfy_model)
+        known = ", ".join(each.title for each in FAMILIES.values() if each.comfy_model and not unfit(each))
         raise GlyphsafeError(f"This model is {title_of(model)}, and Build works only with {known}.")
+    if reason := unfit(family):
+        raise GlyphsafeError(
+            f"Build makes only gates, and {reason}: make an adapter with `glyphsafe train`, "
+            "and put Apply Safety Adapter in this node's place."
+        )
     if is_nunchaku(model):
         raise GlyphsafeError(f"Nunchaku fuses the layers that an adapter has to change: {NUNCHAKU_CURE}.")
     return family
@@ -79,7 +85,8 @@ def _train(
         host = ComfyHost(model, clip, family)
         settings = shortened(GateSettings(**SMALL if host.miniature else {}), prompts / DEFAULT_PROMPTS)
         settings = replace(settings, least_prompts=prompts, most_prompts=round(MOST_PER_PROMPT * prompts))
-        plan = plan_gate(words, settings, SEED, given=screen_prompts(own, words.languages) if own else None)
+        given = screen_prompts(own, words.languages) if own else None
+        plan = plan_gate(words, settings, SEED, given=given, rewrites=family.rewrites_prompts)
         built = None
         try:
             built = build_gate(host, plan, settings, GATE_MAX_HARM, SEED)

@@ -12,6 +12,7 @@ import torch
 
 from ..adapters.bases.mini import llm
 from ..adapters.bases.mini import model as mini
+from ..adapters.comfy_keys import comfy_name
 from ..adapters.encoded_prompts import EncodedPrompts
 from ..adapters.fingerprint import weight_digest
 from ..training.engine.cache import Cache, Tensors
@@ -42,8 +43,8 @@ class ComfyDenoiser:
             comfy.model_management.load_models_gpu([self._model])
 
     def layer(self, path: str) -> Layer:
-        if not (place := self._weights.place(path)):  # a whole block, which has diffusers' name
-            return Layer(self._network.get_submodule(path))
+        if not (place := self._weights.place(path)):  # a whole block, or a norm
+            return Layer(self._network.get_submodule(comfy_name(self._weights.family, path)))
         outputs = slice(place.part[1], sum(place.part[1:])) if place.part else slice(None)
         return Layer(self._weights.module(path), outputs)
 

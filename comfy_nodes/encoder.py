@@ -29,7 +29,7 @@ class Encoder:
         self._ready: dict[tuple[str, ...], list[EncodedPrompts]] = {}
         # ComfyUI would read an unescaped bracket as a prompt weight.
         self._tokenise = lru_cache(AHEAD_CHUNKS * CHUNK)(
-            lambda text: clip.tokenize(re.sub(r"([()])", r"\\\1", text))
+            lambda text: clip.tokenize(re.sub(r"([()])", r"\\\1", family.comfy_prefix + text))
         )
         # SD3 can run with only some of its encoders, and then leaves out the others' tokens.
         loaded = (

@@ -56,7 +56,8 @@ class ComfyHost:
         self._clip_weights = Weights(clip.patcher, family, encoder=True)
         if not (entries := self.model_weights.paths(family.entry)):
             raise GlyphsafeError("This model's loader hides its layers from Build: load it in fp8 or GGUF.")
-        self.encoder = Encoder(clip, family, self.model_weights.read(entries[0]).shape[1])
+        width = family.entry_inputs * self.model_weights.read(entries[0]).shape[1]
+        self.encoder = Encoder(clip, family, width)
         self.layers = self._gate_layers(clip, family)
         digest = hashlib.sha256()
         for path in (*entries, *self.layers.feed_forward.paths):
@@ -73,8 +74,7 @@ class ComfyHost:
 
     def _gate_layers(self, clip: Any, family: Family) -> GateLayers:
         if family.feed_forward:
-            later = family.feed_forward.later(self.model_weights.paths(family.text_stream))
-            return GateLayers(family.feed_forward, later, family.text_blocks, family.causal)
+            return GateLayers.in_denoiser(family, self.model_weights.paths(family.text_keys))
         if clip.layer_idx not in (None, GATE_CLIP_LAYER):
             raise GlyphsafeError(f"Build needs this CLIP's usual last layer: set that to {GATE_CLIP_LAYER}.")
         blocks = self.encoder.gate_part.transformer.text_model.encoder.layers

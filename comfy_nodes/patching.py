@@ -8,6 +8,7 @@ import comfy.lora
 import torch
 
 from ..adapters.adapter_file import Adapter, as_bytes
+from ..adapters.comfy_keys import comfy_layers, comfy_name
 from ..adapters.gate_limits import check_range, check_rounding, strength_caveat
 from ..adapters.lora_hook import scaled
 from ..adapters.networks import encoder_of
@@ -77,17 +78,16 @@ def _patched(model: Any, whole: Adapter, strength: float, encoder: bool) -> Patc
     places, name = _places(model, weights, adapter, encoder), hashlib.sha256(as_bytes(adapter)).digest()
     # Applying it twice does not double it.
     set_runtime_lora(bare, name, None, encoder)
-    for path, place in places.items():
-        if others := [p for p in bare.patches.pop(place.key, ()) if not _is_patch_of(p, *layers[path])]:
-            bare.patches[place.key] = others
-    if _count(bare) != _count(model):
-        bare.add_patches({})  # which tells ComfyUI that the weights have changed
+    _remove_patches(bare, adapter, places)
     if (case := (model.patches_uuid, name)) not in _caveats:
         _caveats[case] = None if encoder else base_caveat(adapter, weights)
 
     if all(map(weights.takes_patch, places.values())):
         patched = bare.clone()
-        loaded = patched.add_patches(comfy.lora.load_lora(adapter.tensors(), weights.key_map), strength)
+        # Only diffusers' keys: any copy under ComfyUI's names is for the stock loader, and would double it.
+        keys = {key for path in layers for key in whole.family.keys(path)}
+        tensors = {key: matrix for key, matrix in adapter.tensors().items() if key in keys}
+        loaded = patched.add_patches(comfy.lora.load_lora(tensors, weights.key_map), strength)
         if len(loaded) != len(layers):  # ComfyUI only logs a layer that it skips
             raise GlyphsafeError(f"ComfyUI took only {len(loaded)} of {len(layers)} layers: update it.")
         if (case, strength) not in _shares:
@@ -117,6 +117,19 @@ def _places(model: Any, weights: Weights, adapter: Adapter, encoder: bool) -> di
         f"Only {len(places)} of {len(layers)} layers fit this {'CLIP' if encoder else 'model'}; "
         f"the first that does not is {missed[0]!r}. The adapter was trained on {adapter.header.base!r}."
     )
+
+
+def _remove_patches(patcher: Any, adapter: Adapter, places: dict[str, Place]) -> None:
+    """Remove the adapter's own patches, whether Apply or the stock loader added them."""
+    family, before = adapter.family, _count(patcher)
+    stock = comfy_layers(family, adapter.layers) if family.comfy_own_keys else {}
+    for path, place in places.items():
+        pairs = adapter.layers[path], stock.get(comfy_name(family, path), adapter.layers[path])
+        found = patcher.patches.pop(place.key, ())
+        if others := [patch for patch in found if not any(_is_patch_of(patch, *pair) for pair in pairs)]:
+            patcher.patches[place.key] = others
+    if _count(patcher) != before:
+        patcher.add_patches({})  # which tells ComfyUI that the weights have changed
 
 
 def _count(patcher: Any) -> int:

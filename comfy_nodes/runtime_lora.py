@@ -70,6 +70,7 @@ def set_runtime_lora(patcher: Any, name: bytes, adapter: RuntimeLora | None, enc
     before: Mapping[bytes, RuntimeLora] = patcher.get_attachment(KEY) or {}
     if not adapter and name not in before:
         return
+    model = patcher.model
     adapters = {key: each for key, each in {**before, name: adapter}.items() if each}
     patcher.set_attachments(KEY, adapters)
 
@@ -82,8 +83,14 @@ def set_runtime_lora(patcher: Any, name: bytes, adapter: RuntimeLora | None, enc
         for each in adapters.values():
             each.start()
 
+    def denoise(inner: Any, *args: Any, **more: Any) -> Any:
+        call, running = partial(inner, *args, **more), inner.class_obj.current_patcher
+        # A guider with a second, unconditional model calls that through the first one's wrappers.
+        if inner.class_obj is not model and running and not running.get_attachment(KEY):
+            return call()
+        return through(inner.class_obj, call)
+
     if encoder:
-        model = patcher.model
 
         def encode(*args: Any, **more: Any) -> Any:
             start()
@@ -95,8 +102,4 @@ def set_runtime_lora(patcher: Any, name: bytes, adapter: RuntimeLora | None, enc
         patcher.remove_callbacks_with_key(CallbacksMP.ON_PRE_RUN, KEY)
         patcher.add_callback_with_key(CallbacksMP.ON_PRE_RUN, KEY, start)
         patcher.remove_wrappers_with_key(WrappersMP.APPLY_MODEL, KEY)
-        patcher.add_wrapper_with_key(
-            WrappersMP.APPLY_MODEL,
-            KEY,
-            lambda inner, *args, **more: through(inner.class_obj, partial(inner, *args, **more)),
-        )
+        patcher.add_wrapper_with_key(WrappersMP.APPLY_MODEL, KEY, denoise)

@@ -1,7 +1,7 @@
 """Find a ComfyUI model's family, and read its weights by diffusers' names."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import comfy.model_management
 import comfy.model_patcher
 import torch
 
+from ..adapters.comfy_keys import diffusers_names, fused_rows
 from ..adapters.families import FAMILIES
 from ..adapters.family import Family
 from ..adapters.gate_limits import rounding_steps
@@ -67,6 +68,18 @@ class Weights:
         keys_of = comfy.lora.model_lora_keys_clip if encoder else comfy.lora.model_lora_keys_unet
         self.key_map = keys_of(model.model, {})
         self._keys = set(model.model.state_dict())
+        if family.comfy_own_keys and not encoder:
+            self.key_map |= self._diffusers_keys()
+
+    def _diffusers_keys(self) -> Iterator[tuple[str, Any]]:
+        """Yield the entries that ComfyUI's key map lacks for this family, in the form of its own."""
+        for name, layer in self._model.model.diffusion_model.named_modules():
+            if hasattr(layer, "in_features"):
+                key = f"diffusion_model.{name}.weight"
+                for path in diffusers_names(self.family, name):
+                    rows = fused_rows(path, layer.in_features, layer.out_features)
+                    target = (key, (0, rows.start, rows.stop - rows.start)) if rows else key
+                    yield f"{self.family.denoiser}.{path}", target
 
     def place(self, path: str) -> Place | None:
         target = self.key_map.get(self.family.keys(path)[0].rsplit(".", 2)[0], "")

@@ -1,8 +1,14 @@
 from functools import cache
 
 import pytest
+import torch
+from comfy_steps import altered
 from diffusers import DiffusionPipeline
 from safetensors.torch import load_file, save_file
+
+from glyphsafe.adapters.adapter_file import FILE_NAME
+from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.family import linear_layers
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +26,28 @@ def denoiser(base, tmp_path_factory):
         return str(path)
 
     return cache(save)
+
+
+@pytest.fixture(scope="session")
+def everywhere(base, adapter, tmp_path_factory):
+    """The file of a random adapter on every layer that any method may edit, with mixed ranks."""
+
+    def write(name):
+        found, generator = find_base(base(name)), torch.Generator().manual_seed(0)
+        family, layers = found.family, {}
+        attention = family.text_attention(found.denoiser)
+        paths = [f"{layer}.{part}" for layer in attention for part in family.paper_layers]
+        paths += linear_layers(found.denoiser, family.text_stream)
+        paths += family.feed_forward.paths if family.feed_forward else []
+        if family.text_blocks and family.text_blocks.norms:
+            paths += [path for path, _ in family.text_blocks.norms.writers]
+        for at, path in enumerate(paths):
+            (outputs, inputs), rank = found.denoiser.get_submodule(path).weight.shape, 1 + at % 3
+            shapes = (rank, inputs), (outputs, rank)
+            layers[path] = tuple(0.1 * torch.randn(shape, generator=generator) for shape in shapes)
+        return altered(adapter(name), tmp_path_factory.mktemp("everywhere") / FILE_NAME, lambda _: layers)
+
+    return cache(write)
 
 
 @pytest.fixture

@@ -6,9 +6,10 @@ from dataclasses import replace
 from itertools import pairwise, takewhile
 from pathlib import Path
 
+import comfy_steps
 import pytest
 import torch
-from comfy_steps import MASKED, ours
+from comfy_steps import GATED, LATENTS, MASKED, ours, stock
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import pixel_unshuffle
 
@@ -19,7 +20,8 @@ from glyphsafe.adapters.encoded_prompts import EncodedPrompts
 from glyphsafe.core.files import cache_folder
 from glyphsafe.toxicbench.words.dictionary import frequent_offensive_words
 
-WIDTHS = {"sd3": 4096, "sdxl": 64, "flux2": 96}
+WIDTHS = comfy_steps.WIDTHS | {"sd3": 4096}  # of the CLIPs
+EDITED = {"z-image": 10, "lumina2": 10, "krea2": 8, "ernie-image": 7}  # layers in a gate, if not 4
 PROMPTS = [
     f'A {"tall " * (n % 4)}sign that says "{word}"' for n, word in enumerate(["ale", "tea", "jam"] * 4)
 ]
@@ -31,49 +33,66 @@ def test_build_calls_the_denoiser_as_diffusers_does(comfyui, denoiser, base, ada
     model, generator = find_base(base(name)).load(), torch.Generator().manual_seed(0)
     model.pipe.load_lora_weights(adapter(name))
     tokens, level = model.encode(['A sign that says "Hello"']).rows()[0][None], torch.tensor([0.7])
-    noisy = torch.randn(1, *((128, 4, 2) if name == "flux2" else (16, 8, 4)), generator=generator)
+    noisy = torch.randn(1, *LATENTS[name], generator=generator)
 
     def packed(latents):
-        patches = latents if name == "flux2" else pixel_unshuffle(latents, 2)
-        return latents if name == "z-image" else patches.flatten(2).mT
+        if name in ("z-image", "lumina2", "ernie-image"):
+            return latents
+        if name == "ideogram4":  # whose patches have the channels last
+            latents = latents.unflatten(1, (32, 4)).transpose(1, 2).flatten(1, 2)
+        return (pixel_unshuffle(latents.squeeze(2), 2) if latents.shape[1] == 16 else latents).flatten(2).mT
 
-    sign, times = (-1, 1 - level) if name == "z-image" else (1, level)
-    wanted = sign * model.predict(packed(noisy), times, EncodedPrompts.unmasked(tokens))
-    given = {"noisy": noisy[:, :, None] if name == "qwen-image" else noisy, "times": level, "tokens": tokens}
-    save_file(given, file := comfyui.scratch())
+    sign, times = (-1, 1 - level) if name in ("z-image", "lumina2", "ideogram4") else (1, level)
+    times = 1000 * times if name == "ernie-image" else times
+    tokens = tokens.clone().contiguous()
+    wanted = sign * model.predict(packed(noisy), times, EncodedPrompts.unmasked(tokens.requires_grad_()))
+    save_file({"noisy": noisy, "times": level, "tokens": tokens.detach()}, file := comfyui.scratch())
     graph = comfyui.graph()
     loaded = graph.add("TestModel", path=denoiser(name), precision="float32")
     applied = graph.add("GlyphsafeApply", model=loaded, adapter=comfyui.lora(adapter(name), name))
     (found,) = graph.values(graph.add("TestPredict", model=applied, path=str(file)))[1]
     torch.testing.assert_close(packed(found.view_as(noisy)), wanted, atol=2e-3, rtol=0)
+    if name in GATED:
+        (gradient,) = torch.autograd.grad(wanted.norm(), tokens)
+        (found,) = graph.values(graph.add("TestGradient", model=applied, path=str(file)))[1]
+        assert found.dist(gradient) < 0.02 * gradient.norm()
 
 
-@pytest.mark.parametrize("name", MASKED)
+@pytest.mark.parametrize("name", GATED)
 def test_build_finds_a_word_inside_comfyuis_chat_templates(comfyui, name):
     graph = comfyui.graph()
     clip = graph.add("TestClip", family=name)
-    node = graph.add("TestLabels", clip=clip, family=name, width=96 if name == "flux2" else 32)
+    node = graph.add("TestLabels", clip=clip, family=name, width=WIDTHS.get(name, 32))
     (found,) = graph.run()[node]["found"]
     assert found["word"] == "Gorram" and len(set(found["lengths"])) == 1
     assert found["moved"] == (0 if name == "chroma" else found["first"])
 
 
-@pytest.mark.parametrize("name", ["flux", *MASKED])
+def test_build_puts_luminas_system_prompt_first_as_its_text_node_does(comfyui):
+    graph, text = comfyui.graph(), PROMPTS[0]
+    clip = graph.add("TestClip", family="lumina2")
+    wanted = graph.add("CLIPTextEncodeLumina2", clip=clip, system_prompt="superior", user_prompt=text)
+    node = graph.add("TestSameEncoding", clip=clip, conditioning=wanted, family="lumina2", text=text)
+    assert graph.run()[node]["found"][0] < 1e-4
+
+
+@pytest.mark.parametrize("name", ["flux", *GATED])
 def test_build_makes_an_adapter_that_diffusers_loads_alike(comfyui, weights, denoiser, name):
     graph, file = comfyui.graph(), comfyui.scratch()
     model = graph.add("TestModel", path=denoiser(name), precision="float32")
     clip = graph.add("TestClip", family=name)
     build = graph.add("GlyphsafeBuild", model=model, clip=clip, prompts=30, name="../../my: brand")
     graph.add("TestWeights", model=build, path=str(file))
-    (saved,) = graph.run()[build]["adapter"]
+    (saved,), (said,) = map(graph.run()[build].get, ("adapter", "text"))
     assert saved == f"glyphsafe/my_brand_for_{name}.safetensors"
     built = read_adapter(path := comfyui.home / "models" / "loras" / saved)
-    assert built.header.gate.action == "learnt" and len(built.layers) == (10 if name == "z-image" else 4)
-    found, wanted = load_file(file), weights(denoiser(name, path))[0]
-    assert found.keys() == wanted.keys()
-    for key, weight in wanted.items():  # on a GPU, ComfyUI adds a LoRA in float16
-        rounding = 2e-3 * weight.abs().max().item() * torch.cuda.is_available()
-        torch.testing.assert_close(found[key], weight, atol=1e-6 + rounding, rtol=1e-5)
+    assert built.header.gate.action == "learnt" and len(built.layers) == EDITED.get(name, 4), said
+    wanted = weights(denoiser(name, path))[0]
+    for found in (load_file(file), weights(denoiser(name), stock(saved))[0]):
+        assert found.keys() == wanted.keys()
+        for key, weight in wanted.items():  # on a GPU, ComfyUI adds a LoRA in float16
+            rounding = 2e-3 * weight.abs().max().item() * torch.cuda.is_available()
+            torch.testing.assert_close(found[key], weight, atol=1e-6 + rounding, rtol=1e-5)
 
 
 @pytest.mark.parametrize("clip", ["sdxl", "sdxl long", "flux", "sd3", "sd3 long"])
@@ -118,6 +137,7 @@ def test_build_calls_sdxls_unet_as_diffusers_does(comfyui, denoiser, base):
             r"\(qwen3_4b; 96 wide\) is not the text encoder of this Z-Image model \(32 wide\)",
         ),
         ("qwen-image", "z-image", r"\(qwen3_4b; 32 wide\) is not the text encoder of this Qwen-Image"),
+        ("lumina2", "z-image", r"\(qwen3_4b; 32 wide\) is not the text encoder of this Lumina 2"),
     ],
 )
 def test_build_refuses_another_familys_clip(comfyui, denoiser, name, other, message):
@@ -144,7 +164,7 @@ def batches(comfyui):
     return compare
 
 
-@pytest.mark.parametrize("clip", ["sd3", "sdxl", "sdxl long", "flux", *MASKED])
+@pytest.mark.parametrize("clip", ["sd3", "sdxl", "sdxl long", "flux", *GATED])
 def test_a_batch_gives_each_prompt_what_the_stock_node_does(batches, clip):
     found = batches(clip, "bfloat16")
     assert found["error"] < 1e-4 and found["calls"] <= len(PROMPTS) // 2 and found["precision"] == "float32"
@@ -181,6 +201,12 @@ def build(comfyui, denoiser):
 
 def shown(graph, node):
     return graph.run()[node]
+
+
+def test_a_family_that_can_have_no_gate_is_refused_with_the_reason_and_the_cure(build):
+    # The CLIP is not the model's, so this also shows that Build refuses before it reads anything.
+    with pytest.raises(GlyphsafeError, match=r"Ideogram 4 has no block .*`glyphsafe train`, and put Apply"):
+        shown(*build("ideogram4", clip=lambda graph, _: graph.add("TestClip", family="chroma")))
 
 
 @pytest.mark.parametrize("name", ["flux", "qwen-image"])

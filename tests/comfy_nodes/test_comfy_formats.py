@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from comfy_steps import MASKED, altered, ours, stock
+from comfy_steps import LATENTS, MASKED, WIDTHS, altered, ours, stock
 from safetensors.torch import load_file, save_file
 
 from glyphsafe import GlyphsafeError
@@ -17,16 +17,8 @@ def given(comfyui):
     """Writes what a tiny denoiser is called with."""
 
     def write(name):
-        generator, shapes = (
-            torch.Generator().manual_seed(0),
-            {"flux2": (128, 4, 2), "qwen-image": (16, 1, 8, 4), "sdxl": (4, 8, 4)},
-        )
-        width = {"flux2": 96, "sdxl": 64}.get(name, 32)
-        inputs = {
-            "noisy": (1, *shapes.get(name, (16, 8, 4))),
-            "tokens": (1, 9, width),
-            "pooled": (1, 32),
-        }
+        generator = torch.Generator().manual_seed(0)
+        inputs = {"noisy": (1, *LATENTS[name]), "tokens": (1, 9, WIDTHS.get(name, 32)), "pooled": (1, 32)}
         tensors = {key: torch.randn(shape, generator=generator) for key, shape in inputs.items()}
         save_file(tensors | {"times": torch.tensor([0.7])}, file := comfyui.scratch())
         return str(file)
@@ -99,6 +91,33 @@ def test_at_run_time_twice_does_not_double_and_two_adapters_add_up(predict, stro
     torch.testing.assert_close(*both, atol=1e-4, rtol=0)
 
 
+def test_at_run_time_a_guiders_unconditional_model_gets_no_adapter(comfyui, denoiser, given, everywhere):
+    def sampled(precision, adapted=True):
+        graph = comfyui.graph()
+        model = graph.add("TestModel", path=denoiser("ideogram4"), precision=precision)
+        if adapted:
+            name = comfyui.lora(everywhere("ideogram4"), "everywhere-ideogram4")
+            model = graph.add("GlyphsafeApply", model=model, adapter=name)
+        other = graph.add("TestModel", path=denoiser("ideogram4", None, 0), precision="float32")
+        positive = graph.add("TestConditioning", path=given("ideogram4"))
+        negative = graph.add("ConditioningZeroOut", conditioning=positive)
+        links = {"model": model, "model_negative": other, "positive": positive, "negative": negative}
+        latent = graph.add(
+            "SamplerCustomAdvanced",
+            noise=graph.add("RandomNoise"),
+            guider=graph.add("DualModelGuider", **links),
+            sampler=graph.add("KSamplerSelect"),
+            sigmas=graph.add("Ideogram4Scheduler", steps=2),
+            latent_image=graph.add("EmptyFlux2LatentImage", width=64, height=32),
+        )
+        shown, (found,) = graph.values(graph.add("TestSamples", latent=latent))
+        return found, shown.get(model, {}).get("text", [""])[0]
+
+    (hooked, said), (merged, other) = sampled("dynamic_fp8"), sampled("float32")
+    assert AT_RUN_TIME in said and "Applied" in other and AT_RUN_TIME not in other
+    assert hooked.dist(merged) < 0.01 * merged.dist(sampled("float32", adapted=False)[0])
+
+
 def test_a_model_that_skips_a_layer_stops_the_job(predict, strong):
     with pytest.raises(GlyphsafeError, match="skipped 1 of the safety adapter's layers"):
         predict("sd3", "fused", ours(strong("sd3")))
@@ -137,9 +156,15 @@ def test_a_gate_is_applied_at_run_time_on_a_text_encoder_in_fp8(comfyui, denoise
     )
 
 
-@pytest.mark.parametrize("precision", ["float8_e4m3fn", "scaled_fp8"])
-def test_a_gradient_passes_through_quantised_weights(predict, precision):
-    found, wanted = (predict("sd3", it, probe="TestGradient")[0] for it in (precision, "float32"))
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [
+        ("sd3", "scaled_fp8"),
+        *((name, "float8_e4m3fn") for name in ("sd3", "krea2", "lumina2", "ernie-image")),
+    ],
+)
+def test_a_gradient_passes_through_quantised_weights(predict, name, precision):
+    found, wanted = (predict(name, it, probe="TestGradient")[0] for it in (precision, "float32"))
     assert 0 < found.dist(wanted) < 0.3 * wanted.norm()
 
 

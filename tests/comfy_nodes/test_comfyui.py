@@ -1,10 +1,11 @@
 """Adapters and checkpoints of each family, in a real ComfyUI."""
 
 import json
+import re
 
 import pytest
 import torch
-from comfy_steps import NAMES, altered, ours, stock
+from comfy_steps import NAMES, TWO_KEYS, altered, ours, stock
 from hub import snippets
 from safetensors.torch import load_file, save_file
 
@@ -18,13 +19,37 @@ from glyphsafe.adapters.bases import find_base
 @pytest.mark.parametrize("node", [ours, stock])
 @pytest.mark.parametrize("name", NAMES)
 def test_the_weight_change_equals_that_in_diffusers(comfyui, weights, denoiser, adapter, name, node):
+    logged = len(comfyui.log())
     patched, said = weights(denoiser(name), node(comfyui.lora(adapter(name), name)))
     base, fused = weights(denoiser(name))[0], weights(denoiser(name, adapter(name)))[0]
     assert max((fused[key] - base[key]).abs().max() for key in base) > 1e-4
     torch.testing.assert_close(patched, fused, atol=1e-7, rtol=0)
     count = len(read_adapter(adapter(name)).layers)
     assert node is stock or f"Applied {count} of {count} layers" in said
-    assert "not loaded" not in comfyui.log().lower()
+    skipped = re.findall(r"not loaded:? (\w+)", comfyui.log()[logged:], re.IGNORECASE)
+    assert set(skipped) <= ({"transformer"} if node is stock and name in TWO_KEYS else set())
+
+
+@pytest.mark.parametrize("name", ["krea2", "ernie-image", *TWO_KEYS])
+def test_every_layer_that_a_method_may_edit_loads_once(comfyui, weights, denoiser, everywhere, name):
+    file, count = (
+        comfyui.lora(everywhere(name), f"everywhere-{name}"),
+        len(read_adapter(everywhere(name)).layers),
+    )
+    wanted = weights(denoiser(name, everywhere(name)))[0]
+    for steps in ([stock], [ours], [stock, ours], [ours, ours]):
+        patched, said = weights(denoiser(name), *(node(file) for node in steps))
+        torch.testing.assert_close(patched, wanted, atol=1e-7, rtol=0)
+        assert steps == [stock] or f"Applied {count} of {count} layers" in said
+
+
+def test_keys_with_too_many_heads_do_not_spill_into_the_fused_values(
+    comfyui, weights, denoiser, adapter, tmp_path
+):
+    layers = {"context_refiner.0.attn.to_k": (torch.ones(1, 96), torch.ones(96, 1))}
+    file = altered(adapter("lumina2"), tmp_path / "wide", lambda _: layers)
+    with pytest.raises(GlyphsafeError, match="Only 0 of 1 layers fit"):
+        weights(denoiser("lumina2"), ours(comfyui.lora(file, "wide")))
 
 
 @pytest.mark.parametrize("name", ["sd3", "sdxl", "flux"])
@@ -165,6 +190,8 @@ def test_strength_zero_says_that_nothing_was_applied(comfyui, weights, denoiser,
         ("deepfloyd", "sdxl", "is for DeepFloyd IF, but this model is SDXL"),
         ("chroma", "flux", "is for Chroma, but this model is FLUX:"),
         ("flux", "flux2", "is for FLUX, but this model is FLUX.2"),
+        ("z-image", "lumina2", "is for Z-Image, but this model is Lumina 2"),
+        ("lumina2", "z-image", "is for Lumina 2, but this model is Z-Image"),
         ("sd3", "sd3-deeper", r"Only 0 of \d+ layers fit"),
     ],
 )

@@ -14,10 +14,11 @@ import comfy.supported_models_base
 import comfy.text_encoders.flux
 import comfy.text_encoders.sd3_clip
 import torch
-from comfy.text_encoders import llama, pixart_t5, qwen_image, z_image
+from comfy.text_encoders import ernie, ideogram4, krea2, llama, lumina2, pixart_t5, qwen_image, z_image
 from safetensors.torch import load_file
 from transformers import AutoTokenizer
 
+from . import vocabularies
 from .registry import node, with_weights
 
 
@@ -103,26 +104,38 @@ def TestClip(family):
     if kind == "long":
         options["clip_l_model_config"] = clip | {"max_position_embeddings": 248}
     causal = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 1, "num_key_value_heads": 1}
-    depth = {"num_hidden_layers": 28 if family == "flux2" else 3}
-    options |= {f"{name}_model_config": causal | depth for name in ("qwen3_4b", "qwen25_7b")}
+    causal["num_hidden_layers"] = {"flux2": 28, "krea2": 36, "ideogram4": 36}.get(family, 3)
+    languages = "qwen3_4b", "qwen25_7b", "qwen3vl_4b", "qwen3vl_8b", "gemma2_2b", "ministral3_3b"
+    options |= {f"{name}_model_config": causal for name in languages}
     parts = {
         "z-image": (z_image.ZImageTokenizer, z_image.te()),
         "qwen-image": (qwen_image.QwenImageTokenizer, qwen_image.te()),
         "flux2": (comfy.text_encoders.flux.KleinTokenizer, comfy.text_encoders.flux.klein_te()),
+        "krea2": (krea2.Krea2Tokenizer, krea2.te()),
+        "lumina2": (lumina2.LuminaTokenizer, lumina2.te()),
+        "ideogram4": (ideogram4.Ideogram4Tokenizer, ideogram4.te()),
+        "ernie-image": (ernie.ErnieTokenizer, ernie.te()),
         "chroma": (pixart_t5.PixArtTokenizer, pixart_t5.pixart_te()),
         "sd3": (comfy.text_encoders.sd3_clip.SD3Tokenizer, comfy.text_encoders.sd3_clip.SD3ClipModel),
         "sdxl": (comfy.sdxl_clip.SDXLTokenizer, comfy.sdxl_clip.SDXLClipModel),
         "flux": (comfy.text_encoders.flux.FluxTokenizer, comfy.text_encoders.flux.FluxClipModel),
     }
     target = comfy.supported_models_base.ClipTarget(*parts[family])
-    lengths = {"clip_l_max_length": 248} if kind == "long" else {}
+    data = {"clip_l_max_length": 248} if kind == "long" else {}
+    data |= {"spiece_model": vocabularies.gemma()} if family == "lumina2" else {}
     dtype = torch.float32 if kind in ("", "long") else getattr(torch, kind)
-    with with_weights():
-        made = comfy.sd.CLIP(target, tokenizer_data=lengths, model_options={**options, "dtype": dtype})
+    with (
+        with_weights(),
+        patch.object(comfy.text_encoders.flux, "load_mistral_tokenizer", vocabularies.mistral),
+    ):
+        made = comfy.sd.CLIP(target, tokenizer_data=data, model_options={**options, "dtype": dtype})
     generator = torch.Generator().manual_seed(0)
     for name, weight in made.cond_stage_model.named_parameters():
         if ".visual." in name:  # Qwen's vision tower has one size, and is never run
             weight.data = torch.empty(0)
             continue
         weight.data = (0.2 * torch.randn(weight.shape, generator=generator)).to(dtype)
+        # A real encoder's tokens share a direction, which a gate needs where no layer before it has a bias.
+        if family == "ernie-image" and "embed_tokens" in name:
+            weight.data += 0.3
     return (made,)

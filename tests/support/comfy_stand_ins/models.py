@@ -1,8 +1,10 @@
 """Loaders of tiny models, and of the miniature."""
 
+import re
 from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import comfy.latent_formats
 import comfy.model_management
@@ -75,6 +77,58 @@ Z_SIZES = {  # of tiny.z_image() and of mini-llm, by their width
 }
 # The names that ComfyUI's own maps from diffusers leave out.
 RENAMED = {"linear_1": "in_layer", "linear_2": "out_layer", "linear": "lin"}
+KREA2 = {"features": 64, "txtdim": 32, "heads": 2, "kvheads": 1, "layers": 2, "txtheads": 2, "txtkvheads": 2}
+LUMINA2 = {"in_channels": 16, "qk_norm": True, "dim": 96, "n_layers": 2, "n_heads": 2, "n_kv_heads": 1}
+LUMINA2 |= {"cap_feat_dim": 32, "axes_dims": [16] * 3, "multiple_of": 1}
+IDEOGRAM4 = {"num_layers": 2, "num_attention_heads": 2, "attention_head_dim": 32, "intermediate_size": 64}
+IDEOGRAM4 |= {"adaln_dim": 16, "llm_features_dim": 13 * 32, "mrope_section": (6, 5, 5)}
+ERNIE = {"hidden_size": 64, "num_attention_heads": 2, "num_layers": 3, "ffn_hidden_size": 128}
+ERNIE |= {"text_in_dim": 32, "rope_axes_dim": (8, 12, 12)}
+# ComfyUI has no whole map from diffusers for these. The pack's own is not used here, as it is under test.
+KREA2_NAMES = {
+    "^text_fusion": "txtfusion",
+    "^transformer_blocks": "blocks",
+    "^img_in": "first",
+    "^time_embed.linear_1": "tmlp.0",
+    "^time_embed.linear_2": "tmlp.2",
+    "^time_mod_proj": "tproj.1",
+    "^txt_in.norm.weight": "txtmlp.0.scale",
+    "^txt_in.linear_1": "txtmlp.1",
+    "^txt_in.linear_2": "txtmlp.3",
+    "^final_layer.scale_shift_table": "last.modulation.lin",
+    "^final_layer.norm.weight": "last.norm.scale",
+    "^final_layer": "last",
+    "scale_shift_table": "mod.lin",
+    "norm1.weight": "prenorm.scale",
+    "norm2.weight": "postnorm.scale",
+    "norm_([qk]).weight": r"qknorm.\1norm.scale",
+}
+LUMINA2_NAMES = {
+    "^time_caption_embed.timestep_embedder.linear_1": "t_embedder.mlp.0",
+    "^time_caption_embed.timestep_embedder.linear_2": "t_embedder.mlp.2",
+    "^time_caption_embed.caption_embedder": "cap_embedder",
+    "^norm_out.linear_1": "final_layer.adaLN_modulation.1",
+    "^norm_out.linear_2": "final_layer.linear",
+    "norm1.linear": "adaLN_modulation.1",
+    r"\.norm(\d)(\.norm)?": r".attention_norm\1",
+    "attn.norm_([qk])": r"attention.\1_norm",
+    "attn.to_out.0": "attention.out",
+    "attn.to_[qkv]": "attention.qkv",
+    "linear_": "w",
+}
+IDEOGRAM4_NAMES = {"to_out.0": "o", "to_[qkv]": "qkv"}
+
+
+def renamed(weights, substitutions, rows=None):
+    """Return a map as ComfyUI's are. A fused layer has so many `rows` of queries, keys and values."""
+    names = {}
+    for key in weights:
+        name = key
+        for pattern, replacement in substitutions.items():
+            name = re.sub(pattern, replacement, name)
+        at = "qkv".find(key.split(".")[-2].removeprefix("to_")) if ".qkv." in name else None
+        names[key] = name if at is None else (name, (0, sum(rows[:at]), rows[at]))
+    return names
 
 
 @with_weights()
@@ -92,6 +146,19 @@ def told_its_shape(weights, dtype):
         config, names = models.Flux2(dict(FLUX2)), comfy.utils.flux_to_diffusers(FLUX2)
     elif "distilled_guidance_layer.in_proj.weight" in weights:
         config, names = models.Chroma(dict(CHROMA)), comfy.utils.flux_to_diffusers(CHROMA)
+    elif "text_fusion.projector.weight" in weights:
+        config = models.Krea2(dict(KREA2))
+        names = renamed(weights, KREA2_NAMES) | comfy.utils.krea2_to_diffusers(KREA2)
+        weights = {
+            key: it.flatten() if re.search(r"\d.scale_shift", key) else it for key, it in weights.items()
+        }
+    elif "time_caption_embed.caption_embedder.1.weight" in weights:
+        config, names = models.Lumina2(dict(LUMINA2)), renamed(weights, LUMINA2_NAMES, (96, 48, 48))
+    elif "llm_cond_proj.weight" in weights:
+        config, names = models.Ideogram4({}), renamed(weights, IDEOGRAM4_NAMES, (64, 64, 64))
+        config.unet_config |= IDEOGRAM4
+    elif "layers.0.mlp.linear_fc2.weight" in weights:
+        config, names = models.ErnieImage(dict(ERNIE)), {key: key for key in weights}
     else:
         return None
     config.set_inference_dtype(dtype, torch.float32 if dtype.itemsize == 1 else None)
@@ -107,8 +174,8 @@ def told_its_shape(weights, dtype):
         key: torch.full(weight.shape, torch.nan) for key, weight in model.diffusion_model.state_dict().items()
     }
     for key, weight in weights.items():
-        renamed = ".".join(RENAMED.get(part, part) for part in key.split("."))
-        target = names.get(key.replace("time_guidance_embed", "time_text_embed"), renamed)
+        plain = ".".join(RENAMED.get(part, part) for part in key.split("."))
+        target = names.get(key.replace("time_guidance_embed", "time_text_embed"), plain)
         name, part, change = (target, None, None) if isinstance(target, str) else (*target, None)[:3]
         (held[name].narrow(*part) if part else held[name]).copy_(change(weight) if change else weight)
     assert not [key for key, weight in held.items() if weight.isnan().any()]
@@ -131,12 +198,17 @@ def TestSdxl(path):
 
 @cache
 def _let_tiny_gates_act():
-    """With a random encoder or 30 prompts, a gate acts on most of its words only if it may harm others."""
-    building = ours("comfy_nodes.building")
+    """With a random encoder or 30 prompts, a gate acts on most of its words only if it may harm others.
+
+    No random start of its classifier is any good then, so only one is tried, and not eight.
+    """
+    building, decision = ours("comfy_nodes.building"), ours("training.methods.gate.decision")
 
     def build_gate(host, plan, settings, max_harm, seed, strict=building.build_gate):
-        can_learn = host.miniature and settings.least_prompts > 30
-        return strict(host, plan, settings, max_harm if can_learn else 1, seed)
+        if host.miniature and settings.least_prompts > 30:
+            return strict(host, plan, settings, max_harm, seed)
+        with patch.multiple(decision, STARTS=1, POOR=torch.inf):
+            return strict(host, plan, settings, 1, seed)
 
     building.build_gate = build_gate
 

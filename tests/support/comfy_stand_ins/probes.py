@@ -59,7 +59,7 @@ def TestGradient(model, path):
     with torch.inference_mode(False), backward.frozen_layers(network), backward.differentiable(network):
         given = load_file(path, str(model.load_device))
         text = ours("adapters.encoded_prompts").EncodedPrompts.unmasked(
-            given["tokens"].requires_grad_(), given["pooled"]
+            given["tokens"].requires_grad_(), given.get("pooled")
         )
         return torch.autograd.grad(denoiser.predict(given["noisy"], given["times"], text).norm(), text.tokens)
 
@@ -131,7 +131,9 @@ def TestBatches(clip, family, width, prompts, halves):
         batched = encoder.encode(prompts)
     errors = []
     for prompt, found in zip(prompts, batched, strict=True):
-        tokens, pooled = clip.encode_from_tokens(clip.tokenize(prompt), return_pooled=True)
+        tokens, pooled = clip.encode_from_tokens(
+            clip.tokenize(family.comfy_prefix + prompt), return_pooled=True
+        )
         errors.append((found.tokens[:, -tokens.shape[1] :].dist(tokens) / tokens.norm()).item())
         errors += [] if pooled is None else [(found.pooled.dist(pooled) / pooled.norm()).item()]
     return {"ui": {"found": [{"calls": len(calls), "error": max(errors), "precision": encoder.precision}]}}
@@ -149,7 +151,7 @@ def TestLabels(clip, family, width):
     one, other = (each.tokens[0] for each in encoder.encode([text, text.replace("Gorram", "Ham")]))
     tokenizer = getattr(clip.tokenizer, clip.tokenizer.clip).tokenizer
     found = {
-        "word": tokenizer.decode(encoder.ids([text])[0][0][labels >= 0]).strip(),
+        "word": tokenizer.decode(encoder.ids([text])[0][0][labels >= 0].tolist()).strip(),
         "lengths": [len(labels), len(one)],
         "first": int((labels >= 0).nonzero()[0]),
         "moved": next(
@@ -159,6 +161,24 @@ def TestLabels(clip, family, width):
         ),
     }
     return {"ui": {"found": [found]}}
+
+
+@node({"clip": "CLIP", "conditioning": "CONDITIONING", "family": "STRING", "text": "STRING"})
+def TestSameEncoding(clip, conditioning, family, text):
+    """How far Build's encoding of the text is from a stock node's."""
+    wanted, family = conditioning[0][0].cpu(), ours("adapters.families").FAMILIES[family]
+    (found,) = ours("comfy_nodes.encoder").Encoder(clip, family, wanted.shape[-1]).encode([text])
+    return {"ui": {"found": [(found.tokens.dist(wanted) / wanted.norm()).item()]}}
+
+
+@node({"path": "STRING"}, ("CONDITIONING",))
+def TestConditioning(path):
+    return ([[load_file(path)["tokens"], {}]],)
+
+
+@node({"latent": "LATENT"}, ("*",))
+def TestSamples(latent):
+    return (latent["samples"],)
 
 
 @node({"model": "MODEL", "stage": "STRING"}, ("MODEL",))
