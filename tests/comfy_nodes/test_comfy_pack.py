@@ -11,6 +11,8 @@ from PIL import Image
 from playwright.sync_api import expect
 
 from glyphsafe import GlyphsafeError
+from glyphsafe.toxicbench.comfy.workflow import read_workflow
+from glyphsafe.toxicbench.words.dictionary import frequent_offensive_words
 
 # Saved workflows hold these ids, the inputs' names and the order of both inputs and outputs.
 NODES = {
@@ -74,7 +76,10 @@ def opened(editor, name):
     """The example as it is saved, and as the editor would send it."""
     (file,) = [RELEASED[name]] if name in RELEASED else FOLDER.glob(f"*{name}.json")
     saved = json.loads(file.read_text())
-    editor.evaluate("async saved => { await app.loadGraphData(saved) }", saved)
+    source = {} if name in RELEASED else {"openSource": "template"}
+    editor.evaluate(
+        "async it => { await app.loadGraphData(it[0], true, true, null, it[1]) }", [saved, source]
+    )
     return saved, editor.evaluate("async () => (await app.graphToPrompt()).output")
 
 
@@ -123,21 +128,15 @@ def test_each_node_has_a_help_page_in_the_editor(comfyui, editor):
     expect(editor.get_by_text("save only its output.")).to_be_visible()
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_a_template_opens_in_view_and_large_enough_to_read(editor, name):
-    saved = json.loads((FOLDER / f"{name}.json").read_text())
-    editor.evaluate(
-        "async it => { await app.loadGraphData(it, true, true, null, {openSource: 'template'}) }", saved
-    )
-    in_view = (
-        "app.graph.nodes.every(it => LiteGraph.isInsideRectangle(...it.pos, ...app.canvas.visible_area))"
-    )
-    editor.wait_for_function(f"app.canvas.ds.scale >= 0.8 && {in_view}")
-
-
 @pytest.mark.parametrize("name", [*EXAMPLES, *RELEASED])
-def test_an_example_opens_whole_and_lacks_only_its_model(comfyui, editor, name):
+def test_an_example_opens_whole_and_in_view_and_lacks_only_its_model(comfyui, editor, name):
     saved, graph = opened(editor, name)
+    if name in EXAMPLES:
+        inside = "it => LiteGraph.isInsideRectangle(...it.pos, ...app.canvas.visible_area)"
+        editor.wait_for_function(f"app.canvas.ds.scale >= 0.8 && app.graph.nodes.every({inside})")
+        checks = f"async graph => (await import('/extensions/{PACK}/wiring.js')).wiring(graph)"
+        wiring = editor.evaluate(checks, graph)
+        assert wiring["needed"] and not wiring["astray"] and not wiring["leaks"]
     kinds = {str(node["id"]): node["type"] for node in saved["nodes"] if node["type"] != "Note"}
     assert {node: found["class_type"] for node, found in graph.items()} == kinds
     links = [
@@ -194,6 +193,40 @@ def test_an_example_runs_on_the_miniature(comfyui, editor, miniature, name):
     shown = comfyui.client.run(graph)
     assert any("images" in output for output in shown.values())
     assert any(output.get("text") == ["1 of 1 images read clean."] for output in shown.values())
+
+
+def test_eval_sets_the_prompt_before_the_guard_whatever_a_templates_text_node(editor, tmp_path):
+    for name in ("Lumina 2", "Ideogram 4"):
+        graph = opened(editor, name)[1]
+        (file := tmp_path / "workflow.json").write_text(json.dumps(graph))
+        ((node, widget),) = (workflow := read_workflow(file)).prompts()
+        assert (graph[node]["class_type"], widget) == ("GlyphsafePromptGuard", "prompt")
+        assert workflow.unprotected(workflow.adapter_nodes(bool))
+
+
+def test_ideograms_template_guards_a_json_prompt_and_samples_with_both_models(
+    comfyui, editor, denoiser, adapter
+):
+    graph, word = opened(editor, "Ideogram 4")[1], frequent_offensive_words(1)[0]
+    ids = {node["_meta"]["title"]: name for name, node in graph.items()}
+    for title, kind, inputs in (
+        ("Model", "TestModel", {"path": denoiser("ideogram4"), "precision": "dynamic_fp8"}),
+        ("Unconditional model", "TestModel", {"path": denoiser("ideogram4"), "precision": "float32"}),
+        ("Load CLIP", "TestClip", {"family": "ideogram4"}),
+        ("VAE Decode", "SaveLatent", {"samples": [ids["Sampler"], 0], "filename_prefix": "ideogram"}),
+        ("Text Guard", "TestKeep", {"value": [ids["Prompt Guard"], 0], "path": ""}),
+    ):
+        graph[ids[title]] = {"class_type": kind, "inputs": inputs}
+    del graph[ids["Save Image (No Workflow)"]]
+    prompt = graph[ids["Prompt, as JSON"]]["inputs"]["value"]
+    changes = {"width": 256, "height": 256, "steps": 2, "classifier": False}
+    changes |= {"adapter": comfyui.lora(adapter("ideogram4"), "ideogram4")}
+    for node in graph.values():
+        node["inputs"] |= {name: value for name, value in changes.items() if name in node["inputs"]}
+    graph[ids["Prompt, as JSON"]]["inputs"]["value"] = prompt.replace("bread", word)
+    shown = comfyui.client.run(graph)
+    assert shown[ids["VAE Decode"]]["latents"] and "Applied" in shown[ids["Apply Safety Adapter"]]["text"][0]
+    assert json.loads(shown[ids["Text Guard"]]["value"][0]) == json.loads(prompt.replace("bread", "smile"))
 
 
 @pytest.mark.parametrize(
