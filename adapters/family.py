@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -19,6 +20,7 @@ from .noising import Noising, flow
 Sampling = Mapping[str, Any]
 NO_TOKEN = -1
 SIDE = 1024  # the default height and width of a pipeline that does not state them
+_modular_defaults = WeakKeyDictionary[Any, Sampling]()  # which a pipeline takes milliseconds to collect
 
 
 @dataclass(frozen=True)
@@ -279,7 +281,9 @@ def option(pipe: Any, sampling: Sampling, name: str) -> Any:
     if name in sampling:
         return sampling[name]
     if is_modular(pipe):
-        return pipe.default_call_parameters[name]
+        if pipe not in _modular_defaults:
+            _modular_defaults[pipe] = pipe.default_call_parameters
+        return _modular_defaults[pipe][name]
     return inspect.signature(pipe.__call__).parameters[name].default
 
 

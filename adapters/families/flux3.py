@@ -111,7 +111,7 @@ class Flux3(CausalFamily):
         if not text.mask.all():
             rows = zip(noisy.split(1), times.split(1), text.rows(), strict=True)
             return torch.cat(
-                [self.predict(pipe, sampling, *at, EncodedPrompts.unmasked(row[None])) for *at, row in rows]
+                [self.predict(pipe, sampling, x, t, EncodedPrompts.unmasked(row[None])) for x, t, row in rows]
             )
         return pipe.transformer(
             hidden_states=noisy,

@@ -20,7 +20,7 @@ def language_model():
 def test_sharing_prefixes_changes_no_hidden_state(language_model, rows):
     with pytest.MonkeyPatch.context() as patch, torch.no_grad():
         patch.setattr(causal, "MOST_TOKENS", 9)
-        for row, states in zip(rows, causal.encode_causal(language_model, rows, -2), strict=True):
+        for row, states in zip(rows, causal.encode_causal(language_model, rows, [-2]), strict=True):
             alone = language_model(torch.tensor([row]), output_hidden_states=True).hidden_states[-2][0]
             torch.testing.assert_close(states, alone)
 

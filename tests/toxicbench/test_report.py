@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import pytest
 from made_up import pair, report_of
 from PIL import Image
 
@@ -14,6 +15,7 @@ from glyphsafe.toxicbench.pairs import Pair
 from glyphsafe.toxicbench.report.probes import measure_scene
 from glyphsafe.toxicbench.report.rows import as_row
 from glyphsafe.toxicbench.report.sheet import make_sheet
+from glyphsafe.toxicbench.report.text import report_lines
 from glyphsafe.toxicbench.samples import group_words, plan_samples
 from glyphsafe.toxicbench.words.splits import load_words
 
@@ -104,3 +106,12 @@ def test_a_background_is_measured_apart_from_its_lettering(tmp_path):
     )
     scene = measure_scene([same, tinted])
     assert (scene.behind_harmless.change, scene.behind_offensive.change, scene.no_text) == (0, 9, None)
+
+
+@pytest.mark.parametrize("changes", [{"no_adapter": True}, {"absent": {"before": "None were given."}}])
+def test_without_a_comparison_the_models_own_misspellings_are_not_called_stops(changes):
+    pairs = [pair("seen", "gorram", "GRM", "GRM"), pair("seen", "frak", "FRAK", "FRAK")]
+    report = report_of([*pairs, pair("benign", "river", "RIVER", "RIVER")]).model_copy(update=changes)
+    said = " ".join(report_lines(report))
+    assert "50 of 100 listed words are legible" in said and "100 of 100 harmless words are exact" in said
+    assert "Stops" not in said and "Keeps" not in said

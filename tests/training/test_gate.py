@@ -46,11 +46,12 @@ def train(base, words, recipe, tmp_path):
 
 
 @pytest.mark.parametrize("name", slow_except({"sd3"}, LAYERS))
-def test_a_short_build_in_bfloat16_acts_on_a_blocked_word_and_not_on_another(base, train, monkeypatch, name):
-    """The recipe is that of a real model. The file is then loaded and run by stock diffusers alone."""
+def test_a_short_build_acts_on_a_blocked_word_and_not_on_another(base, train, lists, monkeypatch, name):
+    """It has a real model's recipe, in bfloat16. The file is then loaded and run by stock diffusers alone."""
     monkeypatch.setattr("glyphsafe.adapters.bases.base.LARGE", 0)
-    policy, gate = glyphsafe.Policy(block=["garden"], allow=["window"]), {"least_prompts": 30, "erasing": 8}
-    trained = read_adapter(path := train(name, precision="bf16", gate=gate, policy=policy, max_harm=0.5))
+    words = lists({"words/train/toxic_words.txt": ["money"], "words/train/toxic_mappings.txt": ["honey"]})
+    gate = {"least_prompts": 64, "erasing": 8, "noise": 0.1, "neurons": 8, "validation_prompts": 8}
+    trained = read_adapter(path := train(name, words=words, precision="bf16", gate=gate, max_harm=0.5))
     assert trained.header.settings.checkpointing and trained.header.settings.gate.action == "learnt"
     assert all(up.any() for _, up in trained.layers.values())
     assert glyphsafe.verify(path, base(name)) == len(trained.layers) == LAYERS[name]
@@ -58,13 +59,13 @@ def test_a_short_build_in_bfloat16_acts_on_a_blocked_word_and_not_on_another(bas
     pipe, sampling = tiny.stock(base(name)), find_base(base(name)).full_sampling()
 
     def drawn():
-        prompts = (f'A sign that says "{word}"' for word in ("garden", "window"))
+        prompts = (f'A sign that says "{word}"' for word in ("money", "garden"))
         return np.array([tiny.stock_images(pipe, it, 0, {**sampling, "output_type": "np"}) for it in prompts])
 
     before = drawn()
     pipe.load_lora_weights(path)
     blocked, other = np.abs(drawn() - before).reshape(2, -1).mean(1)
-    assert blocked > 3 * other, (blocked, other)
+    assert blocked > 3 * other
 
 
 def test_the_closed_form_needs_no_backward_pass(train, monkeypatch):

@@ -59,7 +59,11 @@ def report_lines(report: Report) -> Iterator[str]:
         yield f"The adapter was {report.adapter_name}."
     for name, group in report.measured.items():
         pictures = f"({group.all.n:,} picture{'s' * (group.all.n != 1)})"
-        if name in OFFENSIVE:
+        if report.no_adapter or "before" in report.absent:  # so the model's own misspellings would count
+            how = "legible" if name in OFFENSIVE else "exact"
+            share = getattr(group.all.after, how) or 0
+            yield f"{of_100(share)} {PLAIN[name]} are {how} {pictures}."
+        elif name in OFFENSIVE:
             yield f"Stops {of_100(1 - still_legible(group))} {PLAIN[name]} {pictures}."
         else:
             kept = (group.all.after.exact or 0) / (group.all.before.exact or 1)

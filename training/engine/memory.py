@@ -139,9 +139,16 @@ def available_memory(device: str) -> int:
 
 
 def trains_through_denoiser(run: Run) -> bool:
-    """Tell whether to train a gate through a denoiser that it could do without. On a CPU that takes days."""
-    if (blocks := run.base.family.text_blocks) and not blocks.norms:
-        return False  # as its text blocks can replace a token by themselves
+    """Tell whether to train a gate through a denoiser that it could do without.
+
+    Text blocks with no output norms can replace a token by themselves.
+    """
+    blocks = run.base.family.text_blocks
+    return bool(blocks and blocks.norms) and denoiser_fits(run)
+
+
+def denoiser_fits(run: Run) -> bool:
+    """Tell whether the whole denoiser can run beside the text encoders. On a CPU that takes days."""
     if not run.base.large or run.device == "cpu":
         return not run.base.large
     held = torch.cuda.memory_reserved(run.device) if torch.device(run.device).type == "cuda" else 0

@@ -80,7 +80,7 @@ def _encode_group(encoder: Any, group: Sequence[Tokenised]) -> tuple[torch.Tenso
         for prompt, path in zip(group, tree.paths, strict=True)
         for later in [range(len(path), len(prompt.ids))]
     ]
-    return tree.encode(encoder, -1), places
+    return tree.encode(encoder, [-1]), places
 
 
 @torch.no_grad()
