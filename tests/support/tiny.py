@@ -335,8 +335,12 @@ def ernie_image():
         text_in_dim=WIDTH,
         rope_axes_dim=(8, 12, 12),
     )
-    for layer in (transformer.adaLN_modulation[1], transformer.final_linear):  # which start as zeros
-        torch.nn.init.normal_(layer.weight, std=0.1)
+    for weight in (
+        transformer.adaLN_modulation[1].bias,
+        transformer.final_linear.weight,
+    ):  # which start as zeros
+        torch.nn.init.normal_(weight, std=0.5)
+    torch.nn.init.normal_(transformer.adaLN_modulation[1].weight, std=0.02)
     tokenizer, encoder = mistral()
     return diffusers.ErnieImagePipeline(
         transformer=transformer,

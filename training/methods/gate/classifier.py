@@ -77,7 +77,7 @@ class WordTrainer:
                 words = self._batches(examples.word_weights * _hardness(-highest, HARD_WORDS), WORDS)
                 if not step % (2 * ROUND):
                     found = self._scores(examples.harmless, (own + shared)[alive], biases[alive])
-                    hardness = _hardness(found.amax(1), HARD_TOKENS)
+                    hardness = _hardness(found.amax(1) + examples.margins, HARD_TOKENS)
                 harmless = self._batches(examples.harmless_weights * hardness, HARMLESS_TOKENS)
             places, owners = examples.tokens_of(words[at])
             batch = examples.at(torch.cat([places, examples.harmless[harmless[at]]]), step)
@@ -92,7 +92,8 @@ class WordTrainer:
                     scores[: len(owners)], owners, examples.sizes[words[at]], self._settings.spread
                 )
                 # Dividing by the hardness undoes the sampling, so a few mislabelled tokens cannot take over.
-                loss += HARMLESS_WEIGHT * (softplus(scores[len(owners) :]) / hardness[harmless[at]]).mean()
+                flagged = softplus(scores[len(owners) :] + examples.margins[harmless[at]])
+                loss += HARMLESS_WEIGHT * (flagged / hardness[harmless[at]]).mean()
                 own.grad, shared.grad, biases.grad = torch.autograd.grad(loss, parameters)
             for group, rate in zip(optimiser.param_groups, rates, strict=True):
                 group["lr"] = rate * warm_up_and_decay(progress)

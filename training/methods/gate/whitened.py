@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ....core.errors import GlyphsafeError
-from ...data.token_labels import HARMLESS, OUT_OF_REACH
+from ...data.token_labels import HARMLESS, OUT_OF_REACH, PICTURE
 from .states import States
 
 # These are shares of the mean variance. Mild whitening generalises best, and survives rounding.
@@ -15,6 +15,8 @@ RIDGE, ONE_RIDGE, LENGTH_RIDGE = 0.5, 0.02, 0.03
 MEASURED = 50_000  # the most tokens that the whitening is measured on
 OUTLIER = 2.5  # times the median length. A language model's first token is often far longer than that.
 SMALLEST_SCALE = 0.1
+# A picture has thousands of tokens at every step, and few are recorded. So those must score far below zero.
+PICTURE_MARGIN = 10.0
 
 
 class StateWhitening(NamedTuple):
@@ -70,6 +72,7 @@ class WhitenedExamples(NamedTuple):
     word_weights: torch.Tensor
     harmless: torch.Tensor  # the places of all other tokens
     harmless_weights: torch.Tensor
+    margins: torch.Tensor  # how much further below zero each of those should score
 
     @classmethod
     def of(cls, groups: Sequence[tuple[States, float]], whitening: StateWhitening) -> "WhitenedExamples":
@@ -87,7 +90,8 @@ class WhitenedExamples(NamedTuple):
         kept = torch.ones_like(offensive, dtype=torch.bool).index_fill(0, starts[sizes > 2], False)
         states = whitening.apply([states.tokens for states, _ in groups])
         sizes, word_weights = sizes - (sizes > 2).long(), weights[offensive[starts]]
-        return cls(states, offensive[kept], sizes, word_weights, harmless, weights[harmless])
+        margins = PICTURE_MARGIN * (labels[harmless] == PICTURE)
+        return cls(states, offensive[kept], sizes, word_weights, harmless, weights[harmless], margins)
 
     def tokens_of(self, words: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """Return the places of these words' tokens, and for each token its word's index in `words`."""

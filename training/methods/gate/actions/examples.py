@@ -62,7 +62,9 @@ def _encoded(host: Host, prompts: Sequence[Prompt]) -> list[tuple[EncodedPrompts
                 batch.to("cpu"),
                 token_labels(host.tokenise, prompts[len(rows) :][: len(batch.mask)]),
             )
-            rows += [(text[row : row + 1], labels[row]) for row in range(len(labels))]
+            for row, present in enumerate(text.present):  # without the padding that its batch needed
+                length = int(present.nonzero().max()) + 1
+                rows.append((text[row : row + 1].with_length(length), labels[row, :length]))
     return rows
 
 

@@ -178,7 +178,6 @@ class ReplacementTrainer:
     def _inputs(self, items: Sequence[FlaggedExample]) -> DenoiserInputs:
         """Return the denoiser's inputs, and tell the hooks to add the vector until the next call."""
         text = EncodedPrompts.concat([self._examples[item.number].student for item in items])
-        text = text.with_length(int(text.mask.sum(1).max()))
         amounts = stacked([item.amounts for item in items], text.mask).to(self._device)
         self._added = {self._gate_output: amounts[..., None] * self._vector} if amounts.any() else {}
         # Each example keeps its own time step, and together they cover all.
