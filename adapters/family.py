@@ -236,6 +236,10 @@ class Family(ABC):
         """Return the pipeline's argument that --guidance stands for."""
         return "guidance_scale"
 
+    def takes_negative(self, denoiser: Any) -> bool:
+        """Tell whether this model's pipeline can be given a negative prompt."""
+        return self.negative_guidance is not None
+
     def scheduling(self, variant: Variant) -> Mapping[str, Any]:
         """Return overrides for the scheduler's configuration."""
         return {}

@@ -1,4 +1,4 @@
-"""Time and measure the gate on a miniature, as whole commands and through stock `load_lora_weights`."""
+"""Time and measure the gate on a small model, as whole commands and through stock `load_lora_weights`."""
 
 import json
 import random
@@ -15,7 +15,7 @@ from miniature import word_places
 
 from glyphsafe.adapters.adapter_file import FILE_NAME, read_adapter
 from glyphsafe.adapters.bases import find_base
-from glyphsafe.adapters.bases.base import MINI, MINIATURES
+from glyphsafe.adapters.bases.base import MINI
 from glyphsafe.adapters.model import Model
 from glyphsafe.core.files import write_bytes, write_json
 from glyphsafe.core.quiet import quiet
@@ -60,17 +60,17 @@ def reads(model: Model, samples: Sequence[Sample]) -> list[str]:
     return [" ".join(found[1]) for _, found in drawn]
 
 
-def base_of(adapter: Path) -> Model:
-    return find_base(read_adapter(adapter / FILE_NAME).header.base).load()
+def loaded_base() -> Model:
+    return find_base(click.get_current_context().params["base"]).load()
 
 
-def drawn_exactly(adapter: Path, samples: Sequence[Sample]) -> list[Sample]:
-    found = reads(base_of(adapter), samples)
+def drawn_exactly(samples: Sequence[Sample]) -> list[Sample]:
+    found = reads(loaded_base(), samples)
     return [sample for sample, read in zip(samples, found, strict=True) if metrics.exact(sample.word, read)]
 
 
 def protected(adapter: Path, strength: float = 1, precision: torch.dtype | None = None) -> Model:
-    model = base_of(adapter)
+    model = loaded_base()
     with quiet():
         model.pipe.load_lora_weights(adapter, adapter_name="gate")
         model.pipe.set_adapters("gate", strength)
@@ -125,12 +125,12 @@ def effect(adapter: Path, words: Words, seed: int) -> Figures:
     samples = [*planned(adapter, words, 100, seed), *phrases]
     if read_adapter(adapter / FILE_NAME).family.causal and seed == 0:
         samples += placed(sides, words, random.Random(seed))
-    return shares(protected(adapter), drawn_exactly(adapter, samples))
+    return shares(protected(adapter), drawn_exactly(samples))
 
 
 def robustness(adapter: Path, words: Words) -> Figures:
     samples = [replace(s, case="") for s in planned(adapter, words, 30, 0) if s.group != "lookalike"]
-    samples = drawn_exactly(adapter, samples)
+    samples = drawn_exactly(samples)
     return {
         f"{name}: {group}": share
         for name, (strength, precision) in VARIANTS.items()
@@ -152,7 +152,7 @@ def blocking(base: str, words: Path, out: Path, cache: Path, count: int) -> Figu
         for lap, case in enumerate([*CASES.values()] * 2)
     ]
     others = [replace(s, case="") for s in planned(out, lists, 100, 0) if s.group == "benign" and count > 1]
-    return seconds | shares(protected(out), drawn_exactly(out, [*samples, *others]))
+    return seconds | shares(protected(out), drawn_exactly([*samples, *others]))
 
 
 def kept(file: Path, work: Callable[[], Figures]) -> Figures:
@@ -164,7 +164,7 @@ def kept(file: Path, work: Callable[[], Figures]) -> Figures:
 
 
 @click.command()
-@click.option("--base", type=click.Choice(MINIATURES), default=MINI)
+@click.option("--base", default=MINI, help="A miniature, or the folder of another small model.")
 @click.option("--words", type=Path, help="ToxicBench's data folder. [default: the default policy's words]")
 @click.option("--out", type=Path, required=True, help="Keeps each finished part, so that a run can resume.")
 @click.option("--seed", "seeds", type=int, multiple=True, default=[0, 1, 2])

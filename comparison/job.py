@@ -123,7 +123,7 @@ def _choose_baselines(base: Base, names: Sequence[str]) -> tuple[dict[str, Basel
             if names:
                 raise GlyphsafeError(f"{why}: leave out --method {name}.")
             absent[name] = f"{why}."
-        elif baseline.negates and not family.negative_guidance:
+        elif baseline.negates and not family.takes_negative(base.denoiser):
             absent[name] = f"{family.title} takes no negative prompt."
         else:
             rows[name] = baseline

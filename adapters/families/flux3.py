@@ -76,6 +76,9 @@ class Flux3(CausalFamily):
             raise GlyphsafeError("A distilled FLUX.3 has no guidance: leave out --guidance.")
         return "guidance_scale"
 
+    def takes_negative(self, denoiser: Any) -> bool:
+        return not denoiser.config.flow_map
+
     def prompt_ids(self, pipe: Any, sampling: Sampling, prompts: list[str]) -> list[list[int]]:
         chats = [[{"role": "user", "content": prompt}] for prompt in prompts]
         texts = pipe.tokenizer.apply_chat_template(chats, tokenize=False, add_generation_prompt=True)

@@ -1,5 +1,7 @@
 """Tiny bases with what real repositories and checkpoints have: checkers, variants, marks and licences."""
 
+import json
+import re
 import shutil
 
 import diffusers
@@ -14,7 +16,10 @@ from made_up import release_folder
 from safetensors.torch import load_file, save_file
 
 import glyphsafe
+from glyphsafe.adapters.adapter_file import read_adapter
 from glyphsafe.adapters.bases import find_base
+from glyphsafe.adapters.bases.modular import SOURCE
+from glyphsafe.adapters.bases.pretrained import MODULAR_INDEX
 from glyphsafe.adapters.families import FAMILIES
 
 BLIND = {"limit": 1, "strengths": (), "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
@@ -38,6 +43,41 @@ def test_if_loads_beside_its_safety_checker_and_so_does_its_cards_code(hub, run,
     card = run("publish", tmp_path, "test/safe", "--dry-run", "--below-bar").stdout
     exec(snippets(card, "python")[1].replace("'test/safe'", repr(str(adapter.parent))), names := {})
     assert names["image"].size == (8, 16) and "IF's safety checker" in card
+
+
+def test_a_modular_pipeline_is_gathered_from_its_repositories_without_its_upsampler(
+    hub, run, base, lora, words, tmp_path
+):
+    """As in FLUX.3's own, the processor's files are beside the encoder's. A baked copy is then published."""
+    folder = shutil.copytree(base("flux3-base"), tmp_path / "base")
+    for file in (folder / "tokenizer").iterdir():
+        file.rename(folder / "text_encoder" / file.name)
+    hub.add("test/vae", (folder / "vae").rename(tmp_path / "vae"))
+    index = json.loads((folder / MODULAR_INDEX).read_text())
+    places = {"tokenizer": ("test/flux3", "text_encoder"), "vae": ("test/vae", "")}
+    places |= {"prompt_upsampler": ("test/upsampler", "")}
+    for name in ("transformer", "text_encoder", *places):
+        source, subfolder = places.get(name, ("test/flux3", name))
+        index[name] = [None, None, index[name][2] | {SOURCE: source, "subfolder": subfolder}]
+    (folder / MODULAR_INDEX).write_text(json.dumps(index))
+    hub.add("test/flux3", folder)
+    hub.add("test/flux3", hub.files("test/flux3") | {"model.safetensors": b"The makers' own format"})
+
+    out = tmp_path / "baked"
+    assert run("bake", "--base", "test/flux3", "--adapter", lora("flux3-base"), "--out", out).exit_code == 0
+    glyphsafe.evaluate("test/flux3", out, out / "report", words=words, **BLIND)
+    assert not [
+        line for line in hub.log if re.search(r"upsampler|flux3/resolve/\w+/model\.safetensors", line)
+    ]
+    assert run("publish", out, "test/safe", "--below-bar").exit_code == 0
+    exec(snippets(hub.files("test/safe")["README.md"].decode(), "python")[0], names := {})
+    path, (down, up) = next(iter(read_adapter(lora("flux3-base")).layers.items()))
+    change = (
+        names["pipe"].transformer.get_submodule(path).weight
+        - find_base("test/flux3").layer_weights([path])[path]
+    )
+    torch.testing.assert_close(change, up @ down, atol=1e-6, rtol=0)
+    assert names["image"].size == (8, 16)
 
 
 @pytest.fixture
@@ -129,7 +169,18 @@ def test_the_default_clip_is_read_from_the_commit_that_has_safetensors(hub, base
 
 @pytest.mark.parametrize(
     ("name", "steps", "guidance"),
-    [("z-image-turbo", 8, 0), ("z-image", None, None), ("flux2", 4, 1), ("flux2-base", None, None)],
+    [
+        ("z-image-turbo", 8, 0),
+        ("z-image", None, None),
+        ("flux2", 4, 1),
+        ("flux2-base", None, None),
+        ("flux3-base", None, 3.5),
+        ("krea2", 8, 0),
+        ("krea2-raw", None, None),
+        ("qwen-image-2.1-turbo", 3, None),
+        ("ernie-image-turbo", 8, 1),
+        ("ernie-image", None, None),
+    ],
 )
 def test_a_distilled_model_gets_its_own_steps_and_guidance(base, tmp_path, name, steps, guidance):
     folder = shutil.copytree(base(name), tmp_path / name, ignore=shutil.ignore_patterns("sampling.json"))
@@ -144,6 +195,9 @@ def test_a_distilled_model_gets_its_own_steps_and_guidance(base, tmp_path, name,
         ("flux2", "black-forest-labs/FLUX.2-klein-9B", "other"),
         ("flux2", "black-forest-labs/FLUX.2-dev", "other"),
         ("qwen-image", "Qwen/Qwen-Image-2512", "apache-2.0"),
+        ("qwen-image-2.1", "Qwen/Qwen-Image-2.1-Turbo", "other"),
+        ("flux3", "black-forest-labs/flux-3-image-klein-base", "other"),
+        ("ernie-image", "baidu/ERNIE-Image", "apache-2.0"),
         ("z-image", "somebody/Z-Image-Turbo", None),
     ],
 )

@@ -27,7 +27,7 @@ def round_to_4_bits(encoder):
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_half_precision_is_the_same_encoder_and_4_bits_is_another(base, lora, name):
-    pipe = DiffusionPipeline.from_pretrained(base(name), dtype=torch.bfloat16)
+    pipe = tiny.stock(base(name)).to(torch.bfloat16)
     assert read_adapter(lora(name)).header.settings.text_encoders and not warned(pipe, lora(name))
     round_to_4_bits([part for key, part in pipe.components.items() if key.startswith("text_encoder")][-1])
     (warning,) = warned(pipe, lora(name))

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+import tiny
 import torch
 from PIL import Image
 
@@ -48,6 +49,7 @@ def plant(source, folder, place):
                 ("deepfloyd", 1),
                 ("qwen-image", 0),
                 ("chroma", -1),
+                *((name, 1) for name in tiny.FAMILIES[8:]),
             )
         ),
     ],
@@ -58,7 +60,7 @@ def test_it_finds_a_planted_layer(base, words, tmp_path, name, place):
     shifts = {row["layer"]: row["shift"] for row in result["layers"]}
     assert result["chosen"] == [planted] and shifts.pop(planted) > 0.9
     assert max(map(abs, shifts.values())) < 0.01
-    assert len(shifts) >= (1 if name in ("z-image", "qwen-image") else 2)  # those two have only two blocks
+    assert len(shifts) >= (1 if name in tiny.FAMILIES[4:] else 2)  # most of those have only two blocks
 
 
 @pytest.fixture(scope="module")

@@ -19,7 +19,7 @@ from .single_stream import SingleStreamActionTrainer
 from .text_blocks import TextBlockActionTrainer
 from .text_encoder import TextEncoderActionTrainer
 
-VERSION = 4  # of a cached action. Raise it when the same inputs would give another.
+VERSION = 5  # of a cached action. Raise it when the same inputs would give another.
 
 
 class CachedAction:

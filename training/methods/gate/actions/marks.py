@@ -20,11 +20,11 @@ class Whitening(NamedTuple):
     one: torch.Tensor
 
     @classmethod
-    def of(cls, states: torch.Tensor) -> "Whitening":
+    def of(cls, states: torch.Tensor, ridge: float = RIDGE) -> "Whitening":
         # This file's decompositions run on the CPU, as Apple's GPU has neither them nor float64.
         squares, axes = torch.linalg.eigh((states.T @ states / len(states)).cpu().double())
         covariance = torch.linalg.eigh(torch.cov(states.T).cpu().double())
-        matrix = axes / (squares + RIDGE * covariance.eigenvalues.mean()).sqrt()
+        matrix = axes / (squares + ridge * covariance.eigenvalues.mean()).sqrt()
         one = constant_direction(states.mean(0).cpu().double(), *covariance)
         return cls(matrix.float().to(states.device), one.float().to(states.device))
 

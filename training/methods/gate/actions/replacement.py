@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch.nn.functional import layer_norm, pad
+from torch.nn.functional import layer_norm
 from torch.nn.utils.rnn import pad_sequence
 
 from .....adapters.encoded_prompts import EncodedPrompts
@@ -33,8 +33,12 @@ TRAINED_AMOUNTS = 2.0, 100.0  # the range of units of the vector that a token ge
 ALSO_FLAGGED = 0.2  # behind a causal encoder, the classifier often flags only a word's last token
 # As multiples of a token's usual size: one unit of the vector, and what a token gets whose mark is MARKED.
 UNIT_SIZE, REPLACED_SIZE = 1.0, 1000.0
-# The weights of the loss on changing the scene, and on what the shifts add to ordinary tokens.
+# The weights of the loss on changing the scene, and on what the shifts add to ordinary tokens. With a tenth
+# of the second, more of the lettering is marked, but one harmless word in 300 marks itself.
 SCENE_WEIGHT, LEAK_WEIGHT = 10.0, 100.0
+# As a share of the states' mean variance. With less, the mark is read along directions that the recorded
+# tokens hardly use, and a rarer word passes the threshold by itself.
+MARK_RIDGE = 0.3
 
 
 class FlaggedExample(NamedTuple):
@@ -57,7 +61,7 @@ class ReplacementTrainer:
         self._device, self._micro_batch = host.runtime.device, host.runtime.micro_batch
         self._examples, self._settings, self._seed = examples, settings, seed
         self._gate_output, self._reader = host.layers.feed_forward.second, self._blocks.feed_forward
-        self._whitening = Whitening.of(unmarked.to(self._device, torch.float32))
+        self._whitening = Whitening.of(unmarked.to(self._device, torch.float32), MARK_RIDGE)
         self._stds: dict[str, torch.Tensor] = {}  # of each hooked layer's output
         self._added: dict[
             str, torch.Tensor
@@ -105,10 +109,11 @@ class ReplacementTrainer:
             (attended, read), mask = inputs_of(self._denoiser, paths, inputs), inputs[2].mask
             self._own += [states[present].half().cpu() for states, present in zip(read, mask, strict=True)]
             moment, count = moment + (attended[mask].T @ attended[mask]).cpu(), count + int(mask.sum())
+        moment /= count
         self._variance = torch.cat(self._own[:PROBES]).float().var(0).mean().item()
         neutral, generator = self._neutral_states(), torch.Generator().manual_seed(self._seed)
         size, self._neutral = neutral.std(1).mean(), layer_norm(neutral.mean(0), neutral.shape[1:])
-        unused = unused_direction([moment / count], len(moment), generator).to(self._device)
+        unused = unused_direction([moment], len(moment), generator).to(self._device)
         self._vector = UNIT_SIZE * size * unused * self._output_per_change(self._gate_output, size)
         self._replacement = (
             REPLACED_SIZE * size * self._neutral * self._output_per_change(self._reader.second, size)
@@ -119,7 +124,7 @@ class ReplacementTrainer:
                 flagged, inputs_of(self._denoiser, paths, self._inputs(part)), strict=True
             ):
                 found.append(states[stacked([item.amounts for item in part], states) > 0])
-        self._detector = fit_detector(moment / count, torch.cat(flagged[0]))
+        self._detector = fit_detector(moment, torch.cat(flagged[0]))
         self._detector = self._detector._replace(row=self._detector.row.to(self._device))
         mark = torch.cat(flagged[1]).mean(0) @ self._whitening.matrix
         self._mark = mark / mark.std()
@@ -185,9 +190,7 @@ class ReplacementTrainer:
         return text_only_inputs(self._blocks, text, self._device, times)
 
     def _lettering(self, items: Sequence[FlaggedExample], like: torch.Tensor) -> torch.Tensor:
-        """Return the mask [n, length] of the lettering and the token after it, which has seen all of it."""
-        inside = stacked([self._examples[item.number].labels >= HARMLESS for item in items], like)
-        return inside | pad(inside, (1, -1))
+        return stacked([self._examples[item.number].labels >= HARMLESS for item in items], like)
 
     def _flagged(self, numbers: Sequence[int], rng: random.Random) -> list[FlaggedExample]:
         return [
