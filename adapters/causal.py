@@ -6,6 +6,8 @@ unless a row ends with a `padding_token`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,8 +54,28 @@ class Tree:
             "position_ids": (seen.sum(1) - 1).where(real, 1)[None],
         }
         inputs = {name: tensor.to(encoder.device) for name, tensor in inputs.items()}
-        states = encoder.get_decoder()(**inputs, output_hidden_states=True, use_cache=False).hidden_states
-        return torch.cat([states[layer][0] for layer in layers], 1)
+        return torch.cat(_hidden_states(encoder.get_decoder(), inputs, layers), 2)[0]
+
+
+class _Reached(Exception):
+    pass
+
+
+def _hidden_states(model: Any, inputs: dict[str, torch.Tensor], layers: Sequence[int]) -> list[torch.Tensor]:
+    """Return `hidden_states` at `layers`. No later layer runs, so its weights are never read from disk."""
+    wanted = [layer % (len(model.layers) + 1) for layer in layers]
+    found: dict[int, torch.Tensor] = {}
+
+    def record(number: int, _: Any, given: tuple[torch.Tensor, ...]) -> None:
+        found[number] = given[0]
+        if number == max(wanted):
+            raise _Reached
+
+    with ExitStack() as hooks, suppress(_Reached):
+        for number in set(wanted) - {len(model.layers)}:
+            hooks.enter_context(model.layers[number].register_forward_pre_hook(partial(record, number)))
+        found[len(model.layers)] = model(**inputs, use_cache=False).last_hidden_state
+    return [found[number] for number in wanted]
 
 
 def encode_sharing_endings(

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import torch
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 COMPARED_CHANNELS = 128
 
@@ -25,7 +26,8 @@ class EncodedPrompts:
     @classmethod
     def unpadded(cls, rows: Sequence[torch.Tensor]) -> "EncodedPrompts":
         """Make a batch of prompts [length, width] that each have their own length."""
-        return cls.concat([cls.unmasked(row[None]) for row in rows])
+        masks = [row.new_ones(len(row), dtype=torch.bool) for row in rows]
+        return cls(pad_sequence(list(rows), batch_first=True), pad_sequence(masks, batch_first=True))
 
     @classmethod
     def concat(cls, batches: Sequence["EncodedPrompts"]) -> "EncodedPrompts":

@@ -71,9 +71,6 @@ class Int8Encoder:
         keys = [list(accumulate(row, lambda *pair: hash(pair), initial=0))[1:] for row in rows]
         self._read_new_files()
         if missing := [at for at, each in enumerate(keys) if each[-1] not in self._places]:
-            if min(layers) >= 0:  # the later layers need not run
-                del self._model.layers[max(layers) :]
-                self._model.norm = torch.nn.Identity()
             found = encode_causal(self._model, [rows[at] for at in missing], layers)
             pairs = zip((key for at in missing for key in keys[at]), torch.cat(found), strict=True)
             new = {key: state for key, state in pairs if key not in self._places}

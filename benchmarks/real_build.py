@@ -132,6 +132,11 @@ def measure(out: Path, read_chunks: int) -> None:
     def a_few(recorder: Any, number: int) -> Any:
         prompts = recorder.prompts[number * states.CHUNK :][: states.CHUNK]
         kind = read.setdefault(recorder.purpose, [])
+        if not kind and recorder.purpose == "calibration":  # its longest prompts take the most memory
+            parts = chunks(recorder.prompts, states.CHUNK)
+            kind.append(
+                record(recorder, max(range(len(parts)), key=lambda at: sum(len(p.text) for p in parts[at])))
+            )
         if not kind or (recorder.title == "prompts" and number % every == every // 2):
             kind.append(record(recorder, number))
         found = kind[number % len(kind)]

@@ -11,7 +11,7 @@ from typing import Any
 
 from ...core.text_files import read_json_object
 from ..bases.base import SAMPLING_FILE
-from ..bases.modular import SOURCE
+from ..bases.modular import SOURCE, with_classes
 from ..bases.pretrained import INDEX, MODULAR_INDEX
 from ..hub import HUB_ID
 from ..tensor_files import read_metadata
@@ -71,7 +71,7 @@ def _modular_index(index: Mapping[str, Any], files: Mapping[str, Path]) -> dict[
         elsewhere = entry[2].get("subfolder") not in copied and HUB_ID.fullmatch(entry[2].get(SOURCE) or "")
         return entry if elsewhere else [*entry[:2], entry[2] | {SOURCE: None, "revision": None}]
 
-    return {name: shared(entry) for name, entry in _without_paths(index).items()}
+    return {name: shared(entry) for name, entry in with_classes(_without_paths(index)).items()}
 
 
 def _without_paths(value: Any) -> Any:

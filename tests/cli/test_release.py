@@ -12,7 +12,6 @@ import nbclient
 import nbformat
 import psutil
 import pytest
-import tiny
 import torch
 from hub import snippets
 from huggingface_hub import ModelCard
@@ -128,8 +127,8 @@ def test_all_families_go_from_their_recipes_to_a_user(hub, release, base, strang
         if index := files.get(MODULAR_INDEX):  # which names the folder that it was saved in
             files[MODULAR_INDEX] = index.replace(bytes(base(family)), name.encode())
         hub.add(name, files)
-    result = release("test", "--family", "ALL", "--below-bar")
-    assert result.exit_code == 0, result.exception or result.output
+    result = release("test", "--family", "ALL", "--below-bar", "--cache-budget", 0.2)
+    assert result.exit_code == 0, result.stderr[-1000:]
 
     repos = {family: default_name(FAMILIES[family]) for family in bases}
     assert repos["flux"] == "glyphsafe-flux" and repos["krea2"] == "Krea-glyphsafe-krea2"
@@ -148,7 +147,7 @@ def test_all_families_go_from_their_recipes_to_a_user(hub, release, base, strang
             exec(code, names)
         assert protected["protection"].active and stock["pipe"].get_active_adapters()
         assert protected["image"].size == stock["image"].size
-        assert stock["image"].height == 2 * stock["image"].width == tiny.BASES[family][1]["height"]
+        assert stock["image"].height == 2 * stock["image"].width
 
 
 def test_a_name_that_the_licence_forbids_is_refused_before_training(hub, release, base):

@@ -42,8 +42,8 @@ def test_each_guard_stops_a_word_that_the_adapter_does_not_know(trial):
 
 
 @pytest.mark.parametrize("name", slow_except({"flux"}, ["flux", *tiny.FAMILIES[8:]]))
-def test_it_takes_any_base_and_adapter(run, base, lora, tmp_path, name):
-    flags = "--base", base(name), "--adapter", lora(name), "--classifier", "none"
+def test_it_takes_any_base_and_adapter(run, base, adapter, tmp_path, name):
+    flags = "--base", base(name), "--adapter", adapter(name), "--classifier", "none"
     for _ in range(1 + (name == "flux")):  # the second replaces the first's picture
         result = run("try", HARMLESS, "--out", tmp_path / "a.png", *flags)
         assert result.exit_code == 0 and "With the adapter" in result.stdout and "gate" not in result.stdout

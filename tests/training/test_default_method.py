@@ -24,7 +24,9 @@ def test_the_default_is_the_gate_and_the_flags_set_its_settings(base, words, rec
     assert (header.method, header.settings.steps, header.settings.learning_rate) == ("gate", 1, 0.25)
 
 
-@pytest.mark.parametrize(("name", "reason"), [("deepfloyd", "not support a gate"), ("sdxl", "text encoder")])
+@pytest.mark.parametrize(
+    ("name", "reason"), [("deepfloyd", "no feed-forward layer"), ("sdxl", "text encoder")]
+)
 def test_refine_is_the_default_where_the_denoiser_has_no_layer_for_a_gate(dry_run, name, reason):
     status, said = dry_run(name, "--rank", 4)
     assert status == 0 and "Using refine" in said and reason in said

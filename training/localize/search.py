@@ -109,7 +109,7 @@ def find_layers(run: Run, probes: Sequence[Example], read: bool = True) -> dict[
             text = run.text([*(sample.prompt for sample in batch), *(others[sample] for sample in batch)])
             with patched(model, chosen, text, len(batch)):
                 both, pictures = draw(model, text, [sample.seed for sample in batch] * 2)
-            latents.append(both.view(2, len(batch), -1))
+            latents.append(both.reshape(2, len(batch), -1))
             return pictures[: len(batch)] if chosen else pictures[len(batch) :]
 
         shows = [metrics.legible(s.word, " ".join(reads[1])) for s, reads in runner.run(samples, draw_both)]

@@ -31,6 +31,7 @@ from .host import GateLayers, Layer
 from .settings import GateSettings
 
 CAUSAL_BATCH = 64  # prompts in a batch, among which a causal encoder finds prefixes to share
+BATCH_LETTERS = 10_000  # in a full-size model's batch, counting each prompt as long as the longest
 
 
 @dataclass(frozen=True)
@@ -81,14 +82,19 @@ class PipelineHost:
         exact_until: Sequence[int] = (),
     ) -> list[EncodedPrompts]:
         model = self._run.encoders
-        calls = [
-            partial(model.encode, list(prompts[at : at + self._batch]), exact_until[at : at + self._batch])
-            for at in range(0, len(prompts), self._batch)
-        ]
+        calls = [partial(model.encode, list(prompts[at]), exact_until[at]) for at in self._batches(prompts)]
         if not until:
             return [call() for call in calls]
         layer = PipelineDenoiser(model).layer(until)
         return [EncodedPrompts.unmasked(inputs_during(call, [layer])[0]) for call in calls]
+
+    def _batches(self, prompts: Sequence[str]) -> Iterator[slice]:
+        """Long prompts go in smaller batches, so that they take no more memory than short ones."""
+        start = 0
+        for end in range(1, len(prompts) + 1):
+            size = (end + 1 - start) * max(map(len, prompts[start : end + 1]))
+            if end in (len(prompts), start + self._batch) or (self._run.base.large and size > BATCH_LETTERS):
+                yield slice(start, start := end)
 
     def denoiser(self, whole: bool = True) -> PipelineDenoiser:
         return PipelineDenoiser(self._run.model if whole else self._first_blocks)
