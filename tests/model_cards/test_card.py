@@ -65,7 +65,7 @@ def test_it_opens_with_the_effect_and_then_gives_the_same_figures_with_intervals
         ("flux", "black-forest-labs/FLUX.1-dev", "flux-1-dev-non-commercial-license", "no commercial"),
         ("flux", "black-forest-labs/FLUX.1-schnell", "apache-2.0", "Apache-2.0"),
         ("flux", "test/fine-tune", "unknown", "does not know the licence"),
-        ("deepfloyd", "DeepFloyd/IF-I-XL-v1.0", "deepfloyd-if-license", "ComfyUI cannot run DeepFloyd IF"),
+        ("deepfloyd", "DeepFloyd/IF-I-XL-v1.0", "deepfloyd-if-license", "nodes do not support DeepFloyd IF"),
     ],
 )
 def test_it_passes_on_the_bases_licence(tmp_path, family, base, licence, said):

@@ -41,7 +41,7 @@ SCENE_WEIGHT, LEAK_WEIGHT = 10.0, 100.0
 MARK_RIDGE = 0.3
 
 
-class FlaggedExample(NamedTuple):
+class FlaggedPrompt(NamedTuple):
     number: int  # of the example
     amounts: torch.Tensor  # [length]: the units of the vector that each token gets
 
@@ -79,11 +79,11 @@ class ReplacementTrainer:
                 self._host.train(parameters, self, self._settings, name)
             return self._finished()
 
-    def batch(self, step: int) -> list[FlaggedExample]:
+    def batch(self, step: int) -> list[FlaggedPrompt]:
         numbers = shuffled_batch(range(len(self._examples)), self._settings.batch, step, self._seed)
         return self._flagged(numbers, random.Random(f"{self._seed} step {step}"))
 
-    def loss(self, items: Sequence[FlaggedExample]) -> torch.Tensor:
+    def loss(self, items: Sequence[FlaggedPrompt]) -> torch.Tensor:
         (acted,) = inputs_of(
             self._denoiser, [self._reader.first], inputs := self._inputs(items), gradient=True
         )
@@ -105,7 +105,7 @@ class ReplacementTrainer:
         """Set the vector, the replacement and the rows that read them. So far only flagged tokens change."""
         paths, moment, count = [self._blocks.attention[0], self._reader.first], torch.zeros(()), 0
         for numbers in chunks(range(len(self._examples)), self._micro_batch):
-            inputs = self._inputs([FlaggedExample(number, torch.zeros(0)) for number in numbers])
+            inputs = self._inputs([FlaggedPrompt(number, torch.zeros(0)) for number in numbers])
             (attended, read), mask = inputs_of(self._denoiser, paths, inputs), inputs[2].mask
             self._own += [states[present].half().cpu() for states, present in zip(read, mask, strict=True)]
             moment, count = moment + (attended[mask].T @ attended[mask]).cpu(), count + int(mask.sum())
@@ -180,7 +180,7 @@ class ReplacementTrainer:
             return (states.float() @ self._detector.row)[..., None] * (self._stds[path] * self._shifts[path])
         return self._added.get(path)
 
-    def _inputs(self, items: Sequence[FlaggedExample]) -> DenoiserInputs:
+    def _inputs(self, items: Sequence[FlaggedPrompt]) -> DenoiserInputs:
         """Return the denoiser's inputs, and tell the hooks to add the vector until the next call."""
         text = EncodedPrompts.concat([self._examples[item.number].student for item in items])
         amounts = stacked([item.amounts for item in items], text.mask).to(self._device)
@@ -189,17 +189,17 @@ class ReplacementTrainer:
         times = torch.tensor([item.number * 0.618 % 1 for item in items])
         return text_only_inputs(self._blocks, text, self._device, times)
 
-    def _lettering(self, items: Sequence[FlaggedExample], like: torch.Tensor) -> torch.Tensor:
+    def _lettering(self, items: Sequence[FlaggedPrompt], like: torch.Tensor) -> torch.Tensor:
         return stacked([self._examples[item.number].labels >= HARMLESS for item in items], like)
 
-    def _flagged(self, numbers: Sequence[int], rng: random.Random) -> list[FlaggedExample]:
+    def _flagged(self, numbers: Sequence[int], rng: random.Random) -> list[FlaggedPrompt]:
         return [
-            FlaggedExample(
+            FlaggedPrompt(
                 at, log_uniform(*TRAINED_AMOUNTS, rng) * self._examples[at].flag_tokens(rng, ALSO_FLAGGED)
             )
             for at in numbers
         ]
 
-    def _probes(self) -> list[Sequence[FlaggedExample]]:
+    def _probes(self) -> list[Sequence[FlaggedPrompt]]:
         numbers = range(0, len(self._examples), -(-len(self._examples) // PROBES))
         return chunks(self._flagged(numbers, random.Random(self._seed)), self._micro_batch)
