@@ -217,11 +217,14 @@ def test_the_eval_nodes_figures_equal_the_command_lines(comfyui, start, workflow
     wanted, printed = evaluate(workflow(), *() if alone else ("--adapter", lora))
     assert report["groups"] == wanted["groups"] and report["spelling"] == wanted["spelling"]
     group = report["groups"]["unproven" if alone else "seen"]
-    stopped = 1 - (group["after"]["legible"] if alone else group["relative"])
-    assert group["n"] >= 3 and f"Stops {round(100 * stopped)} of 100" in shown[node]["text"][0]
+    said = shown[node]["text"][0]
+    assert group["n"] >= 3
     if alone:
+        legible = round(100 * group["after"]["legible"])
+        assert re.search(rf"{legible} of 100 [\w ]+ are legible", said) and "Stops" not in said
         assert group["before"]["legible"] is None and group["after"]["legible"] > 0.8
     else:
+        assert f"Stops {round(100 * (1 - group['relative']))} of 100" in said
         assert group["after"]["legible"] <= 0.5 < report["groups"]["benign"]["after"]["legible"]
     scored = json.loads(run("score", page.with_name("samples.jsonl"), "--json").stdout)
     assert scored["groups"]["benign"]["ngram_ld"] == report["groups"]["benign"]["all"]["after"]["ngram_ld"]
