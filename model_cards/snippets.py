@@ -1,6 +1,7 @@
 """Write the code that a card shows. Names from a header go in only by repr, so they cannot inject code."""
 
 import json
+from typing import NamedTuple
 
 from ..adapters.adapter_file import FILE_NAME, Adapter
 from ..adapters.baking.record import BakeRecord
@@ -9,6 +10,21 @@ from ..adapters.family import Family
 from .evidence import Evidence
 
 PROMPT = 'A sign that says "water"'  # both miniatures can spell it
+
+
+class _Place(NamedTuple):
+    """Where a model is, and how to load it."""
+
+    base: str
+    is_file: bool
+    config: str | None  # what completed a single file, if the header says
+    revision: str | None = None
+    halved: bool = False  # whether to load it in bfloat16
+    download: bool = False  # whether a modular index would fail to name its repository, as a baked one's does
+
+    @property
+    def options(self) -> str:
+        return f", revision={self.revision!r}" * bool(self.revision) + ", dtype=torch.bfloat16" * self.halved
 
 
 def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
@@ -25,15 +41,8 @@ def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
     if isinstance(adapter, BakeRecord):
         settings = adapter.header.settings
         halved = settings.precision == "bfloat16" and adapter.precisions.get("bfloat16", False)
-        options = ", dtype=torch.bfloat16" * halved
-        loading = _lines(family, adapter.file or source, options, bool(adapter.file), adapter.config)
-        if family.modular and repo and not adapter.file:  # its index names no repository
-            loading = [line.replace(repr(repo), "folder") for line in loading]
-            loading[1:2] = (
-                "from huggingface_hub import snapshot_download",
-                "",
-                f"folder = snapshot_download({repo!r})",
-            )
+        place = _Place(adapter.file or source, bool(adapter.file), adapter.config, halved=halved)
+        loading = _lines(family, place._replace(download=bool(repo) and not adapter.file))
         guards = ['protection = glyphsafe.protect(pipe, None, prompt_guard="swap", image_guard="fill")']
         applying = [] if stock else guards
     elif stock:
@@ -60,58 +69,74 @@ def loading_lines(adapter: Adapter) -> list[str]:
     header, family = adapter.header, adapter.family
     if header.base in MINIATURES:
         return ["", f"pipe, _ = glyphsafe.load_miniature({header.base!r})"]
-    options = f", revision={header.revision!r}" * header.on_hub
-    options += ", dtype=torch.bfloat16" * (header.settings.precision == "bfloat16")
     is_file = header.base.endswith(".safetensors") and not header.on_hub
-    return _lines(family, header.base, options, is_file, header.settings.config)
+    revision, halved = header.revision if header.on_hub else None, header.settings.precision == "bfloat16"
+    return _lines(family, _Place(header.base, is_file, header.settings.config, revision, halved))
 
 
-def _lines(family: Family, base: str, options: str, is_file: bool, config: str | None) -> list[str]:
-    """`config` is what completed a single file, if the header says."""
+def _lines(family: Family, place: _Place) -> list[str]:
     # DiffusionPipeline reads the class from the base.
     pipeline = family.pipelines[0] if len(family.pipelines) == 1 else "DiffusionPipeline"
-    guess = (
-        f"{family.official_base!r}  # a guess: name the repository of the model that the file derives from"
-    )
-    naming = f"config = {repr(config) if config else guess}"
     if family.modular:
-        return _modular_lines(family, base, options, naming if is_file else None)
-    whole = options + "".join(f", {name}=None" for name in family.left_out)
-    if not is_file:
+        return _modular_lines(family, place)
+    base, whole = place.base, place.options + "".join(f", {name}=None" for name in family.left_out)
+    if not place.is_file:
         return [
             f"from diffusers import {pipeline}",
             "",
             f"pipe = {pipeline}.from_pretrained({base!r}{whole})",
         ]
-    kind, part = family.denoiser_class, family.denoiser
     if family.checkpoint_parts:  # the file may hold a fine-tuned encoder too
         loading = f"pipe = {pipeline}.from_single_file({base!r}, config=config{whole})"
-        return [f"from diffusers import {pipeline}", "", naming, loading]
+        return [f"from diffusers import {pipeline}", "", _config_line(family, place), loading]
+    part = family.denoiser
     return [
-        f"from diffusers import {pipeline}, {kind}",
+        f"from diffusers import {pipeline}, {family.denoiser_class}",
         "",
-        naming,
-        f"{part} = {kind}.from_single_file({base!r}, config=config, subfolder={part!r}{options})",
+        _config_line(family, place),
+        f"{part} = {_denoiser_from_file(family, place)}",
         f"pipe = {pipeline}.from_pretrained(config, {part}={part}{whole})",
     ]
 
 
-def _modular_lines(family: Family, base: str, options: str, naming: str | None) -> list[str]:
-    """`naming` is the line that names the rest of a single file's pipeline."""
-    kind, part = family.denoiser_class, family.denoiser
-    source, dtype = "config" if naming else repr(base), "dtype=torch.bfloat16" * ("dtype" in options)
-    at = source + options.removesuffix(", dtype=torch.bfloat16")
-    from_file = f"{kind}.from_single_file({base!r}, config=config, subfolder={part!r}{options})"
+def _modular_lines(family: Family, place: _Place) -> list[str]:
+    imports, first = ["from diffusers import ModularPipeline"], list[str]()
+    source, components, loading = repr(place.base), [], ["dtype=torch.bfloat16"] * place.halved
+    if place.is_file:
+        imports = [f"from diffusers import {family.denoiser_class}, ModularPipeline"]
+        source, first = "config", [_config_line(family, place)]
+        components = [f"pipe.update_components({family.denoiser}={_denoiser_from_file(family, place)})"]
+    elif place.download:
+        imports.append("from huggingface_hub import snapshot_download")
+        source, first = "folder", [f"folder = snapshot_download({place.base!r})"]
+    elif place.revision:  # which does not pass to the components, and suits only those of the same repository
+        source, first = "repo, revision=revision", [f"repo, revision = {place.base!r}, {place.revision!r}"]
+        components = [
+            "specs = map(pipe.get_component_spec, pipe.pretrained_component_names)",
+            "revisions = {it.name: revision for it in specs if it.pretrained_model_name_or_path == repo}",
+        ]
+        loading.append("revision=revisions")
     return [
-        f"from diffusers import {f'{kind}, ' if naming else ''}ModularPipeline",
+        *imports,
         "",
-        *filter(None, [naming]),
-        f"blocks = ModularPipeline.from_pretrained({at}).blocks",
+        *first,
+        f"pipe = ModularPipeline.from_pretrained({source})",
+        "blocks = pipe.blocks",
         *(f"blocks.sub_blocks.pop({name!r})  # as when it was measured" for name in family.left_out[:1]),
-        f"pipe = blocks.init_pipeline({source})",
-        *([f"pipe.update_components({part}={from_file})"] if naming else []),
-        f"pipe.load_components({dtype})",
+        f"pipe = type(pipe)(blocks, {source})",
+        *components,
+        f"pipe.load_components({', '.join(loading)})",
     ]
+
+
+def _config_line(family: Family, place: _Place) -> str:
+    guess = "  # a guess: name the repository of the model that the file derives from"
+    return f"config = {place.config!r}" if place.config else f"config = {family.official_base!r}{guess}"
+
+
+def _denoiser_from_file(family: Family, place: _Place) -> str:
+    arguments = f"{place.base!r}, config=config, subfolder={family.denoiser!r}{place.options}"
+    return f"{family.denoiser_class}.from_single_file({arguments})"
 
 
 def _is_plain(value: object) -> bool:

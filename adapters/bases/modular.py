@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from huggingface_hub import snapshot_download
 
+from ...core.digests import digest_files
 from ..hub import hub_advice
 from .pretrained import Pretrained, class_of, fetch
 
@@ -34,7 +35,7 @@ class Modular(Pretrained):
         parts = {**dict.fromkeys(self.family.left_out), **given}
         for name in self._stored.keys() & pipe.components.keys() - parts.keys():
             entry, folder = self.index[name], self._download(name)
-            if self._has_weights(name):
+            if self.has_weights(name):
                 options = {
                     "dtype": dtype,
                     "use_safetensors": True,
@@ -49,6 +50,12 @@ class Modular(Pretrained):
     @cached_property
     def variant(self) -> str | None:
         return self._spec(self.family.denoiser).get("variant")
+
+    @cached_property
+    def file_digests(self) -> list[str]:
+        """Components in other repositories or folders count too."""
+        used = (place for name, place in self._stored.items() if name not in self.family.left_out)
+        return [*super().file_digests, *(_version(place) for place in used if place.source != self.source)]
 
     def download(self, variant: str | None = None, **given: Any) -> Path:
         """Return the pipeline's folder, with the components that are in its own repository."""
@@ -84,17 +91,23 @@ class Modular(Pretrained):
     def _spec(self, name: str) -> Mapping[str, Any]:
         return next(iter(self.index[name][2:]), {})
 
-    def _has_weights(self, name: str) -> bool:
-        return self.is_network(name) or name == "vae"
-
     def _download(self, name: str) -> Path:
         source, revision, folder = self._stored[name]
         if not revision:
             return Path(source, folder)
-        files = *SMALL_FILES, *(["*.safetensors"] if self._has_weights(name) else [])
+        files = *SMALL_FILES, *(["*.safetensors"] if self.has_weights(name) else [])
         patterns = [Path(folder, pattern).as_posix() for pattern in files]
         with hub_advice(source):
             return Path(snapshot_download(source, revision=revision, allow_patterns=patterns), folder)
+
+
+def _version(place: Location) -> str:
+    """Return the commit of a component's repository, or a digest of its files on disk."""
+    if not place.revision:
+        return digest_files(sorted(filter(Path.is_file, Path(place.source, place.folder).iterdir())))
+    with hub_advice(place.source):
+        configs = Path(place.folder, "*config.json").as_posix()
+        return Path(snapshot_download(place.source, revision=place.revision, allow_patterns=configs)).name
 
 
 def with_classes(index: Mapping[str, Any]) -> dict[str, Any]:

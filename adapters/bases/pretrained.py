@@ -46,6 +46,9 @@ class Pretrained(Base):
         """Tell whether it is a denoiser or a text encoder. A second denoiser may make the guidance."""
         return bool(re.fullmatch(rf"text_encoder(_\d)?|.*{self.family.denoiser}", component))
 
+    def has_weights(self, component: str) -> bool:
+        return self.is_network(component) or component == "vae"
+
     def load_network(self, entry: Sequence[Any], folder: Path, **options: Any) -> Any:
         """A pipeline would fill a missing weight with noise, and only warn."""
         network, found = class_of(entry).from_pretrained(folder, output_loading_info=True, **options)
@@ -83,7 +86,7 @@ class Pretrained(Base):
     def build_meta_components(self) -> dict[str, Any]:
         parts = {}
         for name, entry in self.index.items():
-            if (self.is_network(name) or name == "vae") and isinstance(entry, list) and entry[0]:
+            if self.has_weights(name) and isinstance(entry, list) and entry[0]:
                 config, kind = json.loads(self._file(f"{name}/config.json").read_bytes()), class_of(entry)
                 with torch.device("meta"):
                     in_diffusers = entry[0] == "diffusers"

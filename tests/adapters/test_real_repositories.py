@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace
 
 import diffusers
 import pytest
@@ -13,7 +14,7 @@ from diffusers.pipelines.deepfloyd_if import IFSafetyChecker, IFWatermarker
 from hub import snippets
 from huggingface_hub import ModelCard
 from made_up import release_folder
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save, save_file
 
 import glyphsafe
 from glyphsafe.adapters.adapter_file import read_adapter
@@ -21,6 +22,7 @@ from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.modular import SOURCE
 from glyphsafe.adapters.bases.pretrained import MODULAR_INDEX
 from glyphsafe.adapters.families import FAMILIES
+from glyphsafe.model_cards.snippets import loading_lines
 
 BLIND = {"limit": 1, "strengths": (), "kid_model": "none", "clip_model": "none", "ocr": lambda _: []}
 SD3_MEDIUM = "stabilityai/stable-diffusion-3-medium-diffusers"
@@ -45,10 +47,9 @@ def test_if_loads_beside_its_safety_checker_and_so_does_its_cards_code(hub, run,
     assert names["image"].size == (8, 16) and "IF's safety checker" in card
 
 
-def test_a_modular_pipeline_is_gathered_from_its_repositories_without_its_upsampler(
-    hub, run, base, lora, words, tmp_path
-):
-    """As in FLUX.3's own, the processor's files are beside the encoder's. A baked copy is then published."""
+@pytest.fixture
+def scattered(hub, base, tmp_path):
+    """Puts FLUX.3 on the Hub as test/flux3. As in its own, the processor's files are beside the encoder's."""
     folder = shutil.copytree(base("flux3-base"), tmp_path / "base")
     for file in (folder / "tokenizer").iterdir():
         file.rename(folder / "text_encoder" / file.name)
@@ -63,6 +64,33 @@ def test_a_modular_pipeline_is_gathered_from_its_repositories_without_its_upsamp
     hub.add("test/flux3", folder)
     hub.add("test/flux3", hub.files("test/flux3") | {"model.safetensors": b"The makers' own format"})
 
+
+@pytest.mark.usefixtures("scattered")
+def test_a_new_commit_of_a_components_repository_makes_another_base(hub):
+    before = find_base("test/flux3").fingerprint
+    assert find_base("test/flux3").fingerprint == before
+    hub.add("test/vae", hub.files("test/vae") | {"README.md": b"Retrained"})
+    assert find_base("test/flux3").fingerprint != before
+
+
+@pytest.mark.usefixtures("scattered")
+def test_a_modular_cards_code_loads_the_commit_that_was_measured(hub, lora):
+    found, made = find_base("test/flux3"), read_adapter(lora("flux3-base"))
+    wanted = found.load().denoiser.state_dict()
+    newer = save({name: tensor + 1 for name, tensor in wanted.items()})
+    hub.add(
+        "test/flux3", hub.files("test/flux3") | {"transformer/diffusion_pytorch_model.safetensors": newer}
+    )
+    header = replace(made.header, base="test/flux3", revision=found.commit)
+    exec("\n".join(loading_lines(replace(made, header=header))), names := {})
+    torch.testing.assert_close(names["pipe"].transformer.state_dict(), wanted)
+    assert names["pipe"].vae is not None
+
+
+@pytest.mark.usefixtures("scattered")
+def test_a_modular_pipeline_is_gathered_without_its_upsampler_and_published_baked(
+    hub, run, lora, words, tmp_path
+):
     out = tmp_path / "baked"
     assert run("bake", "--base", "test/flux3", "--adapter", lora("flux3-base"), "--out", out).exit_code == 0
     glyphsafe.evaluate("test/flux3", out, out / "report", words=words, **BLIND)
