@@ -32,6 +32,7 @@ class Flux2(MMDiT):
     loader = "Flux2LoraLoaderMixin"
     denoiser_class = "Flux2Transformer2DModel"
     causal = True
+    rewrites_prompts = True
     encoder_layers = 3
     feed_forward = FeedForward(IN, "transformer_blocks.0.ff_context.linear_out", values=IN)
     checkpoint_kinds = ("flux-2-dev",)
