@@ -57,8 +57,8 @@ class Tree:
         return torch.cat(_hidden_states(encoder.get_decoder(), inputs, layers), 2)[0]
 
 
-class _Reached(Exception):
-    pass
+class StopForward(Exception):
+    """Ends a forward pass once the wanted activations are recorded."""
 
 
 def _hidden_states(model: Any, inputs: dict[str, torch.Tensor], layers: Sequence[int]) -> list[torch.Tensor]:
@@ -69,9 +69,9 @@ def _hidden_states(model: Any, inputs: dict[str, torch.Tensor], layers: Sequence
     def record(number: int, _: Any, given: tuple[torch.Tensor, ...]) -> None:
         found[number] = given[0]
         if number == max(wanted):
-            raise _Reached
+            raise StopForward
 
-    with ExitStack() as hooks, suppress(_Reached):
+    with ExitStack() as hooks, suppress(StopForward):
         for number in set(wanted) - {len(model.layers)}:
             hooks.enter_context(model.layers[number].register_forward_pre_hook(partial(record, number)))
         found[len(model.layers)] = model(**inputs, use_cache=False).last_hidden_state

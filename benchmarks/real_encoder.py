@@ -28,6 +28,7 @@ from glyphsafe.adapters.adapter_file import read_adapter
 from glyphsafe.adapters.bases import find_base
 from glyphsafe.adapters.bases.base import LARGE, SAMPLING_FILE
 from glyphsafe.adapters.bases.mini.model import new_vae
+from glyphsafe.adapters.causal import StopForward
 from glyphsafe.adapters.family import NO_TOKEN, grid_places
 from glyphsafe.adapters.header import Header
 from glyphsafe.adapters.networks import is_modular, set_components
@@ -168,16 +169,12 @@ def in_real_prompts(texts: Sequence[str], real: Sequence[str]) -> list[str]:
     return sorted(QUOTED.sub(lambda _, t=text: f'"{t}"', scene) for text, scene in zip(texts, cycle(scenes)))
 
 
-class Reached(Exception):
-    pass
-
-
 @torch.no_grad()
 def output_of(pipe: Any, module: Any, embeds: torch.Tensor) -> torch.Tensor:
     """Call the stock denoiser, and stop it at a module. Return that one's output [tokens, width]."""
 
     def stop(_: Any, __: Any, output: torch.Tensor) -> None:
-        raise Reached(output[0].float())
+        raise StopForward(output[0].float())
 
     try:
         with module.register_forward_hook(stop):
@@ -186,7 +183,7 @@ def output_of(pipe: Any, module: Any, embeds: torch.Tensor) -> torch.Tensor:
                 pipe.transformer(torch.zeros(1, 1, 128), embeds[None], torch.ones(1), places[:1], places)
             else:
                 pipe(prompt_embeds=[embeds], height=16, width=16, guidance_scale=0)
-    except Reached as reached:
+    except StopForward as reached:
         return reached.args[0]
     raise AssertionError("The module did not run.")
 

@@ -8,16 +8,13 @@ from typing import Any
 import torch
 from torch.nn.functional import pad
 
+from ....adapters.causal import StopForward
 from ....adapters.encoded_prompts import EncodedPrompts
 from ....adapters.gate_layers import TextBlocks
 from .host import Denoiser, Layer
 
 FLOAT16_CEILING = torch.finfo(torch.float16).max / 4  # for what the action adds to a layer's output
 DenoiserInputs = tuple[torch.Tensor, torch.Tensor, EncodedPrompts]  # noisy latents, time steps and prompts
-
-
-class _StopForward(Exception):
-    """Ends a forward pass once the wanted activations are recorded."""
 
 
 def text_only_inputs(
@@ -53,9 +50,9 @@ def inputs_during(
     def record(module: Any, inputs: tuple[torch.Tensor, ...]) -> None:
         found[module] = inputs[0].float()
         if len(found) == len(modules):
-            raise _StopForward
+            raise StopForward
 
-    with ExitStack() as hooks, suppress(_StopForward), torch.set_grad_enabled(gradient):
+    with ExitStack() as hooks, suppress(StopForward), torch.set_grad_enabled(gradient):
         for module in modules:
             hooks.enter_context(module.register_forward_pre_hook(record))
         forward()
@@ -68,9 +65,9 @@ def output_of(denoiser: Denoiser, path: str, inputs: DenoiserInputs) -> torch.Te
 
     def record(_: Any, __: Any, output: torch.Tensor) -> None:
         found.append(output.float())
-        raise _StopForward
+        raise StopForward
 
-    with denoiser.layer(path).module.register_forward_hook(record), suppress(_StopForward):
+    with denoiser.layer(path).module.register_forward_hook(record), suppress(StopForward):
         denoiser.predict(*inputs)
     return found[0]
 
