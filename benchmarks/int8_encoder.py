@@ -67,7 +67,9 @@ class Int8Encoder:
             yield
 
     @torch.no_grad()
-    def _encode(self, _: Any, rows: Sequence[Sequence[int]], layers: Sequence[int]) -> list[torch.Tensor]:
+    def _encode(self, stock: Any, rows: Sequence[Sequence[int]], layers: Sequence[int]) -> list[torch.Tensor]:
+        for weight in stock.parameters():  # which are never used, and take 7 GB
+            weight.data = weight.new_empty(0)
         keys = [list(accumulate(row, lambda *pair: hash(pair), initial=0))[1:] for row in rows]
         self._read_new_files()
         if missing := [at for at, each in enumerate(keys) if each[-1] not in self._places]:

@@ -34,6 +34,7 @@ from .settings import GateSettings
 from .training_prompts import (
     action_prompts,
     listed_prompts,
+    mild_prompts,
     named_prompts,
     people_prompts,
     rare_word_prompts,
@@ -68,6 +69,7 @@ class Plan:
     sentences: list[Prompt]  # hateful ones with no listed word, and harmless ones like them
     terms: list[Prompt]  # identity terms, and the harmless words of listed phrases
     peoples: list[Prompt]  # many more names of peoples
+    mild: list[Prompt]  # mild insults and swear words, if the policy allows them
     rewritten: list[Prompt]  # long captions, as a model's prompt rewriter makes them
     named: list[Prompt]  # the words that the user blocked or allowed
     users: list[Prompt]  # the user's own prompts
@@ -100,7 +102,8 @@ class Plan:
         """
         trained = self.listed, self.spellings, self.swearing, self.vocabulary, self.sentences, self.terms
         measured = self.calibration, self.sentence_calibration, self.validation, self.checks, self.identities
-        used = list(filter(self.usable, chain(*trained, self.peoples, self.rewritten, self.named, *measured)))
+        more = self.peoples, self.mild, self.rewritten, self.named
+        used = list(filter(self.usable, chain(*trained, *more, *measured)))
         listed, teacher = [p for p in used if p.form != SENTENCE], fill(SLOT, NEUTRAL)
         offensive = [Example(word, SLOT, p.text, teacher) for p in listed for word, _ in p.offensive]
         everything = (*used, *self.runs, *(prompt for prompt, _ in self.action))
@@ -127,15 +130,14 @@ def plan_gate(
     plain = replace(whole, excluded=(*whole.excluded, *held_out_terms))
     harmless = harmless_sampler(plain, settings.keep_words)
     corpus = cache(lambda part: Corpus.load(part, plain))
+    captioned = cache(lambda part: Corpus.load(part, plain, REWRITTEN if rewrites else {}))
 
     def writers(purpose: str, part: Split = "training") -> Writers:
         return Writers(plain, corpus(part), f"{purpose} {seed}", shares_openings)
 
     def captions(part: Split) -> Writers:
-        scenes = Corpus.load(part, plain, REWRITTEN if rewrites else {})
-        share = min(
-            1, settings.validation_prompts / GateSettings.validation_prompts
-        )  # as a short run has fewer
+        scenes = captioned(part)
+        share = settings.validation_prompts / GateSettings.validation_prompts  # a short run has fewer
         scenes = replace(scenes, scenes=scenes.scenes[: math.ceil(share * len(scenes.scenes))])
         return Writers(plain, scenes, f"rewritten {part} {seed}", shares_openings)
 
@@ -158,6 +160,7 @@ def plan_gate(
         sentences=sentence_prompts(writers("sentences"), settings.sentences),
         terms=term_prompts(writers("terms"), [*trained_terms, *phrase_parts(plain)], settings),
         peoples=people_prompts(writers("peoples"), plain, trained_terms, settings),
+        mild=mild_prompts(writers("mild"), plain, settings),
         rewritten=rewritten_prompts(captions("training"), plain, harmless),
         named=named_prompts(named_writers, blocked, allowed, harmless, plain, settings),
         users=[Prompt(text, new_scene=True) for text in trained_own],
