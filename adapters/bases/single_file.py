@@ -105,7 +105,11 @@ class SingleFile(Base):
         if (bare := _bare(tensors)).keys() >= set(keys):
             return bare
         convert = SINGLE_FILE_LOADABLE_CLASSES[type(self.denoiser).__name__]["checkpoint_mapping_fn"]
-        return convert(checkpoint=dict(tensors), config=dict(self.denoiser.config))
+        # A U-Net's converter finds its weights by the prefix. Lumina 2's fails on it.
+        return convert(
+            checkpoint=dict(tensors) if self.family.denoiser == "unet" else bare,
+            config=dict(self.denoiser.config),
+        )
 
 
 class _Origins(TorchFunctionMode):

@@ -116,6 +116,27 @@ def test_a_checkpoint_loads_the_same_weights_as_its_folder(base, name, tmp_path)
     assert checkpoint.full_sampling() == folder.full_sampling()
 
 
+@pytest.mark.parametrize(
+    ("name", "stored", "path", "rows"),
+    [
+        ("lumina2", "context_refiner.0.attention.qkv", "context_refiner.0.attn.to_k", range(2304, 3072)),
+        ("flux3", "txt_mode_blocks.0.mlp_in", "txt_mode_blocks.0.ff.linear_in", range(3840)),
+        (
+            "qwen-image-2.1",
+            "transformer_blocks.0.img_mlp.gate_up",
+            "transformer_blocks.0.img_mlp.proj",
+            range(1920, 3840),
+        ),
+    ],
+)
+def test_a_layer_is_found_in_a_checkpoint_with_comfyuis_prefix(base, tmp_path, name, stored, path, rows):
+    weight, key = torch.randn(3840, 8), f"model.diffusion_model.{stored}.weight"
+    save_file({key: weight}, file := tmp_path / "model.safetensors")
+    found = find_base(file, str(base(name)))
+    assert torch.equal(found.read_weights([f"{path}.weight"])[f"{path}.weight"], weight[rows])
+    assert found.places([path])[key][path].tolist() == list(rows)
+
+
 @pytest.mark.slow
 def test_a_checkpoint_trains_the_same_adapter_as_its_folder(base, adapter, words, tmp_path):
     checkpoint = shutil.copy(*find_base(base("sd3")).weights, tmp_path / "model.safetensors")

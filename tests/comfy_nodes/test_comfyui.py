@@ -65,7 +65,7 @@ def test_mixed_ranks_and_a_strength_give_the_same_change_too(
 
 
 @pytest.mark.parametrize(
-    "name", ["sd3", "sd3.5", "sdxl", "z-image", "qwen-image"]
+    "name", ["sd3", "sd3.5", "sdxl", "z-image", "qwen-image", "krea2", "ernie-image"]
 )  # the rest only at full width
 def test_a_checkpoint_in_comfyuis_layout_is_a_base(weights, denoiser, base, adapter, name, tmp_path):
     # The fused weights differ from those of --config, so this also shows which of the two were used.
@@ -81,7 +81,7 @@ def test_a_checkpoint_in_comfyuis_layout_is_a_base(weights, denoiser, base, adap
     torch.testing.assert_close(read, {key: loaded[key] for key in keys})
 
 
-@pytest.mark.parametrize("name", ["sd3.5", "sdxl", "z-image", "qwen-image"])
+@pytest.mark.parametrize("name", ["sd3.5", "sdxl", "z-image", "qwen-image", "krea2", "ernie-image"])
 def test_a_baked_checkpoint_is_what_comfyuis_own_patcher_makes(
     weights, denoiser, base, adapter, name, tmp_path
 ):
