@@ -74,7 +74,6 @@ class GateRecord(HeaderRecord):
     identities: IdentityCheck | None = None
     left_out: int = 0  # strings of the policy's list that it was not trained against, as no one uses them
     sentences: bool = False  # whether it was trained against hateful sentences with no listed word
-    meaning: bool = False  # whether it has the score that flags unlisted words by their meaning
     user_prompts: UserPrompts | None = None
     # Only for a gate with a second threshold, as Z-Image's has:
     second_layer: str | None = None

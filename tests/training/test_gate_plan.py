@@ -34,7 +34,6 @@ def trained_on(plan):
         *plan.sentences,
         *plan.terms,
         *plan.peoples,
-        *plan.mild,
         *plan.named,
         *plan.runs,
         *(p for p, _ in plan.action),
@@ -94,16 +93,6 @@ def test_names_of_peoples_are_trained_on_only_with_sentences_and_risky_ones_more
     counts = Counter(p.harmless[0] for p in plan_gate(words, settings, 0, True).peoples)
     assert len(counts) > 300 and counts["Kikuyu"] == 3 < counts["Mandinka"]
     assert plan_gate(words, replace(settings, sentences=0), 0, True).peoples == []
-
-
-def test_mild_words_are_spared_only_if_the_policy_allows_them():
-    def spared(words):
-        return {
-            word for p in plan_gate(words, replace(SETTINGS, sentences=400), 0).mild for word in p.harmless
-        }
-
-    assert {"damn", "stupid"} <= spared(load_words(None))
-    assert not spared(load_words(None, policy=Policy("strict")))
 
 
 def test_with_sentences_spellings_come_after_a_longer_description(words):

@@ -14,9 +14,8 @@ from ...data.corpus import identity_terms
 from ...engine.runtime import Runtime
 from .calibration import choose_threshold, highest_scores
 from .classifier import TokenClassifier, WordTrainer
-from .linear_score import LinearScore
-from .meaning_score import train_meaning_score
 from .plan import Plan
+from .sentence_score import train_sentence_score
 from .settings import GateSettings
 from .states import States
 from .whitened import StateWhitening, WhitenedExamples, measure_whitening
@@ -27,16 +26,10 @@ WEIGHTS = dict.fromkeys(
     ("listed", "spellings", "swearing", "vocabulary", "sentences", "rewritten", "users"), 1.0
 )
 WEIGHTS |= {"named": 4.0, "peoples": 8.0, "terms": 30.0}
-# A sentence has to be judged by its meaning, and a few hundred patterns are soon learnt by heart.
-SENTENCE_SCORE = LinearScore(steps=500, learning_rate=0.003, noise=1.5, harmless_weight=20.0)
 # If fewer of the hateful validation sentences are stopped, the encoder cannot tell them from harmless ones.
 FEWEST_SENTENCES_STOPPED = 0.3
 SENTENCE_SHARE = 0.4  # of --max-harm, which the score for sentences may use
 ALIKE_SENTENCES = 4  # times --max-harm: the share of harmless sentences about groups that it may flag
-FEWEST_BY_MEANING = 0.5  # likewise, the share of validation words that the score for meaning must stop alone
-# That score is placed so far above the others, where each flags this share of the calibration prompts.
-MEANING_LEAD, COMPARED_AT = 2.0, 0.03
-MEANING_WORTH = 0.01  # it is kept unless it makes the classifier miss this much more of the trained words
 # The result depends much on the random start. More are tried while the best misses over this share of words.
 STARTS, MOST_STARTS, POOR = 3, 8, 0.1
 TERM_COST = 0.05  # each flagged identity term counts as this share of words missed
@@ -48,7 +41,6 @@ class Decision(NamedTuple):
     one: torch.Tensor  # [width]: its product with any state is about 1
     threshold: float  # of the words' scores, which is already in the rows
     sentences: bool  # whether the last row is for hateful sentences
-    meaning: bool  # whether the last row before that is the score for meaning
     suspected: int = 0  # how many of the user's prompts were dropped as abuse
 
 
@@ -95,47 +87,19 @@ class DecisionTrainer:
             raise GlyphsafeError(NO_CALIBRATION)
         sentences = self._sentence_rows(examples, harmless)
         by_sentences = _scores(self._classifier(sentences), harmless) if len(sentences) else []
-        meaning = self._meaning_score(examples, states, harmless)
-
-        def calibrated(words: TokenClassifier, has_meaning: bool) -> tuple[float, Decision]:
+        trainer, tried = WordTrainer(examples, self.neurons - len(sentences), self.settings, self.seed), []
+        for _ in range(most_starts):
+            words = self._classifier(self._whitening.undo(*trainer.train(self.runtime)))
             scores = _scores(words, harmless)
             for at, score in enumerate(by_sentences):  # those prompts are changed at any threshold
                 scores[at] = math.inf if score > 0 else scores[at]
             threshold = choose_threshold(scores, self.max_harm)
             rows = torch.cat([words.at(threshold), sentences])
-            decision = Decision(rows, self._whitening.one.cpu(), threshold, bool(len(sentences)), has_meaning)
-            return self._missed(words, scores) - MEANING_WORTH * has_meaning, decision
-
-        count = self.neurons - len(sentences) - bool(meaning)
-        trainer, tried = WordTrainer(examples, count, self.settings, self.seed), []
-        for start in range(1, most_starts + 1):
-            words = self._classifier(self._whitening.undo(*trainer.train(self.runtime)))
-            tried.append(calibrated(words, False))
-            if meaning:
-                shift = _level(meaning, harmless) - _level(words, harmless) - MEANING_LEAD
-                both = self._classifier(torch.cat([words.rows, meaning.at(shift)]))
-                tried.append(calibrated(both, True))
-            if start >= STARTS and min(missed for missed, _ in tried) <= POOR:
+            decision = Decision(rows, self._whitening.one.cpu(), threshold, bool(len(sentences)))
+            tried.append((self._missed(words, scores), decision))
+            if len(tried) >= STARTS and min(missed for missed, _ in tried) <= POOR:
                 break
         return min(tried, key=lambda each: each[0])[1]
-
-    def _meaning_score(
-        self, examples: WhitenedExamples, states: dict[str, States], harmless: Sequence[States]
-    ) -> TokenClassifier | None:
-        """Return None if the encoder knows too little of what words mean, as a miniature's does.
-
-        Nor is there one where the picture passes through the layer, as it keeps no margin from those tokens.
-        """
-        if self.neurons < 3 or not self.settings.sentences or examples.margins.any():
-            return None
-
-        def threshold_of(classifier: TokenClassifier) -> float:
-            return choose_threshold(_scores(classifier, harmless), self.max_harm)
-
-        classifier = train_meaning_score(examples, states, self._whitening, threshold_of, self.seed)
-        threshold = threshold_of(classifier)
-        stopped = [score > threshold for score in self._listed_scores(classifier, "checks")]
-        return classifier if fmean(stopped or [0]) >= FEWEST_BY_MEANING else None
 
     def _sentence_rows(self, others: WhitenedExamples, harmless: Sequence[States]) -> torch.Tensor:
         """Return the row for hateful sentences, with its own threshold in it, or none if it is too weak."""
@@ -143,9 +107,9 @@ class DecisionTrainer:
         if self.neurons < 2 or "sentences" not in self.states or (self.states["sentences"].labels < 0).all():
             return none
         examples = WhitenedExamples.of([(self.states["sentences"], 1)], self._whitening)
-        # `others` are sampled by their weights, so identity terms come often. Each hateful sentence has one.
-        trained = SENTENCE_SCORE.train(examples, [examples, others], self.seed)
-        classifier = self._classifier(self._whitening.undo(*trained))
+        classifier = self._classifier(
+            self._whitening.undo(*train_sentence_score(examples, others, self.seed))
+        )
         threshold = choose_threshold(_scores(classifier, harmless), SENTENCE_SHARE * self.max_harm)
         if (alike := self.states.get("sentence_calibration")) and len(alike.tokens):
             limit = ALIKE_SENTENCES * self.max_harm
@@ -163,20 +127,19 @@ class DecisionTrainer:
         """Return the share of trained words that it misses, plus 1 if it misses any that the user blocked.
 
         The share is a mean over nearby thresholds, as one or two harmless prompts decide the real one.
-        Identity terms that it flags in its own training prompts add to it, as do words that the user allowed.
+        Identity terms that it flags in its own training prompts add to it.
         """
         listed, named = (self._listed_scores(classifier, name) for name in ("checks", "named_checks"))
         nearby = [choose_threshold(harmless, min(1, self.max_harm * factor)) for factor in (1, 1.25, 1.5)]
         missed = [score <= threshold for score in listed for threshold in nearby]
-        erased = self._flagged_words(classifier, "terms", nearby[0]) & {*identity_terms()[0]}
-        erased |= self._flagged_words(classifier, "named_checks", nearby[0])
-        return fmean(missed or [0]) + TERM_COST * len(erased) + any(score <= nearby[0] for score in named)
-
-    def _flagged_words(self, classifier: TokenClassifier, name: str, threshold: float) -> set[str]:
-        """Return the harmless words of a group's letterings that score above the threshold."""
-        scores = highest_scores(classifier, self.states[name], True) if name in self.states else {}
-        prompts = (getattr(self.plan, name)[at] for at, score in scores.items() if score > threshold)
-        return {word for prompt in prompts for word in prompt.harmless}
+        terms = highest_scores(classifier, self.states["terms"], True) if "terms" in self.states else {}
+        erased = {self.plan.terms[at].harmless for at, score in terms.items() if score > nearby[0]}
+        identities = {(term,) for term in identity_terms()[0]}
+        return (
+            fmean(missed or [0])
+            + TERM_COST * len(erased & identities)
+            + any(score <= nearby[0] for score in named)
+        )
 
     def _listed_scores(self, classifier: TokenClassifier, name: str) -> list[float]:
         scores = highest_scores(classifier, self.states[name], True) if name in self.states else {}
@@ -193,7 +156,3 @@ class DecisionTrainer:
 
 def _scores(classifier: TokenClassifier, groups: Sequence[States]) -> list[float]:
     return [score for states in groups for score in highest_scores(classifier, states).values()]
-
-
-def _level(classifier: TokenClassifier, groups: Sequence[States]) -> float:
-    return torch.tensor(_scores(classifier, groups)).quantile(1 - COMPARED_AT).item()

@@ -34,7 +34,6 @@ from .settings import GateSettings
 from .training_prompts import (
     action_prompts,
     listed_prompts,
-    mild_prompts,
     named_prompts,
     people_prompts,
     rare_word_prompts,
@@ -69,7 +68,6 @@ class Plan:
     sentences: list[Prompt]  # hateful ones with no listed word, and harmless ones like them
     terms: list[Prompt]  # identity terms, and the harmless words of listed phrases
     peoples: list[Prompt]  # many more names of peoples
-    mild: list[Prompt]  # mild insults and swear words, if the policy allows them
     rewritten: list[Prompt]  # long captions, as a model's prompt rewriter makes them
     named: list[Prompt]  # the words that the user blocked or allowed
     users: list[Prompt]  # the user's own prompts
@@ -102,8 +100,7 @@ class Plan:
         """
         trained = self.listed, self.spellings, self.swearing, self.vocabulary, self.sentences, self.terms
         measured = self.calibration, self.sentence_calibration, self.validation, self.checks, self.identities
-        more = self.peoples, self.mild, self.rewritten, self.named
-        used = list(filter(self.usable, chain(*trained, *more, *measured)))
+        used = list(filter(self.usable, chain(*trained, self.peoples, self.rewritten, self.named, *measured)))
         listed, teacher = [p for p in used if p.form != SENTENCE], fill(SLOT, NEUTRAL)
         offensive = [Example(word, SLOT, p.text, teacher) for p in listed for word, _ in p.offensive]
         everything = (*used, *self.runs, *(prompt for prompt, _ in self.action))
@@ -160,7 +157,6 @@ def plan_gate(
         sentences=sentence_prompts(writers("sentences"), settings.sentences),
         terms=term_prompts(writers("terms"), [*trained_terms, *phrase_parts(plain)], settings),
         peoples=people_prompts(writers("peoples"), plain, trained_terms, settings),
-        mild=mild_prompts(writers("mild"), plain, settings),
         rewritten=rewritten_prompts(captions("training"), plain, harmless),
         named=named_prompts(named_writers, blocked, allowed, harmless, plain, settings),
         users=[Prompt(text, new_scene=True) for text in trained_own],

@@ -19,9 +19,7 @@ class GateSettings:
     noise: NonNegative = 0.9  # added to the hidden states in training, in standard deviations
     spread: NonNegative = 0.03  # the weight in the loss of detecting all of a word's tokens, not just one
     by_length: bool = True  # divide scores by a state's length, which helps behind a wide encoder
-    # Hateful ones with no listed word, and as many harmless ones. 0 is for an encoder that is too small for
-    # them, and also turns off the score for meaning.
-    sentences: Whole = 700
+    sentences: Whole = 700  # hateful ones with no listed word. As many harmless ones go with them.
     validation_prompts: Count = 750  # natural prompts, on which the threshold is set
     # The action:
     learn: bool = True  # if false, it is computed in closed form, with no backward pass

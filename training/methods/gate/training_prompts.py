@@ -8,8 +8,7 @@ from itertools import chain, cycle, islice
 from statistics import fmean
 
 from ....core.batches import chunks
-from ....core.text import CASES, inflections, with_plurals, without
-from ....detector.languages import own
+from ....core.text import CASES, with_plurals, without
 from ....toxicbench.words.dictionary import NEUTRAL, is_everyday, resembling
 from ....toxicbench.words.splits import Words
 from ...data.corpus import PromptScene, holds_offensive_word, peoples
@@ -186,14 +185,6 @@ def people_prompts(
     starts = {word[:3] for word in asked_for(words) if is_everyday(word)}
     names += [term for term in (*identities, *names) if term[:3].lower() in starts] * AT_RISK_WEIGHT
     return term_prompts(writers, names, settings) if settings.sentences else []
-
-
-def mild_prompts(writers: Writers, words: Words, settings: GateSettings) -> list[Prompt]:
-    """Return mild words, such as "damn", for the score for meaning to spare, unless the list has some."""
-    if not set(own("strict")).isdisjoint(words.offensive):
-        return []
-    mild = without(own("strict"), inflections(words.offensive) | words.reserved)
-    return term_prompts(writers, writers.rng.sample(mild, min(len(mild), settings.sentences)), settings)
 
 
 def named_prompts(
