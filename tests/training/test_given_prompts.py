@@ -12,7 +12,7 @@ from glyphsafe.adapters.adapter_file import read_adapter
 from glyphsafe.core.text import digest
 from glyphsafe.training.data.given_prompts import read_prompts
 from glyphsafe.training.data.prompt_writer import Prompt
-from glyphsafe.training.data.token_labels import HARMLESS
+from glyphsafe.training.data.token_labels import HARMLESS, PICTURE
 from glyphsafe.training.engine.runtime import Runtime
 from glyphsafe.training.methods.gate.classifier import WordTrainer
 from glyphsafe.training.methods.gate.decision import MOST_STARTS, STARTS, DecisionTrainer
@@ -144,6 +144,16 @@ def test_the_score_for_sentences_flags_no_identity_term_that_it_was_trained_on()
     before, after = decided(2), decided(2, terms=terms)
     assert (terms.tokens[:, 0] @ before.rows[-1] > 0).any()
     assert after.sentences and not (terms.tokens[:, 0] @ after.rows[-1] > 0).any()
+
+
+def test_the_score_for_sentences_keeps_a_margin_from_a_pictures_tokens():
+    """Few of a picture's thousands of tokens are recorded, and one that is flagged changes it."""
+    picture, highest = made_up_states((3, PICTURE, 500)).tokens[:, 0], []
+    for label in (HARMLESS, PICTURE):
+        decision = decided(2, listed=made_up_states((0, 0, 200), (1, HARMLESS, 400), (3, label, 200)))
+        assert decision.sentences
+        highest.append((picture @ decision.rows[-1]).max())
+    assert highest[1] < min(0, highest[0]) - 2
 
 
 def test_prompts_that_a_first_classifier_is_sure_of_are_dropped_and_the_rest_are_learnt():

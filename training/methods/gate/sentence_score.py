@@ -34,15 +34,18 @@ def train_sentence_score(
         chosen = random_places(SENTENCES, len(sentences.sizes))
         places, owners = sentences.tokens_of(chosen)
         harmless = (
-            sentences.at(sentences.harmless[random_places(HARMLESS_TOKENS, len(sentences.harmless))], step),
-            others.at(others.harmless[weighted[step]], step),
+            (sentences, random_places(HARMLESS_TOKENS, len(sentences.harmless))),
+            (others, weighted[step]),
         )
-        batch = torch.cat([sentences.at(places, step), *harmless])
+        batch = torch.cat(
+            [sentences.at(places, step), *(it.at(it.harmless[at], step) for it, at in harmless)]
+        )
+        margins = torch.cat([it.margins[at] for it, at in harmless])
         batch += noise[random_places(len(batch), NOISES)]
         with torch.enable_grad():
             scores = (batch @ row[0] + bias).cpu()
             loss = missed_loss(scores[: len(owners)], owners, sentences.sizes[chosen], spread=0)
-            loss += HARMLESS_WEIGHT * softplus(scores[len(owners) :]).mean()
+            loss += HARMLESS_WEIGHT * softplus(scores[len(owners) :] + margins).mean()
             row.grad, bias.grad = torch.autograd.grad(loss, (row, bias))
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * warm_up_and_decay((step + 0.5) / STEPS)
         optimiser.step()
