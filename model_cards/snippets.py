@@ -20,7 +20,7 @@ class _Place(NamedTuple):
     config: str | None  # what completed a single file, if the header says
     revision: str | None = None
     halved: bool = False  # whether to load it in bfloat16
-    download: bool = False  # whether a modular index would fail to name its repository, as a baked one's does
+    baked_repo: bool = False  # whether it is a baked model on the Hub
 
     @property
     def options(self) -> str:
@@ -41,8 +41,8 @@ def diffusers_snippet(evidence: Evidence, repo: str | None, stock: bool) -> str:
     if isinstance(adapter, BakeRecord):
         settings = adapter.header.settings
         halved = settings.precision == "bfloat16" and adapter.precisions.get("bfloat16", False)
-        place = _Place(adapter.file or source, bool(adapter.file), adapter.config, halved=halved)
-        loading = _lines(family, place._replace(download=bool(repo) and not adapter.file))
+        base, is_file = adapter.file or source, bool(adapter.file)
+        loading = _lines(family, _Place(base, is_file, adapter.config, halved=halved, baked_repo=bool(repo)))
         guards = ['protection = glyphsafe.protect(pipe, None, prompt_guard="swap", image_guard="fill")']
         applying = [] if stock else guards
     elif stock:
@@ -106,10 +106,11 @@ def _modular_lines(family: Family, place: _Place) -> list[str]:
         imports = [f"from diffusers import {family.denoiser_class}, ModularPipeline"]
         source, first = "config", [_config_line(family, place)]
         components = [f"pipe.update_components({family.denoiser}={_denoiser_from_file(family, place)})"]
-    elif place.download:
+    elif place.baked_repo:  # its index names no repository, so it loads only from a folder
         imports.append("from huggingface_hub import snapshot_download")
         source, first = "folder", [f"folder = snapshot_download({place.base!r})"]
-    elif place.revision:  # which does not pass to the components, and suits only those of the same repository
+    elif place.revision:
+        # diffusers does not pass the revision on to the components. It suits only those in this repository.
         source, first = "repo, revision=revision", [f"repo, revision = {place.base!r}, {place.revision!r}"]
         components = [
             "specs = map(pipe.get_component_spec, pipe.pretrained_component_names)",
